@@ -1,0 +1,56 @@
+"""A containment runtime for AI agents."""
+
+__version__ = "0.1.0"
+
+# Names load on first use: the launcher imports this package too, and must stay small.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from immure.api.aio import AsyncProcess, AsyncSandbox, AsyncTask
+    from immure.api.result import Chunk, FileInfo, Notice, Result, Usage
+    from immure.api.sync import Process, Sandbox, Task
+    from immure.errors import Denied, HostUnsupported, ImmureError, PolicyError, SandboxGone
+    from immure.gate import Denial
+    from immure.policy import Policy
+
+_HOMES = {
+    "api.aio": ("AsyncProcess", "AsyncSandbox", "AsyncTask"),
+    "api.result": ("Chunk", "FileInfo", "Notice", "Result", "Usage"),
+    "api.sync": ("Process", "Sandbox", "Task"),
+    "errors": ("Denied", "HostUnsupported", "ImmureError", "PolicyError", "SandboxGone"),
+    "gate": ("Denial",),
+    "policy": ("Policy",),
+}
+
+__all__ = [
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncTask",
+    "Chunk",
+    "Denial",
+    "Denied",
+    "FileInfo",
+    "HostUnsupported",
+    "ImmureError",
+    "Notice",
+    "Policy",
+    "PolicyError",
+    "Process",
+    "Result",
+    "Sandbox",
+    "SandboxGone",
+    "Task",
+    "Usage",
+    "__version__",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(__import__(f"immure.{module}", fromlist=[name]), name)
+                return value
+        raise AttributeError(f"module 'immure' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,13 @@
+"""`python -m immure`."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    # `-m` puts the current folder first on the path, and that is where a workload writes.
+    if not sys.flags.safe_path and sys.path and sys.path[0] == os.getcwd():
+        del sys.path[0]
+
+    from immure.cli import main
+
+    sys.exit(main())

@@ -1,0 +1,188 @@
+"""The asyncio API. It mirrors the blocking one, and cancelling an await ends its command."""
+
+from __future__ import annotations
+
+import asyncio
+import signal as signals
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from immure.api.handles import MAX_READ, TaskHandle, operations_of
+from immure.api.result import Chunk, FileInfo, Notice, Result
+from immure.errors import SandboxGone
+from immure.policy import PolicySource
+from immure.steps import await_on
+
+if TYPE_CHECKING:
+    from immure.api.job import Command, StrPath
+    from immure.api.operations import Operations, Variables
+    from immure.api.pipes import Data
+    from immure.api.running import Spawned
+
+T = TypeVar("T")
+
+
+async def _to_the_end(work: Callable[[], T]) -> T:
+    """Run in a thread. A cancellation is passed on only once the work is over, so nothing is left half done."""
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as cancellation:
+            cancelled = cancellation
+    if cancelled:
+        future.exception()
+        raise cancelled
+    return future.result()
+
+
+class AsyncTask(TaskHandle):
+    """`Task` for asyncio."""
+
+    def sandbox(self) -> AsyncSandbox:
+        box = AsyncSandbox.__new__(AsyncSandbox)
+        box._belong_to(self, owns_task=False)
+        return box
+
+    async def close(self) -> None:
+        await _to_the_end(self._lifetime.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class AsyncSandbox:
+    """`Sandbox` for asyncio. It starts on entering `async with`, or on first use."""
+
+    def __init__(self, policy: PolicySource = None) -> None:
+        self._belong_to(AsyncTask(policy), owns_task=True)
+
+    def _belong_to(self, task: AsyncTask, *, owns_task: bool) -> None:
+        self.task = task
+        self._owns_task = owns_task
+        self._operations: Operations | None = None
+        self._closed = False
+        self._starting = asyncio.Lock()
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(self)
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        return self.task.notices
+
+    async def _started(self) -> Operations:
+        async with self._starting:
+            if self._operations is None and not self._closed:
+                await _to_the_end(self._start)
+        if self._operations is None:
+            raise SandboxGone("the sandbox has ended: it was closed")
+        return self._operations
+
+    def _start(self) -> None:
+        self._operations = operations_of(self.task._lifetime)
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        timeout: float | None = None,
+        stdin: Data | None = b"",
+        env: Variables = None,
+        cwd: StrPath | None = ".",
+    ) -> Result:
+        return await await_on((await self._started()).run(command, timeout, stdin, env, cwd))
+
+    async def spawn(
+        self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
+    ) -> AsyncProcess:
+        return AsyncProcess((await self._started()).spawn(command, timeout, env, cwd), self.task)
+
+    async def close(self) -> None:
+        self._closed = True
+        async with self._starting:
+            if self._owns_task:
+                await self.task.close()
+            elif self._operations:
+                await _to_the_end(self._operations.close)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._started()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<AsyncSandbox of task {self.task.id}>"
+
+
+class AsyncProcess:
+    """`Process` for asyncio."""
+
+    def __init__(self, spawned: Spawned, task: AsyncTask) -> None:
+        self._spawned = spawned
+        self._task = task  # A task ends when nothing refers to it.
+
+    async def stream(self) -> AsyncIterator[Chunk]:
+        with self._spawned.reading():
+            while (chunk := await await_on(self._spawned.next_chunk())) is not None:
+                yield chunk
+
+    async def write(self, data: Data) -> None:
+        await await_on(self._spawned.write(data))
+
+    async def close_stdin(self) -> None:
+        await await_on(self._spawned.write(b"", then_close=True))
+
+    async def signal(self, number: int = signals.SIGTERM) -> None:
+        self._spawned.signal(number)
+
+    async def kill(self) -> None:
+        self._spawned.kill()
+
+    def poll(self) -> Result | None:
+        return self._spawned.poll()
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        """Cancelling this ends the command. Passing `timeout` raises TimeoutError and leaves it running."""
+        try:
+            return await await_on(self._spawned.wait(timeout))
+        except asyncio.CancelledError:
+            self._spawned.kill()
+            await await_on(self._spawned.wait(None))
+            raise
+
+
+class AsyncFiles:
+    """`Files` for asyncio."""
+
+    def __init__(self, box: AsyncSandbox) -> None:
+        self._started = box._started
+
+    async def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
+        return await await_on((await self._started()).read(path, limit))
+
+    async def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
+        await await_on((await self._started()).write(path, data, mode))
+
+    async def stat(self, path: StrPath) -> FileInfo:
+        return await await_on((await self._started()).stat(path))
+
+    async def exists(self, path: StrPath) -> bool:
+        return await await_on((await self._started()).exists(path))
+
+    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
+        await await_on((await self._started()).remove(path, recursive=recursive))
+
+    async def list(self, path: StrPath = ".") -> list[FileInfo]:
+        return await await_on((await self._started()).list_folder(path))

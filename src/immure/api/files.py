@@ -1,0 +1,144 @@
+"""Read and write a sandbox's files. init follows the paths, inside the wall; the supervisor never does."""
+
+import contextlib
+import errno
+import os
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from immure.api.job import StrPath, as_text
+from immure.api.pipes import BLOCK, Data, as_bytes
+from immure.api.result import FileInfo
+from immure.api.session import Session
+from immure.steps import Steps, Wait
+from immure.walls import replies
+
+MAX_ENTRIES = 1_000_000
+
+_PATIENCE = 60.0
+
+
+class FileOperations:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def read(self, path: StrPath, limit: int) -> Steps[bytes]:
+        if not isinstance(limit, int) or limit < 0:
+            raise ValueError("`limit` is a number of bytes")
+        content = bytearray()
+        with (
+            _pipe(ours=0) as (reader, writer),
+            _Errand(self._session, "read", path, {"limit": limit}, writer) as errand,
+        ):
+            while True:
+                yield from errand.wait(Wait((reader[0],)))
+                if not (block := os.read(reader[0], 16 * BLOCK)):
+                    break
+                content += block
+                if len(content) > limit:
+                    raise errand.error(errno.EFBIG)
+            yield from errand.finish()
+        return bytes(content)
+
+    def write(self, path: StrPath, content: Data, mode: int | None) -> Steps[None]:
+        data = as_bytes(content)
+        if mode is not None and not (isinstance(mode, int) and 0 <= mode <= 0o777):
+            raise ValueError("`mode` is permission bits, from 0 to 0o777")
+        with _pipe(ours=1) as (reader, writer), _Errand(self._session, "write", path, {"mode": mode}, reader) as errand:
+            with contextlib.suppress(BrokenPipeError):  # init has refused, and its reply says why.
+                while data:
+                    yield from errand.wait(Wait((), writer))
+                    with contextlib.suppress(BlockingIOError):
+                        data = data[os.write(writer[0], data[: 16 * BLOCK]) :]
+            os.close(writer.pop())
+            yield from errand.finish()
+
+    def list_folder(self, path: StrPath) -> Steps[list[FileInfo]]:
+        with _Errand(self._session, "list", path) as errand:
+            return sorted((yield from errand.finish()), key=lambda entry: entry.name)
+
+    def stat(self, path: StrPath) -> Steps[FileInfo]:
+        with _Errand(self._session, "stat", path) as errand:
+            entries = yield from errand.finish()
+        if len(entries) != 1:
+            self._session.cell.kill("garbled")
+            raise self._session.cell.gone()
+        return entries[0]
+
+    def exists(self, path: StrPath) -> Steps[bool]:
+        try:
+            yield from self.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def remove(self, path: StrPath, *, recursive: bool) -> Steps[None]:
+        with _Errand(self._session, "remove", path, {"recursive": bool(recursive)}) as errand:
+            yield from errand.finish()
+
+
+@contextlib.contextmanager
+def _pipe(*, ours: int) -> Iterator[tuple[list[int], list[int]]]:
+    """Each end is in a list, from which whoever closes it takes it."""
+    ends = os.pipe()
+    os.set_blocking(ends[ours], False)
+    reader, writer = [ends[0]], [ends[1]]
+    try:
+        yield reader, writer
+    finally:
+        for end in (*reader, *writer):
+            os.close(end)
+
+
+class _Errand(contextlib.AbstractContextManager["_Errand"]):
+    """One order to init, through the gate."""
+
+    def __init__(
+        self,
+        session: Session,
+        op: str,
+        path: StrPath,
+        options: dict[str, Any] | None = None,
+        end: list[int] | None = None,
+    ) -> None:
+        self._cell, self._path = session.cell, as_text(path)
+        if len(self._path) > 4096:
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+        session.permit(f"files.{op}", self._path)
+        self._channel: socket.socket = self._cell.ask({"op": op, "path": self._path, **(options or {})}, end or ())
+        if end:
+            os.close(end.pop())
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.close()
+
+    def wait(self, wait: Wait) -> Steps[None]:
+        deadline = time.monotonic() + _PATIENCE
+        while not (yield wait._replace(until=deadline)):
+            if time.monotonic() >= deadline:
+                self._cell.kill("lost")
+                raise self._cell.gone()
+
+    def finish(self) -> Steps[list[FileInfo]]:
+        entries: list[FileInfo] = []
+        while True:
+            yield from self.wait(Wait((self._channel.fileno(),)))
+            reply, descriptors = self._cell.hear(self._channel)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            if isinstance(reply, replies.Done):
+                return entries
+            if isinstance(reply, replies.Failed):
+                raise self.error(reply.errno)
+            if not isinstance(reply, replies.Entries):
+                self._cell.kill("garbled")
+                raise self._cell.gone()
+            entries += [FileInfo.of(*entry) for entry in reply.entries]
+            if len(entries) > MAX_ENTRIES:
+                raise OSError(errno.EFBIG, f"a listing has at most {MAX_ENTRIES} entries", self._path)
+
+    def error(self, code: int) -> OSError:
+        special = {errno.EFBIG: "File is larger than `limit`", errno.EINVAL: "Not a regular file"}
+        return OSError(code, special.get(code) or os.strerror(code), self._path)

@@ -1,0 +1,117 @@
+"""A command's three pipes, from the supervisor's side."""
+
+import contextlib
+import fcntl
+import os
+import struct
+import termios
+from collections.abc import Iterator
+from typing import Literal
+
+from immure.api.job import Job, Launch
+from immure.api.session import Session
+from immure.errors import SandboxGone
+from immure.inside import wire
+
+Source = Literal["stdout", "stderr"]
+Data = bytes | bytearray | memoryview | str
+
+BLOCK = 1 << 16
+
+
+def waiting_in(pipe: int) -> int:
+    count: int = struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))[0]
+    return count
+
+
+def as_bytes(data: Data) -> memoryview:
+    if not isinstance(data, bytes | bytearray | memoryview | str):
+        raise TypeError(f"expected bytes or str, not {type(data).__name__}")
+    return memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+
+
+def last_of(pipe: int, session: Session) -> Iterator[bytes]:
+    """What a finished command left in a pipe. init takes the pipe over if a background job can still write to it."""
+    with contextlib.suppress(BlockingIOError):
+        if count := waiting_in(pipe):
+            yield os.read(pipe, count)
+        if not os.read(pipe, 1):
+            return
+    with contextlib.suppress(SandboxGone):
+        session.cell.ask({"op": "drain"}, [pipe]).close()
+
+
+class Pipes:
+    def __init__(self, session: Session, launch: Launch) -> None:
+        self._session = session
+        self.stdin: int | None = None
+        self.outputs: dict[int, Source] = {}
+        theirs: list[int] = []
+        try:
+            reader, self.stdin = os.pipe()
+            theirs.append(reader)
+            source: Source
+            for source in ("stdout", "stderr"):
+                reader, writer = os.pipe()
+                self.outputs[reader] = source
+                theirs.append(writer)
+            for ours in (self.stdin, *self.outputs):
+                os.set_blocking(ours, False)
+            self.job = Job(session, launch, theirs)
+        except BaseException:
+            self.close_stdin()
+            self.close_outputs()
+            raise
+        finally:
+            wire.close_all(theirs)
+
+    def feed(self, data: memoryview) -> memoryview:
+        """Write what fits, and return the rest. Raises BrokenPipeError once nothing reads it."""
+        if self.stdin is None:
+            raise BrokenPipeError("the command's input is closed")
+        try:
+            return data[os.write(self.stdin, data[: 16 * BLOCK]) :]
+        except BlockingIOError:
+            return data
+
+    def read(self, pipe: int) -> tuple[Source, bytes]:
+        source = self.outputs[pipe]
+        try:
+            data = os.read(pipe, BLOCK)
+        except BlockingIOError:
+            return source, b""
+        if not data:
+            del self.outputs[pipe]
+            os.close(pipe)
+        return source, data
+
+    def rest(self) -> Iterator[tuple[Source, bytes]]:
+        for pipe, source in self.outputs.items():
+            for data in last_of(pipe, self._session):
+                yield source, data
+
+    def close_stdin(self) -> None:
+        if self.stdin is not None:
+            os.close(self.stdin)
+            self.stdin = None
+
+    def close_outputs(self) -> None:
+        while self.outputs:
+            os.close(self.outputs.popitem()[0])
+
+
+class Capture:
+    """The start of each stream, up to the output limit."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = int(limit)
+        self._kept: dict[Source, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
+        self.truncated = False
+
+    def add(self, source: Source, data: bytes) -> None:
+        room = self._limit - len(self._kept[source])
+        self._kept[source] += data[:room]
+        self.truncated |= len(data) > room
+
+    def streams(self) -> tuple[bytes, bytes]:
+        return bytes(self._kept["stdout"]), bytes(self._kept["stderr"])

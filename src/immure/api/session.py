@@ -1,0 +1,159 @@
+"""A sandbox from its start to its end."""
+
+import itertools
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from immure.api.lifetime import Lifetime
+from immure.api.result import Notice
+from immure.errors import HostUnsupported, ImmureError
+from immure.gate import Allow, Request
+from immure.record import state
+from immure.walls import landlock
+from immure.walls.container import Cell
+from immure.walls.limits import CGROUP_FIX
+from immure.workspace.layout import Finding, Layout
+
+_GRANTED = Allow("policy", "the policy's grants, and nothing else")
+_CONFINED = Allow("wall", "it stays within the wall")
+
+
+class Session:
+    @classmethod
+    def open(cls, task: Lifetime, start: str | None = None) -> "Session":
+        """`start` is a real folder that commands should start in, if it lies in the workspace."""
+        session = cls(task, task.next_sandbox(), start)
+        try:
+            task.adopt(session)
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    def __init__(self, task: Lifetime, number: int, start: str | None) -> None:
+        self.task = task
+        self.number = number
+        self._commands = itertools.count(1)
+        self._lock = threading.RLock()
+        self._closed = False
+        self._recorded: Counter[str] = Counter()
+        self._ending = threading.RLock()
+        self._unfinished: dict[int, str] = {}
+        try:
+            self._start(start)
+        except OSError as error:
+            task.note("sandbox.failed", task.policy.isolation, sandbox=number, reason=str(error))
+            raise HostUnsupported(f"cannot start a sandbox: {error}", fix="run `immure doctor`") from error
+        except ImmureError as error:
+            task.note("sandbox.failed", task.policy.isolation, sandbox=number, reason=error.message)
+            raise
+
+    def _start(self, start: str | None) -> None:
+        self.cell = cell = Cell()
+        layout = None
+        try:
+            self.layout = layout = Layout(self.task.policy, start)
+            cell.draw(self.task.policy, layout.access, self.task.deadline)
+            self.task.gate.require(Request("sandbox.start", self.task.policy.isolation, self._description()), _GRANTED)
+            cell.confine()
+        except BaseException:
+            cell.end("stopped")
+            cell.release()
+            if layout:
+                layout.guards.close()
+            raise
+        self._tell(layout.findings)
+        for notice, asked_for in self._weaknesses():
+            # Every record has it. The user hears of it once, and again whenever it touches a limit that they set.
+            aloud = state.first_time(f"{zlib.crc32(str(notice).encode()):08x}") or asked_for
+            self.task.notify(notice, aloud=aloud)
+
+    def _description(self) -> dict[str, object]:
+        access = self.layout.access
+        return {
+            "sandbox": self.number,
+            "folder": access.folder,
+            "write": sorted(path for path, writable in access.grants.items() if writable),
+            "read": sorted(path for path, writable in access.grants.items() if not writable),
+            "hide": sorted(access.hidden),
+            "environment": sorted(self.cell.plan.environment),
+            "layers": self.cell.layers(),
+            "limits": msgspec.to_builtins(self.cell.limits),
+        }
+
+    def _weaknesses(self) -> Iterator[tuple[Notice, bool]]:
+        for name in ("memory", "processes"):
+            limit = getattr(self.cell.limits, name)
+            if limit.overshoot:
+                message = f"is held by a watcher, not a cgroup, and can be passed by {limit.overshoot}; {CGROUP_FIX}"
+                yield Notice("weaker", f"the {name} limit", message), bool(getattr(self.task.policy.limits, name))
+        abi = self.cell.plan.landlock.abi
+        if abi < landlock.HOST_SOCKETS_ABI and self.layout.access.grants:
+            message = f"(ABI {abi}) cannot stop connections to a host socket that lies in a granted folder; hide any"
+            yield Notice("weaker", "this kernel's Landlock", message), False
+        if abi == 1:
+            yield Notice("weaker", "this kernel's Landlock", "(ABI 1) fails each rename between two folders"), False
+
+    def _tell(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self.task.notify(Notice(*finding))
+
+    def permit(self, operation: str, resource: str, **details: object) -> None:
+        """Ask the gate for something that happens inside the wall."""
+        if self.task.is_ours and self.task.deadline <= time.monotonic():
+            self.task.expire()
+        if self.cell.cause:
+            raise self.cell.gone()
+        self.task.gate.require(Request(operation, resource, {"sandbox": self.number, **details}), _CONFINED)
+
+    def permit_command(self, line: str, cwd: str) -> int:
+        """Returns the command's number, for `record_end`."""
+        number = next(self._commands)
+        self.permit("command.start", line, command=number, cwd=cwd)
+        self._unfinished[number] = line
+        return number
+
+    def record_limit(self, name: str, hits: int = 0, **details: object) -> None:
+        limit = getattr(self.cell.limits, name)
+        self._recorded[name] = max(self._recorded[name], hits)
+        self.task.note("limit", name, sandbox=self.number, **({"amount": limit and limit.amount} | details))
+
+    def kill(self, cause: str) -> None:
+        self.cell.kill(cause)
+
+    def close(self) -> None:
+        if not self.task.is_ours:
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                self.cell.end("stopped")
+                self._finish()
+            finally:
+                self.cell.release()
+                self.task.forget(self)
+
+    def _finish(self) -> None:
+        with self._ending:
+            for number in list(self._unfinished):
+                self.record_end(number, exit_code=124 if self.cell.cause == "time" else 137, ended=self.cell.cause)
+        for name, hits in self.cell.meter.read().hits.items():
+            if hits > self._recorded[name]:  # By a background job, between commands.
+                self.record_limit(name, hits)
+        self._tell(self.layout.finish(self.cell.handles.get("scratch"), self.task.gate))
+        self.task.note("sandbox.end", self.task.policy.isolation, sandbox=self.number, ended=self.cell.cause)
+
+    def record_end(self, command: int, limits: Iterable[tuple[str, int]] = (), **details: object) -> None:
+        """Once for each command: by whoever collects its end, or else when the sandbox closes."""
+        with self._ending:
+            if (resource := self._unfinished.pop(command, None)) is not None:
+                for name, hits in limits:
+                    self.record_limit(name, hits, command=command)
+                self.task.note("command.end", resource, sandbox=self.number, command=command, **details)

@@ -1,0 +1,56 @@
+"""The command line: parse, call, print."""
+
+import os
+import sys
+
+REFUSED = 125
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else argv
+    _fill_standard_streams()
+    if arguments[:1] == ["run"] and sys.platform == "linux":
+        _start_launcher()
+
+    from immure.cli import parser
+    from immure.cli.speech import say
+    from immure.errors import ImmureError
+
+    options = parser.parse(arguments)
+    module, _, function = options.handler.partition(":")
+    try:
+        status: int = getattr(__import__(f"immure.cli.{module}", fromlist=[function]), function)(options)
+        sys.stdout.flush()
+    except ImmureError as error:
+        say(error.message, fix=error.fix)
+        return REFUSED if options.verb in ("run", "demo") else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except Exception:
+        # Never a status that could pass for the command's own.
+        sys.excepthook(*sys.exc_info())
+        say("that was a fault in immure itself; please report it")
+        return REFUSED
+    return status
+
+
+def _fill_standard_streams() -> None:
+    """If one is closed, the next file that is opened would take its place."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        if descriptor:
+            setattr(sys, ("stdout", "stderr")[descriptor - 1], open(descriptor, "w", closefd=False))  # noqa: SIM115
+    os.close(descriptor)
+
+
+def _start_launcher() -> None:
+    """It boots on another core while this process imports the rest."""
+    from immure.errors import HostUnsupported
+    from immure.walls import launcher
+
+    try:
+        launcher.current()
+    except HostUnsupported:  # The start of the sandbox tries again, and reports it.
+        return

@@ -1,0 +1,92 @@
+"""A policy file and the command line's flags, as one policy."""
+
+import argparse
+import os
+from typing import Any
+
+import msgspec
+
+from immure.errors import PolicyError
+from immure.policy import Policy
+from immure.walls.paths import within
+
+
+def policy_from(options: argparse.Namespace) -> Policy:
+    """A scalar flag replaces the file's value and a list flag appends, but none loosens one of the file's grants."""
+    filed = Policy.load(options.policy) if options.policy is not None else Policy()
+    flagged = _flags_alone(options)
+    _refuse_loosening(filed, flagged)
+    data = filed.to_dict()
+    data.setdefault("workspace", {})
+    narrowed = {grant.path for grant in flagged.files.read}
+    if filed.files.write:
+        data["files"]["write"] = [grant.path for grant in filed.files.write if grant.path not in narrowed]
+    _merge(data, flagged.to_dict())
+    if options.workspace:
+        data["workspace"]["mode"] = options.workspace
+    return msgspec.structs.replace(Policy.from_dict(data, base="/"), source=filed.source)
+
+
+def _flags_alone(options: argparse.Namespace) -> Policy:
+    passed = [each for each in options.env if "=" not in each]
+    variables = dict(each.split("=", 1) for each in options.env if "=" in each)
+    given = [
+        ("--isolation", "isolation", options.isolation),
+        ("--workspace", "workspace.mode", options.workspace),
+        *((f"--{name}", f"files.{name}", getattr(options, name)) for name in ("read", "write", "hide", "home")),
+        ("--env", "env.pass", passed),
+        ("--env", "env.set", variables),
+        *((f"--{name}", f"limits.{name}", getattr(options, name)) for name in ("memory", "disk", "time")),
+        *((f"--{name}", f"limits.{name}", _number(getattr(options, name))) for name in ("cpus", "processes")),
+    ]
+    data: dict[str, Any] = {}
+    for flag, key, value in given:
+        if value not in (None, [], {}):
+            section, _, name = key.partition(".")
+            _merge(data, {section: {name: value} if name else value})
+            _check(flag, data)
+    return Policy.from_dict(data, base=_here()) if data else Policy()
+
+
+def _check(flag: str, data: dict[str, Any]) -> None:
+    try:
+        Policy.from_dict(data, base=_here())
+    except PolicyError as error:
+        raise PolicyError(f"{flag}: {error.message.split(': ', 2)[-1]}", fix=error.fix) from None
+
+
+def _here() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise PolicyError("the current folder no longer exists") from None
+
+
+def _number(text: str | None) -> object:
+    """The number, or else the text, for the policy to refuse."""
+    for kind in (int, float):
+        try:
+            return kind(text or "")
+        except ValueError:
+            continue
+    return text
+
+
+def _merge(data: dict[str, Any], more: dict[str, Any]) -> None:
+    for key, value in more.items():
+        if isinstance(value, dict):
+            _merge(data.setdefault(key, {}), value)
+        else:
+            data[key] = [*data.get(key, ()), *value] if isinstance(value, list) else value
+
+
+def _refuse_loosening(filed: Policy, flagged: Policy) -> None:
+    grants = {os.path.realpath(grant.path): True for grant in filed.files.write}
+    grants |= {os.path.realpath(grant.path): False for grant in filed.files.read}
+    for grant in flagged.files.write:
+        holders = [path for path in grants if within(os.path.realpath(grant.path), path)]
+        if holders and not grants[holder := max(holders, key=len)]:
+            raise PolicyError(
+                f"--write {grant.path}: {filed.source} makes {holder} read-only, and no flag loosens a policy's grant",
+                fix="change the policy",
+            )

@@ -1,0 +1,104 @@
+"""The commands and their options."""
+
+import argparse
+from typing import Any, NoReturn
+
+from immure import __version__
+from immure.cli.speech import say
+from immure.text import did_you_mean
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=_Help, **options)
+
+    def error(self, message: str) -> NoReturn:
+        say(message, fix=f"see `{self.prog} --help`")
+        # From `run`, 2 would pass for the command's own status.
+        raise SystemExit(125 if self.prog == "immure run" else 2)
+
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=28, width=100)  # A fixed width spares an import at every start.
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    top = _Parser(
+        prog="immure",
+        description="Run an AI agent's commands so that the worst they can do is small.",
+        epilog="example:\n  immure run -- pytest",
+    )
+    top.add_argument("--version", action="version", version=f"immure {__version__}")
+    verbs = top.add_subparsers(dest="verb", metavar="COMMAND", required=True)
+    asked = arguments[0] if arguments else ""
+    if asked and asked not in _VERBS and not asked.startswith("-"):
+        top.error(f"`{asked}` is not a command{did_you_mean(asked, _VERBS)}")
+    for name, (handler, summary, example, add_options) in _VERBS.items():
+        if name == asked or asked not in _VERBS:
+            verb = verbs.add_parser(name, help=summary, description=summary, epilog=f"example:\n  {example}")
+            verb.set_defaults(handler=handler)
+            add_options(verb)
+    options, unknown = top.parse_known_args(arguments)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        verb.error(f"`{flag}` is not an option{did_you_mean(flag, verb.flags())}")
+    if options.verb == "run":
+        options.command = options.command[options.command[:1] == ["--"] :]
+        if not options.command or not options.command[0]:
+            verb.error("no command was given; put it after `--`")
+    return options
+
+
+def _policy_options(verb: _Parser) -> None:
+    def many(group: Any, flag: str, metavar: str, text: str) -> None:
+        group.add_argument(flag, metavar=metavar, action="append", default=[], help=text)
+
+    verb.add_argument("-p", "--policy", metavar="FILE", help="a policy file; none is loaded unless it is named here")
+    verb.add_argument("--isolation", metavar="WALL", help="container (the default)")
+    files = verb.add_argument_group("files and variables")
+    files.add_argument("--workspace", metavar="MODE", help="live (the default), readonly or empty")
+    many(files, "--read", "PATH", "show a file or folder, read-only")
+    many(files, "--write", "PATH", "show a file or folder, writable")
+    many(files, "--hide", "PATH", "hide a file or folder, whatever is granted")
+    files.add_argument("--home", metavar="NAME", help="a private HOME that is kept between runs")
+    many(files, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
+    limits = verb.add_argument_group("limits")
+    limits.add_argument("--memory", metavar="SIZE", help="such as 2G; by default half of this machine's")
+    limits.add_argument("--cpus", metavar="N", help="by default no limit")
+    limits.add_argument("--processes", metavar="N", help="processes and threads; by default 4096")
+    limits.add_argument("--disk", metavar="SIZE", help="HOME, /tmp and /dev/shm together; by default 16G")
+    limits.add_argument("--time", metavar="DURATION", help="such as 90s or 1h30m; by default no limit")
+
+
+def _run_options(verb: _Parser) -> None:
+    verb.usage = "immure run [options] -- COMMAND..."
+    _policy_options(verb)
+    verb.add_argument("--report", metavar="FILE", help="write the result as JSON, without the output")
+    verb.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _json_option(verb: _Parser) -> None:
+    verb.add_argument("--json", action="store_true", help="print one JSON object on each line")
+
+
+def _log_options(verb: _Parser) -> None:
+    verb.add_argument("task", metavar="TASK", help="an id, a unique prefix of one, or `last`")
+    _json_option(verb)
+
+
+_VERBS = {
+    "run": (
+        "run:main",
+        "Run a command in a sandbox that holds the current project.",
+        "immure run --hide .env --memory 2G --time 10m -- pytest -q",
+        _run_options,
+    ),
+    "demo": ("demo:main", "Watch a hijacked agent fail, on harmless fixtures.", "immure demo", lambda verb: None),
+    "doctor": ("doctor:main", "Try each layer on this machine, and say what to fix.", "immure doctor", _json_option),
+    "tasks": ("records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", _json_option),
+    "log": ("records:log", "Show a task's record.", "immure log last", _log_options),
+}

@@ -1,0 +1,189 @@
+"""Try each layer for real, with harmless probes against fixtures that are made here."""
+
+import contextlib
+import errno
+import json
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from immure.api.lifetime import Lifetime
+from immure.api.operations import Operations
+from immure.api.result import Result
+from immure.api.session import Session
+from immure.cli import fixtures
+from immure.errors import ImmureError
+from immure.inside import linux
+from immure.policy import Policy
+from immure.record import state
+from immure.steps import block_on
+from immure.walls import diagnosis, landlock, seccomp
+from immure.walls.limits import CGROUP_FIX, Limit
+
+_NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+_INSIDE = ("namespaces", "mounts", "capabilities", "host sockets", "memory", "processes", "cpus", "disk")
+
+_LOOK_AROUND = """
+import json, os, socket, sys
+fixtures = sys.argv[1]
+status = dict(line.split(":\\t", 1) for line in open("/proc/self/status").read().splitlines() if ":\\t" in line)
+print(json.dumps({
+    "namespaces": [os.readlink(f"/proc/self/ns/{name}") for name in sys.argv[2:]],
+    "sees": [name for name in ("shown", "other") if os.path.exists(f"{fixtures}/{name}")],
+    "writes": os.access(f"{fixtures}/shown", os.W_OK),
+    "capabilities": [int(status[name], 16) for name in ("CapEff", "CapPrm", "CapBnd")],
+    "no_new_privs": status["NoNewPrivs"],
+    "connects": socket.socket(socket.AF_UNIX).connect_ex(f"{fixtures}/shown/socket") == 0,
+}))
+"""
+# Each is bounded, so it does no harm if the limit fails.
+_HOGS = {
+    "memory": "import time\nhoard = b'x' * (160 << 20)\ntime.sleep(1)",
+    "processes": (
+        "import threading, time\ntry:\n"
+        "    for _ in range(40): threading.Thread(target=time.sleep, args=(9,), daemon=True).start()\n"
+        "finally:\n    time.sleep(0.1)"
+    ),
+    "disk": "open('/tmp/hoard', 'wb').write(bytes(4 << 20))",
+}
+
+
+class Check(msgspec.Struct, frozen=True):
+    layer: str
+    status: Literal["ok", "weaker", "failed", "untried"]
+    detail: str
+    fix: str | None = None
+
+
+def examine() -> list[Check]:
+    # These two fork, so they come before anything that starts a thread.
+    checks = [_tried("landlock", _landlock), _tried("seccomp", _seccomp), _tried("state", _state)]
+    with tempfile.TemporaryDirectory(prefix="immure-") as folder, _private_state(folder):
+        try:
+            checks += _inside(os.path.realpath(folder))
+        except ImmureError as error:
+            layer = next((name for name in _INSIDE if f"the {name} layer" in error.message), "container wall")
+            checks.append(Check(layer, "failed", error.message, error.fix))
+            checks += [Check(name, "untried", "it needs a running sandbox") for name in _INSIDE if name != layer]
+    return checks
+
+
+@contextlib.contextmanager
+def _private_state(folder: str) -> Iterator[None]:
+    """The probes' tasks do not belong in the user's record."""
+    before = os.environ.get("IMMURE_HOME")
+    os.environ["IMMURE_HOME"] = f"{folder}/state"
+    try:
+        yield
+    finally:
+        del os.environ["IMMURE_HOME"]
+        os.environ.update({} if before is None else {"IMMURE_HOME": before})
+
+
+def _tried(layer: str, probe: Callable[[], Check]) -> Check:
+    try:
+        return probe()
+    except ImmureError as error:
+        return Check(layer, "failed", error.message, error.fix)
+
+
+def _state() -> Check:
+    try:
+        with tempfile.TemporaryFile(dir=state.ensure()) as file:
+            os.write(file.fileno(), b"x")
+    except OSError as error:
+        return Check("state", "failed", f"{state.folder()}: {error.strerror}", "set IMMURE_HOME to a writable folder")
+    return Check("state", "ok", state.folder())
+
+
+def _landlock() -> Check:
+    abi = landlock.abi()
+    _refused_after(
+        "landlock",
+        lambda: linux.landlock_restrict_self(linux.landlock_create_ruleset(landlock.READ_DIR, 0, 0)),
+        lambda: os.listdir("/"),
+    )
+    if abi == 1:
+        return Check("landlock", "weaker", "ABI 1 fails each rename between two folders", "use Linux 5.19 or later")
+    return Check("landlock", "ok", f"ABI {abi}")
+
+
+def _seccomp() -> Check:
+    program = seccomp.program(frozenset({"cores"}))
+    _refused_after("seccomp", lambda: linux.seccomp(program), lambda: os.sched_setaffinity(0, os.sched_getaffinity(0)))
+    return Check("seccomp", "ok", f"an allowlist of {len(program) // 8} instructions")
+
+
+def _refused_after(layer: str, apply: Callable[[], object], action: Callable[[], object]) -> None:
+    """In a child: apply a layer, and see that it stops an action which worked before."""
+    if (child := os.fork()) == 0:
+        code = errno.EPROTO
+        try:
+            action()
+            linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+            apply()
+            try:
+                action()
+            except PermissionError:
+                code = 0
+        except OSError as error:
+            code = error.errno or code
+        finally:
+            os._exit(code)
+    if code := abs(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])):
+        raise diagnosis.explain(layer, code, "it had no effect" if code == errno.EPROTO else os.strerror(code))
+
+
+def _inside(folder: str) -> list[Check]:
+    for name in ("shown", "other"):
+        os.mkdir(f"{folder}/{name}")
+    limits = {"memory": "64M", "processes": 16, "disk": "1M", "cpus": 1}
+    policy = Policy.from_dict(fixtures.policy_with_python(files={"read": [f"{folder}/shown"]}, limits=limits))
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.closing(Lifetime(policy, logs=False)) as task:
+        listener.bind(f"{folder}/shown/socket")
+        listener.listen()
+        session = Session.open(task)
+
+        def run(program: str, *arguments: str) -> Result:
+            command = [*fixtures.python(), "-c", program, *arguments]
+            return block_on(Operations(session).run(command, 20, None, None, None))
+
+        look = run(_LOOK_AROUND, folder, *_NAMESPACES)
+        if look.exit_code:
+            raise ImmureError(f"Python does not run in a sandbox: {look.stderr.decode(errors='replace')[-300:]}")
+        settled = session.cell.limits
+        checks = _walls(json.loads(look.stdout))
+        checks += [_limit(name, getattr(settled, name), run(program)) for name, program in _HOGS.items()]
+        mechanism = settled.cpus.mechanism if settled.cpus else ""
+        by_cgroup = mechanism.startswith("cgroup")
+        detail = mechanism if by_cgroup else f"{mechanism}: whole cores only"
+        return [*checks, Check("cpus", "ok" if by_cgroup else "weaker", detail, None if by_cgroup else CGROUP_FIX)]
+
+
+def _walls(seen: dict[str, Any]) -> list[Check]:
+    def check(layer: str, holds: bool, detail: str) -> Check:
+        return Check(layer, "ok", detail) if holds else Check(layer, "failed", f"expected {detail}", "report this")
+
+    ours = {os.readlink(f"/proc/self/ns/{name}") for name in _NAMESPACES}
+    sockets = Check("host sockets", "ok", "one in a granted folder is unreachable")
+    if seen["connects"]:
+        detail = "this kernel cannot stop connections to a host socket in a granted folder"
+        sockets = Check("host sockets", "weaker", detail, "`--hide` such sockets, or use a kernel with Landlock ABI 9")
+    return [
+        check("namespaces", ours.isdisjoint(seen["namespaces"]), "its own " + ", ".join(_NAMESPACES)),
+        check("mounts", seen["sees"] == ["shown"] and not seen["writes"], "only what is granted, as it is granted"),
+        check("capabilities", not any(seen["capabilities"]) and seen["no_new_privs"] == "1", "none, and none to gain"),
+        sockets,
+    ]
+
+
+def _limit(name: str, limit: Limit, result: Result) -> Check:
+    if result.exit_code == 0 or name not in result.limits_hit:
+        return Check(name, "failed", f"{limit.mechanism} did not stop a small hog", "report this")
+    if limit.overshoot:
+        return Check(name, "weaker", f"{limit.mechanism}; overshoot: {limit.overshoot}", CGROUP_FIX)
+    return Check(name, "ok", limit.mechanism)

@@ -1,0 +1,62 @@
+"""`immure tasks` and `immure log`."""
+
+import argparse
+import json
+
+import msgspec
+
+from immure import text
+from immure.cli.speech import print_json, print_table, say
+from immure.record import reader
+
+_STYLES = {"running": "green", "crashed": "red", "unreadable": "red"}
+# These are in every line, or too long for one. `--json` has them.
+_LEFT_OUT = {"seq", "time", "task", "agent", "operation", "resource", "decision", "rule", "reason", "message", "usage"}
+_LEFT_OUT |= {"policy", "environment", "read", "hide", "layers", "limits", "format", "cwd"}
+
+
+def tasks(options: argparse.Namespace) -> int:
+    summaries = map(reader.summarise, reader.task_ids())
+    if options.json:
+        for summary in summaries:
+            print_json(msgspec.to_builtins(summary))
+    elif rows := [_row(summary) for summary in summaries]:
+        print_table(("TASK", "STARTED (UTC)", "AGENT", "STATE", "EXIT", "COMMAND"), rows, _STYLES)
+    else:
+        say("no task has been recorded yet")
+    return 0
+
+
+def _row(task: reader.Summary) -> tuple[str, ...]:
+    status = "" if task.exit_code is None else str(task.exit_code)
+    status += "" if task.ended in (None, "exited") else f" ({task.ended})"
+    started = task.started[:19].replace("T", " ")
+    return task.id, started, task.agent, task.state, status, text.clipped(task.command or "", 80)
+
+
+def log(options: argparse.Namespace) -> int:
+    for entry in reader.entries(reader.find(options.task)):
+        print(json.dumps(entry) if options.json else text.harmless(_line(entry)))
+    return 0
+
+
+def _line(entry: reader.Entry) -> str:
+    decision = entry.get("decision", "")
+    notes = [f"{key}={_plain(value)}" for key, value in entry.items() if key not in _LEFT_OUT and value != []]
+    if decision != "allow":
+        notes[:0] = [f"{entry[key]};" for key in ("rule", "reason", "message") if key in entry]
+    if isinstance(limits := entry.get("limits"), dict):
+        notes += [f"{name}={_limit(name, limit)}" for name, limit in limits.items() if isinstance(limit, dict)]
+    head = f"{entry['seq']:>4} {entry['time'][11:23]} {decision!s:<5} {entry['operation']:<15} {entry['resource']}"
+    return f"{head}  [{' '.join(notes).rstrip(';')}]" if notes else head
+
+
+def _plain(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _limit(name: str, limit: dict[str, object]) -> str:
+    amount = limit.get("amount")
+    if name in ("memory", "disk", "output") and isinstance(amount, int):
+        amount = text.size(amount)
+    return f"{amount}({limit.get('mechanism')})"

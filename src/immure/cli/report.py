@@ -1,0 +1,52 @@
+"""Write `--report`."""
+
+import contextlib
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+from immure.errors import ImmureError
+
+
+@contextlib.contextmanager
+def report_to(path: str | None) -> Iterator[Callable[[object], None]]:
+    """Settle the destination now: it may lie in the workspace, where the command could put a link in its place."""
+    if path is None:
+        yield lambda report: None
+        return
+    folder, name = os.path.split(os.path.abspath(path))
+    with _naming_errors(path):
+        if os.path.isdir(path):
+            raise IsADirectoryError(0, "it is a folder")
+        is_stream = folder in ("/dev", "/dev/fd", "/proc/self/fd") or _is_fifo(path)
+        target = os.open(path, os.O_WRONLY | os.O_APPEND) if is_stream else os.open(folder, os.O_DIRECTORY)
+        if not is_stream and not os.access(folder, os.W_OK):
+            raise PermissionError(0, "its folder is not writable")
+
+    def report(content: object) -> None:
+        draft = f".immure-report-{os.urandom(6).hex()}"
+        with _naming_errors(path):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            file = os.dup(target) if is_stream else os.open(draft, flags, 0o666, dir_fd=target)
+            with open(file, "w") as out:
+                print(json.dumps(content), file=out)
+            if not is_stream:
+                os.replace(draft, name, src_dir_fd=target, dst_dir_fd=target)
+
+    try:
+        yield report
+    finally:
+        os.close(target)
+
+
+def _is_fifo(path: str) -> bool:
+    return os.path.lexists(path) and stat.S_ISFIFO(os.lstat(path).st_mode)
+
+
+@contextlib.contextmanager
+def _naming_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ImmureError(f"--report: cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,35 @@
+"""The exceptions that immure raises. A command that fails is a result, never one of these."""
+
+
+class ImmureError(Exception):
+    """immure itself refused or failed. `fix` is the way out, where one is known."""
+
+    def __init__(self, message: str = "", *, fix: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  fix: {self.fix}" if self.fix else self.message
+
+
+class PolicyError(ImmureError):
+    """A policy is malformed, or asks for something that cannot be granted."""
+
+
+class HostUnsupported(ImmureError):
+    """This host cannot enforce a wall, layer or limit, so nothing ran."""
+
+
+class SandboxGone(ImmureError):
+    """The sandbox or its task has ended."""
+
+
+class Denied(ImmureError):
+    """The gate refused an effect."""
+
+    def __init__(self, reason: str = "", *, resource: str = "", rule: str = "", fix: str | None = None) -> None:
+        super().__init__(f"{resource}: {reason}" if resource else reason, fix=fix)
+        self.resource = resource
+        self.rule = rule
+        self.reason = reason

@@ -1,0 +1,132 @@
+"""Apply a plan to this process, layer by layer, in the order that the kernel needs."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import resource
+import signal
+import socket
+import stat
+import struct
+
+from immure.inside import linux, mounts, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from immure.inside.wire import Message
+
+NAMESPACES = (
+    linux.CLONE_NEWUSER
+    | linux.CLONE_NEWNS
+    | linux.CLONE_NEWPID
+    | linux.CLONE_NEWNET
+    | linux.CLONE_NEWIPC
+    | linux.CLONE_NEWUTS
+)
+
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+# NOROOT and NO_SETUID_FIXUP, each locked, and KEEP_CAPS locked off: being uid 0 brings nothing back.
+_SECUREBITS = 0b101111
+
+
+def report_failure(control: socket.socket, layer: str, error: OSError) -> None:
+    detail = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    try:  # noqa: SIM105
+        wire.send(control, {"kind": "failed", "layer": layer, "errno": error.errno or 0, "detail": detail})
+    except OSError:  # Nobody is left to tell.
+        pass
+
+
+class Confinement:
+    """The way from a fresh clone to a confined init. `layer` names the step in hand, for the error report."""
+
+    def __init__(self) -> None:
+        self.layer = "namespaces"
+        self.handles: dict[str, int] = {}
+        self.oom_score = -1
+
+    def prepare(self, user: int, group: int) -> None:
+        """What needs no plan, and so runs while the supervisor is still making one."""
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        linux.set_name(b"immure-init")
+        _write("/proc/self/setgroups", "deny")
+        _write("/proc/self/uid_map", f"{user} {user} 1")
+        _write("/proc/self/gid_map", f"{group} {group} 1")
+        os.setsid()
+        # Through the host's /proc, because the one inside is read-only.
+        self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+        self.handles["init"] = os.pidfd_open(os.getpid())
+        self.layer = "network"
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+    def apply(self, plan: Message, cgroups: list[int]) -> None:
+        self.layer = "cgroups"
+        for members in cgroups:
+            os.write(members, b"0")
+            os.close(members)
+        self.layer = "namespaces"
+        # After joining, so that the workload sees its own cgroup as the root.
+        linux.unshare(linux.CLONE_NEWCGROUP)
+        socket.sethostname(plan["hostname"])
+        self.layer = "mounts"
+        self.handles["scratch"] = mounts.enter_root(plan["mounts"], plan["scratch_bytes"])
+        self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
+        if plan["watched"] and os.path.exists("/proc/sysvipc/shm"):
+            self.handles["segments"] = os.open("/proc/sysvipc/shm", os.O_RDONLY)
+        self.layer = "limits"
+        _limit(plan)
+        self.layer = "capabilities"
+        _drop_capabilities()
+        self.layer = "no_new_privs"
+        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+        # After uid_map: an undumpable process no longer owns its /proc files.
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)
+        self.layer = "landlock"
+        _landlock(plan["landlock"])
+        self.layer = "seccomp"
+        linux.seccomp(bytes.fromhex(plan["seccomp"]))
+
+
+def _write(path: str, text: str) -> None:
+    file = os.open(path, os.O_WRONLY)
+    try:
+        os.write(file, text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    os.close(file)
+
+
+def _limit(plan: Message) -> None:
+    for name, wanted in plan["rlimits"].items():
+        kind = getattr(resource, name)
+        hard = resource.getrlimit(kind)[1]
+        value = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(kind, (value, value))
+    if plan["cores"]:
+        os.sched_setaffinity(0, plan["cores"])
+
+
+def _drop_capabilities() -> None:
+    linux.prctl(linux.PR_SET_SECUREBITS, _SECUREBITS)
+    for capability in range(64):
+        try:
+            linux.prctl(linux.PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL or capability == 0:
+                raise
+            break  # Past the last one that this kernel has.
+    linux.capset_none()
+
+
+def _landlock(rules: Message) -> None:
+    ruleset = linux.landlock_create_ruleset(rules["handled"], 0, rules["scopes"])
+    for path, access in rules["paths"].items():
+        beneath = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        is_folder = stat.S_ISDIR(os.fstat(beneath).st_mode)
+        linux.landlock_add_rule(ruleset, beneath, access if is_folder else access & rules["for_files"])
+        os.close(beneath)
+    linux.landlock_restrict_self(ruleset)
+    os.close(ruleset)

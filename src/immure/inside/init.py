@@ -1,0 +1,108 @@
+"""init: PID 1 of a sandbox. It confines itself, then serves one socket, and takes everything with it when it exits.
+
+Each order brings a channel of its own for the replies. An order's handler is a generator that yields the descriptor
+and the event that it waits for, so a slow one never holds up another.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import time
+
+from immure.inside import commands, confine, files, linux, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from immure.inside.wire import Message
+
+    Waits = Iterator[tuple[int, int]]
+    Handler = Callable[[Message, socket.socket, list[int]], Waits]
+
+
+def main(control: socket.socket, user: int, group: int) -> None:
+    confinement = confine.Confinement()
+    try:
+        confinement.prepare(user, group)
+        plan, cgroups = wire.read_order(control)
+        if plan is None:
+            return
+        confinement.apply(plan, cgroups)
+    except OSError as error:
+        confine.report_failure(control, confinement.layer, error)
+        return
+    handles = confinement.handles
+    wire.send(control, {"kind": "ready", "handles": list(handles)}, list(handles.values()))
+    wire.close_all(list(handles.values()))
+    _Init(control, plan, confinement.oom_score).serve()
+
+
+class _Init:
+    def __init__(self, control: socket.socket, plan: Message, oom_score: int) -> None:
+        self._control = control
+        self._folder: str = plan["folder"]
+        # The supervisor keeps the time limit. This copy of it holds while the supervisor is suspended.
+        self._deadline = None if plan["seconds"] is None else time.monotonic() + plan["seconds"]
+        self._commands = commands.Commands(plan["environment"], oom_score)
+        self._handlers: dict[str, Handler] = {
+            "start": self._commands.start,
+            "signal_all": commands.signal_all,
+            "drain": _drain,
+            **files.HANDLERS,
+        }
+        self._poll = select.poll()
+        self._waiting: dict[int, Waits] = {}
+
+    def serve(self) -> None:
+        self._advance(self._reap())
+        self._advance(self._take_orders())
+        while self._deadline is None or time.monotonic() < self._deadline:
+            patience = None if self._deadline is None else min(max(self._deadline - time.monotonic(), 0), 3600) * 1000
+            for descriptor, _ in self._poll.poll(patience):
+                self._poll.unregister(descriptor)
+                self._advance(self._waiting.pop(descriptor))
+
+    def _advance(self, work: Waits) -> None:
+        if wait := next(work, None):
+            self._waiting[wait[0]] = work
+            self._poll.register(*wait)
+
+    def _reap(self) -> Waits:
+        children = linux.signalfd(signal.SIGCHLD)
+        while True:
+            yield children, select.POLLIN
+            os.read(children, 4096)
+            self._commands.reap()
+
+    def _take_orders(self) -> Waits:
+        while True:
+            yield self._control.fileno(), select.POLLIN
+            order, descriptors = wire.read_order(self._control)
+            if order is None:
+                os._exit(0)
+            self._advance(self._obey(order, wire.adopt(descriptors[0]), descriptors[1:]))
+
+    def _obey(self, order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+        try:
+            try:
+                os.chdir(self._folder)
+            except OSError:  # The workload removed it. Relative paths now lead nowhere, as they would in a shell.
+                os.chdir("/proc")
+            yield from self._handlers[order["op"]](order, channel, descriptors)
+        except OSError as error:
+            confine.report_failure(channel, order["op"], error)
+        finally:
+            wire.close_all(descriptors)
+            channel.close()
+
+
+def _drain(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    """Discard what a background job goes on writing to a finished command's output, at the sandbox's own expense."""
+    while True:
+        yield descriptors[0], select.POLLIN
+        if not os.read(descriptors[0], 65536):
+            return

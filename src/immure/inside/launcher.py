@@ -1,0 +1,105 @@
+"""The launcher: a process with one thread and no secrets, which forks one init for each sandbox.
+
+It outlives its supervisor just long enough to kill every init and remove the cgroups.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import time
+
+from immure.inside import confine, init, linux, wire
+
+SUPERVISOR_SOCKET = 3
+SUPERVISOR_PROCESS = 4
+
+
+def main() -> None:
+    _inherit_nothing()
+    supervisor = wire.adopt(SUPERVISOR_SOCKET)
+    inits: set[int] = set()
+    cgroups: list[str] = []
+    gc.freeze()
+    try:
+        _serve(supervisor, inits, cgroups)
+    finally:
+        for pid in inits:
+            os.kill(pid, signal.SIGKILL)
+        for pid in inits:
+            os.waitpid(pid, 0)
+        for folder in cgroups:
+            remove_cgroups(folder)
+    os._exit(0)
+
+
+def _inherit_nothing() -> None:
+    os.closerange(SUPERVISOR_PROCESS + 1, 2**31 - 1)
+    os.chdir("/")
+    # Python ignores SIGPIPE and SIGXFSZ and handles SIGINT. PID 1 is deaf only to signals that it does not handle.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ})
+    with contextlib.suppress(PermissionError):  # Only root can; an ordinary user's groups are their own to keep.
+        os.setgroups([])
+
+
+def _serve(supervisor: socket.socket, inits: set[int], cgroups: list[str]) -> None:
+    children = linux.signalfd(signal.SIGCHLD)
+    while True:
+        ready, _, _ = select.select([SUPERVISOR_SOCKET, SUPERVISOR_PROCESS, children], [], [])
+        if children in ready:
+            os.read(children, 4096)
+            while inits and (pid := os.waitpid(-1, os.WNOHANG)[0]):
+                inits.discard(pid)
+        if SUPERVISOR_SOCKET in ready:
+            order, descriptors = wire.read_order(supervisor)
+            if order is None:
+                return
+            if order["op"] == "start":
+                _start(wire.adopt(descriptors[0]), supervisor, inits)
+            elif order["op"] == "tidy":
+                cgroups += order["cgroups"]
+            else:
+                wire.send(supervisor, {"kind": "done"})
+        elif SUPERVISOR_PROCESS in ready:
+            return
+
+
+def _start(control: socket.socket, supervisor: socket.socket, inits: set[int]) -> None:
+    with control:
+        user, group = os.geteuid(), os.getegid()
+        try:
+            pid = linux.clone(confine.NAMESPACES)
+        except OSError as error:
+            confine.report_failure(control, "namespaces", error)
+            return
+        if pid == 0:
+            try:
+                supervisor.detach()
+                os.closerange(3, control.fileno())
+                os.closerange(control.fileno() + 1, 2**31 - 1)
+                init.main(control, user, group)
+            finally:
+                os._exit(1)
+        inits.add(pid)
+
+
+def remove_cgroups(folder: str, patience: float = 2.0) -> None:
+    """Remove a cgroup and those directly beneath it, waiting for dying processes to leave."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            for entry in list(os.scandir(folder)):
+                if entry.is_dir():
+                    os.rmdir(entry.path)
+            os.rmdir(folder)
+        except OSError:
+            if os.path.isdir(folder) and time.monotonic() < deadline:
+                time.sleep(0.005)
+                continue
+        return

@@ -1,0 +1,165 @@
+"""Build a root file system from a plan's steps, and enter it.
+
+No symbolic link is followed on either side: a workload may have planted one in a workspace or a kept home.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from immure.inside import linux
+from immure.inside.linux import NODEV, NOEXEC, NOSUID, RDONLY
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from immure.inside.wire import Message
+
+# The root is assembled over a folder that every host has and no plan can need.
+_STAGE = "/proc/fs"
+_ROOT = f"{_STAGE}/root"
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def enter_root(steps: list[Message], scratch_bytes: int) -> int:
+    """Returns a descriptor for the scratch file system, which holds every private writable folder."""
+    linux.mount("", "/", linux.MS_REC | linux.MS_PRIVATE)
+    umask = os.umask(0)
+    root = _Root(scratch_bytes)
+    for step in steps:
+        try:
+            getattr(root, step["kind"])(step)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, step["target"]) from None
+    os.umask(umask)
+    root.enter()
+    return root.scratch_folder
+
+
+class _Root:
+    """A root under construction. Each public method but `enter` applies one kind of step."""
+
+    def __init__(self, scratch_bytes: int) -> None:
+        inodes = max(scratch_bytes // 4096, 4096)
+        linux.mount("tmpfs", _STAGE, NOSUID | NODEV, f"mode=700,size={scratch_bytes},nr_inodes={inodes}")
+        os.mkdir(_ROOT)
+        os.mkdir(f"{_STAGE}/empty", 0o555)
+        linux.mount("tmpfs", _ROOT, NOSUID | NODEV, "mode=755")
+        self.scratch_folder = os.open(_STAGE, _FOLDER)
+        self._folders = {"": os.open(_ROOT, _FOLDER)}
+        self._names = 0
+
+    def enter(self) -> None:
+        root = self._folders[""]
+        linux.mount_setattr(root, RDONLY, recursive=False)
+        os.fchdir(root)
+        linux.pivot_root(".", ".")
+        linux.umount2(".", linux.MNT_DETACH)
+        os.chdir("/")
+        for folder in self._folders.values():
+            os.close(folder)
+
+    def folder(self, step: Message) -> None:
+        self._open(step["target"], create=True)
+
+    def file(self, step: Message) -> None:
+        _write(*self._place(step["target"], create=True), step["content"], 0o644)
+
+    def link(self, step: Message) -> None:
+        folder, name = self._place(step["target"], create=True)
+        try:  # noqa: SIM105
+            os.symlink(step["to"], name, dir_fd=folder)
+        except FileExistsError:  # A kept home has it from last time.
+            pass
+
+    def bind(self, step: Message) -> None:
+        flags = NOSUID | (0 if step["devices"] else NODEV) | (0 if step["writable"] else RDONLY)
+        target = step["target"]
+        source = linux.openat2(linux.AT_FDCWD, step["source"], os.O_PATH, linux.RESOLVE_NO_SYMLINKS)
+        self._attach(linux.open_tree(source), target, flags, create=step["create"])
+        if step["pinned"]:
+            # A name that is a mount point anywhere in the namespace cannot be renamed or removed. Mounting on a
+            # first copy and covering it with a second pins names without a boundary that `rename` would trip on.
+            for path in sorted(step["pinned"], reverse=True):
+                self._blank(path)
+            self._attach(linux.open_tree(source), target, flags, create=False)
+        os.close(source)
+
+    def scratch(self, step: Message) -> None:
+        os.mkdir(step["name"], step["mode"], dir_fd=self.scratch_folder)
+        for name, content in step["files"].items():
+            _write(self.scratch_folder, f"{step['name']}/{name}", content, 0o444)
+        self._attach(linux.open_tree(self.scratch_folder, step["name"]), step["target"], 0, create=True)
+
+    def mask(self, step: Message) -> None:
+        self._blank(step["target"])
+
+    def redirect(self, step: Message) -> None:
+        self._names += 1
+        name = f"link-{self._names}"
+        os.symlink(step["to"], name, dir_fd=self.scratch_folder)
+        self._attach(linux.open_tree(self.scratch_folder, name), step["target"], RDONLY, create=False)
+
+    def proc(self, step: Message) -> None:
+        self._mount_new("proc", step["target"], RDONLY | NOSUID | NODEV | NOEXEC, "")
+
+    def terminals(self, step: Message) -> None:
+        self._mount_new("devpts", step["target"], NOSUID | NOEXEC, "newinstance,ptmxmode=666,mode=620,max=256")
+
+    def _mount_new(self, kind: str, target: str, flags: int, options: str) -> None:
+        linux.mount(kind, f"/proc/self/fd/{self._open(target, create=True)}", flags, options)
+        self._forget(target)
+
+    def _blank(self, target: str) -> None:
+        """Cover a folder with an empty one, and anything else with a device that cannot be opened."""
+        folder, name = self._place(target, create=False)
+        if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+            tree = linux.open_tree(self.scratch_folder, "empty")
+        else:
+            tree = linux.open_tree(linux.AT_FDCWD, "/dev/null")
+        self._attach(tree, target, RDONLY | NOSUID | NODEV, create=False)
+
+    def _attach(self, tree: int, target: str, flags: int, *, create: bool) -> None:
+        folder, name = self._place(target, create=create)
+        if create:
+            _make(folder, name, is_folder=stat.S_ISDIR(os.fstat(tree).st_mode))
+        if flags:
+            linux.mount_setattr(tree, flags)
+        linux.move_mount(tree, folder, name)
+        os.close(tree)
+        self._forget(target)
+
+    def _place(self, path: str, *, create: bool) -> tuple[int, str]:
+        parent, _, name = path.rpartition("/")
+        return self._open(parent, create=create), name
+
+    def _open(self, path: str, *, create: bool) -> int:
+        if path not in self._folders:
+            parent, name = self._place(path, create=create)
+            if create:
+                _make(parent, name, is_folder=True)
+            self._folders[path] = os.open(name, _FOLDER, dir_fd=parent)
+        return self._folders[path]
+
+    def _forget(self, covered: str) -> None:
+        if covered in self._folders:
+            for path in [path for path in self._folders if path == covered or path.startswith(f"{covered}/")]:
+                os.close(self._folders.pop(path))
+
+
+def _make(folder: int, name: str, *, is_folder: bool) -> None:
+    try:
+        if is_folder:
+            os.mkdir(name, 0o755, dir_fd=folder)
+        else:
+            os.mknod(name, stat.S_IFREG | 0o644, dir_fd=folder)
+    except FileExistsError:
+        pass
+
+
+def _write(folder: int, name: str, content: str, mode: int) -> None:
+    file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+    data = os.fsencode(content)
+    while data:
+        data = data[os.write(file, data) :]
+    os.close(file)

@@ -1,0 +1,131 @@
+"""Turn plain data into the model strictly, with errors that name the file, the key and the likely intention."""
+
+import functools
+import re
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from immure.errors import PolicyError
+from immure.policy.values import HostPath
+from immure.text import clipped, did_you_mean, nearest
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+MAX_ITEMS = 1000
+
+# Names that the policy format reserves. Accepting one without enforcing it would fail open.
+_NOT_ENFORCED = {
+    *("image", "workdir", "user", "rules", "network", "secrets", "tools", "mcp", "approvals", "python", "vm"),
+    *("devices", "labels", "review", "process", "microvm"),
+}
+_TYPE_NAMES = {
+    "str": "a string",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+    "null": "nothing",
+}
+
+
+def convert(data: object, model: type[S], *, base: str, origin: str) -> S:
+    def read_leaf(kind: Any, value: object) -> object:
+        return HostPath.read(value, base) if kind is HostPath else kind.read(value)
+
+    try:
+        return msgspec.convert(_checked(data, model, ""), model, dec_hook=read_leaf)
+    except _Misfit as misfit:
+        raise PolicyError(f"{origin}: {misfit}") from None
+    except msgspec.ValidationError as error:
+        raise PolicyError(f"{origin}: {_plainly(str(error))}") from None
+
+
+def to_plain(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        fields = msgspec.structs.fields(value)
+        return {
+            field.encode_name: to_plain(item)
+            for field in fields
+            if (item := getattr(value, field.name)) != _default(field)
+        }
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [to_plain(item) for item in value]
+    return next((kind(value) for kind in (bool, str, int, float) if isinstance(value, kind)), value)
+
+
+def _default(field: msgspec.structs.FieldInfo) -> object:
+    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+
+
+class _Misfit(Exception):
+    pass
+
+
+@functools.cache
+def _keys(model: type[msgspec.Struct]) -> dict[str, Any]:
+    internal = getattr(model, "internal", ())
+    return {field.encode_name: field.type for field in msgspec.structs.fields(model) if field.name not in internal}
+
+
+def _is_section(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+
+
+def _without_none(kind: Any) -> Any:
+    options = typing.get_args(kind)
+    return options[0] if type(None) in options else kind
+
+
+def _checked(value: Any, kind: Any, where: str) -> Any:
+    """Check keys, choices and lengths, which msgspec would report with less help, and expand shorthands."""
+    kind = _without_none(kind)
+    if _is_section(kind):
+        if hasattr(kind, "shorthand") and not isinstance(value, Mapping):
+            value = {kind.shorthand: value}
+        return _checked_section(value, kind, where) if isinstance(value, Mapping) else value
+    origin, options = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple and isinstance(value, list | tuple):
+        if len(value) > MAX_ITEMS:
+            raise _Misfit(f"{where}: a list has at most {MAX_ITEMS} items")
+        return [_checked(item, options[0], f"{where}[{index}]") for index, item in enumerate(value)]
+    if origin is Literal and isinstance(value, str) and value not in options:
+        problem = "is not available in this release" if value in _NOT_ENFORCED else "is not a choice"
+        hint = "" if value in _NOT_ENFORCED else did_you_mean(value, options)
+        raise _Misfit(f"{where}: `{clipped(value, 80)}` {problem} (choose {' or '.join(options)}){hint}")
+    return value
+
+
+def _checked_section(table: Mapping[Any, Any], model: type[msgspec.Struct], where: str) -> dict[str, Any]:
+    keys = _keys(model)
+    prefix = f"{where}." if where else ""
+    for key in table:
+        if key not in keys:
+            raise _Misfit(f"{prefix}{clipped(str(key), 80)}: {_why_unknown(str(key), keys)}")
+    return {key: _checked(value, keys[key], prefix + key) for key, value in table.items()}
+
+
+def _why_unknown(key: str, keys: dict[str, Any]) -> str:
+    if key in _NOT_ENFORCED:
+        return "this release does not enforce this key, so it does not accept it"
+    for name, kind in keys.items():
+        if _is_section(section := _without_none(kind)) and key in _keys(section):
+            return f"unknown key; did you mean `{key}` under [{name}]?"
+    if match := nearest(key, keys):
+        return f"unknown key; did you mean `{match}`?"
+    return f"unknown key; the keys here are {', '.join(keys)}"
+
+
+def _plainly(complaint: str) -> str:
+    problem, _, place = complaint.rpartition(" - at `$")
+    problem = problem or complaint
+    if problem.startswith(("Expected `", "Object missing")):
+        problem = re.sub(r"`(\w+)(?: \| null)?`", lambda name: _TYPE_NAMES.get(name[1], name[0]), problem)
+        problem = problem.replace("Expected", "expected").replace("Object missing required field", "needs the key")
+    place = place.strip(".`") if " - at `$" in complaint else ""
+    return clipped(f"{place}: {problem}" if place else problem, 500)

@@ -1,0 +1,1 @@
+"""The state folder, and each task's log of decisions and outcomes."""

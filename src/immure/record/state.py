@@ -1,0 +1,52 @@
+"""Where immure keeps what outlasts a task."""
+
+import os
+import stat
+
+from immure.errors import HostUnsupported
+
+
+def usual_folder() -> str:
+    base = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "immure")
+
+
+def folder() -> str:
+    return os.path.abspath(os.path.expanduser(os.environ.get("IMMURE_HOME") or usual_folder()))
+
+
+def ensure(*parts: str) -> str:
+    """Make the state folder, and this folder within it, for the owner alone."""
+    path = folder()
+    try:
+        _ensure_private(path)
+        for part in parts:
+            path = os.path.join(path, part)
+            if not os.path.isdir(path):
+                os.makedirs(path, 0o700, exist_ok=True)
+    except OSError as error:
+        raise HostUnsupported(
+            f"cannot keep state in {path}: {error.strerror}", fix="set IMMURE_HOME to a folder of your own"
+        ) from None
+    return path
+
+
+def _ensure_private(path: str) -> None:
+    if not os.path.isdir(path):
+        os.makedirs(path, 0o700, exist_ok=True)
+    status = os.stat(path)
+    if hasattr(os, "geteuid") and status.st_uid != os.geteuid():
+        raise PermissionError(0, "it belongs to another user")
+    if status.st_mode & stat.S_ISVTX:
+        raise PermissionError(0, "it is a shared folder")
+    if status.st_mode & 0o077:
+        os.chmod(path, 0o700)
+
+
+def first_time(name: str) -> bool:
+    """True once for each name in each state folder."""
+    try:
+        os.close(os.open(os.path.join(ensure("announced"), name), os.O_CREAT | os.O_EXCL, 0o600))
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Turn grants and limits into a plan, and a plan into a running wall."""

@@ -1,0 +1,211 @@
+"""The container wall: plan it, start its init, talk to that, and end it."""
+
+import contextlib
+import math
+import os
+import resource
+import signal
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from immure import steps
+from immure.errors import HostUnsupported, SandboxGone
+from immure.inside import wire
+from immure.policy import Policy
+from immure.walls import diagnosis, environment, landlock, launcher, limits, replies, seccomp, system, toolchains, view
+from immure.walls import user as users
+from immure.walls.cgroups import Group
+from immure.walls.meter import Meter
+from immure.walls.plan import Bind, Plan
+
+NAMESPACES = ("user", "mount", "pid", "network", "ipc", "uts", "cgroup")
+
+_START_PATIENCE = 60
+_SEND_PATIENCE = struct.pack("ll", 10, 0)
+_open_cells: "weakref.WeakSet[Cell]" = weakref.WeakSet()
+
+
+class Cell:
+    """One sandbox's init, from its clone to its end. It is safe to use from threads."""
+
+    plan: Plan
+    limits: limits.Settled
+    meter: Meter
+
+    def __init__(self) -> None:
+        """Ask for the clone now, so that the kernel makes its namespaces while the plan is being made."""
+        self._lock = threading.RLock()
+        self.handles: dict[str, int] = {}
+        self._group: Group | None = None
+        #: Why the supervisor ended it, once it has.
+        self.cause: str | None = None
+        self._launcher = launcher.current()
+        try:
+            self._control = self._launcher.start_init()
+        except ConnectionError:
+            self._launcher = launcher.current(unless=self._launcher)
+            self._control = self._launcher.start_init()
+        _open_cells.add(self)
+        _leave_room_above(self._control.fileno())
+
+    def draw(self, policy: Policy, access: view.Access, deadline: float) -> None:
+        """Make the plan."""
+        user, caller = users.current(), dict(os.environ)
+        self.limits = limits.settle(
+            policy.limits, self._launcher.nest.place, kept_home=bool(access.kept_home), is_root=user.uid == 0
+        )
+        writable = [path for path, writes in access.grants.items() if writes]
+        tools = toolchains.find(caller, user.home, writable, {access.folder, *writable})
+        mounts, cores = view.build(access, tools, user), self.limits.cores()
+        situations = {"root": user.uid == 0, "cores": cores, "kept home": access.kept_home}
+        shown = [step.target for step in mounts if isinstance(step, Bind)]
+        self._kept_home = access.kept_home
+        self.plan = Plan(
+            mounts=mounts,
+            scratch_bytes=self.limits.scratch_bytes,
+            landlock=landlock.rules(mounts, landlock.abi()),
+            seccomp=seccomp.program(frozenset(name for name, applies in situations.items() if applies)).hex(),
+            rlimits=self.limits.rlimits(),
+            cores=cores,
+            watched=not self.limits.memory.by_cgroup,
+            hostname=system.HOSTNAME,
+            folder=access.folder,
+            environment=environment.build(policy.env, caller, user, shown),
+            # A little late, so that the supervisor, which can say why, is normally first.
+            seconds=None if deadline == math.inf else deadline - time.monotonic() + 1,
+        )
+
+    def layers(self) -> dict[str, object]:
+        return {
+            "namespaces": NAMESPACES,
+            "landlock": self.plan.landlock.abi,
+            "seccomp": "allowlist",
+            "capabilities": "none",
+            "no_new_privs": True,
+        }
+
+    def confine(self) -> None:
+        """Apply the plan. It returns only if every layer is in force."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self._group = self._launcher.nest.group(self.limits.for_cgroups())
+                doors = [stack.enter_context(open(door, "wb", 0)).fileno() for door in self._group.doors()]
+            except OSError as error:
+                raise diagnosis.explain("cgroups", error.errno or 0, f"{error.filename}: {error.strerror}") from None
+            with contextlib.suppress(ConnectionError):  # It has failed already, and its report is waiting.
+                wire.send(self._control, self.plan.to_message(), doors)
+        self._await_ready()
+        self._control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_PATIENCE)
+        self.meter = Meter(
+            self.limits,
+            self._group,
+            self.handles,
+            self._kept_home,
+            kill_workload=lambda: self.signal_workload(signal.SIGKILL),
+            end_sandbox=self.kill,
+        )
+
+    def _await_ready(self) -> None:
+        if not steps.ready_now(steps.Wait([self._control.fileno()], until=time.monotonic() + _START_PATIENCE)):
+            raise HostUnsupported(f"the sandbox did not start in {_START_PATIENCE} s", fix="is a granted mount hung?")
+        reply, descriptors = replies.receive(self._control)
+        if isinstance(reply, replies.Failed):
+            raise diagnosis.explain(reply.layer, reply.errno, reply.detail)
+        if not isinstance(reply, replies.Ready):
+            raise HostUnsupported("the launcher or init died while the wall was being built", fix="run `immure doctor`")
+        self.handles = dict(zip(reply.handles, descriptors, strict=True))
+
+    def ask(self, order: dict[str, Any], descriptors: Sequence[int] = ()) -> socket.socket:
+        """Send init an order. Its replies arrive on the channel that is returned."""
+        ours, theirs = wire.pair()
+        try:
+            with theirs, self._lock:
+                if self.cause:
+                    raise self.gone()
+                wire.send(self._control, order, [theirs.fileno(), *descriptors])
+        except (ConnectionError, BlockingIOError):
+            ours.close()
+            self.kill("lost")
+            raise self.gone() from None
+        except BaseException:
+            ours.close()
+            raise
+        return ours
+
+    def hear(self, channel: socket.socket) -> tuple[replies.Reply | None, list[int]]:
+        """The next reply on a readable channel. None means that the sandbox has ended."""
+        try:
+            reply, descriptors = replies.receive(channel)
+        except replies.Garbled:
+            self.kill("garbled")
+            return None, []
+        if reply is None:
+            self.kill("lost")
+        return reply, descriptors
+
+    def signal_workload(self, number: int) -> None:
+        with contextlib.suppress(SandboxGone):
+            self.ask({"op": "signal_all", "number": number}).close()
+
+    def gone(self) -> SandboxGone:
+        reasons = {
+            "stopped": "it was closed",
+            "time": "its task reached its time limit",
+            "disk": "its kept home passed the disk limit",
+            "lost": "its init died",
+            "garbled": "its init broke the protocol",
+            "unwatched": "its limits could no longer be watched",
+            "forked": "it belongs to the process that this one was forked from",
+        }
+        return SandboxGone(f"the sandbox has ended: {reasons.get(self.cause or '', self.cause)}")
+
+    def kill(self, cause: str) -> None:
+        """End every process, without waiting. The first cause stands."""
+        self.cause = self.cause or cause
+        with self._lock, contextlib.suppress(ProcessLookupError):
+            if "init" in self.handles:
+                signal.pidfd_send_signal(self.handles["init"], signal.SIGKILL)
+
+    def end(self, cause: str) -> None:
+        """Kill, and return once nothing is left running."""
+        self.kill(cause)
+        with self._lock:
+            if "init" in self.handles:
+                steps.ready_now(steps.Wait([self.handles["init"]], until=time.monotonic() + _START_PATIENCE))
+            self._control.close()
+        if hasattr(self, "meter"):
+            self.meter.close()
+
+    def release(self) -> None:
+        """After `end`: give up the private folders and the cgroups."""
+        with self._lock:
+            self._close_handles()
+            group, self._group = self._group, None
+        if group:
+            group.remove()
+
+    def _close_handles(self) -> None:
+        self._control.close()
+        while self.handles:
+            os.close(self.handles.popitem()[1])
+
+
+def _leave_room_above(descriptor: int) -> None:
+    """Each sandbox holds about ten descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < hard and descriptor > soft // 2:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft * 2, hard), hard))
+
+
+def _disown_after_fork() -> None:
+    for cell in list(_open_cells):
+        cell._lock, cell.cause, cell._group = threading.RLock(), "forked", None
+        cell._close_handles()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

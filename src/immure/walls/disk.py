@@ -1,0 +1,96 @@
+"""Keep count of a kept home's size. The folder is hostile: no link in it is followed."""
+
+import contextlib
+import math
+import os
+import stat
+import threading
+import time
+
+_DEEPEST = 256
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# Even an empty file takes an inode, and a host can run out of those.
+_LEAST_COST = 1024
+
+
+class KeptFolder:
+    """A walk is slow and a file system's free space is quick, so the second decides when the first is due."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.device = os.stat(path).st_dev
+        self._lock = threading.Lock()
+        self._size = 0.0
+        self._free = 0
+        self._stale_at = 0.0
+        self._abandoned = False
+        #: Its size when first walked.
+        self.initial: float | None = None
+
+    def size(self, *, enough: float, wait: bool) -> float | None:
+        """The size; only an estimate if that is under `enough`. None if a first walk is due or one is under way."""
+        if (self.initial is None and not wait) or not self._lock.acquire(blocking=wait):
+            return None
+        try:
+            began, free = time.monotonic(), self._free_space()
+            estimate = self._size + max(self._free - free, 0)
+            if self.initial is not None and estimate <= enough and (began < self._stale_at or not wait):
+                return estimate
+            self._size, self._free = self._walk(), free
+            # Deletions elsewhere on the file system can hide growth here, so walk now and then regardless.
+            self._stale_at = began + 20 * (time.monotonic() - began)
+            self.initial = self._size if self.initial is None else self.initial
+            return self._size
+        finally:
+            self._lock.release()
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def _free_space(self) -> int:
+        space = os.statvfs(self._path)
+        return space.f_bfree * space.f_frsize + space.f_ffree * _LEAST_COST
+
+    def _walk(self) -> float:
+        return self._beneath(None, self._path, 0, set())
+
+    def _beneath(self, parent: int | None, name: str, depth: int, linked: set[int]) -> float:
+        if depth > _DEEPEST:
+            return math.inf
+        total = 0.0
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            folder = _open_readable(parent, name)
+            try:
+                for child in os.listdir(folder):
+                    if self._abandoned:
+                        break
+                    total += self._entry(folder, child, depth, linked)
+            finally:
+                os.close(folder)
+        return total
+
+    def _entry(self, folder: int, name: str, depth: int, linked: set[int]) -> float:
+        try:
+            status = os.lstat(name, dir_fd=folder)
+        except FileNotFoundError:
+            return 0
+        own = max(status.st_blocks * 512, _LEAST_COST)
+        if stat.S_ISDIR(status.st_mode):
+            return own + self._beneath(folder, name, depth + 1, linked)
+        if status.st_nlink > 1:
+            if status.st_ino in linked:
+                return 0
+            linked.add(status.st_ino)
+        return own
+
+
+def _open_readable(parent: int | None, name: str) -> int:
+    """A folder that the workload closed to its owner would hide its contents from the count."""
+    handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        mode = stat.S_IMODE(os.fstat(handle).st_mode)
+        if mode & 0o500 != 0o500:
+            os.chmod(f"/proc/self/fd/{handle}", mode | 0o500)
+        return os.open(".", _FOLDER, dir_fd=handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,100 @@
+"""Settle each limit's amount, and the strongest mechanism that this host has for it."""
+
+import itertools
+import os
+from collections.abc import Callable
+
+import msgspec
+
+from immure.errors import HostUnsupported
+from immure.policy import Limits
+from immure.walls.hierarchies import Place
+
+DEFAULT_PROCESSES = 4096
+DEFAULT_DISK = 16 << 30
+DEFAULT_OUTPUT = 16 << 20
+
+CGROUP_FIX = "run under a systemd user session, or in a cgroup that is delegated to you (Delegate=yes)"
+
+_turns = itertools.count(os.getpid())
+
+
+class Limit(msgspec.Struct, frozen=True, omit_defaults=True):
+    amount: float
+    mechanism: str
+    #: How far use can pass the amount. None where the kernel holds it exactly.
+    overshoot: str | None = None
+
+    @property
+    def by_cgroup(self) -> bool:
+        return self.mechanism.startswith("cgroup")
+
+
+class Settled(msgspec.Struct, frozen=True, omit_defaults=True):
+    memory: Limit
+    processes: Limit
+    disk: Limit
+    output: Limit
+    cpus: Limit | None = None
+    time: Limit | None = None
+
+    def for_cgroups(self) -> dict[str, float]:
+        wanted = {"memory": (self.memory, 0), "pids": (self.processes, 1), "cpu": (self.cpus, 0)}  # One more for init.
+        return {name: limit.amount + extra for name, (limit, extra) in wanted.items() if limit and limit.by_cgroup}
+
+    def rlimits(self) -> dict[str, int]:
+        processes = {} if self.processes.by_cgroup else {"RLIMIT_NPROC": int(self.processes.amount) + 1}
+        return {"RLIMIT_CORE": 0, **processes}
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Files in a tmpfs are memory that no kill frees, so they may not take all of it: `rm` must still run."""
+        memory = int(self.memory.amount)
+        return min(int(self.disk.amount), memory - max(memory // 8, 8 << 20))
+
+    def cores(self) -> tuple[int, ...]:
+        """The cores that hold the CPU limit where no cgroup does. Successive sandboxes get different ones."""
+        if self.cpus is None or self.cpus.by_cgroup:
+            return ()
+        usable, count, turn = sorted(os.sched_getaffinity(0)), int(self.cpus.amount), next(_turns)
+        return tuple({usable[(turn * count + step) % len(usable)] for step in range(min(count, len(usable)))})
+
+
+def settle(asked: Limits, place: Callable[[str], Place | None], *, kept_home: bool, is_root: bool) -> Settled:
+    def held(controller: str, amount: float, otherwise: Callable[[float], Limit]) -> Limit:
+        found = place(controller)
+        return Limit(amount, f"cgroup v{found.version}") if found else otherwise(amount)
+
+    half_of_the_host = os.sysconf("SC_PHYS_PAGES") // 2 * os.sysconf("SC_PAGE_SIZE")
+    disk = int(asked.disk or DEFAULT_DISK)
+    return Settled(
+        memory=held("memory", int(asked.memory or half_of_the_host), _watched_memory),
+        processes=held("pids", asked.processes or DEFAULT_PROCESSES, _watched_processes if is_root else _rlimit),
+        disk=Limit(disk, "tmpfs size and a watcher", "what the kept home gains between two checks, 0.1 s apart")
+        if kept_home
+        else Limit(disk, "tmpfs size"),
+        output=Limit(int(asked.output or DEFAULT_OUTPUT), "supervisor"),
+        cpus=held("cpu", asked.cpus, _affinity) if asked.cpus else None,
+        time=Limit(float(asked.time), "supervisor and init") if asked.time else None,
+    )
+
+
+def _watched_memory(amount: float) -> Limit:
+    return Limit(amount, "watcher", "what is allocated between two checks, 10 ms apart, and the kernel's own buffers")
+
+
+def _watched_processes(amount: float) -> Limit:
+    return Limit(amount, "watcher", "what is started between two checks, 10 ms apart")
+
+
+def _rlimit(amount: float) -> Limit:
+    return Limit(amount, "RLIMIT_NPROC")
+
+
+def _affinity(amount: float) -> Limit:
+    if amount < 1:
+        raise HostUnsupported(
+            f"cannot hold the limit of {amount:g} cpus: without a cpu cgroup, only whole cores can be given",
+            fix=f"ask for 1 or more, or {CGROUP_FIX}",
+        )
+    return Limit(amount, "CPU affinity")

@@ -1,0 +1,91 @@
+"""Reasoning about absolute host paths."""
+
+import errno
+import os
+import stat
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+_MOST_LINKS = 40
+
+
+class Traced(NamedTuple):
+    real: str
+    #: Each symbolic link on the way, by its own real path, with its text.
+    links: dict[str, str]
+
+
+def trace(path: str, start: str = "") -> Traced:
+    """Resolve a path as the kernel would. `start` is a real folder for a relative path. Raises if it leads nowhere."""
+    links: dict[str, str] = {}
+    real = "" if path.startswith("/") else start.rstrip("/")
+    pending, followed = path.split("/")[::-1], 0
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            real = real.rpartition("/")[0]
+        elif name not in ("", "."):
+            here = f"{real}/{name}"
+            if not stat.S_ISLNK(os.lstat(here).st_mode):
+                real = here
+                continue
+            if (followed := followed + 1) > _MOST_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            text = links[here] = os.readlink(here)
+            real = "" if text.startswith("/") else real
+            pending += text.split("/")[::-1]
+    return Traced(real or "/", links)
+
+
+def trace_if_there(path: str, start: str = "") -> Traced | None:
+    try:
+        return trace(path, start)
+    except (OSError, ValueError):
+        return None
+
+
+def exists(path: str) -> bool:
+    """`os.path.lexists`, without the cost of an exception."""
+    return "\0" not in path and os.access(path, os.F_OK, follow_symlinks=False)
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + "/") or folder == "/"
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The path, then each folder above it, ending with `/`."""
+    while path and path != "/":
+        yield path
+        path = path.rpartition("/")[0]
+    yield "/"
+
+
+def enclosing(path: str, folders: Container[str]) -> str | None:
+    """The deepest of `folders` that is or holds `path`."""
+    while path:
+        if path in folders:
+            return path
+        path = path.rpartition("/")[0]
+    return "/" if "/" in folders else None
+
+
+def read_small(path: str, most: int = 1 << 20) -> str | None:
+    """The text of a regular file that a workload may have planted, or None. It never blocks and never reads much."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return None
+        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except (OSError, ValueError):
+        return None
+    try:
+        return read_open(file, most)
+    finally:
+        os.close(file)
+
+
+def read_open(file: int, most: int = 1 << 20) -> str | None:
+    status = os.fstat(file)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > most:
+        return None
+    return os.fsdecode(os.pread(file, status.st_size, 0))

@@ -1,0 +1,87 @@
+"""A plan: everything that init will do, as plain data."""
+
+from typing import Any
+
+import msgspec
+
+
+class Step(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
+    """One change to the root under construction, at the path `target`."""
+
+    target: str
+
+
+class Folder(Step, frozen=True):
+    pass
+
+
+class File(Step, frozen=True):
+    content: str
+
+
+class Link(Step, frozen=True):
+    to: str
+
+
+class Bind(Step, frozen=True):
+    """A host file or folder. `pinned` names beneath it can be neither renamed nor removed."""
+
+    source: str
+    writable: bool = False
+    devices: bool = False
+    #: False where the target lies in a host folder, in which immure never makes anything.
+    create: bool = True
+    pinned: tuple[str, ...] = ()
+
+
+class Scratch(Step, frozen=True):
+    """A private writable folder. All of them share one tmpfs, and so one size limit."""
+
+    name: str
+    mode: int = 0o755
+    files: dict[str, str] = {}
+
+
+class Mask(Step, frozen=True):
+    """Cover a folder with an empty one, or a file with one that cannot be opened."""
+
+
+class Redirect(Step, frozen=True):
+    """Cover a file with a symbolic link."""
+
+    to: str
+
+
+class Proc(Step, frozen=True):
+    pass
+
+
+class Terminals(Step, frozen=True):
+    pass
+
+
+class LandlockRules(msgspec.Struct, frozen=True):
+    abi: int
+    handled: int
+    scopes: int
+    for_files: int
+    paths: dict[str, int]
+
+
+class Plan(msgspec.Struct, frozen=True):
+    mounts: tuple[Step, ...]
+    scratch_bytes: int
+    landlock: LandlockRules
+    seccomp: str
+    rlimits: dict[str, int]
+    cores: tuple[int, ...]
+    #: Whether the supervisor measures memory itself, for lack of a cgroup.
+    watched: bool
+    hostname: str
+    folder: str
+    environment: dict[str, str]
+    seconds: float | None
+
+    def to_message(self) -> dict[str, Any]:
+        message: dict[str, Any] = msgspec.to_builtins(self)
+        return message

@@ -1,0 +1,78 @@
+"""Everything that init may say. It is hostile once a workload runs, so anything else ends the conversation."""
+
+import json
+import socket
+from typing import Annotated
+
+import msgspec
+
+from immure.inside import wire
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class Reply(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="kind", tag=str.lower):
+    pass
+
+
+class Ready(Reply, frozen=True):
+    handles: tuple[str, ...]
+
+
+class Failed(Reply, frozen=True):
+    layer: str
+    errno: Annotated[int, msgspec.Meta(ge=0, le=4095)]
+    detail: str
+
+
+class Exited(Reply, frozen=True):
+    #: Negative for a signal.
+    status: Annotated[int, msgspec.Meta(ge=-64, le=255)]
+    cpu_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+    peak_memory: _Count
+
+
+class Terminal(Reply, frozen=True):
+    pass
+
+
+class Paused(Reply, frozen=True):
+    pass
+
+
+class Entries(Reply, frozen=True):
+    entries: tuple[tuple[str, Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)], _Count, float], ...]
+
+
+class Done(Reply, frozen=True):
+    pass
+
+
+class Garbled(Exception):
+    """init said something that it may not."""
+
+
+_ANY = Ready | Failed | Exited | Terminal | Paused | Entries | Done
+
+
+def parse(body: bytes) -> Reply:
+    try:
+        # The standard parser, because a file name may hold the lone surrogates that msgspec refuses.
+        reply: Reply = msgspec.convert(json.loads(body), _ANY)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        raise Garbled from None
+    return reply
+
+
+def receive(channel: socket.socket) -> tuple[Reply | None, list[int]]:
+    """The next reply and its descriptors; None once init has closed the channel."""
+    body, descriptors = wire.receive(channel)
+    try:
+        reply = parse(body) if body else None
+        expected = len(reply.handles) if isinstance(reply, Ready) else int(isinstance(reply, Terminal))
+        if len(descriptors) != expected:
+            raise Garbled
+    except Garbled:
+        wire.close_all(descriptors)
+        raise
+    return reply, descriptors

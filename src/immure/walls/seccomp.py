@@ -1,0 +1,95 @@
+"""Compile the table of system calls into a filter, with the system's libseccomp."""
+
+import ctypes
+import errno
+import functools
+import os
+import struct
+from collections.abc import Iterable
+
+from immure.errors import HostUnsupported
+from immure.walls import syscalls
+
+_ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x80000000
+_ON_OTHER_ARCHITECTURE, _OPTIMIZE = 2, 8
+_GREATER, _MASKED_EQUAL = 6, 7
+_INSTRUCTION = struct.Struct("HBBI")
+_RETURN, _JUMP = 0x06, 0x05
+
+_Rule = tuple[str, int, tuple[syscalls.Bits | syscalls.Above, ...]]
+
+
+@functools.cache
+def program(situations: frozenset[str] = frozenset()) -> bytes:
+    refusals = [*syscalls.REFUSED, *(each for name in sorted(situations) for each in syscalls.SITUATIONAL[name])]
+    first = _compile(
+        _ALLOW, ((call, _ERRNO | each.errno, each.when) for each in refusals for call in each.calls.split())
+    )
+    return _chained(first, _allowlist())
+
+
+@functools.cache
+def _allowlist() -> bytes:
+    return _compile(_ERRNO | errno.ENOSYS, ((call, _ALLOW, ()) for call in " ".join(syscalls.ALLOWED.values()).split()))
+
+
+def _chained(first: bytes, second: bytes) -> bytes:
+    """One program that runs `second` wherever `first` would allow. libseccomp cannot say "allow, except"."""
+    code = list(_INSTRUCTION.iter_unpack(first))
+    for place, (operation, _, _, value) in enumerate(code):
+        if (operation, value) == (_RETURN, _ALLOW):
+            code[place] = (_JUMP, 0, 0, len(code) - place - 1)
+    return b"".join(_INSTRUCTION.pack(*instruction) for instruction in code) + second
+
+
+def _compile(otherwise: int, rules: Iterable[_Rule]) -> bytes:
+    library = _library()
+    context = library.seccomp_init(otherwise)
+    try:
+        _check(library.seccomp_attr_set(context, _ON_OTHER_ARCHITECTURE, _KILL_PROCESS))
+        _check(library.seccomp_attr_set(context, _OPTIMIZE, 2))  # A binary search, which also loads faster.
+        for call, action, when in rules:
+            number = syscalls.RECENT.get(call) or library.seccomp_syscall_resolve_name(call.encode())
+            if number >= 0:  # Otherwise this architecture has no such call.
+                _check(library.seccomp_rule_add_array(context, action, number, len(when), _comparisons(when)))
+        with open(os.memfd_create("immure-filter"), "rb") as file:
+            _check(library.seccomp_export_bpf(context, file.fileno()))
+            file.seek(0)
+            return file.read()
+    finally:
+        library.seccomp_release(context)
+
+
+def _comparisons(when: tuple[syscalls.Bits | syscalls.Above, ...]) -> bytes:
+    return b"".join(
+        struct.pack("IIQQ", each.argument, _MASKED_EQUAL, each.mask, each.value)
+        if isinstance(each, syscalls.Bits)
+        else struct.pack("IIQQ", each.argument, _GREATER, each.value, 0)
+        for each in when
+    )
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        raise HostUnsupported(
+            f"cannot apply the seccomp layer: libseccomp: {os.strerror(-result)}",
+            fix="use libseccomp 2.5 or later, on a kernel with seccomp filters",
+        )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libseccomp.so.2")
+    except OSError:
+        raise HostUnsupported(
+            "cannot apply the seccomp layer: libseccomp is not installed",
+            fix="install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch, Alpine)",
+        ) from None
+    handle, word, number = ctypes.c_void_p, ctypes.c_uint32, ctypes.c_int
+    library.seccomp_init.restype, library.seccomp_init.argtypes = handle, [word]
+    library.seccomp_attr_set.argtypes = [handle, number, word]
+    library.seccomp_rule_add_array.argtypes = [handle, word, number, word, ctypes.c_char_p]
+    library.seccomp_export_bpf.argtypes = [handle, number]
+    library.seccomp_release.argtypes = [handle]
+    return library

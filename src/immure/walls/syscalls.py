@@ -1,0 +1,125 @@
+"""Which system calls a workload may make. Any other fails with ENOSYS, as on an older kernel, so programs fall back."""
+
+import errno
+from typing import NamedTuple
+
+ALLOWED = {
+    "files, which the mounts and Landlock confine": """
+        access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2 fadvise64
+        fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl fdatasync flock fstat fstatfs fsync ftruncate
+        futimesat getcwd getdents getdents64 ioctl lchown link linkat lseek lstat mkdir mkdirat mknod mknodat
+        newfstatat open openat openat2 pipe pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead
+        readlink readlinkat readv rename renameat renameat2 rmdir sendfile splice stat statfs statx symlink symlinkat
+        sync sync_file_range syncfs tee truncate umask unlink unlinkat utime utimensat utimes vmsplice write writev
+        fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr lremovexattr lsetxattr
+        removexattr setxattr io_cancel io_destroy io_getevents io_pgetevents io_setup io_submit""",
+    "waiting for events": """
+        epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 futex futex_waitv
+        futex_wake futex_wait futex_requeue inotify_add_watch inotify_init inotify_init1 inotify_rm_watch poll ppoll
+        pselect6 select signalfd signalfd4 timerfd_create timerfd_gettime timerfd_settime""",
+    "a process's own memory": """
+        brk get_mempolicy madvise map_shadow_stack mbind membarrier memfd_create mincore mlock mlock2 mlockall mmap
+        mprotect mremap mseal msync munlock munlockall munmap pkey_alloc pkey_free pkey_mprotect set_mempolicy""",
+    "processes and threads, within the PID namespace": """
+        arch_prctl clone execve execveat exit exit_group fork get_robust_list getcpu getpgid getpgrp getpid getppid
+        getpriority getrlimit getrusage getsid gettid ioprio_get ioprio_set personality pidfd_open prctl prlimit64
+        restart_syscall rseq sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr
+        sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setattr sched_setparam
+        sched_setscheduler sched_yield set_robust_list set_tid_address setpgid setpriority setrlimit setsid unshare
+        vfork wait4 waitid""",
+    "debuggers and sanitizers; init cannot be traced": "ptrace process_vm_readv process_vm_writev",
+    "signals": """
+        kill pause pidfd_send_signal rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn
+        rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo sigaltstack tgkill tkill""",
+    "identity, which cannot change without a capability": """
+        capget capset getegid geteuid getgid getgroups getresgid getresuid getuid setfsgid setfsuid setgid setgroups
+        setregid setresgid setresuid setreuid setuid""",
+    "clocks, timers and facts about the machine": """
+        alarm clock_getres clock_gettime clock_nanosleep getitimer getrandom gettimeofday nanosleep setitimer sysinfo
+        time timer_create timer_delete timer_getoverrun timer_gettime timer_settime times uname""",
+    "sockets, within the network namespace": """
+        accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg recvmsg sendmmsg
+        sendmsg sendto setsockopt shutdown socket socketpair""",
+    "System V and POSIX messages, within the IPC namespace": """
+        mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv msgsnd semctl
+        semget semop semtimedop shmat shmctl shmdt shmget""",
+    "a workload's own sandboxes, which only take away": """
+        landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp""",
+}
+
+#: Calls that are newer than some libseccomp releases. These numbers are the same on every architecture.
+RECENT = {
+    "futex_waitv": 449,
+    "fchmodat2": 452,
+    "map_shadow_stack": 453,
+    "futex_wake": 454,
+    "futex_wait": 455,
+    "futex_requeue": 456,
+    "mseal": 462,
+}
+
+
+class Bits(NamedTuple):
+    """Matches when `argument & mask == value`."""
+
+    argument: int
+    mask: int
+    value: int
+
+
+class Above(NamedTuple):
+    argument: int
+    value: int
+
+
+class Refusal(NamedTuple):
+    calls: str
+    errno: int
+    reason: str
+    when: tuple[Bits | Above, ...] = ()
+
+
+# The kernel reads only the low half of an `int` argument, so a rule must not be fooled by the high half.
+_INT = 0xFFFFFFFF
+_NEWUSER, _SETUID = 0x10000000, 0o4000
+_UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
+
+#: Checked before the allowlist.
+REFUSED = (
+    Refusal("clone unshare", errno.EPERM, "a user namespace gives capabilities", (Bits(0, _NEWUSER, _NEWUSER),)),
+    Refusal("ioctl", errno.EPERM, "TIOCSTI types into a terminal", (Bits(1, _INT, 0x5412),)),
+    Refusal("ioctl", errno.EPERM, "TIOCLINUX pastes into a console", (Bits(1, _INT, 0x541C),)),
+    Refusal("ioctl", errno.EPERM, "TIOCSETD loads rarely used kernel code", (Bits(1, _INT, 0x5423),)),
+    Refusal(
+        "socket socketpair", errno.EAFNOSUPPORT, "namespaces do not confine vsock and the like", (Above(0, _NETLINK),)
+    ),
+    *(
+        Refusal("socket socketpair", errno.EAFNOSUPPORT, "a rarely used family", (Bits(0, _INT, family),))
+        for family in range(_NETLINK)
+        if family not in (_UNIX, _INET, _INET6)
+    ),
+    Refusal("socket", errno.EPROTONOSUPPORT, "netlink is for routes alone", (Bits(0, _INT, _NETLINK), Above(2, 0))),
+    *(
+        Refusal("socket", errno.EPROTONOSUPPORT, "SCTP, MPTCP and the like", (Bits(0, _INT, family), Above(2, 58)))
+        for family in (_INET, _INET6)
+    ),
+    Refusal(
+        "mount umount2 pivot_root chroot setns sethostname setdomainname reboot swapon swapoff clock_settime "
+        "settimeofday init_module finit_module delete_module",
+        errno.EPERM,
+        "administration, refused as it is for any ordinary user",
+    ),
+)
+
+#: Added when they apply.
+SITUATIONAL = {
+    "root": (
+        *(
+            Refusal(calls, errno.EPERM, "a set-user-id file would be root's", (Bits(mode, _SETUID, _SETUID),))
+            for calls, mode in (("chmod fchmod creat mknod", 1), ("fchmodat fchmodat2 open mknodat", 2), ("openat", 3))
+        ),
+        Refusal("openat2", errno.ENOSYS, "its mode is in memory, where a filter cannot look"),
+    ),
+    "cores": (Refusal("sched_setaffinity", errno.EPERM, "affinity is what holds the CPU limit"),),
+    "kept home": (Refusal("fallocate", errno.EOPNOTSUPP, "it would outrun the watch on disk use"),),
+}

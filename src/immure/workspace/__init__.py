@@ -1,0 +1,1 @@
+"""The host's files, as a task may see and change them."""

@@ -1,0 +1,72 @@
+"""The user's git identity and preferences, without their credentials, helpers or signing keys."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator
+
+from immure.walls import paths
+from immure.workspace import gitconfig
+from immure.workspace.gitconfig import Setting
+
+#: The settings that are repeated inside: who commits, and what git would do to the same files outside.
+CARRIED = re.compile(
+    r"(user|author|committer)\.(name|email)|init\.defaultbranch"
+    r"|core\.(autocrlf|eol|safecrlf|quotepath|whitespace|commentchar)"
+    r"|pull\.(rebase|ff)|push\.(default|autosetupremote)|merge\.(ff|conflictstyle)|rebase\.auto(stash|squash)"
+    r"|filter\.lfs\.(clean|smudge|process|required)|alias\.[\w-]+"
+)
+
+_DEEPEST_INCLUDE = 10
+
+
+class UserConfig:
+    """The system's and the user's git configuration, as it applies to one repository."""
+
+    def __init__(self, home: str, git_folder: str | None, remotes: list[str]) -> None:
+        self._home, self._git_folder, self._remotes = home, git_folder, remotes
+        self._base = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+        chosen = os.environ.get("GIT_CONFIG_GLOBAL")
+        files = ["/etc/gitconfig", *([chosen] if chosen else [f"{self._base}/git/config", f"{home}/.gitconfig"])]
+        self.settings = [setting for path in files for setting in self._read(path, 0)]
+
+    def files(self) -> dict[str, str]:
+        """What to put in the sandbox's /etc."""
+        settings = [each for each in self.settings if CARRIED.fullmatch(each.dotted) and not each.value.startswith("!")]
+        for name in ("author.name", "author.email", "committer.name", "committer.email"):
+            if value := os.environ.get(f"GIT_{name.replace('.', '_').upper()}"):
+                settings.append(Setting(name.partition(".")[0], None, name.partition(".")[2], value))
+        # Inside, another user's files have no owner that git knows. Its check protects nothing there.
+        settings.append(Setting("safe", None, "directory", "*"))
+        files = {}
+        for key, usual in (("excludesfile", "ignore"), ("attributesfile", "attributes")):
+            path = gitconfig.last(self.settings, f"core.{key}") or f"{self._base}/git/{usual}"
+            if text := paths.read_small(self.expand(path)):
+                files[f"/etc/git{usual}"] = text
+                settings.append(Setting("core", None, key, f"/etc/git{usual}"))
+        return {"/etc/gitconfig": gitconfig.render(settings), **files}
+
+    def expand(self, path: str) -> str:
+        return self._home + path[1:] if path.startswith("~/") else path
+
+    def _read(self, path: str, depth: int) -> Iterator[Setting]:
+        if not paths.exists(path):
+            return
+        for setting in gitconfig.parse_leniently(paths.read_small(path)):
+            yield setting
+            if setting.key == "path" and depth < _DEEPEST_INCLUDE and self._includes(setting, path):
+                yield from self._read(os.path.join(os.path.dirname(path), self.expand(setting.value)), depth + 1)
+
+    def _includes(self, setting: Setting, path: str) -> bool:
+        if setting.section != "includeif":
+            return setting.section == "include"
+        kind, _, pattern = (setting.name or "").partition(":")
+        if kind == "hasconfig":
+            return any(fnmatch.fnmatchcase(url, pattern.removeprefix("remote.*.url:")) for url in self._remotes)
+        if kind not in ("gitdir", "gitdir/i") or self._git_folder is None:
+            return False
+        pattern = os.path.dirname(path) + pattern[1:] if pattern.startswith("./") else pattern
+        pattern = os.path.realpath(self._home) + pattern[1:] if pattern.startswith("~/") else pattern
+        pattern = ("" if pattern.startswith("/") else "*/") + pattern + ("*" if pattern.endswith("/") else "")
+        fold = str.lower if kind == "gitdir/i" else str
+        return fnmatch.fnmatchcase(fold(self._git_folder), fold(pattern))

@@ -1,0 +1,156 @@
+"""One sandbox's share of the host's files: settled before it starts, and checked after it ends."""
+
+import os
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from immure.errors import PolicyError
+from immure.gate import Allow, Denial, Gate, Request
+from immure.inside import linux
+from immure.policy import Policy
+from immure.record import state
+from immure.text import clipped
+from immure.walls import paths, view
+from immure.walls import user as users
+from immure.workspace import gitconfig, gitsync, grants, repository
+from immure.workspace.guards import Guards
+from immure.workspace.identity import UserConfig
+from immure.workspace.trusted import Survey
+
+_HARMLESS = Allow("git.harmless", "only branch upstreams and new remotes")
+
+
+class Finding(NamedTuple):
+    kind: Literal["guard", "git", "installation"]
+    resource: str
+    message: str
+
+
+class Layout:
+    def __init__(self, policy: Policy, start: str | None = None) -> None:
+        """`start` is a real folder that commands should start in, if it lies in the workspace."""
+        user = users.current()
+        self._home = os.path.realpath(user.home)
+        self.findings: list[Finding] = []
+        self.access = access = grants.resolve(policy, grants.workspace_path(policy, self._home))
+        named = set(access.grants)
+        self._root = access.folder if access.folder in access.grants else None
+        found = self._repository()
+        hidden = grants.hide(policy, access)
+        for path in grants.protect(policy, access):
+            self._note("installation", path, "is read-only inside because immure itself runs from it")
+        if self._root and start and paths.within(start, self._root):
+            access.folder = start
+        self._keep_home(policy)
+
+        remotes = [each.value for each in repository.settings(found.common) if each.key == "url"] if found else []
+        config = UserConfig(user.home, found.git_folder if found else None, remotes)
+        access.files.update(config.files())
+        self.guards = self._guard(named, hidden, gitconfig.last(config.settings, "core.hookspath"))
+        if found:
+            self._copy_config(f"{found.common}/config", named)
+
+    def _note(self, kind: Literal["guard", "git", "installation"], resource: str, message: str) -> None:
+        self.findings.append(Finding(kind, resource, message))
+
+    def _repository(self) -> repository.Repository | None:
+        """A linked worktree or a submodule keeps its git folder elsewhere, so the workspace's grant extends there."""
+        if self._root is None:
+            return None
+        found, access = repository.at(self._root), self.access
+        if found and not paths.enclosing(found.common, access.grants):
+            access.grants[found.common] = access.grants[self._root]
+        elif not found and (target := repository.pointed_to(self._root)) and not paths.enclosing(target, access.grants):
+            self._note(
+                "git",
+                f"{self._root}/.git",
+                f"points to {target}, which does not name this folder as its work tree, so it is not granted",
+            )
+        return found
+
+    def _keep_home(self, policy: Policy) -> None:
+        if policy.files.home:
+            if holder := paths.enclosing(self._home, self.access.grants):
+                raise PolicyError(f"the kept home `{policy.files.home}` and the grant of {holder} both want to be HOME")
+            self.access.kept_home = os.path.realpath(state.ensure("homes", policy.files.home))
+
+    def _guard(self, named: set[str], hidden: list[str], hooks_path: str | None) -> Guards:
+        access = self.access
+        unguarded = view.Access(grants=dict(access.grants), hidden=access.hidden)
+        folders = {path for path, writable in access.grants.items() if writable}
+        folders.update(path for path in paths.lineage(access.folder) if unguarded.writes(path))
+        guards = Guards(lambda: Survey(unguarded.writes, self._home, hooks_path).look(sorted(folders)), hidden)
+        # A grant that names a guarded path itself is the way to lift its guard.
+        access.grants.update(dict.fromkeys(guards.at_start.read_only - named, False))
+        access.pinned.update(guards.at_start.pinned)
+        return guards
+
+    def _copy_config(self, path: str, named: set[str]) -> None:
+        text = paths.read_small(path)
+        if text is None or path in named or os.path.islink(path) or paths.enclosing(path, self.access.hidden):
+            return
+        try:
+            copy = gitsync.without_credentials(text)
+        except ValueError:  # git will refuse it too. It stays read-only.
+            return
+        if path in self.guards.at_start.read_only:
+            del self.access.grants[path]
+        elif copy == text:
+            return
+        self.access.copies[path] = copy
+
+    def finish(self, scratch: int | None, gate: Gate) -> list[Finding]:
+        """Once nothing is running: what the user should know. `scratch` holds the private copies."""
+        try:
+            findings = [Finding("guard", path, why) for path, why in self.guards.findings().items()]
+            for path in self.access.copies:
+                if scratch is not None and path in self.guards.at_start.read_only:
+                    findings += self._carry_back(path, scratch, gate)
+            return findings
+        finally:
+            self.guards.close()
+
+    def _carry_back(self, path: str, scratch: int, gate: Gate) -> Iterator[Finding]:
+        try:
+            after = _read_copy(scratch, self.access.copy_name(path))
+            if after == self.access.copies[path]:
+                return
+            changes = gitsync.compare(self.access.copies[path], after, self._is_safe_remote)
+            if changes.refused:
+                keys = clipped(", ".join(changes.refused), 400)
+                yield Finding("git", path, f"does not get these changes, which lasted only for the run: {keys}")
+            if changes.harmless:
+                keys = ", ".join(gitconfig.Setting(*key, "").dotted for key in changes.harmless)
+                verdict = gate.decide(Request("git.config", path, {"keys": keys}), _HARMLESS)
+                if isinstance(verdict, Denial):
+                    raise ValueError(verdict.reason)
+                gitsync.carry(path, changes.harmless, lambda status: self.guards.is_original(path, status))
+                for (_, name, key), values in changes.harmless.items():
+                    if key == "url":
+                        yield Finding("git", path, f"has a new remote, {name}: {', '.join(values)}")
+        except (OSError, ValueError) as error:
+            reason = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+            yield Finding("git", path, f"does not get the changes that were made inside: {reason}")
+
+    def _is_safe_remote(self, folder: str) -> bool:
+        """Pushing to a folder runs its hooks, so it must be one whose hooks the workload could not write."""
+        traced = paths.trace_if_there(folder)
+        if traced is None or any(map(self.access.writes, traced.links)):
+            return False
+        if not self.access.writes(traced.real):
+            return True
+        # git tries `folder/.git` before `folder`.
+        git_folder = f"{traced.real}/.git" if paths.exists(f"{traced.real}/.git") else traced.real
+        return all(self.guards.is_original(f"{git_folder}/{name}") for name in ("hooks", "config"))
+
+
+def _read_copy(scratch: int, name: str) -> str:
+    confined = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
+    file = linux.openat2(scratch, f"{view.COPIES}/{name}", os.O_RDONLY | os.O_NONBLOCK, confined)
+    try:
+        text = paths.read_open(file)
+    finally:
+        os.close(file)
+    if text is None:
+        raise ValueError("the copy is no longer a small regular file")
+    return text

@@ -1,0 +1,53 @@
+"""Helpers that several test modules share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+IMMURE = [sys.executable, "-m", "immure"]
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+#: A Python that every sandbox can see.
+PYTHON = "/usr/bin/python3"
+
+
+def need(program):
+    """The path of a system program. The test skips without it."""
+    path = shutil.which(program, path=f"{SYSTEM_PATH}:/usr/sbin:/sbin")
+    if path is None:
+        pytest.skip(f"needs {program}")
+    return path
+
+
+def immure(*arguments, timeout=120, **options):
+    """Run the command line to its end, and return the completed process, with its output as text."""
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    options.setdefault("text", True)
+    return subprocess.run([*IMMURE, *map(str, arguments)], capture_output=True, timeout=timeout, **options)
+
+
+def git(folder, *arguments):
+    command = [need("git"), "-C", str(folder), *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def record(task="last"):
+    """The entries in a task's log."""
+    tasks = Path(os.environ["IMMURE_HOME"], "tasks")
+    folder = max(tasks.iterdir()) if task == "last" else tasks / task
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def eventually(condition, patience=20):
+    """Wait for something that must happen, and return it."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
