@@ -1,0 +1,1 @@
+"""Measure immure beside its peers. docs/performance.md gives the method."""

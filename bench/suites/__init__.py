@@ -1,0 +1,5 @@
+"""One module for each suite.
+
+A suite has `PEERS`, the packages to install before the network is cut, and `measure(folder, effort)`, which yields
+Markdown. `folder` is for its fixtures, and `effort` scales its numbers of rounds.
+"""
