@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_ESCAPED = r"\\\r?\n|\\."
+_ESCAPED = r'\\(?:\r?\n|[ntb"\\]|\Z)'
 _TOKEN = re.compile(
     r"[\s\ufeff]++|[#;][^\n]*+"
-    r'|\[(?P<section>[\w.-]++)(?:[ \t]++"(?P<name>(?:[^"\\\n]|\\.)*+)")?\]'
-    r"|(?P<key>[A-Za-z][\w-]*+)[ \t\r]*+"
-    rf'(?:=(?P<value>(?:[^"\\\n#;]|{_ESCAPED}|"(?:[^"\\\n]|{_ESCAPED})*+")*+))?(?=[\n#;]|\Z)',
+    r'|\[(?P<section>[A-Za-z\d.-]++)(?:[ \t]++"(?P<name>(?:[^"\\\n]|\\.)*+)")?\]'
+    r"|(?P<key>[A-Za-z][A-Za-z\d-]*+)[ \t\r]*+"
+    rf'(?:=(?P<value>(?:[^"\\\n#;]|{_ESCAPED}|"(?:[^"\\\n]|{_ESCAPED})*+")*+)(?=[\n#;]|\Z)|(?=\n|\Z))',
     re.ASCII,
 )
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": "", "\r\n": ""}
+_PIECE = re.compile(r'\\(\r\n|.|\Z)|"|[ \t\r]+|[^"\\ \t\r]+', re.DOTALL)
 
 
 class Setting(NamedTuple):
@@ -36,8 +37,9 @@ def parse(text: str) -> list[Setting]:
         if token is None:
             raise ValueError(f"line {text.count(chr(10), 0, place) + 1} is not git configuration")
         if token["section"]:
-            section, dot, old_style = token["section"].lower().partition(".")
-            name = re.sub(r"\\(.)", r"\1", token["name"]) if token["name"] is not None else old_style if dot else None
+            quoted = "" if token["name"] is None else "." + re.sub(r"\\(.)", r"\1", token["name"])
+            section, dot, rest = (token["section"].lower() + quoted).partition(".")
+            name = rest if dot else None
         elif token["key"]:
             value = "true" if token["value"] is None else _unquote(token["value"])
             settings.append(Setting(section, name, token["key"].lower(), value, token.span()))
@@ -72,10 +74,18 @@ def render(settings: Iterable[Setting]) -> str:
 
 
 def _unquote(raw: str) -> str:
-    def plain(match: re.Match[str]) -> str:
-        return "" if match[1] is None else _ESCAPES.get(match[1], match[1])
-
-    return re.sub(r'"|\\(\r\n|.)', plain, raw.strip(" \t\r"), flags=re.DOTALL)
+    """Outside quotes, white space counts only after some text, and only if something follows it."""
+    parts: list[str] = []
+    gap, is_quoted = "", False
+    for piece in _PIECE.finditer(raw):
+        if not is_quoted and piece[0][0] in " \t\r":
+            gap = piece[0] if parts else ""
+            continue
+        is_quoted ^= piece[0] == '"'
+        plain = piece[0].strip('"') if piece[1] is None else _ESCAPES.get(piece[1], piece[1])
+        parts += filter(None, (gap, plain))
+        gap = ""
+    return "".join(parts)
 
 
 def _quote(text: str) -> str:
