@@ -47,7 +47,8 @@ def without_credentials(text: str) -> str:
 
 
 def _scrubbed(text: str) -> str:
-    return re.sub(r"\b(https?://)[^/@\s]+@", r"\1", text)
+    """Over HTTP a bare user name is often a token. Elsewhere it is needed, and goes only with a password."""
+    return re.sub(r"(?i)(https?://)[^/\s]+@|(://)[^/:\s]*:[^/\s]*@", r"\1\2", text)
 
 
 def compare(before: str, after: str, is_safe_folder: Callable[[str], bool]) -> Changes:
