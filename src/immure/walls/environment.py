@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from immure.policy import Env
-from immure.walls import paths, toolchains
+from immure.walls import paths, toolchains, view
 from immure.walls.user import User
 
 #: Passed in by default: they say how to show text, and nothing about the caller's accounts.
@@ -27,6 +27,8 @@ def build(env: Env, caller: Mapping[str, str], user: User, shown: Iterable[str])
     }
     if user.uid == 0:  # As root, tar restores owners, which takes a capability.
         variables["TAR_OPTIONS"] = "--no-same-owner"
+    if "/etc" in shown:
+        variables["GIT_CONFIG_SYSTEM"] = f"{view.OWN_ETC}/gitconfig"
     locators = [name for name in toolchains.LOCATORS if name in caller and _leads_to(caller[name], shown)]
     for name in (*PRESENTATION, *toolchains.SELECTORS, *locators, *env.passed):
         if name in caller:

@@ -12,9 +12,11 @@ from immure.walls.user import User
 
 EMPTY_WORKSPACE = "/workspace"
 OWN_FOLDER = "/run/immure"
+#: Where the sandbox's own /etc files go when the host's /etc is granted.
+OWN_ETC = f"{OWN_FOLDER}/etc"
 COPIES = "copies"
 
-# These describe the sandbox, so they replace the host's even where all of /etc is granted.
+# These describe the sandbox, so they replace the host's where all of /etc is granted.
 _ALWAYS_OURS = ("/etc/hosts", "/etc/nsswitch.conf", "/etc/resolv.conf")
 
 
@@ -100,7 +102,7 @@ def _defaults(access: Access, tools: Toolchains, user: User) -> list[Step]:
 def _replacements(defaults: list[Step], granted: dict[str, bool]) -> list[Step]:
     steps: list[Step] = []
     for step in defaults:
-        if isinstance(step, File) and step.target in _ALWAYS_OURS and paths.enclosing(step.target, granted):
+        if isinstance(step, File) and step.target in _ALWAYS_OURS and paths.enclosing("/etc", granted):
             ours = f"{OWN_FOLDER}{step.target}"
             steps += [File(ours, step.content), Redirect(step.target, ours)] if paths.exists(step.target) else []
     return steps

@@ -9,7 +9,7 @@ from immure.policy.document import similar_path
 from immure.record import state
 from immure.walls import paths
 from immure.walls.launcher import IMPORT_ROOT
-from immure.walls.view import EMPTY_WORKSPACE, Access
+from immure.walls.view import EMPTY_WORKSPACE, OWN_FOLDER, Access
 
 
 def workspace_path(policy: Policy, home: str) -> str | None:
@@ -67,8 +67,9 @@ def _trace(policy: Policy, key: str, path: str, *, writable: bool) -> paths.Trac
     except OSError as error:
         raise PolicyError(f"{_origin(policy)}: {key}: {path}: {error.strerror}{similar_path(path)}") from None
     kernel = paths.enclosing(traced.real, ("/proc", "/dev", "/sys") if writable else ("/proc", "/dev"))
-    if kernel and not paths.within(traced.real, "/dev/shm"):
-        raise PolicyError(f"{_origin(policy)}: {key}: {path} cannot be granted: a sandbox has its own {kernel}")
+    own = traced.real if traced.real in ("/run", OWN_FOLDER) else kernel
+    if own and not paths.within(traced.real, "/dev/shm"):
+        raise PolicyError(f"{_origin(policy)}: {key}: {path} cannot be granted: a sandbox has its own {own}")
     return traced
 
 
@@ -93,6 +94,10 @@ def hide(policy: Policy, access: Access) -> list[str]:
                 fix="name each file, or the folder that holds them",
             )
         asked.append(os.path.realpath(path))
+        if paths.within(asked[-1], "/proc"):
+            raise PolicyError(
+                f"{_origin(policy)}: files.hide[{number}]: {path} cannot be hidden: a sandbox has its own /proc"
+            )
     for each in (*policy.files.hide, state.folder(), state.usual_folder()):
         if traced := paths.trace_if_there(str(each)):
             access.hidden.add(traced.real)

@@ -30,8 +30,8 @@ class UserConfig:
         files = ["/etc/gitconfig", *([chosen] if chosen else [f"{self._base}/git/config", f"{home}/.gitconfig"])]
         self.settings = [setting for path in files for setting in self._read(path, 0)]
 
-    def files(self) -> dict[str, str]:
-        """What to put in the sandbox's /etc."""
+    def files(self, folder: str) -> dict[str, str]:
+        """The sandbox's system-wide git files, to be put in `folder`."""
         settings = [each for each in self.settings if CARRIED.fullmatch(each.dotted) and not each.value.startswith("!")]
         for name in ("author.name", "author.email", "committer.name", "committer.email"):
             if value := os.environ.get(f"GIT_{name.replace('.', '_').upper()}"):
@@ -42,9 +42,9 @@ class UserConfig:
         for key, usual in (("excludesfile", "ignore"), ("attributesfile", "attributes")):
             path = gitconfig.last(self.settings, f"core.{key}") or f"{self._base}/git/{usual}"
             if text := paths.read_small(self.expand(path)):
-                files[f"/etc/git{usual}"] = text
-                settings.append(Setting("core", None, key, f"/etc/git{usual}"))
-        return {"/etc/gitconfig": gitconfig.render(settings), **files}
+                files[f"{folder}/git{usual}"] = text
+                settings.append(Setting("core", None, key, f"{folder}/git{usual}"))
+        return {f"{folder}/gitconfig": gitconfig.render(settings), **files}
 
     def expand(self, path: str) -> str:
         return self._home + path[1:] if path.startswith("~/") else path
@@ -62,11 +62,27 @@ class UserConfig:
             return setting.section == "include"
         kind, _, pattern = (setting.name or "").partition(":")
         if kind == "hasconfig":
-            return any(fnmatch.fnmatchcase(url, pattern.removeprefix("remote.*.url:")) for url in self._remotes)
-        if kind not in ("gitdir", "gitdir/i") or self._git_folder is None:
+            return any(_matches(pattern.removeprefix("remote.*.url:"), url) for url in self._remotes)
+        if kind not in ("gitdir", "gitdir/i", "onbranch") or self._git_folder is None:
             return False
+        pattern += "**" if pattern.endswith("/") else ""
+        if kind == "onbranch":
+            head = paths.read_small(f"{self._git_folder}/HEAD", 4096) or ""
+            return _matches(f"ref: refs/heads/{pattern}", head.strip())
         pattern = os.path.dirname(path) + pattern[1:] if pattern.startswith("./") else pattern
         pattern = os.path.realpath(self._home) + pattern[1:] if pattern.startswith("~/") else pattern
-        pattern = ("" if pattern.startswith("/") else "*/") + pattern + ("*" if pattern.endswith("/") else "")
+        pattern = ("" if pattern.startswith("/") else "**/") + pattern
         fold = str.lower if kind == "gitdir/i" else str
-        return fnmatch.fnmatchcase(fold(self._git_folder), fold(pattern))
+        return _matches(fold(pattern), fold(self._git_folder))
+
+
+def _matches(pattern: str, path: str) -> bool:
+    """git's wildcards: only `**` crosses a slash."""
+    names = path.split("/")
+    reached = {0}
+    for part in pattern.split("/"):
+        if part == "**":
+            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and fnmatch.fnmatchcase(names[at], part)}
+    return len(names) in reached

@@ -45,7 +45,7 @@ class Layout:
 
         remotes = [each.value for each in repository.settings(found.common) if each.key == "url"] if found else []
         config = UserConfig(user.home, found.git_folder if found else None, remotes)
-        access.files.update(config.files())
+        access.files.update(config.files(view.OWN_ETC if paths.enclosing("/etc", access.grants) else "/etc"))
         self.guards = self._guard(named, hidden, gitconfig.last(config.settings, "core.hookspath"))
         if found:
             self._copy_config(f"{found.common}/config", named)
@@ -135,13 +135,14 @@ class Layout:
     def _is_safe_remote(self, folder: str) -> bool:
         """Pushing to a folder runs its hooks, so it must be one whose hooks the workload could not write."""
         traced = paths.trace_if_there(folder)
-        if traced is None or any(map(self.access.writes, traced.links)):
+        is_plain = "%" not in folder and ".." not in folder.split("/")
+        if traced is None or not is_plain or any(map(self.access.writes, traced.links)):
             return False
-        if not self.access.writes(traced.real):
-            return True
-        # git tries `folder/.git` before `folder`.
+        # git tries `folder/.git`, then `folder`, and if neither is a repository, `folder.git`.
         git_folder = f"{traced.real}/.git" if paths.exists(f"{traced.real}/.git") else traced.real
-        return all(self.guards.is_original(f"{git_folder}/{name}") for name in ("hooks", "config"))
+        if git_folder in self.guards.at_start.git_folders:
+            return all(self.guards.is_original(f"{git_folder}/{name}") for name in ("hooks", "config"))
+        return repository.is_git_folder(git_folder) and not any(map(self.access.writes, paths.lineage(git_folder)))
 
 
 def _read_copy(scratch: int, name: str) -> str:
