@@ -67,10 +67,12 @@ class _Root:
 
     def link(self, step: Message) -> None:
         folder, name = self._place(step["target"], create=True)
-        try:  # noqa: SIM105
+        try:
             os.symlink(step["to"], name, dir_fd=folder)
-        except FileExistsError:  # A kept home has it from last time.
-            pass
+        except FileExistsError:  # A kept home has it from last time, and the host's may have changed since.
+            if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode) and os.readlink(name, dir_fd=folder) != step["to"]:
+                os.unlink(name, dir_fd=folder)
+                os.symlink(step["to"], name, dir_fd=folder)
 
     def bind(self, step: Message) -> None:
         flags = NOSUID | (0 if step["devices"] else NODEV) | (0 if step["writable"] else RDONLY)
