@@ -12,8 +12,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def comparison(title: str, ours: Contender, others: Mapping[Contender, float | None]) -> str:
     """`others` gives, for each, the highest ratio of immure's median to its own that meets the target, if any."""
-    rows = [(ours.name, *_times(ours), "", "")]
-    rows += [_row(ours, other, target) for other, target in others.items()]
+    rows = [(ours.name, *_times(ours), "", ""), *(_row(ours, other, target) for other, target in others.items())]
     table = markdown(("", "median, ms", "p90, ms", "first row / this", "target"), rows)
     return f"### {title}\n\n{len(ours.seconds)} rounds.\n\n{table}"
 

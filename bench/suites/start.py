@@ -126,7 +126,7 @@ def _srt(folder: Path, project: Path) -> Action:
     for program in peers.SRT_NEEDS:
         program.path()
     settings = folder / "srt.json"
-    network = {"allowedDomains": [], "deniedDomains": []}
+    network: dict[str, list[str]] = {"allowedDomains": [], "deniedDomains": []}
     files = {"denyRead": [], "allowWrite": ["."], "denyWrite": []}
     settings.write_text(json.dumps({"network": network, "filesystem": files}))
     return partial(timing.run, [peers.SRT.path(), "--settings", str(settings), "true"], cwd=project)
