@@ -39,6 +39,10 @@ class Nest:
         self._locks: dict[str, int] = {}
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
+        # In every hierarchy: the supervisor that crashed may have used one that this one never will.
+        for parent in {place.folder.removesuffix(f"/{hierarchies.LEAF}") for place in self._parents.values()}:
+            if os.access(parent, os.R_OK | os.W_OK):
+                _sweep(parent)
 
     def place(self, controller: str) -> Place | None:
         """Where groups with this controller go, or None if this host gives us no such place."""
@@ -59,7 +63,6 @@ class Nest:
             return None
         folder = f"{parent}/{self._name}"
         if folder not in self._locks:
-            _sweep(parent)
             self._entrust(folder)
             self._locks[folder] = _make_locked(folder)
         if own.version == 2:
@@ -71,6 +74,11 @@ class Nest:
         name = next(self._numbers)
         places = {each: Place(f"{at.folder}/{name}", at.version) for each in limits if (at := self.place(each))}
         return Group(places, limits)
+
+    def remove(self) -> None:
+        """For when the launcher, which would have done this, was killed."""
+        for folder in list(self._locks):
+            remove_cgroups(folder)
 
     def let_go(self) -> None:
         while self._locks:
@@ -123,7 +131,12 @@ class Group:
     def hits(self) -> dict[str, int]:
         counts = {}
         for controller, (file, key) in self._counters.items():
-            words = os.pread(file, 1024, 0).split()
+            try:
+                words = os.pread(file, 1024, 0).split()
+            except OSError as error:
+                if error.errno != errno.ENODEV:
+                    raise
+                continue  # The launcher died, and its sandboxes' cgroups have been removed.
             counts[controller] = int(words[words.index(key) + 1])
         return counts
 

@@ -74,6 +74,8 @@ class Launcher:
             self._socket.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
+        if self._nest:
+            self._nest.remove()
         self.let_go()
 
 
