@@ -14,6 +14,8 @@ class Member(NamedTuple):
     pid: str
     threads: int
     resident: int
+    #: Whether its first thread is on a core or waiting for one.
+    runnable: bool = False
 
 
 class Census:
@@ -33,7 +35,7 @@ class Census:
                 threads, resident = int(fields[17]), int(fields[21]) * _PAGE
                 if fields[0] == b"Z" and threads > 1:  # Its first thread has left, and the others have its memory.
                     resident = self.share_of(Member(pid, threads, 0))
-                found.append(Member(pid, threads, resident))
+                found.append(Member(pid, threads, resident, runnable=fields[0] == b"R"))
         return found
 
     def share_of(self, member: Member) -> int:

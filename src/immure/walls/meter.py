@@ -16,6 +16,8 @@ from immure.walls.limits import Settled
 _POLICY_NAMES = {"memory": "memory", "pids": "processes", "cpu": "cpus"}
 _HOLDING_INTERVAL, _NOTICING_INTERVAL, _DISK_INTERVAL = 0.01, 0.1, 0.1
 _LINGER = 0.5
+# Any fork makes a queue for a moment. One that lasts this many checks is the CPU limit at work.
+_LASTING_QUEUE = 5
 # What a kept home that is already over its limit may gain, so that a shell can still run `rm` in it.
 _ROOM_TO_TIDY = 1 << 20
 
@@ -25,7 +27,7 @@ class Reading(NamedTuple):
 
     hits: Counter[str]
     kills: Counter[str]
-    #: The limit that the private folders have reached, while they are full.
+    #: The limit that has no room left, which explains a command's failure.
     full: str | None
 
 
@@ -47,12 +49,13 @@ class Meter:
         self._kept = KeptFolder(kept_home) if kept_home else None
         self._kill_workload = kill_workload
         self._end_sandbox = end_sandbox
-        self._holds = not (limits.memory.by_cgroup and limits.processes.by_cgroup)
+        self._holds = not all(limit.by_cgroup for limit in (limits.memory, limits.processes, limits.cpus) if limit)
         self._lock = threading.RLock()
         self._hits: Counter[str] = Counter()
         self._kills: Counter[str] = Counter()
         self._full: str | None = None
-        self._crowded = False
+        self._threads = 0
+        self._queued_checks = 0
         self._dying: dict[str, float] = {}
         self._disk_ceiling: float | None = None
         self._counted = threading.Event()
@@ -78,12 +81,15 @@ class Meter:
         if thorough and self._kept:
             self._check_disk(wait=False)
         with self._lock:
+            crowded = None
             if not self._closed:
                 used = self._check_scratch()
                 if thorough and self._holds:
                     self._hold(used)
+                    # RLIMIT_NPROC counts no refusals, and a command that gave up at one has just freed its own place.
+                    crowded = "processes" if 0 < self._threads >= self._limits.processes.amount - 1 else None
                 self._count_cgroup_hits()
-            return Reading(self._hits.copy(), self._kills.copy(), self._full)
+            return Reading(self._hits.copy(), self._kills.copy(), self._full or crowded)
 
     def close(self) -> None:
         with self._lock:
@@ -137,16 +143,23 @@ class Meter:
             self._hold_processes(sum(member.threads for member in members))
         if not self._limits.memory.by_cgroup:
             self._hold_memory(members, self._limits.memory.amount - scratch_used - self._census.segment_bytes())
+        if self._limits.cpus and not self._limits.cpus.by_cgroup:
+            self._notice_queue(sum(member.runnable for member in members), int(self._limits.cpus.amount))
         return bool(members)
+
+    def _notice_queue(self, runnable: int, cores: int) -> None:
+        self._queued_checks = self._queued_checks + 1 if runnable > cores else 0
+        if self._queued_checks >= _LASTING_QUEUE:
+            self._hits["cpus"] += 1
 
     def _hold_processes(self, count: int) -> None:
         most = self._limits.processes.amount
         if count > most:
             self._kills["processes"] += 1
             self._kill_workload()
-        if count > most or (count == most and not self._crowded):
+        if count > most or self._threads < count == most:
             self._hits["processes"] += 1
-        self._crowded = count >= most
+        self._threads = count
 
     def _hold_memory(self, members: list[Member], room: float) -> None:
         # One that is already killed takes a while to give its memory back; a second need not die for it.
