@@ -48,7 +48,7 @@ class Done(Reply, frozen=True):
     pass
 
 
-class Garbled(Exception):
+class Garbled(OSError):
     """init said something that it may not."""
 
 
@@ -66,7 +66,12 @@ def parse(body: bytes) -> Reply:
 
 def receive(channel: socket.socket) -> tuple[Reply | None, list[int]]:
     """The next reply and its descriptors; None once init has closed the channel."""
-    body, descriptors = wire.receive(channel)
+    try:
+        body, descriptors = wire.receive(channel)
+    except OSError as error:
+        if error.errno is None:  # The call worked, and the packet was cut short.
+            raise Garbled(str(error)) from None
+        raise
     try:
         reply = parse(body) if body else None
         expected = len(reply.handles) if isinstance(reply, Ready) else int(isinstance(reply, Terminal))
