@@ -1,4 +1,7 @@
-"""Landlock rules that repeat a root's mounts, so that either layer holds without the other."""
+"""Landlock rules that repeat a root's writable mounts.
+
+A rule covers all that lies beneath its path, so a read-only grant within a writable folder rests on its mount alone.
+"""
 
 import functools
 import os

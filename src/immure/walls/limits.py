@@ -80,7 +80,8 @@ def settle(asked: Limits, place: Callable[[str], Place | None], *, kept_home: bo
 
 
 def _watched_memory(amount: float) -> Limit:
-    return Limit(amount, "watcher", "what is allocated between two checks, 10 ms apart, and the kernel's own buffers")
+    unseen = "the kernel's own buffers, and shared memory that a hostile workload hides from /proc"
+    return Limit(amount, "watcher", f"what is allocated between two checks, 10 ms apart, {unseen}")
 
 
 def _watched_processes(amount: float) -> Limit:
