@@ -1,0 +1,60 @@
+import contextlib
+import subprocess
+
+import pytest
+from support import IMMURE
+from support.processes import Sleeper
+
+from immure import Sandbox
+from immure.walls.cgroups import Nest
+
+
+@pytest.fixture(autouse=True)
+def _away_from_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def sandbox(wall):
+    """Opens a sandbox behind the wall under test, from the sections of a policy."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **sections: stack.enter_context(Sandbox({"isolation": wall, **sections}))
+
+
+@pytest.fixture
+def run(wall):
+    """The arguments of `immure run` behind the wall under test, up to its other options."""
+    return ["run", "--isolation", wall]
+
+
+@pytest.fixture(params=["as-found", "no-cgroup"])
+def either_mechanism(request, monkeypatch):
+    """Limits must hold with whatever cgroups this user has, and with none."""
+    if request.param == "no-cgroup":
+        request.getfixturevalue("no_cgroup")
+
+
+@pytest.fixture
+def no_cgroup(monkeypatch):
+    monkeypatch.setattr(Nest, "place", lambda *_: None)
+
+
+@pytest.fixture
+def sleeper():
+    sleeper = Sleeper()
+    yield sleeper
+    sleeper.kill()
+
+
+@pytest.fixture
+def supervise(run):
+    """Starts `immure run` on a shell script, and does not wait for it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(script, *options):
+            command = [*IMMURE, *run, *options, "--", "sh", "-c", script]
+            process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL))
+            stack.callback(process.kill)
+            return process
+
+        yield start
