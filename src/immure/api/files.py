@@ -18,6 +18,11 @@ from immure.walls import replies
 MAX_ENTRIES = 1_000_000
 
 _PATIENCE = 60.0
+_MEANINGS = {
+    **{(op, code): "Not a regular file" for op in ("read", "write") for code in (errno.EINVAL, errno.ENXIO)},
+    ("read", errno.EFBIG): "File is larger than `limit`",
+    ("remove", errno.EINVAL): "`/`, `.` and `..` cannot be removed",
+}
 
 
 class FileOperations:
@@ -103,7 +108,7 @@ class _Errand(contextlib.AbstractContextManager["_Errand"]):
         options: dict[str, Any] | None = None,
         end: list[int] | None = None,
     ) -> None:
-        self._cell, self._path = session.cell, as_text(path)
+        self._cell, self._op, self._path = session.cell, op, as_text(path)
         if len(self._path) > 4096:
             raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
         session.permit(f"files.{op}", self._path)
@@ -140,5 +145,4 @@ class _Errand(contextlib.AbstractContextManager["_Errand"]):
                 raise OSError(errno.EFBIG, f"a listing has at most {MAX_ENTRIES} entries", self._path)
 
     def error(self, code: int) -> OSError:
-        special = {errno.EFBIG: "File is larger than `limit`", errno.EINVAL: "Not a regular file"}
-        return OSError(code, special.get(code) or os.strerror(code), self._path)
+        return OSError(code, _MEANINGS.get((self._op, code)) or os.strerror(code), self._path)

@@ -39,8 +39,7 @@ def read(order: Message, channel: socket.socket, descriptors: list[int]) -> Wait
 
 def write(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
     pipe = descriptors[0]
-    if (parent := os.path.dirname(order["path"])) and not os.path.lexists(parent):
-        os.makedirs(parent, exist_ok=True)
+    _make_parents(order["path"])
     file = _open_regular(order["path"], os.O_WRONLY | os.O_CREAT, descriptors)
     os.ftruncate(file, 0)
     if order["mode"] is not None:
@@ -54,6 +53,18 @@ def write(order: Message, channel: socket.socket, descriptors: list[int]) -> Wai
     # Before the reply: a file that is open for writing cannot be executed.
     os.close(descriptors.pop())
     wire.send(channel, {"kind": "done"})
+
+
+def _make_parents(path: str) -> None:
+    """Not `os.makedirs`, which recurses: a deep path would end init."""
+    missing = []
+    while (path := os.path.dirname(path)) and not os.path.lexists(path):
+        missing.append(path)
+    for folder in reversed(missing):
+        try:
+            os.mkdir(folder)
+        except FileExistsError:
+            continue
 
 
 def describe(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
@@ -82,12 +93,18 @@ def list_folder(order: Message, channel: socket.socket, descriptors: list[int]) 
 
 
 def remove(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
-    path = order["path"].rstrip("/") or "/"
+    path = order["path"].rstrip("/")
+    if order["path"] and os.path.basename(path) in (
+        "",
+        ".",
+        "..",
+    ):  # rmdir refuses these, but only once it is too late.
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
     if not stat.S_ISDIR(os.lstat(path).st_mode):
         os.unlink(path)
     else:
         if order["recursive"]:
-            path = os.path.abspath(path)
+            path = os.path.realpath(path)  # Other orders change the current folder meanwhile.
             yield from _empty(path, channel, descriptors)
         os.rmdir(path)
     wire.send(channel, {"kind": "done"})
