@@ -63,6 +63,8 @@ def block_on(steps: Steps[T]) -> T:
     except StopIteration as finished:
         result: T = finished.value
         return result
+    finally:
+        steps.close()  # Ctrl-C can land between two waits, and its traceback would keep the steps alive.
 
 
 async def await_on(steps: Steps[T]) -> T:

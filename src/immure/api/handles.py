@@ -1,5 +1,8 @@
 """What the blocking and the asyncio API share."""
 
+import atexit
+import contextlib
+import functools
 import weakref
 from typing import TYPE_CHECKING
 
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
 
 #: The most that `files.read` returns unless it is given another `limit`.
 MAX_READ = 256 << 20
+
+_with_sandboxes: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
 
 
 class TaskHandle:
@@ -43,4 +48,18 @@ def operations_of(task: Lifetime) -> "Operations":
     from immure.api.operations import Operations
     from immure.api.session import Session
 
+    _close_before_the_launcher()
+    _with_sandboxes.add(task)
     return Operations(Session.open(task))
+
+
+@functools.cache
+def _close_before_the_launcher() -> None:
+    """Exit handlers run last first. The launcher's, registered on import, removes the cgroups that closing reads."""
+    atexit.register(_close_all)
+
+
+def _close_all() -> None:
+    with contextlib.ExitStack() as stack:
+        for task in list(_with_sandboxes):
+            stack.callback(task.close)

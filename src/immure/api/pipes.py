@@ -5,6 +5,7 @@ import fcntl
 import os
 import struct
 import termios
+import weakref
 from collections.abc import Iterator
 from typing import Literal
 
@@ -18,6 +19,8 @@ Data = bytes | bytearray | memoryview | str
 
 BLOCK = 1 << 16
 
+_open_pipes: "weakref.WeakSet[Pipes]" = weakref.WeakSet()
+
 
 def waiting_in(pipe: int) -> int:
     count: int = struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))[0]
@@ -27,7 +30,8 @@ def waiting_in(pipe: int) -> int:
 def as_bytes(data: Data) -> memoryview:
     if not isinstance(data, bytes | bytearray | memoryview | str):
         raise TypeError(f"expected bytes or str, not {type(data).__name__}")
-    return memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+    view = memoryview(data.encode() if isinstance(data, str) else data)
+    return view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
 
 
 def last_of(pipe: int, session: Session) -> Iterator[bytes]:
@@ -47,6 +51,7 @@ class Pipes:
         self.stdin: int | None = None
         self.outputs: dict[int, Source] = {}
         theirs: list[int] = []
+        _open_pipes.add(self)
         try:
             reader, self.stdin = os.pipe()
             theirs.append(reader)
@@ -91,13 +96,22 @@ class Pipes:
                 yield source, data
 
     def close_stdin(self) -> None:
-        if self.stdin is not None:
-            os.close(self.stdin)
-            self.stdin = None
+        stdin, self.stdin = self.stdin, None
+        if stdin is not None:
+            os.close(stdin)
 
     def close_outputs(self) -> None:
         while self.outputs:
             os.close(self.outputs.popitem()[0])
+
+
+def _let_go_after_fork() -> None:
+    """A command would not see the end of its input for as long as a forked child held the pipe."""
+    for pipes in list(_open_pipes):
+        pipes.close_stdin()
+
+
+os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
 class Capture:

@@ -109,9 +109,12 @@ class Spawned:
             self._unread_bytes += len(data)
             self._news.ring()
 
-    def _until(self, condition: Callable[[], object], deadline: float = math.inf) -> Steps[None]:
+    def _require_ours(self) -> None:
         if not self._session.task.is_ours:
             raise self._session.cell.gone()
+
+    def _until(self, condition: Callable[[], object], deadline: float = math.inf) -> Steps[None]:
+        self._require_ours()
         if condition():
             return
         with self._news.listening() as news:
@@ -124,6 +127,7 @@ class Spawned:
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """While anybody reads the stream, nothing is dropped from it."""
+        self._require_ours()
         with self._lock:
             self._readers += 1
         try:
@@ -152,12 +156,15 @@ class Spawned:
         return self._outcome
 
     def wait(self, timeout: float | None) -> Steps[Result]:
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("`timeout` is a number of seconds, or None")
         while (result := self.poll()) is None:
             yield from self._until(lambda: self._outcome, math.inf if timeout is None else time.monotonic() + timeout)
         return result
 
     def write(self, content: Data, *, then_close: bool = False) -> Steps[None]:
         data = as_bytes(content)
+        self._require_ours()
         while not self._claim_input():
             yield from self._until(lambda: not self._writing)
         try:
@@ -180,12 +187,14 @@ class Spawned:
             return claimed
 
     def signal(self, number: int) -> None:
-        with self._lock:
-            if not self._outcome and self._session.task.is_ours:
-                self._pipes.job.signal(number)
+        if self._session.task.is_ours:  # Before the lock, which a fork may have copied while it was held.
+            with self._lock:
+                if not self._outcome:
+                    self._pipes.job.signal(number)
 
     def kill(self) -> None:
-        with self._lock:
-            if not self._outcome and self._session.task.is_ours:
-                self._pipes.job.kill("stopped")
-        self._nudge.ring()
+        if self._session.task.is_ours:
+            with self._lock:
+                if not self._outcome:
+                    self._pipes.job.kill("stopped")
+            self._nudge.ring()
