@@ -1,6 +1,7 @@
 """Run a command as if it were immure itself: on its streams, with its signals and under its job control."""
 
 import contextlib
+import math
 import os
 import signal
 import time
@@ -101,11 +102,16 @@ class _Foreground:
                     self._inward = Inward(os.dup(job.terminal), None)
             if job.paused:
                 job.paused = False
-                if self._inward and time.monotonic() - self._inward.last_input < _KEY_WINDOW:
+                if self._key_was_just_pressed():
                     self._suspend(whole_group=True)
                 job.signal(signal.SIGCONT)
             for number in os.read(self._signals, 256) if self._signals in ready else b"":
                 self._handle(number, job)
+
+    def _key_was_just_pressed(self) -> bool:
+        if not (self._terminal and self._terminal.takes_keys and self._inward):
+            return False
+        return time.monotonic() - self._inward.last_input < _KEY_WINDOW
 
     def _handle(self, number: int, job: Job) -> None:
         if number in _PASSED_ON:
@@ -120,6 +126,8 @@ class _Foreground:
     def _suspend(self, *, whole_group: bool) -> None:
         """Stop the sandbox and then immure, until the shell says `fg`."""
         self._session.cell.signal_workload(signal.SIGSTOP)
+        if self._inward:  # The command may be reported as paused by that signal, which is no reason to stop again.
+            self._inward.last_input = -math.inf
         if self._terminal:
             self._terminal.give_back()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import stat
 import threading
@@ -13,6 +14,8 @@ from immure.inside import linux
 from immure.steps import Wait, ready_now
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+# Peeking is slow, and a command that has read this much probably reads it all.
+_PEEKED_AT_MOST = 1 << 20
 
 
 def in_foreground(terminal: int) -> bool:
@@ -67,7 +70,7 @@ class Inward(threading.Thread):
         self._halt = os.eventfd(0)
         self._sent = 0
         self._peeked = 0
-        self.last_input = 0.0
+        self.last_input = -math.inf
         self._kind = stat.S_IFMT(os.fstat(0).st_mode)
         os.set_blocking(sink, False)
         self.start()
@@ -82,15 +85,20 @@ class Inward(threading.Thread):
         os.close(self._sink)
 
     def _peek(self) -> None:
-        """Show the command one page without taking it. Most commands never read it."""
+        """Show the command a page at a time, and take each from the caller's pipe only once it has been read."""
         usual = fcntl.fcntl(self._sink, fcntl.F_GETPIPE_SZ)
         fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, _PAGE)
-        self._wait(Wait((0,)))
-        with contextlib.suppress(BlockingIOError):
-            self._peeked = linux.tee(0, self._sink, _PAGE)
-        self._wait(Wait(write=(self._sink,)))
-        taken, self._peeked = self._peeked, 0
-        os.read(0, taken)
+        while self._sent < _PEEKED_AT_MOST:
+            self._wait(Wait((0,)))
+            try:
+                self._peeked = linux.tee(0, self._sink, _PAGE)
+            except BlockingIOError:
+                continue
+            if not self._peeked:
+                return
+            self._wait(Wait(write=(self._sink,)))
+            taken, self._peeked = self._peeked, 0
+            self._sent += len(os.read(0, taken))
         with contextlib.suppress(PermissionError):
             fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, usual)
 
