@@ -30,10 +30,14 @@ class Summary(msgspec.Struct, frozen=True):
 
 def task_ids() -> list[str]:
     """Oldest first."""
+    path = os.path.join(state.folder(), "tasks")
     try:
-        return sorted(os.listdir(os.path.join(state.folder(), "tasks")))
+        with os.scandir(path) as found:
+            return sorted(each.name for each in found if each.is_dir())
     except FileNotFoundError:
         return []
+    except OSError as error:
+        raise ImmureError(f"cannot read {path}: {error.strerror}") from None
 
 
 def find(name: str) -> str:

@@ -53,9 +53,8 @@ class Record:
                 "agent": self._agent,
                 "operation": operation,
                 "resource": resource,
-                **details,
             }
-            self._write(f"{_encode(entry)}\n".encode())
+            self._write(_line(entry, details))
             self._seq += 1
             return self._seq - 1
 
@@ -85,6 +84,13 @@ class Record:
             if self._file >= 0:
                 os.close(self._file)
                 self._file = -1
+
+
+def _line(entry: dict[str, object], details: dict[str, object]) -> bytes:
+    try:
+        return f"{_encode(dict(**entry, **details))}\n".encode()  # Unlike `|`, this refuses a repeated key.
+    except (TypeError, ValueError) as error:
+        raise ImmureError(f"cannot record {entry['operation']}: {error}") from None
 
 
 def _timestamp() -> str:
