@@ -19,6 +19,7 @@ _MARKS = (
 )
 # What word processors, chat windows and Windows paths leave on a line that then fails to parse.
 _CAUSES = (
+    (r"^\s*(```|~~~)", "the line is a Markdown code fence; remove it"),
     ("[\u2018\u2019\u201c\u201d\u201e]", 'the line has curly quotes; use straight ones (")'),
     ("[\u00a0\u2007\u202f\u3000]", "the line has a non-breaking or wide space; use a plain one"),
     ("[\u200b-\u200f\u2060\ufeff]", "the line has an invisible character; type it again"),

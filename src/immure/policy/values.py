@@ -26,7 +26,16 @@ def _amount_text(value: object, kind: str, example: str) -> str:
         raise ValueError(f"expected a {kind} such as {example}")
     if isinstance(value, str):
         return value.strip().lower() if len(value) < 100 else ""
-    return f"{value:f}" if isinstance(value, float) or abs(value) <= _LARGEST_SIZE else ""
+    if not abs(value) <= _LARGEST_SIZE:
+        return ""
+    return f"{value:.60f}" if isinstance(value, float) else f"{value:d}"  # No exponent, and no rounding that matters.
+
+
+def _fits_the_system(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
 
 
 class Size(int):
@@ -38,7 +47,8 @@ class Size(int):
         match = re.fullmatch(_SIZE, _amount_text(value, "size", example))
         if not match:
             raise ValueError(f"{value!r} is not a size; write it like {example}")
-        count = float(match[1]) * 1024 ** ("bkmgt".index(match[2] or "b"))
+        whole, _, fraction = match[1].partition(".")
+        count = int(whole + fraction) * 1024 ** "bkmgt".index(match[2] or "b") // 10 ** len(fraction)
         if not 1 <= count <= _LARGEST_SIZE:
             raise ValueError(f"{value!r} is out of range: a size is at least 1 byte and at most 1048576T")
         return cls(count)
@@ -58,8 +68,8 @@ class Duration(float):
         if re.sub(part, "", text) or not parts or any(unit not in _SECONDS for _, unit in parts):
             raise ValueError(f"{value!r} is not a duration; write it like {example}")
         seconds = math.fsum(float(number) * _SECONDS[unit] for number, unit in parts)
-        if not 0 < seconds <= _LONGEST_DURATION:
-            raise ValueError(f"{value!r} is out of range: a duration is above zero and at most 3650 days")
+        if not 1e-9 <= seconds <= _LONGEST_DURATION:
+            raise ValueError(f"{value!r} is out of range: a duration is at least a nanosecond and at most 3650 days")
         return cls(seconds)
 
 
@@ -71,8 +81,8 @@ class HostPath(str):
         text = os.fspath(value) if isinstance(value, os.PathLike) else value
         if not isinstance(text, str):
             raise ValueError("expected a path in quotes")
-        if not text or "\0" in text or len(text) > 4096:
-            raise ValueError("a path has 1 to 4096 characters, none of them NUL")
+        if not text or not _fits_the_system(text) or len(text) > 4096:
+            raise ValueError("a path has 1 to 4096 valid characters, none of them NUL")
         path = os.path.join(base, os.path.expanduser(text))
         parts = [part for part in path.split(os.sep) if part not in ("", ".")]
         # `link/..` is not the folder that holds the link, so `..` is dropped only where that changes nothing.
@@ -127,6 +137,6 @@ class Variables(Table[str]):
             VariableName.read(name)
             if not isinstance(text, str):
                 raise ValueError(f"the value of `{name}` must be a string: put it in quotes")
-            if "\0" in text or len(text) > 100_000:
-                raise ValueError(f"the value of `{name}` must have at most 100,000 characters, none of them NUL")
+            if not _fits_the_system(text) or len(text) > 100_000:
+                raise ValueError(f"the value of `{name}` must have at most 100,000 valid characters, none of them NUL")
         return cls(value)
