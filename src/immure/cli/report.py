@@ -17,7 +17,7 @@ def report_to(path: str | None) -> Iterator[Callable[[object], None]]:
         return
     folder, name = os.path.split(os.path.abspath(path))
     with _naming_errors(path):
-        if os.path.isdir(path):
+        if os.path.isdir(path or "."):
             raise IsADirectoryError(0, "it is a folder")
         is_stream = folder in ("/dev", "/dev/fd", "/proc/self/fd") or _is_fifo(path)
         target = os.open(path, os.O_WRONLY | os.O_APPEND) if is_stream else os.open(folder, os.O_DIRECTORY)
@@ -29,10 +29,15 @@ def report_to(path: str | None) -> Iterator[Callable[[object], None]]:
         with _naming_errors(path):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             file = os.dup(target) if is_stream else os.open(draft, flags, 0o666, dir_fd=target)
-            with open(file, "w") as out:
-                print(json.dumps(content), file=out)
-            if not is_stream:
-                os.replace(draft, name, src_dir_fd=target, dst_dir_fd=target)
+            try:
+                with open(file, "w") as out:
+                    print(json.dumps(content), file=out)
+                if not is_stream:
+                    os.replace(draft, name, src_dir_fd=target, dst_dir_fd=target)
+            except OSError:
+                if not is_stream:
+                    os.unlink(draft, dir_fd=target)
+                raise
 
     try:
         yield report
