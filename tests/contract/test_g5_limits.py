@@ -107,6 +107,12 @@ def test_private_files_count_as_memory_and_can_still_be_removed(sandbox, either_
     assert box.run(f"rm /tmp/hoard && {fill('/tmp/small', 16)}").exit_code == 0
 
 
+def test_a_starting_command_is_not_charged_for_inits_memory(sandbox, no_cgroup):
+    box = sandbox(limits={"memory": "64M"})
+    box.run(fill("/tmp/hoard", 128))
+    assert {box.run(["true"]).ended for _ in range(400)} == {"exited"}
+
+
 def test_a_kill_by_the_workload_is_not_blamed_on_memory(sandbox, either_mechanism):
     result = sandbox(limits={"memory": "64M"}).run("kill -s KILL $$")
     assert (result.exit_code, result.ended, result.limits_hit) == (137, "signal", ())

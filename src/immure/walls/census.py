@@ -44,7 +44,9 @@ class Census:
             if words := self._read(f"{folder}/smaps_rollup").split():
                 keys = [key for key in (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:") if key in words]
                 return sum(int(words[words.index(key) + 1]) for key in keys) * 1024
-        return member.resident
+        # Until it executes a program, a child of init has init's memory, which is closed to us and is not its own.
+        inits = self._read("1/statm").split()
+        return max(member.resident - int(inits[1]) * _PAGE, 0) if inits else member.resident
 
     def _views_of(self, pid: str) -> Iterator[str]:
         yield pid
