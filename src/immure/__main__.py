@@ -8,6 +8,6 @@ if __name__ == "__main__":
     if not sys.flags.safe_path and sys.path and sys.path[0] == os.getcwd():
         del sys.path[0]
 
-    from immure.cli import main
+    from immure.cli import entry
 
-    sys.exit(main())
+    sys.exit(entry())

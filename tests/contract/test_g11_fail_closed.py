@@ -15,6 +15,7 @@ from immure.walls.cgroups import Group
 NO_USER_NAMESPACES = failing("clone", has=0x10000000)
 
 FAULTS = {
+    "limits/setrlimit": failing("prlimit64", argument=3, equals=0),
     "namespaces/clone": NO_USER_NAMESPACES,
     "namespaces/unshare": failing("unshare"),
     "namespaces/sethostname": failing("sethostname"),

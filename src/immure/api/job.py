@@ -78,6 +78,7 @@ class Job:
         self._session, self._cell = session, session.cell
         self._number = session.permit_command(launch.line, launch.cwd)
         self._before = self._cell.meter.read()
+        self._denied_before = session.network.judge.denials()
         self._began = time.monotonic()
         self.wake_at = self._began + launch.timeout
         order = {"op": "start", "argv": launch.argv, "env": launch.env, "cwd": launch.cwd, "terminal": terminal}
@@ -161,6 +162,7 @@ class Job:
         hit = {name for name, count in after.hits.items() if count > self._before.hits[name]}
         hit.update(self._other_limits(after.full if exit_code else None, usage, ended, truncated=truncated))
         limits_hit = tuple(name for name in _LIMIT_ORDER if name in hit)
+        denials = self._session.denials_since(self._denied_before, failed=exit_code != 0)
         self._session.record_end(
             self._number,
             # The task records its own time limit.
@@ -169,7 +171,7 @@ class Job:
             ended=ended,
             usage=msgspec.structs.asdict(usage),
         )
-        return Result(exit_code, ended, stdout, stderr + self.complaint, truncated, usage, limits_hit)
+        return Result(exit_code, ended, stdout, stderr + self.complaint, truncated, usage, limits_hit, denials)
 
     def _outcome(self, killers: list[str]) -> tuple[int, str]:
         if self._end is None:

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from immure import __version__, steps
 from immure.api.result import Notice
@@ -14,6 +14,9 @@ from immure.gate import Gate
 from immure.policy import Policy
 from immure.record.writer import FORMAT_VERSION, Record
 from immure.text import harmless
+
+if TYPE_CHECKING:
+    from immure.egress.network import TaskNetwork
 
 CEILING = "/etc/immure/ceiling.toml"
 
@@ -38,6 +41,7 @@ class Lifetime:
         self._closing = threading.RLock()
         self._sessions: list[Member] = []
         self._started = 0
+        self._network: TaskNetwork | None = None
         self._ended: str | None = None
         self._closed = False
         self._bell = steps.Bell()
@@ -75,6 +79,14 @@ class Lifetime:
             if self._started == 1 and self.deadline != math.inf:
                 steps.in_background(self._keep_time())
             return self._started
+
+    @property
+    def network(self) -> "TaskNetwork":
+        from immure.egress.network import TaskNetwork
+
+        with self._lock:
+            self._network = self._network or TaskNetwork(self.policy, self.gate, self.record.task)
+            return self._network
 
     def adopt(self, session: Member) -> None:
         """From now on it ends with the task."""
@@ -125,7 +137,7 @@ class Lifetime:
 
     def _tell(self, notice: Notice) -> None:
         self.notices.append(notice)
-        if self._logs and notice.kind != "installation":
+        if self._logs and notice.kind not in ("installation", "unreachable"):
             import logging
 
             logging.getLogger("immure").warning("immure: %s", harmless(str(notice)))

@@ -1,5 +1,6 @@
 """A sandbox from its start to its end."""
 
+import contextlib
 import itertools
 import threading
 import time
@@ -11,8 +12,9 @@ import msgspec
 
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
+from immure.egress.network import SandboxNetwork
 from immure.errors import HostUnsupported, ImmureError
-from immure.gate import Allow, Request
+from immure.gate import Allow, Denial, Request
 from immure.record import state
 from immure.walls import landlock
 from immure.walls.container import Cell
@@ -41,6 +43,7 @@ class Session:
         self._commands = itertools.count(1)
         self._lock = threading.RLock()
         self._closed = False
+        self._unrouted = 0
         self._recorded: Counter[str] = Counter()
         self._ending = threading.RLock()
         self._unfinished: dict[int, str] = {}
@@ -54,19 +57,21 @@ class Session:
             raise
 
     def _start(self, start: str | None) -> None:
+        task = self.task
         self.cell = cell = Cell()
-        layout = None
-        try:
-            self.layout = layout = Layout(self.task.policy, start)
-            cell.draw(self.task.policy, layout.access, self.task.deadline)
-            self.task.gate.require(Request("sandbox.start", self.task.policy.isolation, self._description()), _GRANTED)
+        with contextlib.ExitStack() as undo:
+            undo.callback(cell.release)
+            undo.callback(cell.end, "stopped")
+            self.layout = layout = Layout(task.policy, start)
+            undo.callback(layout.guards.close)
+            self.network = SandboxNetwork(task.network, self.number)
+            undo.callback(self.network.close)
+            cell.draw(task.policy, layout.access, task.network.furnishing, task.deadline)
+            task.gate.require(Request("sandbox.start", task.policy.isolation, self._description()), _GRANTED)
             cell.confine()
-        except BaseException:
-            cell.end("stopped")
-            cell.release()
-            if layout:
-                layout.guards.close()
-            raise
+            self.takes_granted_ports = cell.takes_granted_ports
+            self.network.start(cell.handles, cell.lend_socket)
+            undo.pop_all()
         self._tell(layout.findings)
         for notice, asked_for in self._weaknesses():
             # Every record has it. The user hears of it once, and again whenever it touches a limit that they set.
@@ -92,6 +97,9 @@ class Session:
             if limit.overshoot:
                 message = f"is held by a watcher, not a cgroup, and can be passed by {limit.overshoot}; {CGROUP_FIX}"
                 yield Notice("weaker", f"the {name} limit", message), bool(getattr(self.task.policy.limits, name))
+        if self.takes_granted_ports:
+            message = "has no nf_tables tproxy, so a program inside cannot listen on a port that is granted elsewhere"
+            yield Notice("weaker", "this kernel", message), False
         abi = self.cell.plan.landlock.abi
         if abi < landlock.HOST_SOCKETS_ABI and self.layout.access.grants:
             message = f"(ABI {abi}) cannot stop connections to a host socket that lies in a granted folder; hide any"
@@ -118,6 +126,18 @@ class Session:
         self._unfinished[number] = line
         return number
 
+    def denials_since(self, before: Counter[Denial], *, failed: bool) -> tuple[Denial, ...]:
+        """Programs probe for routes in passing, so those that the kernel refused are told only after a failure."""
+        if failed and (count := self.cell.unrouted()) > self._unrouted:
+            self._unrouted = count
+            reason = "a program tried an address, not a name, that no grant lists"
+            self.network.judge.refusal(
+                "network.connect", "an address", "network.unlisted", reason, "--allow ADDRESS:PORT"
+            )
+        since = self.network.judge.denials()
+        since = since - before if since else since
+        return tuple(msgspec.structs.replace(denial, count=count) for denial, count in since.items())
+
     def record_limit(self, name: str, hits: int = 0, **details: object) -> None:
         limit = getattr(self.cell.limits, name)
         self._recorded[name] = max(self._recorded[name], hits)
@@ -135,6 +155,7 @@ class Session:
             self._closed = True
             try:
                 self.cell.end("stopped")
+                self.network.close(gently=self.cell.cause == "stopped")
                 self._finish()
             finally:
                 self.cell.release()
@@ -147,6 +168,8 @@ class Session:
         for name, hits in self.cell.meter.read().hits.items():
             if hits > self._recorded[name]:  # By a background job, between commands.
                 self.record_limit(name, hits)
+        for destination, reason in self.network.judge.failures.items():
+            self.task.notify(Notice("unreachable", destination, f"is granted, but could not be reached: {reason}"))
         self._tell(self.layout.finish(self.cell.handles.get("scratch"), self.task.gate))
         self.task.note("sandbox.end", self.task.policy.isolation, sandbox=self.number, ended=self.cell.cause)
 

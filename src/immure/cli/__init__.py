@@ -1,10 +1,19 @@
 """The command line: parse, call, print."""
 
+import gc
 import io
 import os
 import sys
 
 REFUSED = 125
+
+
+def entry() -> int:
+    """For a process that does nothing else. Imports make no garbage, and looking for some costs a tenth of a start."""
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(argv: list[str] | None = None) -> int:

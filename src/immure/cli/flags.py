@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from immure.errors import PolicyError
-from immure.policy import Policy
+from immure.policy import NetworkGrant, Policy, hosts
+from immure.policy.network import deciding
 from immure.walls.paths import within
 
 
@@ -22,6 +23,8 @@ def policy_from(options: argparse.Namespace) -> Policy:
     if filed.files.write:
         data["files"]["write"] = [grant.path for grant in filed.files.write if grant.path not in narrowed]
     _merge(data, flagged.to_dict())
+    data["network"] = [*data.get("network", ()), *_new_hosts(filed, options.allow)]
+    data["publish"] = [*data.get("publish", ()), *_new_ports(filed, options.publish)]
     if options.workspace:
         data["workspace"]["mode"] = options.workspace
     return msgspec.structs.replace(Policy.from_dict(data, base="/"), source=filed.source)
@@ -48,9 +51,41 @@ def _flags_alone(options: argparse.Namespace) -> Policy:
     return Policy.from_dict(data, base=_here()) if data else Policy()
 
 
-def _check(flag: str, data: dict[str, Any]) -> None:
+def _new_hosts(filed: Policy, allowed: list[str]) -> list[dict[str, Any]]:
+    """What the file already covers stays under the file's rules: a more specific grant would override them."""
+    ports: dict[str, list[int]] = {}
+    for text in allowed:
+        try:
+            name, port = (text, None) if "/" in text else hosts.split_port(text.strip())
+        except ValueError as error:
+            raise PolicyError(f"--allow: {error}") from None
+        grant = _check("--allow", {"network": [{"host": name, **({"ports": [port]} if port else {})}]}).network[0]
+        taken = ports.setdefault(grant.host, [])
+        taken += [each for each in grant.ports if each not in taken and not _is_covered(filed, grant.host, each)]
+    return [{"host": str(host), "ports": numbers} for host, numbers in ports.items() if numbers]
+
+
+def _is_covered(filed: Policy, host: str, port: int) -> bool:
+    grant = deciding(filed.network, host, port)
+    # `*` covers public addresses alone, so naming an address adds something unless `*` has rules to keep.
+    adds_address = (
+        grant and grant.host == "*" and hosts.as_address(host) and grant == NetworkGrant(grant.host, grant.ports)
+    )
+    return bool(grant and not adds_address)
+
+
+def _new_ports(filed: Policy, published: list[str]) -> list[dict[str, Any]]:
+    tables = []
+    for text in dict.fromkeys(published):
+        outside, _, inside = text.rpartition(":")
+        table = {"port": _number(inside), **({"host_port": _number(outside)} if outside else {})}
+        tables += [table] * (_check("--publish", {"publish": [table]}).publish[0] not in filed.publish)
+    return tables
+
+
+def _check(flag: str, data: dict[str, Any]) -> Policy:
     try:
-        Policy.from_dict(data, base=_here())
+        return Policy.from_dict(data, base=_here())
     except PolicyError as error:
         raise PolicyError(f"{flag}: {error.message.split(': ', 2)[-1]}", fix=error.fix) from None
 

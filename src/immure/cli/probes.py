@@ -25,7 +25,7 @@ from immure.walls import diagnosis, landlock, seccomp
 from immure.walls.limits import CGROUP_FIX, Limit
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
-_INSIDE = ("namespaces", "mounts", "capabilities", "host sockets", "memory", "processes", "cpus", "disk")
+_INSIDE = ("namespaces", "mounts", "capabilities", "host sockets", "network", "memory", "processes", "cpus", "disk")
 
 _LOOK_AROUND = """
 import json, os, socket, sys
@@ -39,6 +39,14 @@ print(json.dumps({
     "no_new_privs": status["NoNewPrivs"],
     "connects": socket.socket(socket.AF_UNIX).connect_ex(f"{fixtures}/shown/socket") == 0,
 }))
+"""
+_CALL_OUT = """
+import socket, sys
+for host in ("doctor.test", "unlisted.test"):
+    try:
+        socket.create_connection((host, int(sys.argv[1])), 5).sendall(host.encode())
+    except OSError:
+        print(host)
 """
 # Each is bounded, so it does no harm if the limit fails.
 _HOGS = {
@@ -142,8 +150,13 @@ def _inside(folder: str) -> list[Check]:
     for name in ("shown", "other"):
         os.mkdir(f"{folder}/{name}")
     limits = {"memory": "64M", "processes": 16, "disk": "1M", "cpus": 1}
-    policy = Policy.from_dict(fixtures.policy_with_python(files={"read": [f"{folder}/shown"]}, limits=limits))
-    with socket.socket(socket.AF_UNIX) as listener, contextlib.closing(Lifetime(policy, logs=False)) as task:
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        port = server.getsockname()[1]
+        network = [{"host": "doctor.test", "ports": [port], "address": "127.0.0.1"}]
+        sections = fixtures.policy_with_python(files={"read": [f"{folder}/shown"]}, limits=limits, network=network)
+        task = stack.enter_context(contextlib.closing(Lifetime(Policy.from_dict(sections), logs=False)))
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"{folder}/shown/socket")
         listener.listen()
         session = Session.open(task)
@@ -157,6 +170,7 @@ def _inside(folder: str) -> list[Check]:
             raise ImmureError(f"Python does not run in a sandbox: {look.stderr.decode(errors='replace')[-300:]}")
         settled = session.cell.limits
         checks = _walls(json.loads(look.stdout))
+        checks.append(_network(server, run(_CALL_OUT, str(port)), takes_ports=session.takes_granted_ports))
         checks += [_limit(name, getattr(settled, name), run(program)) for name, program in _HOGS.items()]
         mechanism = settled.cpus.mechanism if settled.cpus else ""
         by_cgroup = mechanism.startswith("cgroup")
@@ -179,6 +193,20 @@ def _walls(seen: dict[str, Any]) -> list[Check]:
         check("capabilities", not any(seen["capabilities"]) and seen["no_new_privs"] == "1", "none, and none to gain"),
         sockets,
     ]
+
+
+def _network(server: socket.socket, result: Result, *, takes_ports: bool) -> Check:
+    server.settimeout(5)
+    heard = b""
+    with contextlib.suppress(OSError), server.accept()[0] as line:
+        line.settimeout(5)
+        heard = line.recv(100)
+    if heard != b"doctor.test" or result.text.split() != ["unlisted.test"]:
+        return Check("network", "failed", "expected a granted name to connect, and no other", "report this")
+    if takes_ports:
+        detail = "no nf_tables tproxy: a program inside cannot listen on a port that is granted on another host"
+        return Check("network", "weaker", detail, "as root, `modprobe nft_tproxy`")
+    return Check("network", "ok", "a granted name connects, and no other exists")
 
 
 def _limit(name: str, limit: Limit, result: Result) -> Check:

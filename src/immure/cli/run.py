@@ -16,6 +16,8 @@ from immure.errors import Denied, SandboxGone
 from immure.walls.diagnosis import require_linux
 from immure.walls.limits import Settled
 
+_DENIALS_SHOWN = 10
+
 
 def main(options: argparse.Namespace) -> int:
     policy = policy_from(options)
@@ -60,6 +62,11 @@ def _current_folder() -> str | None:
 
 
 def _summarise(result: Result, limits: Settled) -> None:
+    for denial in result.denials[:_DENIALS_SHOWN]:
+        times = f" ({denial.count} times)" if denial.count > 1 else ""
+        say(f"denied {denial.resource}{times}: {denial.reason}", fix=denial.fix)
+    if more := result.denials[_DENIALS_SHOWN:]:
+        say(f"and {len(more)} more denials, which `immure log last` shows")
     for name in result.limits_hit:
         amount = getattr(limits, name).amount
         shown = text.size(amount) if name in ("memory", "disk") else f"{amount:g}{'s' if name == 'time' else ''}"

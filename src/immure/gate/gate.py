@@ -1,10 +1,13 @@
 """Decide, record, and only then let the effect happen."""
 
+import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable
 
 from immure.errors import ImmureError
+from immure.gate.tally import Tally
 from immure.gate.verdicts import Allow, Denial, Request, Verdict
 from immure.record.writer import Record
 
@@ -19,6 +22,8 @@ class Gate:
         self._record = record
         self._deadline = deadline
         self._open = True
+        self._tally = Tally()
+        self._lock = threading.Lock()
         self._restrictions: list[Restriction] = [self._while_the_task_lasts]
 
     def restrict(self, restriction: Restriction) -> None:
@@ -43,7 +48,11 @@ class Gate:
             raise verdict.exception()
 
     def close(self) -> None:
+        """Deny from now on, and record the totals of what was counted."""
         self._open = False
+        with self._lock, contextlib.suppress(ImmureError):  # The task's last line will fail too, and say so.
+            for (operation, resource, decision, rule), count in self._tally.totals():
+                self._record.append("repeats", resource, of=operation, verdict=decision, rule=rule, count=count)
 
     def _restricted(self, request: Request, verdict: Verdict) -> Verdict:
         if isinstance(verdict, Allow):
@@ -58,11 +67,15 @@ class Gate:
         return None if self._open else Denial(request.resource, "task.ended", "the task has ended")
 
     def _write(self, request: Request, verdict: Verdict) -> None:
-        self._record.append(
-            request.operation,
-            request.resource,
-            decision="allow" if isinstance(verdict, Allow) else "deny",
-            rule=verdict.rule,
-            reason=verdict.reason,
-            **request.details,
-        )
+        decision = "allow" if isinstance(verdict, Allow) else "deny"
+        fields = {"decision": decision, "rule": verdict.rule, "reason": verdict.reason}
+        if isinstance(verdict, Denial) and verdict.fix:
+            fields["fix"] = verdict.fix
+        if request.coarse is None:
+            self._record.append(request.operation, request.resource, **fields, **request.details)
+            return
+        with self._lock:
+            key = self._tally.key(request.operation, request.resource, request.coarse, decision, verdict.rule)
+            if (counts := self._tally.line_due(key)) is not None:
+                self._record.append(request.operation, key[1], **fields, **request.details, **counts)
+            self._tally.count(key, counts)

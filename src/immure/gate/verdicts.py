@@ -12,6 +12,8 @@ class Request(msgspec.Struct, frozen=True):
     resource: str
     #: Goes into the record, so it holds no secret and no content.
     details: Mapping[str, object] = {}
+    #: For what a workload can repeat at will, and the record therefore counts: a broader name for the resource.
+    coarse: str | None = None
 
 
 class Allow(msgspec.Struct, frozen=True):

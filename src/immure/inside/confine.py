@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import resource
 import signal
 import socket
 import stat
-import struct
 
-from immure.inside import linux, mounts, wire
+from immure.inside import linux, mounts, network, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +24,6 @@ NAMESPACES = (
     | linux.CLONE_NEWUTS
 )
 
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 # NOROOT and NO_SETUID_FIXUP, each locked, and KEEP_CAPS locked off: being uid 0 brings nothing back.
 _SECUREBITS = 0b101111
 
@@ -59,8 +56,7 @@ class Confinement:
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self.handles["init"] = os.pidfd_open(os.getpid())
         self.layer = "network"
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        self.handles |= network.start()
 
     def apply(self, plan: Message, cgroups: list[int]) -> None:
         self.layer = "cgroups"
@@ -71,6 +67,8 @@ class Confinement:
         # After joining, so that the workload sees its own cgroup as the root.
         linux.unshare(linux.CLONE_NEWCGROUP)
         socket.sethostname(plan["hostname"])
+        self.layer = "network"
+        self.handles |= network.open_doors(plan["doors"])
         self.layer = "mounts"
         self.handles["scratch"] = mounts.enter_root(plan["mounts"], plan["scratch_bytes"])
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
@@ -104,7 +102,10 @@ def _limit(plan: Message) -> None:
         kind = getattr(resource, name)
         hard = resource.getrlimit(kind)[1]
         value = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(kind, (value, value))
+        try:
+            resource.setrlimit(kind, (value, value))
+        except ValueError as error:  # Python's name for EPERM and EINVAL here.
+            raise OSError(errno.EPERM, f"setrlimit: {error}") from None
     if plan["cores"]:
         os.sched_setaffinity(0, plan["cores"])
 

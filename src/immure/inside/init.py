@@ -12,7 +12,7 @@ import signal
 import socket
 import time
 
-from immure.inside import commands, confine, files, linux, wire
+from immure.inside import commands, confine, files, linux, network, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class _Init:
             "start": self._commands.start,
             "signal_all": commands.signal_all,
             "drain": _drain,
+            "socket": network.lend_socket,
             **files.HANDLERS,
         }
         self._poll = select.poll()

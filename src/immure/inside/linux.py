@@ -125,6 +125,11 @@ def tee(source: int, sink: int, count: int) -> int:
     return _syscall("tee", _number["tee"], source, sink, count, os.SPLICE_F_NONBLOCK)
 
 
+def disconnect(sock: int) -> None:
+    """`connect` to AF_UNSPEC: reset a TCP connection now, even while another thread waits on it."""
+    _checked("connect", _libc.connect(sock, bytes(16), 16))
+
+
 def landlock_abi() -> int:
     return _syscall("landlock_create_ruleset", 444, None, 0, 1)
 

@@ -8,14 +8,12 @@ import msgspec
 
 from immure.errors import PolicyError
 from immure.policy import document, schema
+from immure.policy.network import NetworkGrant, Published, check_claims
+from immure.policy.schema import Section
 from immure.policy.values import Duration, HomeName, HostPath, Size, VariableName, Variables
 
 FORMAT_VERSION = 1
 _SMALLEST = {"memory": 16 << 20, "disk": 64 << 10}
-
-
-class Section(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    pass
 
 
 class Workspace(Section, frozen=True):
@@ -75,10 +73,19 @@ class Policy(Section, frozen=True):
     files: Files = Files()
     env: Env = msgspec.field(default_factory=Env)
     limits: Limits = Limits()
-    #: The file that this was loaded from. Sandboxes see it read-only.
+    network: tuple[NetworkGrant, ...] = ()
+    publish: tuple[Published, ...] = ()
+    #: The file that this was loaded from.
     source: str | None = None
 
     internal = ("source",)
+
+    def __post_init__(self) -> None:
+        check_claims(self.network, self.publish)
+
+    def loaded_files(self) -> list[str]:
+        """Every file that the policy is read from. Sandboxes see them read-only."""
+        return [str(path) for path in (self.source, *(grant.ca for grant in self.network)) if path]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -18,8 +18,8 @@ MAX_ITEMS = 1000
 
 # Names that the policy format reserves. Accepting one without enforcing it would fail open.
 _NOT_ENFORCED = {
-    *("image", "workdir", "user", "rules", "network", "secrets", "tools", "mcp", "approvals", "python", "vm"),
-    *("devices", "labels", "review", "process", "microvm"),
+    *("image", "workdir", "user", "rules", "secrets", "tools", "mcp", "approvals", "python", "vm"),
+    *("devices", "labels", "ask", "accepts", "secret", "review", "process", "microvm"),
 }
 _TYPE_NAMES = {
     "str": "a string",
@@ -30,6 +30,10 @@ _TYPE_NAMES = {
     "object": "a table",
     "null": "nothing",
 }
+
+
+class Section(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """A table of the policy. It may have `shorthand`, `internal` and `check_keys`, which this module reads."""
 
 
 def convert(data: object, model: type[S], *, base: str, origin: str) -> S:
@@ -94,6 +98,8 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
         if len(value) > MAX_ITEMS:
             raise _Misfit(f"{where}: a list has at most {MAX_ITEMS} items")
         return [_checked(item, options[0], f"{where}[{index}]") for index, item in enumerate(value)]
+    if origin is tuple and isinstance(value, Mapping) and _is_section(options[0]):
+        raise _Misfit(f"{where}: expected a list of tables; in a file, head each with [[{where}]]")
     if origin is Literal and isinstance(value, str) and value not in options:
         problem = "is not available in this release" if value in _NOT_ENFORCED else "is not a choice"
         hint = "" if value in _NOT_ENFORCED else did_you_mean(value, options)
@@ -107,6 +113,10 @@ def _checked_section(table: Mapping[Any, Any], model: type[msgspec.Struct], wher
     for key in table:
         if key not in keys:
             raise _Misfit(f"{prefix}{clipped(str(key), 80)}: {_why_unknown(str(key), keys)}")
+    try:
+        getattr(model, "check_keys", len)(table)
+    except ValueError as error:
+        raise _Misfit(f"{where}: {error}") from None
     return {key: _checked(value, keys[key], prefix + key) for key, value in table.items()}
 
 

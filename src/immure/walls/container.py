@@ -21,7 +21,7 @@ from immure.walls import diagnosis, environment, landlock, launcher, limits, rep
 from immure.walls import user as users
 from immure.walls.cgroups import Group
 from immure.walls.meter import Meter
-from immure.walls.plan import Bind, Plan
+from immure.walls.plan import Bind, Furnishing, Plan
 
 NAMESPACES = ("user", "mount", "pid", "network", "ipc", "uts", "cgroup")
 
@@ -51,9 +51,9 @@ class Cell:
             self._launcher = launcher.current(unless=self._launcher)
             self._control = self._launcher.start_init()
         _open_cells.add(self)
-        _leave_room_above(self._control.fileno())
+        leave_room_above(self._control.fileno())
 
-    def draw(self, policy: Policy, access: view.Access, deadline: float) -> None:
+    def draw(self, policy: Policy, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """Make the plan."""
         user, caller = users.current(), dict(os.environ)
         self.limits = limits.settle(
@@ -61,12 +61,15 @@ class Cell:
         )
         writable = [path for path, writes in access.grants.items() if writes]
         tools = toolchains.find(caller, user.home, writable, {access.folder, *writable})
+        access.files.update(furnishing.files)
+        access.replaced.update(furnishing.replaced)
         mounts, cores = view.build(access, tools, user), self.limits.cores()
         situations = {"root": user.uid == 0, "cores": cores, "kept home": access.kept_home}
         shown = [step.target for step in mounts if isinstance(step, Bind)]
         self._kept_home = access.kept_home
         self.plan = Plan(
             mounts=mounts,
+            doors=furnishing.doors,
             scratch_bytes=self.limits.scratch_bytes,
             landlock=landlock.rules(mounts, landlock.abi()),
             seccomp=seccomp.program(frozenset(name for name, applies in situations.items() if applies)).hex(),
@@ -75,7 +78,7 @@ class Cell:
             watched=not self.limits.memory.by_cgroup,
             hostname=system.HOSTNAME,
             folder=access.folder,
-            environment=environment.build(policy.env, caller, user, shown),
+            environment=_with(environment.build(policy.env, caller, user, shown), furnishing.variables),
             # A little late, so that the supervisor, which can say why, is normally first.
             seconds=None if deadline == math.inf else deadline - time.monotonic() + 1,
         )
@@ -120,6 +123,11 @@ class Cell:
             raise HostUnsupported("the launcher or init died while the wall was being built", fix="run `immure doctor`")
         self.handles = dict(zip(reply.handles, descriptors, strict=True))
 
+    @property
+    def takes_granted_ports(self) -> bool:
+        """Whether, for lack of nf_tables, the workload cannot listen on a port that is granted on another host."""
+        return any(name.startswith("door-port-") for name in self.handles)
+
     def ask(self, order: dict[str, Any], descriptors: Sequence[int] = ()) -> socket.socket:
         """Send init an order. Its replies arrive on the channel that is returned."""
         ours, theirs = wire.pair()
@@ -147,6 +155,32 @@ class Cell:
         if reply is None:
             self.kill("lost")
         return reply, descriptors
+
+    def lend_socket(self, ipv6: bool) -> socket.socket:
+        """A new TCP socket in the sandbox's network namespace. Raises OSError if init gives none."""
+        try:
+            with self.ask({"op": "socket", "ipv6": ipv6}) as channel:
+                channel.settimeout(10)
+                reply, descriptors = self.hear(channel)
+        except SandboxGone:
+            reply, descriptors = None, []
+        try:
+            lent = socket.socket(fileno=descriptors[0]) if isinstance(reply, replies.Socket) else None
+        except OSError:
+            lent = None
+        if lent is None:
+            wire.close_all(descriptors)
+        elif lent.family in (socket.AF_INET, socket.AF_INET6) and lent.type == socket.SOCK_STREAM:
+            return lent
+        raise ConnectionAbortedError("the sandbox gave no socket")
+
+    def unrouted(self) -> int:
+        """How often a program inside has tried an IPv4 address that is not granted. No packet is made for that."""
+        with self._lock, contextlib.suppress(KeyError, OSError, ValueError):
+            with open(os.open("1/net/snmp", os.O_RDONLY, dir_fd=self.handles["proc"]), "rb") as file:
+                names, counts = file.readline().split(), file.readline().split()
+            return int(counts[names.index(b"OutNoRoutes")])
+        return 0
 
     def signal_workload(self, number: int) -> None:
         with contextlib.suppress(SandboxGone):
@@ -195,8 +229,14 @@ class Cell:
             os.close(self.handles.popitem()[1])
 
 
-def _leave_room_above(descriptor: int) -> None:
-    """Each sandbox holds about ten descriptors, and the usual soft limit is 1,024."""
+def _with(variables: dict[str, str], ours: dict[str, str]) -> dict[str, str]:
+    """Ours win, except that Java's options are a list to which the policy may add."""
+    java = " ".join(each["JAVA_TOOL_OPTIONS"] for each in (ours, variables) if "JAVA_TOOL_OPTIONS" in each)
+    return variables | ours | ({"JAVA_TOOL_OPTIONS": java} if java else {})
+
+
+def leave_room_above(descriptor: int) -> None:
+    """Each sandbox holds a dozen descriptors and each connection two, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < hard and descriptor > soft // 2:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft * 2, hard), hard))

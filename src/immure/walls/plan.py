@@ -68,8 +68,30 @@ class LandlockRules(msgspec.Struct, frozen=True):
     paths: dict[str, int]
 
 
+class Doors(msgspec.Struct, frozen=True):
+    """The destinations that must lead to the supervisor."""
+
+    #: Addresses, each with a prefix length, that are granted as such and not by name.
+    routes: tuple[tuple[str, int], ...] = ()
+    #: Every port that is granted on another host.
+    ports: tuple[int, ...] = ()
+    #: The loopback addresses and ports that stand for the host's own.
+    local: tuple[tuple[str, int], ...] = ()
+
+
+class Furnishing(msgspec.Struct, frozen=True):
+    """What a sandbox is given so that its programs can use its network."""
+
+    doors: Doors = Doors()
+    files: dict[str, str] = {}
+    #: Host files, each to be covered by a link to one of `files`.
+    replaced: dict[str, str] = {}
+    variables: dict[str, str] = {}
+
+
 class Plan(msgspec.Struct, frozen=True):
     mounts: tuple[Step, ...]
+    doors: Doors
     scratch_bytes: int
     landlock: LandlockRules
     seccomp: str

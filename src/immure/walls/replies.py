@@ -36,6 +36,10 @@ class Terminal(Reply, frozen=True):
     pass
 
 
+class Socket(Reply, frozen=True):
+    pass
+
+
 class Paused(Reply, frozen=True):
     pass
 
@@ -52,7 +56,7 @@ class Garbled(OSError):
     """init said something that it may not."""
 
 
-_ANY = Ready | Failed | Exited | Terminal | Paused | Entries | Done
+_ANY = Ready | Failed | Exited | Terminal | Socket | Paused | Entries | Done
 
 
 def parse(body: bytes) -> Reply:
@@ -74,7 +78,7 @@ def receive(channel: socket.socket) -> tuple[Reply | None, list[int]]:
         raise
     try:
         reply = parse(body) if body else None
-        expected = len(reply.handles) if isinstance(reply, Ready) else int(isinstance(reply, Terminal))
+        expected = len(reply.handles) if isinstance(reply, Ready) else int(isinstance(reply, Terminal | Socket))
         if len(descriptors) != expected:
             raise Garbled
     except Garbled:

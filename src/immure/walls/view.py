@@ -37,6 +37,8 @@ class Access(msgspec.Struct):
     copies: dict[str, str] = {}
     #: Read-only files that exist only inside.
     files: dict[str, str] = {}
+    #: Host files that are covered by a link to one of those, wherever they are shown.
+    replaced: dict[str, str] = {}
     kept_home: str | None = None
 
     def writes(self, path: str) -> bool:
@@ -61,6 +63,8 @@ def build(access: Access, tools: Toolchains, user: User) -> tuple[Step, ...]:
     credentials = [path for path in (*tools.hidden, *_system_credentials()) if not paths.enclosing(path, granted)]
     masks = [path for path in _outermost({*access.hidden, *credentials}) if _shows_host(path, mounts)]
     steps += [Mask(path) for path in masks]
+    covered = [path for path in access.replaced if _shows_host(path, mounts) and not paths.enclosing(path, masks)]
+    steps += [Redirect(path, access.replaced[path]) for path in covered]
     pins = _pins([*access.pinned, *access.links], [*access.grants, *masks, *access.copies], mounts)
     fitted = (_fit(step, mounts, pins) for step in dict(zip(map(_identity, steps), steps, strict=True)).values())
     return tuple(sorted((step for step in fitted if step), key=lambda step: step.target))

@@ -111,7 +111,7 @@ def protect(policy: Policy, access: Access) -> list[str]:
     """Make read-only, whatever the grants, what the host runs as immure. Returns the paths that this affected."""
     own = [sys.prefix, sys.base_prefix, sys.executable, f"{IMPORT_ROOT}/immure", IMPORT_ROOT, *_libraries()]
     affected = []
-    for path in (*own, *([policy.source] if policy.source else []), "/etc/immure"):
+    for path in (*own, *policy.loaded_files(), "/etc/immure"):
         traced = paths.trace_if_there(path) if paths.exists(path) else None
         # A prefix such as /usr holds much else: a writable grant deep in it is not immure's installation.
         if traced is None or (path in (IMPORT_ROOT, sys.prefix) and traced.real == access.folder):

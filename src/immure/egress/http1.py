@@ -1,0 +1,223 @@
+"""HTTP/1.1 on an opened connection. Every message is parsed and written anew, so both ends see the same framing."""
+
+import http
+import math
+import time
+from collections.abc import Callable
+
+import h11
+
+from immure.egress import limits, lines
+from immure.egress.judge import Destination, Judge
+from immure.egress.lines import Line
+from immure.egress.requests import Head, Headers, Passage, admit, own_response
+from immure.errors import Denied
+
+_FOR_THIS_HOP = {b"host", b"connection", b"upgrade", b"http2-settings", b"keep-alive", b"proxy-connection", b"trailer"}
+# A server that expects no body with these may read one as the next request, which nobody has judged.
+_USUALLY_BODILESS = (b"GET", b"HEAD", b"OPTIONS", b"DELETE", b"TRACE")
+
+
+def parser() -> h11.Connection:
+    return h11.Connection(h11.SERVER, max_incomplete_event_size=limits.HEAD_BYTES)
+
+
+def head_of(request: h11.Request) -> Head:
+    """Raises ValueError where two servers could disagree about the request. Its authority may be empty."""
+    present = dict(request.headers)
+    if b"transfer-encoding" in present and (b"content-length" in present or request.http_version != b"1.1"):
+        raise ValueError("it has Transfer-Encoding beside Content-Length, or in HTTP/1.0")
+    if len(request.target) + sum(len(name) + len(value) for name, value in request.headers) > limits.HEAD_BYTES:
+        raise ValueError(f"its head is longer than {limits.HEAD_BYTES >> 10}K")
+    authority, target = present.get(b"host", b""), request.target
+    if target.lower().startswith((b"http://", b"https://")):
+        named, _, path = target.partition(b"//")[2].partition(b"/")
+        if authority and authority.lower() != named.lower():
+            raise ValueError("its target and its Host name different hosts")
+        authority, target = named, b"/" + path
+    headers = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in _FOR_THIS_HOP]
+    return Head(request.method, authority, target, headers)
+
+
+def why_malformed(error: Exception) -> str:
+    """Never h11's own words, which quote the request."""
+    if isinstance(error, h11.RemoteProtocolError) and error.error_status_hint == 431:
+        return f"its head is longer than {limits.HEAD_BYTES >> 10}K"
+    return str(error) if isinstance(error, ValueError) else "it is not valid HTTP/1.1, or its framing is ambiguous"
+
+
+def final_response(problem: Denied | OSError, *, closing: bool = True, with_body: bool = True) -> bytes:
+    status, headers, body = own_response(problem)
+    headers += [(b"connection", b"close")] * closing
+    head = b"".join(b"%s: %s\r\n" % header for header in headers)
+    return b"HTTP/1.1 %d %s\r\n%s\r\n%s" % (status, http.HTTPStatus(status).phrase.encode(), head, body * with_body)
+
+
+class Http1:
+    def __init__(self, judge: Judge, to: Destination, client: Line, reach: Callable[[], Line]) -> None:
+        """`reach` gives a line to the server: the same one for as long as that is open."""
+        self._judge, self._to, self._client, self._reach = judge, to, client, reach
+        self._requests = parser()
+        self._is_answering = False
+
+    def serve(self) -> None:
+        try:
+            deadline = time.monotonic() + limits.HANDSHAKE_SECONDS
+            while (request := self._next_request(deadline)) and self._handle(request):
+                deadline, self._is_answering = math.inf, False
+        except (Denied, OSError) as problem:
+            if self._is_answering:
+                raise ConnectionAbortedError from None
+            self._client.write(final_response(problem))
+        self._client.linger()
+
+    def _hear_client(self) -> None:
+        if data := self._client.read():
+            self._requests.receive_data(data)
+        if self._client.has_ended:
+            self._requests.receive_data(b"")
+
+    def _client_event(self) -> object:
+        try:
+            return self._requests.next_event()
+        except h11.RemoteProtocolError as error:
+            if self._client.has_ended:
+                raise ConnectionAbortedError("the client left") from None
+            raise self._judge.malformed(self._to, why_malformed(error)) from None
+
+    def _next_request(self, deadline: float) -> h11.Request | None:
+        if self._client.has_more or self._client.has_ended:
+            self._hear_client()
+        while (event := self._client_event()) is h11.NEED_DATA:
+            is_begun = bool(self._requests.trailing_data[0])
+            if is_begun:
+                deadline = min(deadline, time.monotonic() + limits.HANDSHAKE_SECONDS)
+            try:
+                if lines.wait([self._client], [self._client], deadline):
+                    self._hear_client()
+            except TimeoutError:
+                if not is_begun:
+                    return None
+                reason = f"a request's head must arrive within {limits.HANDSHAKE_SECONDS:g} s"
+                raise self._judge.over_limit("network.connect", str(self._to), reason) from None
+        return event if isinstance(event, h11.Request) else None
+
+    def _handle(self, request: h11.Request) -> bool:
+        """Returns whether another request may follow."""
+        try:
+            head = head_of(request)
+        except ValueError as error:
+            raise self._judge.malformed(self._to, why_malformed(error)) from None
+        present = dict(request.headers)
+        has_body = b"transfer-encoding" in present or int(present.get(b"content-length", 0)) > 0
+        stays_open = request.http_version == b"1.1" and b"close" not in present.get(b"connection", b"").lower()
+        try:
+            passage = admit(self._judge, self._to, head._replace(authority=head.authority or str(self._to).encode()))
+        except Denied as denied:
+            stays_open &= not has_body
+            self._client.write(final_response(denied, closing=not stays_open, with_body=request.method != b"HEAD"))
+            return stays_open and self._start_afresh(read_the_end=True)
+        hop: Headers = []
+        if present.get(b"upgrade", b"").lower() == b"websocket" and request.method == b"GET" and not has_body:
+            hop = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+        elif not stays_open or (has_body and request.method in _USUALLY_BODILESS):
+            hop = [(b"Connection", b"close")]
+        return self._exchange(passage, hop) and self._start_afresh(read_the_end=False)
+
+    def _start_afresh(self, *, read_the_end: bool) -> bool:
+        if read_the_end:
+            self._client_event()
+        rest = self._requests.trailing_data[0]
+        self._requests = parser()
+        if rest:
+            self._requests.receive_data(rest)
+        while self._client.is_full:  # It sends requests and reads no answers.
+            lines.wait([], [self._client])
+        return True
+
+    def _exchange(self, passage: Passage, hop: Headers) -> bool:
+        client, server = self._client, self._reach()
+        responses = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD_BYTES)
+        head = passage.head
+        headers = [(b"Host", head.authority), *head.headers, *hop]
+        outgoing = responses.send(h11.Request(method=head.method, target=head.target, headers=headers))
+        try:
+            while True:
+                self._send(server, outgoing + self._body(passage, responses))
+                outgoing = b""
+                client.write(self._response(responses))
+                if responses.their_state is h11.SWITCHED_PROTOCOL:
+                    self._switch(passage, server, responses.trailing_data[0])
+                    return False
+                if responses.their_state in (h11.DONE, h11.MUST_CLOSE, h11.CLOSED):
+                    states = (responses.our_state, responses.their_state, self._requests.our_state)
+                    return all(state is h11.DONE for state in states)
+                self._turn(server, responses)
+        except h11.ProtocolError:
+            raise ConnectionError("its answer was cut short, or is not valid HTTP/1.1") from None
+
+    def _send(self, server: Line, data: bytes) -> None:
+        try:
+            server.write(data)
+        except ConnectionError:  # It may have answered before it closed.
+            server.discard_unsent()
+
+    def _body(self, passage: Passage, responses: h11.Connection) -> bytes:
+        pieces = []
+        while self._requests.their_state is h11.SEND_BODY and (event := self._client_event()) is not h11.NEED_DATA:
+            if isinstance(event, h11.Data):
+                passage.upload(event.data)
+                pieces.append(responses.send(h11.Data(data=event.data)))
+            else:
+                pieces.append(responses.send(h11.EndOfMessage()))  # Without trailers, which nobody has judged.
+        return b"".join(pieces)
+
+    def _response(self, responses: h11.Connection) -> bytes:
+        pieces = []
+        while responses.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+            event = responses.next_event()
+            if isinstance(event, h11.InformationalResponse | h11.Response):
+                if event.status_code < 200 and self._requests.their_http_version != b"1.1":
+                    continue
+                self._is_answering |= event.status_code >= 200 or event.status_code == 101
+                # Its version is always written as 1.1, so a 1.0 server's closing must be spelt out.
+                closing = [(b"Connection", b"close")] * (event.http_version != b"1.1" and event.status_code >= 200)
+                headers = [(name, value) for name, value in event.headers.raw_items() if name.lower() != b"alt-svc"]
+                event = type(event)(status_code=event.status_code, reason=event.reason, headers=headers + closing)
+            elif isinstance(event, h11.EndOfMessage) and self._requests.their_http_version != b"1.1":
+                event = h11.EndOfMessage()
+            elif not isinstance(event, h11.Data | h11.EndOfMessage):
+                break
+            pieces.append(self._requests.send(event))
+        return b"".join(pieces)
+
+    def _turn(self, server: Line, responses: h11.Connection) -> None:
+        client = self._client
+        is_uploading = self._requests.their_state is h11.SEND_BODY
+        has_room = not server.is_full if is_uploading else len(self._requests.trailing_data[0]) < limits.HEAD_BYTES
+        readers = [client] * (has_room and not client.has_ended) + [server] * (not client.is_full)
+        try:
+            ready = lines.wait(readers, [client, server])
+        except BrokenPipeError:
+            if not server.unsent:
+                raise
+            server.discard_unsent()
+            return
+        if client in ready:
+            self._hear_client()
+            if client.has_ended and client.tls:
+                raise ConnectionAbortedError("the client left")
+        if server in ready:
+            if data := server.read():
+                responses.receive_data(data)
+            if server.has_ended:
+                responses.receive_data(b"")
+
+    def _switch(self, passage: Passage, server: Line, early: bytes) -> None:
+        def outward(data: bytes) -> bytes:
+            passage.upload(data)
+            return data
+
+        server.write(outward(self._requests.trailing_data[0]))
+        self._client.write(early)
+        lines.pump(self._client, server, outward, lambda data: data)

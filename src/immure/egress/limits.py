@@ -1,0 +1,20 @@
+"""What one sandbox may ask of the supervisor."""
+
+#: Open connections for each sandbox, inward and outward together. Later ones are refused.
+CONNECTIONS = 256
+#: Open connections for all the sandboxes of one supervisor...
+ALL_CONNECTIONS = 2048
+#: ...except that each can always have this many, whatever the others do.
+GUARANTEED_CONNECTIONS = 16
+#: Different names that a sandbox may look up successfully.
+NAMES = 16_384
+#: Bytes in the head of a request or a response, and in a ClientHello.
+HEAD_BYTES = 64 << 10
+#: Seconds for a connection to say anything at all, or to finish a handshake or a request's head once it is begun.
+HANDSHAKE_SECONDS = 15.0
+#: Seconds to reach the destination.
+DIAL_SECONDS = 30.0
+#: Requests at once on an HTTP/2 connection.
+STREAMS = 100
+#: Bytes held for a slow reader before its writer has to wait.
+WINDOW = 256 << 10

@@ -1,0 +1,172 @@
+"""One side of an opened connection: a socket that never blocks, perhaps with TLS on it."""
+
+import collections
+import contextlib
+import itertools
+import math
+import select
+import socket
+import ssl
+import time
+from collections.abc import Callable
+
+from immure.egress import limits
+from immure.egress.tunnel import finish
+
+Filter = Callable[[bytes], bytes]
+
+_RECORD = 16 << 10
+
+
+class Line:
+    def __init__(self, sock: socket.socket, already_read: bytes = b"") -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.tls: ssl.SSLObject | None = None
+        #: The peer will send no more.
+        self.has_ended = False
+        self.unsent = 0
+        self._early = already_read
+        self._queue: collections.deque[memoryview] = collections.deque()
+
+    def start_tls(self, context: ssl.SSLContext, server_name: str | None) -> None:
+        """As the client if `server_name` is given, or else as the server."""
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        deadline = time.monotonic() + limits.HANDSHAKE_SECONDS
+        while True:
+            self._incoming.write(self._receive())
+            try:
+                return self.tls.do_handshake()
+            except ssl.SSLWantReadError:
+                if self.has_ended:
+                    raise ConnectionError("it closed during the TLS handshake") from None
+            finally:
+                self._enqueue(self._outgoing.read())
+            wait([self], [self], deadline)
+
+    def read(self) -> bytes:
+        """What has arrived, which may be nothing."""
+        data = self._receive()
+        if self.tls is None:
+            return data
+        self._incoming.write(data)
+        pieces = []
+        try:
+            while self._incoming.pending or self.tls.pending():
+                if not (piece := self.tls.read(_RECORD)):
+                    raise ssl.SSLZeroReturnError
+                pieces.append(piece)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self.has_ended = True
+        self._enqueue(self._outgoing.read())
+        return b"".join(pieces)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `read` may give something although the socket is not readable."""
+        return bool(self._early or (self.tls and self._incoming.pending))
+
+    def _receive(self) -> bytes:
+        data, self._early = self._early, b""
+        if not data and not self.has_ended:
+            try:
+                data = self.socket.recv(limits.WINDOW)
+            except BlockingIOError:
+                return b""
+            self.has_ended = not data
+        return data
+
+    def write(self, data: bytes) -> None:
+        if self.tls and data:
+            self.tls.write(data)
+            data = self._outgoing.read()
+        self._enqueue(data)
+
+    def _enqueue(self, data: bytes) -> None:
+        if data:
+            self._queue.append(memoryview(data))
+            self.unsent += len(data)
+            self.flush()
+
+    def flush(self) -> None:
+        try:
+            count = self.socket.sendmsg(itertools.islice(self._queue, 64), (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return
+        self.unsent -= count
+        while self._queue and count >= len(self._queue[0]):
+            count -= len(self._queue.popleft())
+        if count:
+            self._queue[0] = self._queue[0][count:]
+
+    def discard_unsent(self) -> None:
+        self._queue.clear()
+        self.unsent = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.unsent >= limits.WINDOW
+
+    def finish(self) -> None:
+        """Send all that is queued, and then the end."""
+        if self.tls:
+            with contextlib.suppress(ssl.SSLError):  # It would like to wait for the peer's goodbye.
+                self.tls.unwrap()
+            with contextlib.suppress(ConnectionError):
+                self._enqueue(self._outgoing.read())
+        while self.unsent:
+            wait([], [self])
+        finish(self.socket)
+
+    def linger(self) -> None:
+        """Finish, and let the peer stop sending first: closing on unread data would reset what it has yet to read."""
+        self.finish()
+        deadline = time.monotonic() + 2
+        with contextlib.suppress(OSError):
+            while not self.has_ended:
+                wait([self], [], deadline)
+                self._receive()
+
+
+def wait(readers: list[Line], writers: list[Line], deadline: float = math.inf) -> list[Line]:
+    """Flush `writers` as they drain, until something happens. Returns the readers that have something."""
+    poll = select.poll()
+    lines = {line.socket.fileno(): line for line in (*readers, *writers)}
+    for descriptor, line in lines.items():
+        events = select.POLLIN * (line in readers) | select.POLLOUT * (line in writers and line.unsent > 0)
+        if events or not line.has_ended:  # With no events it still reports a reset.
+            poll.register(descriptor, events)
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise TimeoutError("timed out")
+    ready = []
+    for descriptor, events in poll.poll(None if seconds == math.inf else seconds * 1000):
+        line = lines[descriptor]
+        if events & select.POLLOUT:
+            line.flush()
+        if line in readers and events & ~select.POLLOUT:
+            ready.append(line)
+        elif events & select.POLLERR or (events & select.POLLHUP and not any(each.unsent for each in writers)):
+            raise ConnectionResetError("the connection was reset")
+        elif events & select.POLLHUP:
+            time.sleep(0.01)  # It has closed with data still to be read, for which there is no room yet.
+    return ready
+
+
+def pump(client: Line, server: Line, outward: Filter, inward: Filter) -> None:
+    """Carry both ways until both have ended. Each filter gets every piece, and an empty one at the end."""
+    open_ways = {client: (server, outward), server: (client, inward)}
+    ready = [line for line in open_ways if line.has_more or line.has_ended]
+    while open_ways:
+        for line in ready:
+            sink, convert = open_ways[line]
+            if data := line.read():
+                sink.write(convert(data))
+            if line.has_ended:
+                sink.write(convert(b""))
+                sink.finish()
+                del open_ways[line]
+        if open_ways:
+            ready = wait([line for line, (sink, _) in open_ways.items() if not sink.is_full], [client, server])

@@ -1,0 +1,144 @@
+"""One task's network, and each of its sandboxes' share of it."""
+
+import functools
+import socket
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from immure import steps
+from immure.egress import limits
+from immure.egress.circuits import Circuit, Circuits, reset_on_close
+from immure.egress.judge import Judge, Spending
+from immure.egress.resolver import Resolver, StandIns
+from immure.gate import Gate
+from immure.inside.network import RESOLVER
+from immure.policy import Policy, hosts
+from immure.policy.network import addresses_inside
+from immure.walls.container import leave_room_above
+from immure.walls.plan import Doors, Furnishing
+
+if TYPE_CHECKING:
+    from immure.egress.outward import Outward
+
+_Serve = Callable[[Circuit, socket.socket], None]
+
+_RESOLV_CONF = f"nameserver {RESOLVER}\n"
+#: How long what a sandbox sent just before its end may take to arrive.
+_LAST_BYTES = 0.25
+
+
+class TaskNetwork:
+    """What outlasts any one sandbox: the budgets and the certificate authority."""
+
+    def __init__(self, policy: Policy, gate: Gate, task: str) -> None:
+        self.policy, self.gate = policy, gate
+        self.spending = Spending()
+        self.outward: Outward | None = None
+        if policy.network:
+            from immure.egress import outward
+
+            self.outward = outward.Outward(policy.network, task)
+
+    @functools.cached_property
+    def furnishing(self) -> Furnishing:
+        files, variables = self.outward.furnishings() if self.outward else ({}, {})
+        replaced = {}
+        if files:
+            from immure.egress import trust
+
+            replaced = {path: trust.BUNDLE for path in [trust.system_bundle()] if path}
+        return Furnishing(self._doors(), {"/etc/resolv.conf": _RESOLV_CONF, **files}, replaced, variables)
+
+    def _doors(self) -> Doors:
+        grants = self.policy.network
+        remote = [grant for grant in grants if not hosts.is_loopback(grant.host)]
+        routes = {
+            (str(grant.host), 128 if ":" in grant.host else 32) for grant in remote if hosts.as_address(grant.host)
+        }
+        routes |= {("0.0.0.0", 0) for grant in remote if grant.host == "*"}
+        local = {(str(each), port) for grant in grants for each in addresses_inside(grant.host) for port in grant.ports}
+        ports = {port for grant in remote for port in grant.ports}
+        return Doors(tuple(sorted(routes)), tuple(sorted(ports)), tuple(sorted(local)))
+
+
+class SandboxNetwork:
+    def __init__(self, task: TaskNetwork, number: int) -> None:
+        """It takes the published ports at once, so that a clash stops the start."""
+        self._task = task
+        self.judge = Judge(task.policy.network, task.gate, task.spending, number)
+        self._stand_ins = StandIns()
+        self._circuits = Circuits()
+        self._bell = steps.Bell()
+        self._is_over = False
+        self._published: dict[socket.socket, int] = {}
+        try:
+            for each in task.policy.publish:
+                from immure.egress import publish
+
+                self._published[publish.listen(each)] = each.port
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, handles: dict[str, int], lend: Callable[[bool], socket.socket]) -> None:
+        """It takes its sockets out of `handles`."""
+        datagrams, stream = _adopt(handles.pop("dns")), _adopt(handles.pop("dns-stream"))
+        resolver = Resolver(self.judge, self._stand_ins)
+        steps.in_background(resolver.serve(datagrams, stream, self._bell, lambda: self._is_over))
+        for name in [name for name in handles if name.startswith("door-")]:
+            steps.in_background(self._accept(_adopt(handles.pop(name)), self._go_out))
+        for listener, port in self._published.items():
+            from immure.egress import publish
+
+            # Its own copy, so that `close` can free the port at once.
+            serve = functools.partial(publish.serve, self.judge, port, lend)
+            steps.in_background(self._accept(listener.dup(), serve))
+
+    def _accept(self, listener: socket.socket, serve: _Serve) -> steps.Steps[None]:
+        listener.setblocking(False)
+        with listener, self._bell.listening() as rung:
+            while not self._is_over:
+                yield steps.Wait((listener.fileno(), rung))
+                try:
+                    line = listener.accept()[0]
+                except (BlockingIOError, ConnectionError):
+                    continue
+                except OSError:  # Out of descriptors: the connection waits in the kernel's queue.
+                    yield steps.Wait((rung,), until=time.monotonic() + 0.1)
+                    continue
+                leave_room_above(line.fileno())
+                line.setblocking(True)
+                if not self._circuits.start(line, serve):
+                    self._turn_away(line)
+
+    def _turn_away(self, line: socket.socket) -> None:
+        with line:
+            reset_on_close(line)
+            if not self._is_over:
+                reason = f"a sandbox has at most {limits.CONNECTIONS} connections open, and fewer on a crowded host"
+                self.judge.over_limit("network.connect", "another connection", reason)
+
+    def _go_out(self, circuit: Circuit, client: socket.socket) -> None:
+        address, port = client.getsockname()[:2]
+        host = self._stand_ins.name_at(hosts.normalise(address))
+        if host is None or self._task.outward is None:
+            raise self.judge.refusal(
+                "network.connect", f"{address}:{port}", "network.unlisted", "no name has this address"
+            )
+        self._task.outward.serve(self.judge, host, port, circuit, client)
+
+    def close(self, *, gently: bool = False) -> None:
+        self._is_over = True
+        for listener in self._published:
+            with listener:
+                listener.shutdown(socket.SHUT_RDWR)
+        self._published = {}
+        self._bell.ring()
+        self._circuits.close(_LAST_BYTES if gently else 0)
+
+
+def _adopt(descriptor: int) -> socket.socket:
+    adopted = socket.socket(fileno=descriptor)
+    adopted.setblocking(False)
+    return adopted

@@ -1,0 +1,75 @@
+"""What a task's sandboxes share for reaching out, and the course of one outward connection."""
+
+import os
+import socket
+import time
+from typing import TYPE_CHECKING
+
+from immure.egress import hello, limits, trust, unopened
+from immure.egress.circuits import Circuit
+from immure.egress.dial import Route
+from immure.egress.judge import Judge
+from immure.egress.proxy import ParentProxy
+from immure.errors import Denied
+from immure.policy.network import NetworkGrant
+from immure.steps import Wait, ready_now
+
+if TYPE_CHECKING:
+    from immure.egress.authority import Authority
+
+# How long a refused connection is given to show that it speaks HTTP, in which the refusal can be explained.
+_TIME_TO_SPEAK = 0.2
+
+
+class Outward:
+    def __init__(self, grants: tuple[NetworkGrant, ...], task: str) -> None:
+        self._proxy = ParentProxy.of(os.environ)
+        self._callers = trust.read_all(trust.callers_files(os.environ))
+        self._extra = {grant: trust.read_authority(grant.ca) for grant in grants if grant.ca}
+        self._authority: Authority | None = None
+        if any(grant.is_opened for grant in grants):
+            from immure.egress import authority
+
+            self._authority = authority.Authority(task)
+
+    def furnishings(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Files and variables for a sandbox. Where TLS passes through, it is the program that must trust a `ca`."""
+        own = trust.certificates(self._authority.pem) if self._authority else []
+        unopened_ones = [each for grant, found in self._extra.items() if not grant.is_opened for each in found]
+        extra = [*own, *unopened_ones, *self._callers]
+        return trust.furnishings(extra) if extra else ({}, {})
+
+    def serve(self, judge: Judge, host: str, port: int, circuit: Circuit, client: socket.socket) -> None:
+        try:
+            to = judge.connection(host, port)
+            route = Route(judge, to, self._proxy)
+            server = None if to.grant.is_opened else route.dial(circuit)
+        except (Denied, OSError) as problem:
+            _refuse(client, problem)
+            return
+        if server:
+            unopened.serve(judge, to, circuit, client, server)
+        elif self._authority and (data := _first_bytes(client, limits.HANDSHAKE_SECONDS)):
+            from immure.egress.opened import Opened
+
+            opening, data = unopened.first_words(judge, to, client, data)
+            trusted = (*self._extra.get(to.grant, ()), *self._callers)
+            Opened(judge, to, circuit, route, trusted).serve(client, opening, data, self._authority)
+
+
+def _first_bytes(client: socket.socket, patience: float) -> bytes:
+    is_ready = ready_now(Wait((client.fileno(),), until=time.monotonic() + patience))
+    return client.recv(limits.HEAD_BYTES) if is_ready else b""
+
+
+def _refuse(client: socket.socket, problem: Denied | OSError) -> None:
+    """Explain in HTTP if the client speaks it. Any other gets a reset."""
+    try:
+        speaks_http = hello.recognise(_first_bytes(client, _TIME_TO_SPEAK)) == hello.Opening("http")
+    except ValueError:
+        speaks_http = False
+    if not speaks_http:
+        raise ConnectionAbortedError("refused")
+    from immure.egress.plain import refuse
+
+    refuse(client, problem)

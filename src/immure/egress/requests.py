@@ -1,0 +1,119 @@
+"""Judge one opened request, whichever version of HTTP carries it."""
+
+import re
+from typing import NamedTuple
+
+from immure.egress import targets
+from immure.egress.judge import Destination, Judge
+from immure.errors import Denied
+from immure.gate import Allow, Denial, Verdict
+from immure.text import clipped, harmless
+
+Headers = list[tuple[bytes, bytes]]
+
+#: Frameworks let these replace the request's method, so the method that they name is judged too.
+METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+#: Frameworks let these replace its path or host, so a request with rules may not have them.
+PLACE_OVERRIDES = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host", b"x-forwarded-prefix")
+
+_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}")
+
+
+class Head(NamedTuple):
+    method: bytes
+    authority: bytes
+    target: bytes
+    #: Without Host and HTTP/2's pseudo-headers. Names are as the client wrote them.
+    headers: Headers
+
+    def values(self, *names: bytes) -> list[bytes]:
+        # CGI and its heirs read `_` as `-`.
+        return [value for name, value in self.headers if name.lower().replace(b"_", b"-") in names]
+
+
+class Passage:
+    """An allowed request on its way out, and its response on the way back."""
+
+    def __init__(self, judge: Judge, to: Destination, head: Head) -> None:
+        self._judge, self._to = judge, to
+        #: What to send.
+        self.head = head
+
+    def upload(self, data: bytes) -> None:
+        """Call before sending each piece of the body. Raises `Denied`."""
+        self._judge.upload(self._to, len(data))
+
+
+def admit(judge: Judge, to: Destination, head: Head) -> Passage:
+    """Raises `Denied`."""
+    judge.name_agrees(to, head.authority.decode("latin-1"), "Host")
+    if not _TOKEN.fullmatch(head.method) or head.method.upper() == b"CONNECT":
+        raise judge.malformed(to, "CONNECT, and a method that is not a word, are not passed on")
+    readings: set[targets.Segments] = set()
+    problem = None
+    try:
+        if to.grant.allow is not None:
+            target, readings = targets.settle(head.target)
+            head = head._replace(target=target)
+        elif not re.fullmatch(rb"/[!-\xff]*|\*", head.target):
+            problem = "it is not a path"
+    except ValueError as error:
+        problem = str(error)
+    path = re.split(rb"[?#]", head.target)[0].decode("ascii", "backslashreplace")
+    resource = clipped(f"{head.method.decode()} {to}{path}", 500)
+
+    def verdict() -> Verdict:
+        if problem:
+            return Denial(resource, "network.malformed", f"the path is refused: {problem}")
+        ruling = _by_rules(to, head, readings, resource)
+        return ruling if isinstance(ruling, Denial) else _by_budget(judge, to, head, resource) or ruling
+
+    judge.ask("network.request", resource, str(to), verdict)
+    return Passage(judge, to, head)
+
+
+def _by_rules(to: Destination, head: Head, readings: set[targets.Segments], resource: str) -> Verdict:
+    rules = to.grant.allow
+    if rules is None:
+        return Allow("network.host", f"granted as {to.grant.host}")
+    if head.values(*PLACE_OVERRIDES):
+        return Denial(resource, "network.malformed", "it has a header with which servers replace the path or the host")
+    overrides = [value.upper() for value in head.values(*METHOD_OVERRIDES)]
+    overrides += [value.upper() for value in re.findall(rb"[?&](?:_|%5[fF])method=([^&]*)", head.target)]
+    matched = []
+    for method in (head.method, *overrides):
+        for reading in readings:
+            matched.append(next((rule for rule in rules if rule.matches(method.decode("latin-1"), reading)), None))
+            if matched[-1] is None and method is not head.method:
+                return Denial(
+                    resource, "network.allow", "no `allow` rule matches the method that it asks to be taken for"
+                )
+            if matched[-1] is None:
+                return Denial(resource, "network.allow", "no `allow` rule matches", _rule_for(to, head, reading))
+    return Allow("network.allow", str(matched[0]))
+
+
+def _rule_for(to: Destination, head: Head, reading: targets.Segments) -> str:
+    escaped = (re.sub(rb"[^\w.~:@,=+;-]", lambda char: b"%%%02X" % char[0][0], segment) for segment in reading)
+    rule = clipped(f"{head.method.decode()} /{b'/'.join(escaped).decode()}", 300)
+    return f'add "{rule}" to `allow` in {to.entry}'
+
+
+def _by_budget(judge: Judge, to: Destination, head: Head, resource: str) -> Denial | None:
+    # The head counts too: data leaves just as well in a query or a header.
+    size = len(head.method) + len(head.target) + sum(len(name) + len(value) for name, value in head.headers)
+    declared = [int(value) for value in head.values(b"content-length") if value.isdigit() and len(value) < 20]
+    return judge.spend(to, resource, requests=1, upload=size, to_follow=max(declared, default=0))
+
+
+def own_response(problem: Denied | OSError) -> tuple[int, Headers, bytes]:
+    """What immure itself answers: a denial that names its rule, or why the destination could not be reached."""
+    headers = [(b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff")]
+    if isinstance(problem, Denied):
+        status, lines = 403, [f"immure denied {problem.resource}: {problem.reason}", f"rule: {problem.rule}"]
+        lines += [f"fix: {problem.fix}"] if problem.fix else []
+        headers.append((b"x-immure-rule", problem.rule.encode()))
+    else:
+        status, lines = 502, [f"immure could not reach the destination: {problem.strerror or problem}"]
+    body = "".join(f"{harmless(line)}\n" for line in lines).encode()
+    return status, [*headers, (b"content-length", str(len(body)).encode())], body

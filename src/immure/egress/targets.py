@@ -1,0 +1,68 @@
+"""A request's path, in every way that a server might understand it."""
+
+import re
+
+from immure.policy.requests import unescape
+
+MOST_SEGMENTS = 256
+
+_TARGET = re.compile(rb"/[\x21\x22\x24-\x7e\x80-\xff]*")
+_PLAIN = re.compile(rb"(?:/(?!\.)[\w.~:@,=+-]+)*/?")
+
+Segments = tuple[bytes, ...]
+
+
+def settle(target: bytes) -> tuple[bytes, set[Segments]]:
+    """The target to send, with its dot segments resolved, and each reading of its path, all of which must be allowed.
+
+    Raises ValueError for one that could climb out of where it seems to lie.
+    """
+    path, mark, query = target.partition(b"?")
+    if not _TARGET.fullmatch(target) or path.count(b"/") > MOST_SEGMENTS:
+        raise ValueError(f"it is not a path of at most {MOST_SEGMENTS} segments, without spaces or a fragment")
+    if _PLAIN.fullmatch(path):
+        return target, {tuple(path.split(b"/")[1:])}
+    if re.search(rb"%(?![0-9A-Fa-f]{2})", path):
+        raise ValueError("it has a `%` that is not an escape")
+    kept = _without_dots(path.split(b"/")[1:])
+    readings = {tuple(map(unescape, kept))}
+    # What one server or another does to a path. A chain of proxies may do several of them.
+    for _ in range(2):
+        for change in (_split, _without_parameters, _collapsed, _decoded_again):
+            readings |= {change(reading) for reading in readings}
+    for reading in readings:
+        if len(reading) > MOST_SEGMENTS or any(map(_is_treacherous, reading)):
+            raise ValueError("servers would disagree about where it leads")
+    return b"/" + b"/".join(kept) + mark + query, readings
+
+
+def _without_dots(segments: list[bytes]) -> list[bytes]:
+    kept: list[bytes] = []
+    for segment in segments:
+        if unescape(segment) == b"..":
+            del kept[-1:]
+        elif unescape(segment) != b".":
+            kept.append(segment)
+    return [*kept, b""] if unescape(segments[-1]) in (b".", b"..") else kept
+
+
+def _split(segments: Segments) -> Segments:
+    return tuple(part for segment in segments for part in re.split(rb"[/\\]", segment))
+
+
+def _without_parameters(segments: Segments) -> Segments:
+    return tuple(segment.partition(b";")[0] for segment in segments)
+
+
+def _collapsed(segments: Segments) -> Segments:
+    return (*filter(None, segments[:-1]), segments[-1])
+
+
+def _decoded_again(segments: Segments) -> Segments:
+    return tuple(map(unescape, segments))
+
+
+def _is_treacherous(segment: bytes) -> bool:
+    """A dot segment in disguise, a character that ends a path early, or an overlong encoding of `.` or `/`."""
+    is_dots = segment.rstrip(b" ") in (b".", b"..")
+    return is_dots or re.search(rb"[\x00-\x1f\x7f?#\xc0\xc1]|\xe0\x80", segment) is not None

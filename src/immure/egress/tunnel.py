@@ -1,0 +1,74 @@
+"""Carry bytes both ways between two sockets, unread, with back-pressure and no time-out."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+
+from immure.egress.circuits import Circuit
+
+_SMALL, _LARGE = 1 << 16, 1 << 20
+# The kernel shrinks all of a user's new pipes once they hold 64 MiB between them.
+_large_pipes = threading.Semaphore(16)
+
+
+@contextlib.contextmanager
+def flowing(circuit: Circuit, source: socket.socket, sink: socket.socket) -> Iterator[None]:
+    """Carry one direction in a second thread. The body carries the other, and the end waits for both."""
+
+    def run() -> None:
+        try:
+            carry(source, sink)
+        except OSError:
+            circuit.cut()
+
+    thread = threading.Thread(target=run, name="immure-net", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise OSError(str(error)) from None
+    try:
+        yield
+    except BaseException:
+        circuit.cut()
+        raise
+    finally:
+        thread.join()
+
+
+def carry(source: socket.socket, sink: socket.socket, check: Callable[[int], None] | None = None) -> None:
+    """Until the source ends. `check` is told each piece's length before it is sent, and may raise."""
+    while data := source.recv(_SMALL):
+        if check:
+            check(len(data))
+        sink.sendall(data)
+        if len(data) == _SMALL:
+            _splice(source.fileno(), sink.fileno(), check)
+            break
+    finish(sink)
+
+
+def finish(sink: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # Its peer has closed already.
+        sink.shutdown(socket.SHUT_WR)
+
+
+def _splice(source: int, sink: int, check: Callable[[int], None] | None) -> None:
+    """For bulk: the bytes stay in the kernel."""
+    reader, writer = os.pipe()
+    is_large = _large_pipes.acquire(blocking=False)
+    try:
+        with contextlib.suppress(PermissionError):
+            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _LARGE if is_large else _SMALL)
+        while count := os.splice(source, writer, _LARGE):
+            if check:
+                check(count)
+            while count:
+                count -= os.splice(reader, sink, count)
+    finally:
+        os.close(reader)
+        os.close(writer)
+        if is_large:
+            _large_pipes.release()

@@ -1,0 +1,77 @@
+"""Rules on a request's method and path."""
+
+import re
+from collections.abc import Sequence
+from typing import Self
+
+from immure.text import did_you_mean
+
+_USUAL_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_RARE_METHODS = (
+    "TRACE",
+    "QUERY",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+    "PURGE",
+)
+
+
+def unescape(segment: bytes) -> bytes:
+    return (
+        re.sub(rb"%([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), segment) if b"%" in segment else segment
+    )
+
+
+class RequestRule(str):
+    """`METHOD /path`. `*` stands for any method, or any text within a segment; `**` for any number of segments."""
+
+    @classmethod
+    def read(cls, value: object) -> Self:
+        words = value.split() if isinstance(value, str) and len(value) <= 2000 else []
+        if len(words) != 2 or not words[1].startswith("/"):
+            raise ValueError(f'{value!r} is not a method and a path, such as "GET /repos/acme/**"')
+        method, path = words[0].upper(), words[1]
+        if method not in ("*", *_USUAL_METHODS, *_RARE_METHODS):
+            raise ValueError(f"`{method}` is not a method{did_you_mean(method, _USUAL_METHODS)}")
+        segments = path.split("/")[1:]
+        if "?" in path or "#" in path:
+            raise ValueError(f"{value!r}: a rule matches the path alone, not the query")
+        if any(("**" in each and each != "**") or each in (".", "..") for each in segments) or "//" in path:
+            raise ValueError(f"{value!r}: `**` must be a whole segment, and no segment is empty, `.` or `..`")
+        return cls(f"{method} {path}")
+
+    def matches(self, method: str, segments: Sequence[bytes]) -> bool:
+        """`segments` are the path's, decoded."""
+        wanted, _, path = self.partition(" ")
+        if wanted not in ("*", method):
+            return False
+        reached = {0}  # How many of the segments the pattern so far can have used.
+        for pattern in path.encode().split(b"/")[1:]:
+            if pattern == b"**":
+                reached = set(range(min(reached), len(segments) + 1))
+            else:
+                parts = [unescape(part) for part in pattern.split(b"*")]
+                reached = {place + 1 for place in reached if place < len(segments) and _fits(parts, segments[place])}
+            if not reached:
+                return False
+        return len(segments) in reached
+
+
+def _fits(parts: list[bytes], segment: bytes) -> bool:
+    """`parts` are the literal pieces between the stars."""
+    if len(parts) == 1:
+        return segment == parts[0]
+    place, end = len(parts[0]), len(segment) - len(parts[-1])
+    if not segment or place > end or not segment.startswith(parts[0]) or not segment.endswith(parts[-1]):
+        return False
+    for part in parts[1:-1]:
+        if (found := segment.find(part, place, end)) < 0:
+            return False
+        place = found + len(part)
+    return True
