@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from support import IMMURE, git, immure, record
 
-from immure import Sandbox
+from immure import PolicyError, Sandbox
 from immure.workspace import trusted
 
 LIVE = {"workspace": {"path": "."}}
@@ -247,3 +247,22 @@ def test_any_name_can_be_a_workspace_a_grant_or_hidden(tmp_path, name):
     assert (done.returncode, done.stdout) == (0, b"original\n"), done.stderr
     assert len(findings()) == 1
     assert git(folder, "config", "branch.main.rebase") == "true\n"
+
+
+@pytest.mark.parametrize("closed", [".git", ".git/modules", "settings", "."])
+def test_a_folder_that_an_earlier_command_closed_does_not_lift_a_guard_or_a_hide(project, closed):
+    put(project / "settings/key", "dummy-token\n")
+    put(project / ".git/modules/library/config", "# original\n")
+    policy = {"workspace": {"path": str(project)}, "files": {"hide": [str(project / "settings/key")]}}
+    attempts = "cat settings/key; echo changed >> .git/modules/library/config; touch .git/hooks/new"
+    (project / closed).chmod(0)
+    try:
+        with Sandbox(policy) as box:
+            assert os.geteuid() == 0, "only root can see past the folder's mode"
+            assert box.run(f"chmod 700 {project / closed}; cd {project}; {attempts}").stdout == b""
+    except PolicyError as error:
+        assert f"chmod u+rx {project / closed}" in str(error.fix)
+    finally:
+        (project / closed).chmod(0o700)
+    assert (project / ".git/modules/library/config").read_text() == "# original\n"
+    assert not (project / ".git/hooks/new").exists()

@@ -44,6 +44,18 @@ def trace_if_there(path: str, start: str = "") -> Traced | None:
         return None
 
 
+def closed_folder(path: str) -> str | None:
+    """The folder on the way to a path that this user cannot enter, but owns and so could open again."""
+    try:
+        trace(path)
+    except PermissionError as error:
+        folder = os.path.dirname(error.filename)
+        return folder if os.lstat(folder).st_uid == os.geteuid() else None
+    except (OSError, ValueError):
+        pass
+    return None
+
+
 def exists(path: str) -> bool:
     """`os.path.lexists`, without the cost of an exception."""
     return "\0" not in path and os.access(path, os.F_OK, follow_symlinks=False)

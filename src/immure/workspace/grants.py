@@ -1,6 +1,7 @@
 """Resolve a policy's file grants against the host as it is now."""
 
 import os
+import shlex
 import sys
 
 from immure.errors import PolicyError
@@ -102,9 +103,18 @@ def hide(policy: Policy, access: Access) -> list[str]:
         if traced := paths.trace_if_there(str(each)):
             access.hidden.add(traced.real)
             access.pinned.update(traced.links)
+        elif (closed := paths.closed_folder(str(each))) and access.writes(closed):
+            raise closed_error(closed, f"hide {each}")
     if access.folder in access.grants and (holder := paths.enclosing(access.folder, access.hidden)):
         raise PolicyError(f"{_origin(policy)}: the workspace {access.folder} lies in {holder}, which is hidden")
     return [path for path in asked if paths.enclosing(path, access.grants)]
+
+
+def closed_error(folder: str, purpose: str) -> PolicyError:
+    return PolicyError(
+        f"cannot {purpose}: the mode of {folder} keeps immure out, and a command could change it",
+        fix=f"check what closed it, then run `chmod u+rx {shlex.quote(folder)}`",
+    )
 
 
 def protect(policy: Policy, access: Access) -> list[str]:

@@ -51,6 +51,8 @@ class Guards:
                 found[path] = "was guarded, and has been removed or put out of reach during the run"
         for path in self.at_start.git_folders - now.git_folders:
             found.setdefault(path, "is no longer a git folder that can be checked: look at it before you run git")
+        for path in now.closed:
+            found.setdefault(path, "was closed during the run, so the files in it could not be checked")
         return found
 
     def _exposed(self) -> dict[str, str]:

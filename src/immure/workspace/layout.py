@@ -80,6 +80,9 @@ class Layout:
         folders = {path for path, writable in access.grants.items() if writable}
         folders.update(path for path in paths.lineage(access.folder) if unguarded.writes(path))
         guards = Guards(lambda: Survey(unguarded.writes, self._home, hooks_path).look(sorted(folders)), hidden)
+        if guards.at_start.closed:
+            guards.close()
+            raise grants.closed_error(min(guards.at_start.closed), "guard the files that this machine runs or trusts")
         # A grant that names a guarded path itself is the way to lift its guard.
         access.grants.update(dict.fromkeys(guards.at_start.read_only - named, False))
         access.pinned.update(guards.at_start.pinned)

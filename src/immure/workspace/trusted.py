@@ -53,6 +53,9 @@ class Survey:
         self.pinned: set[str] = set()
         self.checked: set[str] = set()
         self.git_folders: set[str] = set()
+        #: Folders whose mode hid their contents from the survey, and that a command could open.
+        self.closed: set[str] = set()
+        self._entered: set[str] = set()
 
     def look(self, folders: Iterable[str]) -> "Survey":
         for folder in folders:
@@ -89,7 +92,7 @@ class Survey:
         self.checked.update(filter(paths.exists, (f"{git_folder}/{name}" for name in _names(CHECKED_IN_GIT))))
         self._includes(f"{git_folder}/config", 0)
         self._includes(f"{git_folder}/config.worktree", 0)
-        for worktree in _subfolders(f"{git_folder}/worktrees"):
+        for worktree in self._subfolders(f"{git_folder}/worktrees"):
             self._dependant(worktree)
         self._modules(f"{git_folder}/modules", 0)
 
@@ -105,7 +108,7 @@ class Survey:
 
     def _modules(self, folder: str, depth: int) -> None:
         """A submodule's name may have slashes, so its git folder may be several levels down."""
-        for child in _subfolders(folder):
+        for child in self._subfolders(folder):
             if paths.exists(f"{child}/HEAD") or paths.exists(f"{child}/config"):
                 self._dependant(child)
             elif depth < 32:
@@ -119,7 +122,7 @@ class Survey:
             self._guard(work_tree or git_folder, self._expand(chosen))
             folders.append(os.path.join(work_tree or git_folder, self._expand(chosen)))
         for folder in folders:  # A hook is often a link to a script in the work tree.
-            for entry in _entries(folder):
+            for entry in self._entries(folder):
                 if entry.is_symlink():
                     self._guard("/", entry.path)
 
@@ -134,15 +137,39 @@ class Survey:
     def _guard(self, folder: str, name: str, *, pin_only: bool = False) -> None:
         path = os.path.join(folder, name) if name.startswith("/") else f"{folder}/{name}"
         if not paths.exists(path):
+            if (parent := os.path.dirname(path)) not in self._entered:
+                self._entered.add(parent)
+                self._note_if_closed(path)
             return
         traced = paths.trace_if_there(name, folder)
         if traced is None:  # A link that leads nowhere yet.
+            self._note_if_closed(path)
             traced = paths.Traced(
                 "", {os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)): ""}
             )
         self.pinned.update(filter(self._writes, traced.links))
         if traced.real and self._writes(traced.real):
             (self.pinned if pin_only else self.read_only).add(traced.real)
+
+    def _note_if_closed(self, path: str) -> None:
+        if (folder := paths.closed_folder(path)) and self._writes(folder):
+            self.closed.add(folder)
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        if not paths.exists(folder):
+            return []
+        if not os.access(folder, os.R_OK | os.X_OK) and os.path.isdir(real := os.path.realpath(folder)):
+            if self._writes(real) and os.stat(real).st_uid == os.geteuid():
+                self.closed.add(real)
+            return []
+        try:
+            with os.scandir(folder) as entries:
+                return [entry for _, entry in zip(range(MOST_GIT_FOLDERS + 1), entries, strict=False)]
+        except OSError:
+            return []
+
+    def _subfolders(self, folder: str) -> list[str]:
+        return [os.path.realpath(entry.path) for entry in self._entries(folder) if os.path.isdir(entry.path)]
 
     def _expand(self, path: str) -> str:
         return self._home + path[1:] if path.startswith("~/") else path
@@ -154,17 +181,3 @@ class Survey:
                 f"{where}: more than {MOST_GIT_FOLDERS} submodules, worktrees and included files are too many to guard",
                 fix="check what made them, or use `--workspace readonly`",
             )
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    if not paths.exists(folder):
-        return []
-    try:
-        with os.scandir(folder) as entries:
-            return [entry for _, entry in zip(range(MOST_GIT_FOLDERS + 1), entries, strict=False)]
-    except OSError:
-        return []
-
-
-def _subfolders(folder: str) -> list[str]:
-    return [os.path.realpath(entry.path) for entry in _entries(folder) if entry.is_dir()]
