@@ -266,3 +266,20 @@ def test_a_folder_that_an_earlier_command_closed_does_not_lift_a_guard_or_a_hide
         (project / closed).chmod(0o700)
     assert (project / ".git/modules/library/config").read_text() == "# original\n"
     assert not (project / ".git/hooks/new").exists()
+
+
+def test_a_hooks_folder_that_an_included_file_names_is_guarded(project):
+    put(project / "tools/hooks/pre-commit")
+    put(project / "shared.gitconfig", "[core]\n\thooksPath = tools/hooks\n")
+    output("touch tools/hooks/pre-push")
+    git(project, "config", "include.path", "../shared.gitconfig")
+    assert "Read-only" in shell("touch tools/hooks/pre-push").stderr
+
+
+def test_the_repositorys_hooks_folder_is_guarded_in_a_linked_worktree(project, tmp_path):
+    linked = tmp_path / "linked"
+    git(project, "worktree", "add", "-q", linked)
+    put(linked / "tools/hooks/pre-commit")
+    output("touch tools/hooks/pre-push", cwd=linked)
+    git(project, "config", "core.hooksPath", "tools/hooks")
+    assert "Read-only" in shell("touch tools/hooks/pre-push", cwd=linked).stderr

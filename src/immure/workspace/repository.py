@@ -56,6 +56,11 @@ def work_tree(git_folder: str) -> str | None:
     return _real(git_folder, gitconfig.last(settings(git_folder), "core.worktree"))
 
 
+def common_folder(git_folder: str) -> str:
+    """Where git looks for a git folder's configuration."""
+    return _follow(git_folder, "commondir") or git_folder
+
+
 def settings(git_folder: str) -> list[gitconfig.Setting]:
     return gitconfig.parse_leniently(paths.read_small(f"{git_folder}/config"))
 

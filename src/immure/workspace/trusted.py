@@ -56,6 +56,7 @@ class Survey:
         #: Folders whose mode hid their contents from the survey, and that a command could open.
         self.closed: set[str] = set()
         self._entered: set[str] = set()
+        self._named_hooks: dict[str, set[str]] = {}
 
     def look(self, folders: Iterable[str]) -> "Survey":
         for folder in folders:
@@ -90,8 +91,6 @@ class Survey:
         for name in _names(IN_GIT):
             self._guard(git_folder, name)
         self.checked.update(filter(paths.exists, (f"{git_folder}/{name}" for name in _names(CHECKED_IN_GIT))))
-        self._includes(f"{git_folder}/config", 0)
-        self._includes(f"{git_folder}/config.worktree", 0)
         for worktree in self._subfolders(f"{git_folder}/worktrees"):
             self._dependant(worktree)
         self._modules(f"{git_folder}/modules", 0)
@@ -116,9 +115,10 @@ class Survey:
                 self._modules(child, depth + 1)
 
     def _hooks(self, git_folder: str, work_tree: str | None) -> None:
-        chosen = gitconfig.last(repository.settings(git_folder), "core.hookspath") or self._hooks_path
+        configs = (f"{repository.common_folder(git_folder)}/config", f"{git_folder}/config.worktree")
         folders = [f"{git_folder}/hooks"]
-        if chosen:
+        # Which one git uses can depend on the branch, so each is guarded.
+        for chosen in filter(None, {self._hooks_path}.union(*(self._hooks_named_in(each, 0) for each in configs))):
             self._guard(work_tree or git_folder, self._expand(chosen))
             folders.append(os.path.join(work_tree or git_folder, self._expand(chosen)))
         for folder in folders:  # A hook is often a link to a script in the work tree.
@@ -126,13 +126,21 @@ class Survey:
                 if entry.is_symlink():
                     self._guard("/", entry.path)
 
-    def _includes(self, config: str, depth: int) -> None:
+    def _hooks_named_in(self, config: str, depth: int) -> set[str]:
+        """Each `core.hooksPath` in a file or in those that it includes, which are guarded on the way."""
+        if config in self._named_hooks:
+            return self._named_hooks[config]
+        named = self._named_hooks[config] = set()
         for setting in gitconfig.parse_leniently(paths.read_small(config) if paths.exists(config) else None):
-            if setting.section in ("include", "includeif") and setting.key == "path" and depth < 10:
+            if setting.dotted == "core.hookspath":
+                self._spend(config)
+                named.add(setting.value)
+            elif setting.section in ("include", "includeif") and setting.key == "path" and depth < 10:
                 self._spend(config)
                 included = os.path.join(os.path.dirname(config), self._expand(setting.value))
                 self._guard("/", included)
-                self._includes(included, depth + 1)
+                named |= self._hooks_named_in(included, depth + 1)
+        return named
 
     def _guard(self, folder: str, name: str, *, pin_only: bool = False) -> None:
         path = os.path.join(folder, name) if name.startswith("/") else f"{folder}/{name}"
