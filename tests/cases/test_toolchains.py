@@ -147,3 +147,37 @@ def test_a_kept_home_follows_an_upgrade_of_a_linked_toolchain(project, home, mon
         (home / "tool/current").unlink(missing_ok=True)
         link(home / "tool/current", version)
         assert immure("run", "--home", "daily", "--", "tool").stdout == f"{version}\n"
+
+
+@pytest.mark.parametrize("name", ["share", "bin", "versions"])
+@pytest.mark.parametrize("mode", ["readonly", "empty"])
+def test_a_link_that_an_earlier_run_left_in_a_venv_gains_nothing(project, home, monkeypatch, name, mode):
+    key = put(home / ".ssh/key", SECRET)
+    put(project / ".venv/pyvenv.cfg")
+    if name != "bin":
+        program(project / ".venv/bin/tool", "echo works")
+    if name == "versions":
+        (project / ".venv/shims").mkdir()
+    link(project / ".venv" / name, key.parent)
+    monkeypatch.setenv("PATH", f"{project}/.venv/bin:{SYSTEM_PATH}")
+    done = immure("run", "--workspace", mode, "--", "sh", "-c", f"tool; cat {key}")
+    assert done.stdout == ("" if name == "bin" else "works\n")
+
+
+def test_a_version_manager_may_keep_its_versions_elsewhere(project, home, tmp_path, monkeypatch):
+    (tmp_path / "versions").mkdir()
+    link(home / ".pyenv/versions", tmp_path / "versions")
+    put(home / ".pyenv/.git/HEAD")
+    variables, command, _ = pyenv(home)
+    monkeypatch.setenv("PATH", f"{variables['PATH']}:{SYSTEM_PATH}")
+    monkeypatch.setenv("PYENV_ROOT", str(variables["PYENV_ROOT"]))
+    assert immure("run", "--", command).stdout == "works\n"
+
+
+def test_a_go_project_is_not_taken_for_a_go_installation(project, home, monkeypatch):
+    program(home / "work/bin/tool", "echo works")
+    source = put(home / "work/pkg/tool/main.go", SECRET)
+    monkeypatch.setenv("PATH", f"{home}/work/bin:{SYSTEM_PATH}")
+    assert immure("run", "--", "sh", "-c", f"tool; cat {source}").stdout == "works\n"
+    put(home / "work/pkg/tool/linux_amd64/compile")
+    assert immure("run", "--", "cat", source).stdout == SECRET

@@ -23,7 +23,7 @@ INSTALLATIONS = {
     "lib/jvm.cfg": "Java",
     "lib/rustlib": "Rust",
     "lib/ruby": "Ruby",
-    "pkg/tool": "Go",
+    "pkg/tool/*/compile": "Go",
     "Cellar": "Homebrew",
     "bin/m2.conf": "Maven",
 }
@@ -125,7 +125,7 @@ class _Search:
         traced = paths.trace_if_there(entry)
         if traced is None or not paths.enclosing(traced.real, PROGRAMS):
             self._watch(entry)
-        if traced is None or self._is_planted(traced):
+        if traced is None or self._is_planted(traced) or self._leaves_a_project(traced):
             self.interpreter(entry)
         elif traced.real == "/usr/local/bin":
             self._follow_links(traced.real)
@@ -216,7 +216,8 @@ class _Search:
                 self._hidden.add(traced.real)
 
     def _show_path(self, path: str) -> None:
-        if (traced := paths.trace_if_there(path)) and not self._is_planted(traced):
+        traced = paths.trace_if_there(path)
+        if traced and not self._is_planted(traced) and not self._leaves_a_project(traced):
             self._show(traced)
 
     def _show(self, traced: paths.Traced) -> bool:
@@ -230,6 +231,17 @@ class _Search:
         for link in traced.links:
             self._watch(os.path.dirname(link))
         return any(paths.enclosing(path, self._writable) for path in (traced.real, *traced.links))
+
+    def _leaves_a_project(self, traced: paths.Traced) -> bool:
+        """A project that this sandbox cannot write may have been an earlier one's workspace."""
+        folders = {folder for link in traced.links for folder in paths.lineage(os.path.dirname(link))}
+        return any(self._is_project(folder) for folder in folders if not paths.within(traced.real, folder))
+
+    def _is_project(self, folder: str) -> bool:
+        # Version managers are git clones too, in hidden folders of HOME.
+        if folder in self._too_wide or folder.startswith(f"{self._home}/."):
+            return False
+        return paths.exists(f"{folder}/.git") or paths.exists(f"{folder}/pyvenv.cfg")
 
     def _watch(self, folder: str) -> None:
         if folder not in self._stamps:
