@@ -10,6 +10,7 @@ from support import eventually, immure, record
 from support.processes import inside, python
 
 from immure import SandboxGone
+from immure.walls.census import Census
 
 MIB = 1 << 20
 
@@ -265,3 +266,30 @@ def test_the_time_limit_holds_while_the_supervisor_is_suspended(supervise, sleep
     assert "State:\tT" in Path(f"/proc/{supervisor.pid}/status").read_text()
     supervisor.send_signal(signal.SIGCONT)
     assert supervisor.wait(60) == 124
+
+
+def test_what_the_file_api_writes_to_a_kept_home_counts_towards_the_disk_limit(sandbox, home):
+    roomy = sandbox(files={"home": "large"}, limits={"disk": "64M"})
+    roomy.files.write(home / "hoard", bytes(8 * MIB))
+    box = sandbox(files={"home": "small"}, limits={"disk": "1M"})
+
+    def has_ended():
+        try:
+            box.files.write(home / "hoard", bytes(8 * MIB))
+        except SandboxGone as error:
+            return "disk limit" in str(error)
+        return False
+
+    eventually(has_ended, patience=5)
+    assert roomy.files.stat(home / "hoard").size == 8 * MIB
+
+
+def test_the_watcher_stays_awake_when_one_count_misses_every_process(sandbox, no_cgroup, monkeypatch):
+    box = sandbox(limits={"memory": "64M"})
+    process = box.spawn(["sh", "-c", 'sleep 1; echo ready; read go; exec "$@"', "sh", *hog(linger=3)])
+    next(process.stream())
+    members, misses = Census.members, [[]]
+    monkeypatch.setattr(Census, "members", lambda census: misses.pop() if misses else members(census))
+    eventually(lambda: not misses)
+    process.write("go\n")
+    assert process.wait().ended == "memory"

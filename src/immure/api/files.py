@@ -54,6 +54,7 @@ class FileOperations:
         with _pipe(ours=1) as (reader, writer), _Errand(self._session, "write", path, {"mode": mode}, reader) as errand:
             with contextlib.suppress(BrokenPipeError):  # init has refused, and its reply says why.
                 while data:
+                    self._session.cell.meter.wake()
                     yield from errand.wait(Wait((), writer))
                     with contextlib.suppress(BlockingIOError):
                         data = data[os.write(writer[0], data[: 16 * BLOCK]) :]

@@ -69,7 +69,7 @@ class Meter:
             self._counted.wait(_DISK_INTERVAL)
 
     def wake(self) -> None:
-        """A command is starting: keep watch for as long as the sandbox has any process."""
+        """A command or a write is starting: keep watch for as long as the sandbox has any process."""
         with self._lock:
             self._awake_until = time.monotonic() + _LINGER
             if not self._ticking:
@@ -121,7 +121,9 @@ class Meter:
                 except Exception:
                     self._end_sandbox("unwatched")
                     return
-                if not busy and began > self._awake_until:
+                if busy:  # One count can miss a process that forks and exits, so only a quiet spell ends the watch.
+                    self._awake_until = time.monotonic() + _LINGER
+                elif began > self._awake_until:
                     self._ticking = False
                     return
             # A crowded sandbox takes longer to count, and must not have this thread to itself.
