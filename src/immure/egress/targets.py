@@ -8,6 +8,9 @@ MOST_SEGMENTS = 256
 
 _TARGET = re.compile(rb"/[\x21\x22\x24-\x7e\x80-\xff]*")
 _PLAIN = re.compile(rb"(?:/(?!\.)[\w.~:@,=+-]+)*/?")
+_ENDS_A_PATH = re.compile(rb"[\x00-\x1f\x7f?#]")
+#: How ASCII begins when it is spelt as two to six bytes of UTF-8.
+_OVERLONG = re.compile(rb"[\xc0\xc1]|\xe0[\x80\x81]|[\xf0\xf8\xfc]\x80")
 
 Segments = tuple[bytes, ...]
 
@@ -63,6 +66,6 @@ def _decoded_again(segments: Segments) -> Segments:
 
 
 def _is_treacherous(segment: bytes) -> bool:
-    """A dot segment in disguise, a character that ends a path early, or an overlong encoding of `.` or `/`."""
+    """A dot segment in disguise, a character that ends a path early, or an overlong encoding of ASCII."""
     is_dots = segment.rstrip(b" ") in (b".", b"..")
-    return is_dots or re.search(rb"[\x00-\x1f\x7f?#\xc0\xc1]|\xe0\x80", segment) is not None
+    return is_dots or bool(_ENDS_A_PATH.search(segment) or _OVERLONG.search(segment))
