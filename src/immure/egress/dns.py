@@ -13,7 +13,7 @@ _SECONDS_VALID = 3600
 
 
 class Question(NamedTuple):
-    #: As it was asked, not yet normalised. A dot within a label is escaped.
+    #: As it was asked, not yet normalised. A dot within a label is escaped, and so is whatever is not ASCII.
     name: str
     kind: int
     #: The question as it came, to be repeated: some resolvers check its capitals.
@@ -36,7 +36,7 @@ def parse(packet: bytes) -> Question:
     if place + 5 > len(packet):
         raise ValueError("cut short")
     kind = int.from_bytes(packet[place + 1 : place + 3])
-    return Question(b".".join(labels).decode(errors="backslashreplace"), kind, packet[_HEADER.size : place + 5])
+    return Question(b".".join(labels).decode("ascii", "backslashreplace"), kind, packet[_HEADER.size : place + 5])
 
 
 def answer(packet: bytes, question: Question | None, code: int, address: bytes | None = None) -> bytes:
