@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FUZZ_TARGETS ?= hosts targets rules dns hello addresses
+FUZZ_SECONDS ?= 20
 
-.PHONY: demo test test-full test-user lint bench clean
+.PHONY: demo test test-full test-user lint bench fuzz clean
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
@@ -26,6 +28,12 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.base
 	@$(BIN)/python -m bench $(ARGS)
 
+fuzz: $(VENV)/.fuzz
+	@for target in $(FUZZ_TARGETS); do \
+		echo "== $$target"; \
+		PYTHONPATH=tests $(BIN)/python fuzz/run.py $$target -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 $(ARGS) || exit; \
+	done
+
 clean:
 	rm -rf $(VENV) .bench build dist
 
@@ -37,4 +45,8 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+$(VENV)/.fuzz: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check 'atheris>=3'
 	@touch $@
