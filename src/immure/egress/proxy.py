@@ -20,10 +20,11 @@ class ParentProxy:
             self.host, self.port = parts.hostname or "", parts.port or 80
         except ValueError:
             self.host = ""
-        if not self.host or parts.scheme != "http":
+        # After an unescaped `/`, `?` or `#` in a password, the user's name would be taken for the host.
+        if not self.host or parts.scheme != "http" or url.count("@") != parts.netloc.count("@"):
             raise HostUnsupported(
                 "HTTPS_PROXY is not http://[user:password@]host[:port], the only kind that immure chains to",
-                fix="correct it, or unset it for immure",
+                fix="correct it, with its password percent-encoded, or unset it for immure",
             )
         self._authorization = b""
         if parts.username is not None:
