@@ -29,6 +29,8 @@ _TRANSPARENT = {socket.AF_INET: (socket.IPPROTO_IP, 19), socket.AF_INET6: (socke
 _SIOCSIFFLAGS, _IFF_UP, _LOOPBACK = 0x8914, 1, 1
 _REQUEST, _ACKNOWLEDGE, _CREATE, _APPEND = 1, 4, 0x400, 0x800
 _NETFILTER, _NFTABLES, _INET = 12, 10, 1
+# They go out in one message, beside init's other descriptors.
+_MOST_DOORS = wire.MAX_DESCRIPTORS - 10
 
 
 def start() -> dict[str, int]:
@@ -51,6 +53,8 @@ def open_doors(plan: Message) -> dict[str, int]:
             doors = {f"door-any-{family:d}": _listen(*_CATCH[family], transparent=True) for family in families}
         except OSError:  # No nf_tables or no tproxy. Each granted port is then taken from the workload.
             everywhere = ["0.0.0.0", "::"][: len(families)]
+            if len(plan["ports"]) * len(everywhere) + len(local) > _MOST_DOORS:
+                raise OSError(errno.EMFILE, "too many ports are granted for a kernel without nf_tables") from None
             doors = {f"door-port-{port}-{each}": _listen(each, port) for port in plan["ports"] for each in everywhere}
             local = [(each, port) for each, port in local if not (port in plan["ports"] and _is_in(each, families))]
     for address, port in local:
@@ -87,7 +91,10 @@ def _listen(address: str, port: int, *, transparent: bool = False) -> int:
             listener.setsockopt(*_TRANSPARENT[listener.family], 1)
         if listener.family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        listener.bind((address, port))
+        try:
+            listener.bind((address, port))
+        except OSError as error:
+            raise OSError(error.errno, f"cannot listen inside on port {port} of {address}: {error.strerror}") from None
         listener.listen(512)
         return listener.detach()
 
