@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from immure import __version__, steps
@@ -37,10 +38,10 @@ class Lifetime:
         self.notices: list[Notice] = []
         self._logs = logs
         self._pid = os.getpid()
-        self._lock = threading.RLock()
+        self._lock = threading.Condition(threading.RLock())
         self._closing = threading.RLock()
         self._sessions: list[Member] = []
-        self._started = 0
+        self._started = self._under_way = 0
         self._network: TaskNetwork | None = None
         self._ended: str | None = None
         self._closed = False
@@ -72,13 +73,22 @@ class Lifetime:
         """False in a forked child, which must neither use nor end its parent's task."""
         return os.getpid() == self._pid
 
-    def next_sandbox(self) -> int:
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[int]:
+        """Gives the new sandbox's number. `close` waits, so that a start that it overtakes is still recorded whole."""
         self._require_running()
         with self._lock:
-            self._started += 1
-            if self._started == 1 and self.deadline != math.inf:
+            self._require_running()
+            number = self._started = self._started + 1
+            self._under_way += 1
+        try:
+            if number == 1 and self.deadline != math.inf:
                 steps.in_background(self._keep_time())
-            return self._started
+            yield number
+        finally:
+            with self._lock:
+                self._under_way -= 1
+                self._lock.notify_all()
 
     @property
     def network(self) -> "TaskNetwork":
@@ -161,6 +171,7 @@ class Lifetime:
                 self.expire()
             with self._lock:
                 self._closed, self._ended = True, self._ended or "closed"
+                self._lock.wait_for(lambda: not self._under_way)
                 sessions = list(self._sessions)
             self._bell.ring()
             stack.callback(self.record.close)

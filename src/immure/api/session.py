@@ -29,12 +29,13 @@ class Session:
     @classmethod
     def open(cls, task: Lifetime, start: str | None = None) -> "Session":
         """`start` is a real folder that commands should start in, if it lies in the workspace."""
-        session = cls(task, task.next_sandbox(), start)
-        try:
-            task.adopt(session)
-        except BaseException:
-            session.close()
-            raise
+        with task.starting() as number:
+            session = cls(task, number, start)
+            try:
+                task.adopt(session)
+            except BaseException:
+                session.close()
+                raise
         return session
 
     def __init__(self, task: Lifetime, number: int, start: str | None) -> None:

@@ -29,7 +29,7 @@ _SECUREBITS = 0b101111
 
 
 def report_failure(control: socket.socket, layer: str, error: OSError) -> None:
-    detail = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    detail = f"{str(error.filename)[:500]}: {error.strerror}" if error.filename else error.strerror or str(error)
     try:  # noqa: SIM105
         wire.send(control, {"kind": "failed", "layer": layer, "errno": error.errno or 0, "detail": detail})
     except OSError:  # Nobody is left to tell.

@@ -89,16 +89,21 @@ class _Init:
 
     def _obey(self, order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
         try:
-            try:
-                os.chdir(self._folder)
-            except OSError:  # The workload removed it. Relative paths now lead nowhere, as they would in a shell.
-                os.chdir("/proc")
+            self._enter_folder(order.get("cwd", order.get("path", "/")))
             yield from self._handlers[order["op"]](order, channel, descriptors)
         except OSError as error:
             confine.report_failure(channel, order["op"], error)
         finally:
             wire.close_all(descriptors)
             channel.close()
+
+    def _enter_folder(self, path: str) -> None:
+        """The workload can remove or close the folder. Then a path that is relative to it fails, and others work."""
+        try:
+            os.chdir(self._folder)
+        except OSError as error:
+            if not path.startswith("/"):
+                raise OSError(error.errno, f"cannot start in this folder: {error.strerror}", self._folder) from None
 
 
 def _drain(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:

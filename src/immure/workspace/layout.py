@@ -12,7 +12,7 @@ from immure.record import state
 from immure.text import clipped
 from immure.walls import paths, view
 from immure.walls import user as users
-from immure.workspace import gitconfig, gitsync, grants, repository
+from immure.workspace import gitconfig, gitsync, grants, imports, repository
 from immure.workspace.guards import Guards
 from immure.workspace.identity import UserConfig
 from immure.workspace.trusted import Survey
@@ -42,6 +42,8 @@ class Layout:
         if self._root and start and paths.within(start, self._root):
             access.folder = start
         self._keep_home(policy)
+        if any(access.grants.values()):
+            imports.shield(access.writes)
 
         remotes = [each.value for each in repository.settings(found.common) if each.key == "url"] if found else []
         config = UserConfig(user.home, found.git_folder if found else None, remotes)
