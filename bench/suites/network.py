@@ -1,0 +1,227 @@
+"""What it costs to carry traffic: curl against a Node server, directly, through immure and through srt."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench import peers, table, timing
+from bench.timing import Action, Contender, Unavailable
+from immure import Sandbox
+
+PEERS = (peers.SRT,)
+
+_CURL, _NODE = peers.FromSystem("curl", "curl"), peers.FromSystem("nodejs", "node")
+_OPENSSL = peers.FromSystem("openssl", "openssl")
+_HOST = "bench.test"
+_ROUNDS = 5
+_MOST_GROWTH_MB = 20
+# Each sandbox puts its authority first in a bundle. Loading the whole bundle would be most of curl's start.
+_OWN_AUTHORITY = """sed '/END CERTIFICATE/q' "$SSL_CERT_FILE\""""
+
+#: Runs curl with these arguments, and returns what it printed.
+_Client = Callable[[list[str]], str]
+
+
+class _Origin(NamedTuple):
+    certificate: str
+    #: By protocol: `plain`, `tls` and `h2`.
+    ports: dict[str, int]
+
+
+class _Load(NamedTuple):
+    requests: int
+    bytes_each: int
+
+
+class _Metric(NamedTuple):
+    title: str
+    unit: str
+    load: _Load
+    #: The load, in what the unit counts.
+    amount: float
+    least_of_direct: float
+
+
+_METRICS = (
+    _Metric("One download of 100 MB", "MB/s", _Load(1, 100 * 10**6), 100, 0.8),
+    _Metric("1,000 requests on one connection", "requests/s", _Load(1000, 100), 1000, 0.65),
+)
+_LEAST_OF_SRT = 2.0
+_PROTOCOLS = {"tls": "TLS", "plain": "plain HTTP", "h2": "HTTP/2 over TLS"}
+
+
+def measure(folder: Path, effort: float) -> Iterator[str]:
+    if missing := _missing(_CURL, _NODE, _OPENSSL):
+        yield f"### The network\n\nNot measured: {missing}."
+        return
+    with _serving(folder) as origin:
+        for metric in _METRICS:
+            yield _compare(folder, origin, metric, _ROUNDS * effort)
+        yield _memory(origin)
+
+
+def _missing(*programs: peers.FromSystem) -> str:
+    try:
+        for program in programs:
+            program.path()
+    except Unavailable as error:
+        return str(error)
+    return ""
+
+
+@contextlib.contextmanager
+def _serving(folder: Path) -> Iterator[_Origin]:
+    key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
+    request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={_HOST}".split()
+    names = f"subjectAltName=DNS:{_HOST},DNS:localhost"
+    timing.run([_OPENSSL.path(), *request, "-addext", names, "-keyout", key, "-out", certificate])
+    with _conversation([_NODE.path(), str(Path(peers.__file__).with_name("origin.js")), key, certificate]) as ask:
+        yield _Origin(certificate, json.loads(ask("")))
+
+
+@contextlib.contextmanager
+def _conversation(command: list[str], **options: Any) -> Iterator[Callable[[str], str]]:
+    """A program that answers a line with a line, and ends with its input."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes, **options) as process:
+
+        def ask(line: str) -> str:
+            print(line, file=process.stdin, flush=True)
+            return str(process.stdout.readline()) if process.stdout else ""
+
+        yield ask
+
+
+def _compare(folder: Path, origin: _Origin, metric: _Metric, rounds: float) -> str:
+    with contextlib.ExitStack() as stack:
+
+        def contender(name: str, protocol: str, start: Callable[[], _Client], host: str = _HOST) -> Contender:
+            def prepare() -> Action:
+                return partial(_fetch, start(), origin, protocol, metric.load, host)
+
+            return Contender(f"{_PROTOCOLS[protocol]}, {name}", prepare, is_peer=host != _HOST)
+
+        def through_immure(protocol: str, *, opened: bool) -> Contender:
+            box = stack.enter_context(Sandbox(_policy(origin, opened=opened)))
+            name = "immure, opened" if opened else "immure, unopened"
+            return contender(name, protocol, lambda: _inside(box, origin, opened=opened))
+
+        def through_srt(*, opened: bool) -> Contender:
+            name = f"{peers.SRT}, {'opened' if opened else 'tunnel'}"
+            return contender(name, "tls", partial(_srt, stack, folder, origin, opened=opened), "localhost")
+
+        direct = {each: contender("direct", each, lambda: partial(_direct, origin)) for each in _PROTOCOLS}
+        srt_opened, least = through_srt(opened=True), metric.least_of_direct
+        rows = [
+            _Row(direct["tls"], direct["tls"]),
+            _Row(through_immure("tls", opened=False), direct["tls"], (least, "direct", direct["tls"])),
+            _Row(through_srt(opened=False), direct["tls"]),
+            _Row(through_immure("tls", opened=True), direct["tls"], (_LEAST_OF_SRT, "srt opened", srt_opened)),
+            _Row(srt_opened, direct["tls"]),
+            _Row(direct["plain"], direct["plain"]),
+            _Row(through_immure("plain", opened=False), direct["plain"], (least, "direct", direct["plain"])),
+            _Row(direct["h2"], direct["h2"]),
+            _Row(through_immure("h2", opened=True), direct["h2"]),
+        ]
+        timing.interleave([row.contender for row in rows], rounds)
+    body = table.markdown(("", metric.unit, "of direct", "target"), (row.cells(metric.amount) for row in rows))
+    return f"### {metric.title}\n\n{len(direct['tls'].seconds)} rounds, with {_CURL} and {_NODE}.\n\n{body}"
+
+
+class _Row(NamedTuple):
+    contender: Contender
+    direct: Contender
+    #: The least multiple of another's rate that meets the target, what to call the other, and the other.
+    target: tuple[float, str, Contender] | None = None
+
+    def cells(self, amount: float) -> tuple[str, ...]:
+        if self.contender.absent_because:
+            return self.contender.name, f"not measured: {self.contender.absent_because}", "", ""
+        seconds = self.contender.median
+        return self.contender.name, f"{amount / seconds:,.0f}", f"{self.direct.median / seconds:.2f}", self._verdict()
+
+    def _verdict(self) -> str:
+        if self.target is None:
+            return ""
+        least, name, other = self.target
+        if other.absent_because:
+            return f"at least {least:g} of {name}: unknown"
+        ratio = other.median / self.contender.median
+        return f"at least {least:g} of {name}: {ratio:.2f}, {'met' if ratio >= least else 'MISSED'}"
+
+
+def _fetch(client: _Client, origin: _Origin, protocol: str, load: _Load, host: str = _HOST) -> None:
+    """Raises unless every answer was whole, in the right version of HTTP, and on the one connection."""
+    scheme, version = "http" if protocol == "plain" else "https", "2" if protocol == "h2" else "1.1"
+    url = f"{scheme}://{host}:{origin.ports[protocol]}/{load.bytes_each}?[1-{load.requests}]"
+    summary = "%{http_code}/%{http_version}/%{size_download}/%{num_connects} "
+    said = client(["--silent", f"--http{version}", "--output", os.devnull, "--write-out", summary, url]).split()
+    whole = f"200/{version}/{load.bytes_each}"
+    if said != [f"{whole}/1", *[f"{whole}/0"] * (load.requests - 1)]:
+        raise RuntimeError(f"curl's status/version/bytes/connections were {sorted(set(said))}")
+
+
+def _direct(origin: _Origin, arguments: list[str]) -> str:
+    line = [_CURL.path(), "--cacert", origin.certificate, "--connect-to", "::127.0.0.1:", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, check=False).stdout
+
+
+def _policy(origin: _Origin, *, opened: bool) -> dict[str, Any]:
+    grant = {"host": _HOST, "ports": list(origin.ports.values()), "address": "127.0.0.1", "ca": origin.certificate}
+    return {"network": [grant | ({"allow": ["GET /*"]} if opened else {})]}
+
+
+def _inside(box: Sandbox, origin: _Origin, *, opened: bool) -> _Client:
+    box.files.write("trusted.pem", box.run(_OWN_AUTHORITY).text if opened else Path(origin.certificate).read_text())
+    return lambda arguments: box.run([_CURL.path(), "--cacert", "trusted.pem", *arguments]).text
+
+
+def _srt(stack: contextlib.ExitStack, folder: Path, origin: _Origin, *, opened: bool) -> _Client:
+    """One shell stays open in it, so that srt's own start is not timed."""
+    if missing := _missing(*peers.SRT_NEEDS):
+        raise Unavailable(missing)
+    network = {"allowedDomains": ["localhost"], "deniedDomains": [], **({"tlsTerminate": {}} if opened else {})}
+    settings = folder / f"srt-{'opened' if opened else 'tunnel'}.json"
+    files: dict[str, list[str]] = {"denyRead": [], "allowWrite": [], "denyWrite": []}
+    settings.write_text(json.dumps({"network": network, "filesystem": files}))
+    line = [peers.SRT.path(), "--settings", str(settings), "sh"]
+    environment = os.environ | {"NODE_EXTRA_CA_CERTS": origin.certificate}
+    ask = stack.enter_context(_conversation(line, cwd=folder, env=environment))
+    trusted = folder / "srt.pem" if opened else Path(origin.certificate)
+    if opened:
+        trusted.write_text(ask(rf"{_OWN_AUTHORITY} | tr -s '\r\n' '|'; echo").replace("|", "\n"))
+    curl = [_CURL.path(), "--noproxy", "", "--cacert", str(trusted)]  # srt exempts localhost from its proxy.
+    return lambda arguments: ask(f"{shlex.join([*curl, *arguments])}; echo")
+
+
+def _memory(origin: _Origin) -> str:
+    rows = []
+    for protocol, opened in (("tls", False), ("tls", True), ("h2", True)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as supervisor:
+            growth = supervisor.submit(_growth_in_mb, origin, protocol, opened=opened).result()
+        verdict = f"under {_MOST_GROWTH_MB}: {'met' if growth < _MOST_GROWTH_MB else 'MISSED'}"
+        rows.append((f"{_PROTOCOLS[protocol]}, {'opened' if opened else 'unopened'}", f"{growth:.1f}", verdict))
+    body = table.markdown(("", "growth of the peak, MB", "target"), rows)
+    return f"### The supervisor's memory in a download of 1 GiB\n\n{body}"
+
+
+def _growth_in_mb(origin: _Origin, protocol: str, *, opened: bool) -> float:
+    with Sandbox(_policy(origin, opened=opened)) as box:
+        client = _inside(box, origin, opened=opened)
+        Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the present size.
+        before = _peak_bytes()
+        _fetch(client, origin, protocol, _Load(1, 1 << 30))
+        return (_peak_bytes() - before) / 10**6
+
+
+def _peak_bytes() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
