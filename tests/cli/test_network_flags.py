@@ -134,3 +134,11 @@ def test_the_record_has_each_decision_and_no_body_query_or_header_value(server, 
         ("network.request", f"POST api.test:{server.port}/open", "allow"),
         ("network.request", f"POST api.test:{server.port}/closed", "deny"),
     ]
+
+
+def test_a_bare_host_adds_no_port_beside_the_policys_request_rules(tmp_path):
+    path = tmp_path / "policy.toml"
+    path.write_text('[[network]]\nhost = "api.example.test"\nports = [443]\nallow = ["GET /open"]\n')
+    for flagged, ports in [("api.example.test", [[443]]), ("api.example.test:8443", [[443], [8443]])]:
+        assert immure("run", "-p", path, "--workspace", "empty", "--allow", flagged, "--", "true").returncode == 0
+        assert [grant["ports"] for grant in record()[0]["policy"]["network"]] == ports

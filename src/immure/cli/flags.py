@@ -60,6 +60,8 @@ def _new_hosts(filed: Policy, allowed: list[str]) -> list[dict[str, Any]]:
         except ValueError as error:
             raise PolicyError(f"--allow: {error}") from None
         grant = _check("--allow", {"network": [{"host": name, **({"ports": [port]} if port else {})}]}).network[0]
+        if port is None and any(each.is_opened and each.host.covers(grant.host) for each in filed.network):
+            continue  # The file has rules for this host, and its other web port would be a way round them.
         taken = ports.setdefault(grant.host, [])
         taken += [each for each in grant.ports if each not in taken and not _is_covered(filed, grant.host, each)]
     return [{"host": str(host), "ports": numbers} for host, numbers in ports.items() if numbers]

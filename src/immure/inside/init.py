@@ -89,7 +89,7 @@ class _Init:
 
     def _obey(self, order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
         try:
-            self._enter_folder(order.get("cwd", order.get("path", "/")))
+            self._enter_folder(order.get("cwd") or order.get("path") or "/")
             yield from self._handlers[order["op"]](order, channel, descriptors)
         except OSError as error:
             confine.report_failure(channel, order["op"], error)
