@@ -18,22 +18,26 @@ _FOR_THIS_HOP = {b"host", b"connection", b"upgrade", b"http2-settings", b"keep-a
 _USUALLY_BODILESS = (b"GET", b"HEAD", b"OPTIONS", b"DELETE", b"TRACE")
 
 
+class Ambiguous(ValueError):
+    """Two servers could disagree about the request."""
+
+
 def parser() -> h11.Connection:
     return h11.Connection(h11.SERVER, max_incomplete_event_size=limits.HEAD_BYTES)
 
 
 def head_of(request: h11.Request) -> Head:
-    """Raises ValueError where two servers could disagree about the request. Its authority may be empty."""
+    """Raises `Ambiguous`. Its authority may be empty."""
     present = dict(request.headers)
     if b"transfer-encoding" in present and (b"content-length" in present or request.http_version != b"1.1"):
-        raise ValueError("it has Transfer-Encoding beside Content-Length, or in HTTP/1.0")
+        raise Ambiguous("it has Transfer-Encoding beside Content-Length, or in HTTP/1.0")
     if len(request.target) + sum(len(name) + len(value) for name, value in request.headers) > limits.HEAD_BYTES:
-        raise ValueError(f"its head is longer than {limits.HEAD_BYTES >> 10}K")
+        raise Ambiguous(f"its head is longer than {limits.HEAD_BYTES >> 10}K")
     authority, target = present.get(b"host", b""), request.target
     if target.lower().startswith((b"http://", b"https://")):
         named, _, path = target.partition(b"//")[2].partition(b"/")
         if authority and authority.lower() != named.lower():
-            raise ValueError("its target and its Host name different hosts")
+            raise Ambiguous("its target and its Host name different hosts")
         authority, target = named, b"/" + path
     headers = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in _FOR_THIS_HOP]
     return Head(request.method, authority, target, headers)
@@ -43,7 +47,7 @@ def why_malformed(error: Exception) -> str:
     """Never h11's own words, which quote the request."""
     if isinstance(error, h11.RemoteProtocolError) and error.error_status_hint == 431:
         return f"its head is longer than {limits.HEAD_BYTES >> 10}K"
-    return str(error) if isinstance(error, ValueError) else "it is not valid HTTP/1.1, or its framing is ambiguous"
+    return str(error) if isinstance(error, Ambiguous) else "it is not valid HTTP/1.1, or its framing is ambiguous"
 
 
 def final_response(problem: Denied | OSError, *, closing: bool = True, with_body: bool = True) -> bytes:
@@ -58,7 +62,9 @@ class Http1:
         """`reach` gives a line to the server: the same one for as long as that is open."""
         self._judge, self._to, self._client, self._reach = judge, to, client, reach
         self._requests = parser()
+        #: Whether a failure now must end the connection, rather than be explained in a response.
         self._is_answering = False
+        self._last_server: Line | None = None
 
     def serve(self) -> None:
         try:
@@ -80,7 +86,7 @@ class Http1:
     def _client_event(self) -> object:
         try:
             return self._requests.next_event()
-        except h11.RemoteProtocolError as error:
+        except (h11.RemoteProtocolError, ValueError) as error:
             if self._client.has_ended:
                 raise ConnectionAbortedError("the client left") from None
             raise self._judge.malformed(self._to, why_malformed(error)) from None
@@ -106,7 +112,7 @@ class Http1:
         """Returns whether another request may follow."""
         try:
             head = head_of(request)
-        except ValueError as error:
+        except Ambiguous as error:
             raise self._judge.malformed(self._to, why_malformed(error)) from None
         present = dict(request.headers)
         has_body = b"transfer-encoding" in present or int(present.get(b"content-length", 0)) > 0
@@ -137,13 +143,14 @@ class Http1:
 
     def _exchange(self, passage: Passage, hop: Headers) -> bool:
         client, server = self._client, self._reach()
+        is_reused, self._last_server, server.may_stop_reading = server is self._last_server, server, True
         responses = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD_BYTES)
         head = passage.head
         headers = [(b"Host", head.authority), *head.headers, *hop]
         outgoing = responses.send(h11.Request(method=head.method, target=head.target, headers=headers))
         try:
             while True:
-                self._send(server, outgoing + self._body(passage, responses))
+                server.write(outgoing + self._body(passage, responses))
                 outgoing = b""
                 client.write(self._response(responses))
                 if responses.their_state is h11.SWITCHED_PROTOCOL:
@@ -153,14 +160,12 @@ class Http1:
                     states = (responses.our_state, responses.their_state, self._requests.our_state)
                     return all(state is h11.DONE for state in states)
                 self._turn(server, responses)
-        except h11.ProtocolError:
+        except (h11.ProtocolError, ValueError, OSError) as error:
+            # A server may close a kept connection just as a request sets out. Clients retry that, but not a 502.
+            self._is_answering |= is_reused and not responses.trailing_data[0] and not responses.their_http_version
+            if isinstance(error, OSError):
+                raise
             raise ConnectionError("its answer was cut short, or is not valid HTTP/1.1") from None
-
-    def _send(self, server: Line, data: bytes) -> None:
-        try:
-            server.write(data)
-        except ConnectionError:  # It may have answered before it closed.
-            server.discard_unsent()
 
     def _body(self, passage: Passage, responses: h11.Connection) -> bytes:
         pieces = []
@@ -196,17 +201,11 @@ class Http1:
         is_uploading = self._requests.their_state is h11.SEND_BODY
         has_room = not server.is_full if is_uploading else len(self._requests.trailing_data[0]) < limits.HEAD_BYTES
         readers = [client] * (has_room and not client.has_ended) + [server] * (not client.is_full)
-        try:
-            ready = lines.wait(readers, [client, server])
-        except BrokenPipeError:
-            if not server.unsent:
-                raise
-            server.discard_unsent()
-            return
+        if client.has_ended and not is_uploading and not self._requests.trailing_data[0]:
+            server.end()  # It is for the server to say whether a client that has finished still wants its answer.
+        ready = lines.wait(readers, [client, server])
         if client in ready:
             self._hear_client()
-            if client.has_ended and client.tls:
-                raise ConnectionAbortedError("the client left")
         if server in ready:
             if data := server.read():
                 responses.receive_data(data)
@@ -218,6 +217,7 @@ class Http1:
             passage.upload(data)
             return data
 
+        server.may_stop_reading = False
         server.write(outward(self._requests.trailing_data[0]))
         self._client.write(early)
         lines.pump(self._client, server, outward, lambda data: data)

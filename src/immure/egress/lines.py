@@ -25,7 +25,10 @@ class Line:
         self.tls: ssl.SSLObject | None = None
         #: The peer will send no more.
         self.has_ended = False
+        #: The peer may answer and close without reading all that it is sent, so a failed write only stops the writing.
+        self.may_stop_reading = False
         self.unsent = 0
+        self._is_ending = self._was_reset = False
         self._early = already_read
         self._queue: collections.deque[memoryview] = collections.deque()
 
@@ -76,6 +79,8 @@ class Line:
                 data = self.socket.recv(limits.WINDOW)
             except BlockingIOError:
                 return b""
+            if self._was_reset and not data:  # The kernel reports a reset once, and a write was told.
+                raise ConnectionResetError("the connection was reset")
             self.has_ended = not data
         return data
 
@@ -96,30 +101,42 @@ class Line:
             count = self.socket.sendmsg(itertools.islice(self._queue, 64), (), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return
+        except ConnectionError as error:
+            self._was_reset |= isinstance(error, ConnectionResetError)
+            self._queue.clear()
+            self.unsent = count = 0
+            if not self.may_stop_reading:
+                raise
         self.unsent -= count
         while self._queue and count >= len(self._queue[0]):
             count -= len(self._queue.popleft())
         if count:
             self._queue[0] = self._queue[0][count:]
-
-    def discard_unsent(self) -> None:
-        self._queue.clear()
-        self.unsent = 0
+        if self._is_ending and not self.unsent:
+            finish(self.socket)
 
     @property
     def is_full(self) -> bool:
         return self.unsent >= limits.WINDOW
 
-    def finish(self) -> None:
-        """Send all that is queued, and then the end."""
+    def end(self) -> None:
+        """Queue the end behind all that has been written."""
+        if self._is_ending:
+            return
         if self.tls:
             with contextlib.suppress(ssl.SSLError):  # It would like to wait for the peer's goodbye.
                 self.tls.unwrap()
-            with contextlib.suppress(ConnectionError):
-                self._enqueue(self._outgoing.read())
+            self._queue.append(goodbye := memoryview(self._outgoing.read()))
+            self.unsent += len(goodbye)
+        self._is_ending = True
+        with contextlib.suppress(ConnectionError):  # Its peer has closed already.
+            self.flush()
+
+    def finish(self) -> None:
+        """Send all that is queued, and then the end."""
+        self.end()
         while self.unsent:
             wait([], [self])
-        finish(self.socket)
 
     def linger(self) -> None:
         """Finish, and let the peer stop sending first: closing on unread data would reset what it has yet to read."""
@@ -133,26 +150,29 @@ class Line:
 
 def wait(readers: list[Line], writers: list[Line], deadline: float = math.inf) -> list[Line]:
     """Flush `writers` as they drain, until something happens. Returns the readers that have something."""
-    poll = select.poll()
     lines = {line.socket.fileno(): line for line in (*readers, *writers)}
-    for descriptor, line in lines.items():
-        events = select.POLLIN * (line in readers) | select.POLLOUT * (line in writers and line.unsent > 0)
-        if events or not line.has_ended:  # With no events it still reports a reset.
+    wanted = {
+        descriptor: select.POLLIN * (line in readers) | select.POLLOUT * (line in writers and line.unsent > 0)
+        for descriptor, line in lines.items()
+    }
+    poll = select.poll()
+    for descriptor, events in wanted.items():
+        if events or not lines[descriptor].has_ended:  # With no events it still reports a reset.
             poll.register(descriptor, events)
-    if (seconds := deadline - time.monotonic()) <= 0:
-        raise TimeoutError("timed out")
-    ready = []
-    for descriptor, events in poll.poll(None if seconds == math.inf else seconds * 1000):
-        line = lines[descriptor]
-        if events & select.POLLOUT:
-            line.flush()
-        if line in readers and events & ~select.POLLOUT:
-            ready.append(line)
-        elif events & select.POLLERR or (events & select.POLLHUP and not any(each.unsent for each in writers)):
-            raise ConnectionResetError("the connection was reset")
-        elif events & select.POLLHUP:
-            time.sleep(0.01)  # It has closed with data still to be read, for which there is no room yet.
-    return ready
+    while True:
+        if (seconds := deadline - time.monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        happened = dict(poll.poll(None if seconds == math.inf else seconds * 1000))
+        for descriptor in [each for each in happened if not wanted[each]]:
+            if happened.pop(descriptor) & select.POLLERR or not any(wanted.values()):
+                raise ConnectionResetError("the connection was reset")
+            poll.unregister(descriptor)  # It has closed with data still to be read, for which there is no room yet.
+        if happened:
+            break
+    for descriptor, events in happened.items():
+        if wanted[descriptor] & select.POLLOUT and events & ~select.POLLIN:
+            lines[descriptor].flush()
+    return [lines[each] for each, events in happened.items() if lines[each] in readers and events & ~select.POLLOUT]
 
 
 def pump(client: Line, server: Line, outward: Filter, inward: Filter) -> None:
@@ -166,7 +186,9 @@ def pump(client: Line, server: Line, outward: Filter, inward: Filter) -> None:
                 sink.write(convert(data))
             if line.has_ended:
                 sink.write(convert(b""))
-                sink.finish()
+                sink.end()
                 del open_ways[line]
         if open_ways:
             ready = wait([line for line, (sink, _) in open_ways.items() if not sink.is_full], [client, server])
+    client.finish()
+    server.finish()
