@@ -13,7 +13,7 @@ import h2.events as events
 import h2.exceptions
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
-from hyperframe.frame import GoAwayFrame
+from hyperframe.frame import GoAwayFrame, SettingsFrame
 
 from immure.egress import limits, lines
 from immure.egress.judge import Destination, Judge
@@ -24,6 +24,7 @@ from immure.errors import Denied
 _FIRST_WINDOW = 65_535
 #: What a sender may have in flight: for each stream, and for the connection.
 _UPLOAD_WINDOWS, _DOWNLOAD_WINDOWS = (256 << 10, 1 << 20), (512 << 10, 8 << 20)
+_FRAME_BYTES = 128 << 10
 _GONE = (h2.exceptions.StreamClosedError, h2.exceptions.NoSuchStreamError)
 
 
@@ -37,7 +38,7 @@ class _Connection(h2.connection.H2Connection):
 
 class _Side:
     def __init__(self, line: Line, *, is_server: bool) -> None:
-        self.line = line
+        self.line, line.may_stop_reading = line, is_server
         config = h2.config.H2Configuration(client_side=is_server, header_encoding=None, normalize_inbound_headers=False)
         self.h2 = _Connection(config)
         #: By this side's stream id: the way out of it, and the way into it.
@@ -51,9 +52,11 @@ class _Side:
                 SettingCodes.INITIAL_WINDOW_SIZE: per_stream,
                 SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
                 SettingCodes.MAX_HEADER_LIST_SIZE: limits.HEAD_BYTES,
-                SettingCodes.MAX_FRAME_SIZE: 1 << 17,
+                SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES,
             }
         )
+        # h2 would raise this only after the read that brings the acknowledgement, which may bring large frames too.
+        self.h2.max_inbound_frame_size = _FRAME_BYTES
         self.h2.increment_flow_control_window(whole - _FIRST_WINDOW)
 
     def reset(self, stream: int, code: int) -> None:
@@ -231,11 +234,17 @@ class Http2:
         self._end(back, ErrorCodes.CANCEL if back.is_begun else None)
 
     def _hear_server(self, server: _Side) -> None:
-        for event in server.h2.receive_data(server.line.read()):
+        try:
+            data = server.line.read()
+        except ConnectionResetError:  # The answers that it had finished are still whole.
+            data, server.line.has_ended = b"", True
+        for event in server.h2.receive_data(data):
             if isinstance(event, events.ResponseReceived | events.InformationalResponseReceived):
                 self._respond(server, event)
             elif isinstance(event, events.ConnectionTerminated):
                 self._drain(server, event.last_stream_id or 0)
+            elif isinstance(event, events.RemoteSettingsChanged):
+                self._pass_on_stream_limit(event)
             else:
                 self._follow(server, event)
         if server.line.has_ended:
@@ -245,6 +254,12 @@ class Http2:
                 if not flow.is_ending:
                     self._fail(flow.sink_id, ConnectionError("it closed the connection"))
                 self._busy[flow] = None
+
+    def _pass_on_stream_limit(self, event: events.RemoteSettingsChanged) -> None:
+        """So that the client queues what the server would refuse. Not through h2, for which one too many is fatal."""
+        if change := event.changed_settings.get(SettingCodes.MAX_CONCURRENT_STREAMS):
+            frame = SettingsFrame(settings={SettingCodes.MAX_CONCURRENT_STREAMS: min(change.new_value, limits.STREAMS)})
+            self._client.line.write(self._client.h2.data_to_send() + frame.serialize())
 
     def _respond(self, server: _Side, event: events.ResponseReceived | events.InformationalResponseReceived) -> None:
         if flow := server.outgoing.get(event.stream_id):
