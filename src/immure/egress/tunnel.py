@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from immure.egress.circuits import Circuit
 
 _SMALL, _LARGE = 1 << 16, 1 << 20
+#: Seconds to pass on what a server said before it reset the connection, such as why it refuses an upload.
+_LAST_WORDS = 1.0
 # The kernel shrinks all of a user's new pipes once they hold 64 MiB between them.
 _large_pipes = threading.Semaphore(16)
 
@@ -32,6 +34,8 @@ def flowing(circuit: Circuit, source: socket.socket, sink: socket.socket) -> Ite
     try:
         yield
     except BaseException:
+        if not _is_connected(source):
+            thread.join(_LAST_WORDS)
         circuit.cut()
         raise
     finally:
@@ -47,7 +51,17 @@ def carry(source: socket.socket, sink: socket.socket, check: Callable[[int], Non
         if len(data) == _SMALL:
             _splice(source.fileno(), sink.fileno(), check)
             break
-    finish(sink)
+    # A reset is reported once. If a write was told, this end only looks clean, and the writer will pass the reset on.
+    if _is_connected(source) or source.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        finish(sink)
+
+
+def _is_connected(line: socket.socket) -> bool:
+    try:
+        line.getpeername()
+    except OSError:
+        return False
+    return True
 
 
 def finish(sink: socket.socket) -> None:
