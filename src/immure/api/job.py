@@ -26,7 +26,6 @@ MAX_COMMAND_BYTES = 2 << 20
 #: How long init has to end a command before the supervisor ends the whole sandbox.
 KILL_PATIENCE = 5.0
 
-_RECORDED_LENGTH = 4096
 _LIMIT_ORDER = ("memory", "cpus", "processes", "disk", "output", "time")
 
 
@@ -59,7 +58,7 @@ class Launch(msgspec.Struct, frozen=True):
         if timeout is not None and not timeout > 0:
             raise ValueError("`timeout` is a number of seconds above zero, or None")
         line = command if isinstance(command, str) else shlex.join(argv)
-        return cls(argv, clipped(line, _RECORDED_LENGTH), variables, folder, timeout or math.inf)
+        return cls(argv, line, variables, folder, timeout or math.inf)
 
 
 def as_text(path: StrPath | bytes) -> str:
@@ -76,7 +75,7 @@ class Job:
         self, session: Session, launch: Launch, streams: Sequence[int], terminal: dict[str, Any] | None = None
     ) -> None:
         self._session, self._cell = session, session.cell
-        self._number = session.permit_command(launch.line, launch.cwd)
+        self._number = session.permit_command(launch.line, launch.cwd, launch.env)
         self._before = self._cell.meter.read()
         self._denied_before = session.network.judge.denials()
         self._began = time.monotonic()

@@ -13,10 +13,12 @@ from immure.api.result import Notice
 from immure.errors import HostUnsupported, ImmureError, SandboxGone
 from immure.gate import Gate
 from immure.policy import Policy
+from immure.record import state
 from immure.record.writer import FORMAT_VERSION, Record
 from immure.text import harmless
 
 if TYPE_CHECKING:
+    from immure.api.custody import Custody
     from immure.egress.network import TaskNetwork
 
 CEILING = "/etc/immure/ceiling.toml"
@@ -53,6 +55,21 @@ class Lifetime:
         except BaseException:
             self.record.close()
             raise
+        self.custody: Custody | None = None
+        try:
+            self._take_custody()
+        except BaseException as error:
+            self.note("task.failed", self.record.task, reason=getattr(error, "message", type(error).__name__))
+            self.close()
+            raise
+
+    def _take_custody(self) -> None:
+        """Only where there is something to keep: most tasks then load none of that code."""
+        has_keys = any(grant.is_opened for grant in self.policy.network)
+        if has_keys or (os.name == "posix" and state.has_any(state.OWED)):
+            from immure.api.custody import Custody
+
+            self.custody = Custody(self.policy, self.record, self.gate, self.note, self.notify)
 
     def _write_start(self) -> None:
         described = self.policy.to_dict()
@@ -95,7 +112,10 @@ class Lifetime:
         from immure.egress.network import TaskNetwork
 
         with self._lock:
-            self._network = self._network or TaskNetwork(self.policy, self.gate, self.record.task)
+            if self._network is None:
+                leases = self.custody.vault.leases if self.custody else {}
+                keys_used = self.custody.list_tls_keys(self.policy) if self.custody else lambda: None
+                self._network = TaskNetwork(self.policy, self.gate, self.record.task, leases, keys_used)
             return self._network
 
     def adopt(self, session: Member) -> None:
@@ -130,6 +150,8 @@ class Lifetime:
                 session.kill("time")
             if first:
                 self.note("limit", "time", amount=self.policy.limits.time)
+                if self.custody:
+                    self.custody.end_soon()
 
     def note(self, operation: str, resource: str, **details: object) -> None:
         """Record an outcome. It has happened, so a record that cannot be written must not stop the clean-up."""
@@ -177,6 +199,8 @@ class Lifetime:
             stack.callback(self.record.close)
             stack.callback(self.note, "task.end", self.record.task, ended=self._ended)
             stack.callback(self.gate.close)
+            if self.custody:
+                stack.callback(self.custody.close)
             for session in sessions:
                 session.kill("stopped")
                 stack.callback(session.close)

@@ -6,7 +6,7 @@ import threading
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -16,11 +16,13 @@ from immure.egress.network import SandboxNetwork
 from immure.errors import HostUnsupported, ImmureError
 from immure.gate import Allow, Denial, Request
 from immure.record import state
+from immure.text import clipped
 from immure.walls import landlock
 from immure.walls.container import Cell
 from immure.walls.limits import CGROUP_FIX
 from immure.workspace.layout import Finding, Layout
 
+_RECORDED_LENGTH = 4096
 _GRANTED = Allow("policy", "the policy's grants, and nothing else")
 _CONFINED = Allow("wall", "it stays within the wall")
 
@@ -63,11 +65,14 @@ class Session:
         with contextlib.ExitStack() as undo:
             undo.callback(cell.release)
             undo.callback(cell.end, "stopped")
-            self.layout = layout = Layout(task.policy, start)
+            self.layout = layout = Layout(task.policy, start, task.custody.programs if task.custody else ())
             undo.callback(layout.guards.close)
             self.network = SandboxNetwork(task.network, self.number)
             undo.callback(self.network.close)
+            layout.configure_git(task.network.git_settings(layout.remotes))
             cell.draw(task.policy, layout.access, task.network.furnishing, task.deadline)
+            if task.custody:
+                task.custody.vault.refuse_leaks(cell.plan.environment)
             task.gate.require(Request("sandbox.start", task.policy.isolation, self._description()), _GRANTED)
             cell.confine()
             self.takes_granted_ports = cell.takes_granted_ports
@@ -120,12 +125,23 @@ class Session:
             raise self.cell.gone()
         self.task.gate.require(Request(operation, resource, {"sandbox": self.number, **details}), _CONFINED)
 
-    def permit_command(self, line: str, cwd: str) -> int:
+    def permit_command(self, line: str, cwd: str, env: Mapping[str, str]) -> int:
         """Returns the command's number, for `record_end`."""
         number = next(self._commands)
+        line = self._concealed(line, env)
         self.permit("command.start", line, command=number, cwd=cwd)
         self._unfinished[number] = line
         return number
+
+    def _concealed(self, line: str, env: Mapping[str, str]) -> str:
+        """The command line for the record. `-- curl -H "$TOKEN"` is expanded outside, to the real value."""
+        if self.task.custody:
+            self.task.custody.vault.refuse_leaks(env)
+            if (concealed := self.task.custody.vault.conceal(line)) != line:
+                advice = "took a secret's real value inside; use single quotes, for a shell there to expand"
+                self.task.notify(Notice("exposed", "the command line", advice))
+                line = concealed
+        return clipped(line, _RECORDED_LENGTH)
 
     def denials_since(self, before: Counter[Denial], *, failed: bool) -> tuple[Denial, ...]:
         """Programs probe for routes in passing, so those that the kernel refused are told only after a failure."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from immure.cli import secret_flags
 from immure.errors import PolicyError
 from immure.policy import NetworkGrant, Policy, hosts
 from immure.policy.network import deciding
@@ -25,6 +26,8 @@ def policy_from(options: argparse.Namespace) -> Policy:
     _merge(data, flagged.to_dict())
     data["network"] = [*data.get("network", ()), *_new_hosts(filed, options.allow)]
     data["publish"] = [*data.get("publish", ()), *_new_ports(filed, options.publish)]
+    for text in options.secret:
+        secret_flags.attach(data, text, filed)
     if options.workspace:
         data["workspace"]["mode"] = options.workspace
     return msgspec.structs.replace(Policy.from_dict(data, base="/"), source=filed.source)

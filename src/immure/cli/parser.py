@@ -68,6 +68,7 @@ def _policy_options(verb: _Parser) -> None:
     many(files, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
     network = verb.add_argument_group("network (by default there is none)")
     many(network, "--allow", "HOST[:PORT]", "a name, *.name, * or an address; by default on ports 80 and 443")
+    many(network, "--secret", "NAME=HOST", "let the variable NAME be used at HOST[:PORT] alone, and never be read")
     many(network, "--publish", "PORT", "offer a port of the sandbox's on this machine's loopback; or HOST_PORT:PORT")
     limits = verb.add_argument_group("limits")
     limits.add_argument("--memory", metavar="SIZE", help="such as 2G; by default half of this machine's")
@@ -93,6 +94,15 @@ def _log_options(verb: _Parser) -> None:
     _json_option(verb)
 
 
+def _secrets_options(verb: _Parser) -> None:
+    verb.add_argument("--cbom", action="store_true", help="print a CycloneDX cryptographic bill of materials")
+    _json_option(verb)
+
+
+def _revoke_options(verb: _Parser) -> None:
+    verb.add_argument("lease", metavar="LEASE", help="an id, a unique prefix of one, or the name of one live secret")
+
+
 _VERBS = {
     "run": (
         "run:main",
@@ -104,4 +114,16 @@ _VERBS = {
     "doctor": ("doctor:main", "Try each layer on this machine, and say what to fix.", "immure doctor", _json_option),
     "tasks": ("records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", _json_option),
     "log": ("records:log", "Show a task's record.", "immure log last", _log_options),
+    "secrets": (
+        "secrets:show",
+        "List every lease, and every key of immure's own.",
+        "immure secrets --cbom",
+        _secrets_options,
+    ),
+    "revoke": (
+        "secrets:revoke",
+        "End a lease now, on open connections too.",
+        "immure revoke API_TOKEN",
+        _revoke_options,
+    ),
 }

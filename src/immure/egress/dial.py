@@ -33,6 +33,10 @@ class Route:
             found, self._failure = [], None if self._proxy else error
         self._addresses = judge.addresses(to, found)
 
+    @property
+    def is_loopback(self) -> bool:
+        return not self._proxy and all(map(hosts.is_loopback, self._addresses))
+
     def dial(self, circuit: Circuit) -> socket.socket:
         try:
             return self._dial(circuit)

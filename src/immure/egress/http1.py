@@ -1,5 +1,6 @@
 """HTTP/1.1 on an opened connection. Every message is parsed and written anew, so both ends see the same framing."""
 
+import contextlib
 import http
 import math
 import time
@@ -10,7 +11,8 @@ import h11
 from immure.egress import limits, lines
 from immure.egress.judge import Destination, Judge
 from immure.egress.lines import Line
-from immure.egress.requests import Head, Headers, Passage, admit, own_response
+from immure.egress.passage import Head, Headers, Passage
+from immure.egress.requests import admit, own_response
 from immure.errors import Denied
 
 _FOR_THIS_HOP = {b"host", b"connection", b"upgrade", b"http2-settings", b"keep-alive", b"proxy-connection", b"trailer"}
@@ -128,7 +130,9 @@ class Http1:
             hop = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
         elif not stays_open or (has_body and request.method in _USUALLY_BODILESS):
             hop = [(b"Connection", b"close")]
-        return self._exchange(passage, hop) and self._start_afresh(read_the_end=False)
+        with contextlib.closing(passage):
+            may_go_on = self._exchange(passage, hop)
+        return may_go_on and self._start_afresh(read_the_end=False)
 
     def _start_afresh(self, *, read_the_end: bool) -> bool:
         if read_the_end:
@@ -142,17 +146,20 @@ class Http1:
         return True
 
     def _exchange(self, passage: Passage, hop: Headers) -> bool:
+        held = self._whole_body(passage) if passage.holds_body else None
         client, server = self._client, self._reach()
         is_reused, self._last_server, server.may_stop_reading = server is self._last_server, server, True
         responses = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD_BYTES)
         head = passage.head
         headers = [(b"Host", head.authority), *head.headers, *hop]
         outgoing = responses.send(h11.Request(method=head.method, target=head.target, headers=headers))
+        if held is not None:
+            outgoing += responses.send(h11.Data(data=held)) + responses.send(h11.EndOfMessage())
         try:
             while True:
                 server.write(outgoing + self._body(passage, responses))
                 outgoing = b""
-                client.write(self._response(responses))
+                client.write(self._response(passage, responses))
                 if responses.their_state is h11.SWITCHED_PROTOCOL:
                     self._switch(passage, server, responses.trailing_data[0])
                     return False
@@ -167,6 +174,16 @@ class Http1:
                 raise
             raise ConnectionError("its answer was cut short, or is not valid HTTP/1.1") from None
 
+    def _whole_body(self, passage: Passage) -> bytes:
+        if self._requests.they_are_waiting_for_100_continue:
+            self._client.write(self._requests.send(h11.InformationalResponse(status_code=100, headers=[])))
+        while not isinstance(event := self._client_event(), h11.EndOfMessage):
+            if isinstance(event, h11.Data):
+                passage.hold(event.data)
+            elif lines.wait([self._client], [self._client]):
+                self._hear_client()
+        return passage.release()
+
     def _body(self, passage: Passage, responses: h11.Connection) -> bytes:
         pieces = []
         while self._requests.their_state is h11.SEND_BODY and (event := self._client_event()) is not h11.NEED_DATA:
@@ -177,24 +194,34 @@ class Http1:
                 pieces.append(responses.send(h11.EndOfMessage()))  # Without trailers, which nobody has judged.
         return b"".join(pieces)
 
-    def _response(self, responses: h11.Connection) -> bytes:
+    def _response(self, passage: Passage, responses: h11.Connection) -> bytes:
         pieces = []
         while responses.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
             event = responses.next_event()
             if isinstance(event, h11.InformationalResponse | h11.Response):
                 if event.status_code < 200 and self._requests.their_http_version != b"1.1":
                     continue
-                self._is_answering |= event.status_code >= 200 or event.status_code == 101
-                # Its version is always written as 1.1, so a 1.0 server's closing must be spelt out.
-                closing = [(b"Connection", b"close")] * (event.http_version != b"1.1" and event.status_code >= 200)
-                headers = [(name, value) for name, value in event.headers.raw_items() if name.lower() != b"alt-svc"]
-                event = type(event)(status_code=event.status_code, reason=event.reason, headers=headers + closing)
-            elif isinstance(event, h11.EndOfMessage) and self._requests.their_http_version != b"1.1":
-                event = h11.EndOfMessage()
-            elif not isinstance(event, h11.Data | h11.EndOfMessage):
+                pieces.append(self._response_head(passage, event))
+            elif isinstance(event, h11.Data):
+                pieces.append(self._response_data(passage.download(event.data)))
+            elif isinstance(event, h11.EndOfMessage):
+                trailers = event.headers.raw_items() if self._requests.their_http_version == b"1.1" else []
+                pieces.append(self._response_data(passage.finish()))
+                pieces.append(self._requests.send(h11.EndOfMessage(headers=passage.fields(trailers))))
+            else:
                 break
-            pieces.append(self._requests.send(event))
         return b"".join(pieces)
+
+    def _response_head(self, passage: Passage, event: h11.InformationalResponse | h11.Response) -> bytes:
+        status = event.status_code
+        headers = passage.respond(status, event.headers.raw_items())
+        self._is_answering |= status >= 200 or status == 101
+        # Its version is always written as 1.1, so a 1.0 server's closing must be spelt out.
+        headers += [(b"Connection", b"close")] * (event.http_version != b"1.1" and status >= 200)
+        return self._requests.send(type(event)(status_code=status, reason=passage.text(event.reason), headers=headers))
+
+    def _response_data(self, data: bytes) -> bytes:
+        return self._requests.send(h11.Data(data=data)) if data else b""  # An empty chunk would end the body.
 
     def _turn(self, server: Line, responses: h11.Connection) -> None:
         client = self._client
@@ -219,5 +246,5 @@ class Http1:
 
         server.may_stop_reading = False
         server.write(outward(self._requests.trailing_data[0]))
-        self._client.write(early)
-        lines.pump(self._client, server, outward, lambda data: data)
+        self._client.write(passage.download(early))
+        lines.pump(self._client, server, outward, passage.download)

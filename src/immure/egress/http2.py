@@ -18,7 +18,8 @@ from hyperframe.frame import GoAwayFrame, SettingsFrame
 from immure.egress import limits, lines
 from immure.egress.judge import Destination, Judge
 from immure.egress.lines import Line
-from immure.egress.requests import Head, Headers, Passage, admit, own_response
+from immure.egress.passage import Head, Headers, Passage
+from immure.egress.requests import admit, own_response
 from immure.errors import Denied
 
 _FIRST_WINDOW = 65_535
@@ -128,6 +129,9 @@ class Http2:
         except h2.exceptions.ProtocolError:
             client.line.write(client.h2.data_to_send())
             raise ConnectionAbortedError from None
+        finally:
+            while self._passages:
+                self._passages.popitem()[1].close()
         client.line.linger()
 
     def _has_room_for(self, line: Line) -> bool:
@@ -163,9 +167,13 @@ class Http2:
             if gone := side.outgoing.pop(stream, None):
                 gone.abandon()
             if side is self._client:
-                self._passages.pop(stream, None)
+                self._forget(stream)
             if code is not None:
                 side.reset(stream, code)
+
+    def _forget(self, stream: int) -> None:
+        if passage := self._passages.pop(stream, None):
+            passage.close()
 
     def _hear_client(self) -> None:
         try:
@@ -176,6 +184,8 @@ class Http2:
         for event in heard:
             if isinstance(event, events.RequestReceived):
                 self._open(event)
+            elif (passage := self._passages.get(getattr(event, "stream_id", 0))) and passage.holds_body:
+                self._gather(passage, event)
             elif isinstance(event, events.DataReceived) and (passage := self._passages.get(event.stream_id)):
                 try:
                     passage.upload(event.data)
@@ -190,13 +200,19 @@ class Http2:
         pseudo = {name: value for name, value in fields if name.startswith(b":") or name == b"host"}
         authority = pseudo.get(b":authority") or pseudo.get(b"host", b"")
         head = Head(pseudo[b":method"], authority, pseudo.get(b":path", b""), [f for f in fields if f[0] not in pseudo])
-        if self._is_draining or (self._server and self._is_at_its_limit(self._server)):
-            return self._client.reset(stream, ErrorCodes.REFUSED_STREAM)
+        if self._takes_no_more():
+            self._client.reset(stream, ErrorCodes.REFUSED_STREAM)
+            return
         try:
-            passage = admit(self._judge, self._to, head)
-            self._server = server = self._server or _Side(self._reach(), is_server=True)
+            passage = self._passages[stream] = admit(self._judge, self._to, head)
+            if not passage.holds_body:
+                self._forward(stream, passage, is_whole=event.stream_ended is not None)
         except (Denied, OSError) as problem:
-            return self._answer(stream, problem, with_body=head.method != b"HEAD")
+            self._forget(stream)
+            self._answer(stream, problem, with_body=head.method != b"HEAD")
+
+    def _forward(self, stream: int, passage: Passage, *, is_whole: bool) -> _Flow:
+        self._server = server = self._server or _Side(self._reach(), is_server=True)
         head, onward = passage.head, server.h2.get_next_available_stream_id()
         scheme = b"https" if server.line.tls else b"http"
         start = [
@@ -205,12 +221,33 @@ class Http2:
             (b":authority", head.authority),
             (b":path", head.target),
         ]
-        server.h2.send_headers(onward, start + head.headers, end_stream=event.stream_ended is not None)
-        self._passages[stream] = passage
+        server.h2.send_headers(onward, start + head.headers, end_stream=is_whole)
         out = self._client.outgoing[stream] = server.incoming[onward] = _Flow(self._client, stream, server, onward)
         server.outgoing[onward] = self._client.incoming[stream] = _Flow(server, onward, self._client, stream)
-        out.is_over = event.stream_ended is not None
-        return None
+        out.is_over = is_whole
+        return out
+
+    def _gather(self, passage: Passage, event: Any) -> None:
+        """A request whose whole body is needed before any of it can be sent."""
+        stream = event.stream_id
+        try:
+            if isinstance(event, events.DataReceived):
+                self._client.h2.acknowledge_received_data(event.flow_controlled_length, stream)
+                passage.hold(event.data)
+            elif isinstance(event, events.StreamEnded) and not self._takes_no_more():
+                body = passage.release()
+                out = self._forward(stream, passage, is_whole=not body)
+                out.held += body
+                out.is_ending, self._busy[out] = True, None
+            elif isinstance(event, events.StreamEnded | events.StreamReset):
+                self._forget(stream)
+                self._client.reset(stream, ErrorCodes.REFUSED_STREAM)
+        except (Denied, OSError) as problem:
+            self._forget(stream)
+            self._answer(stream, problem)
+
+    def _takes_no_more(self) -> bool:
+        return self._is_draining or (self._server is not None and self._is_at_its_limit(self._server))
 
     @staticmethod
     def _is_at_its_limit(server: _Side) -> bool:
@@ -239,14 +276,12 @@ class Http2:
         except ConnectionResetError:  # The answers that it had finished are still whole.
             data, server.line.has_ended = b"", True
         for event in server.h2.receive_data(data):
-            if isinstance(event, events.ResponseReceived | events.InformationalResponseReceived):
-                self._respond(server, event)
-            elif isinstance(event, events.ConnectionTerminated):
-                self._drain(server, event.last_stream_id or 0)
-            elif isinstance(event, events.RemoteSettingsChanged):
-                self._pass_on_stream_limit(event)
-            else:
-                self._follow(server, event)
+            try:
+                self._on_server_event(server, event)
+            except ConnectionError as refusal:  # Only this answer cannot be passed on.
+                if (flow := server.outgoing.get(getattr(event, "stream_id", 0))) is None:
+                    raise
+                self._fail(flow.sink_id, refusal)
         if server.line.has_ended:
             self._drain(server, math.inf)
             for flow in list(server.outgoing.values()):
@@ -254,6 +289,16 @@ class Http2:
                 if not flow.is_ending:
                     self._fail(flow.sink_id, ConnectionError("it closed the connection"))
                 self._busy[flow] = None
+
+    def _on_server_event(self, server: _Side, event: events.Event) -> None:
+        if isinstance(event, events.ResponseReceived | events.InformationalResponseReceived):
+            self._respond(server, event)
+        elif isinstance(event, events.ConnectionTerminated):
+            self._drain(server, event.last_stream_id or 0)
+        elif isinstance(event, events.RemoteSettingsChanged):
+            self._pass_on_stream_limit(event)
+        else:
+            self._follow(server, event)
 
     def _pass_on_stream_limit(self, event: events.RemoteSettingsChanged) -> None:
         """So that the client queues what the server would refuse. Not through h2, for which one too many is fatal."""
@@ -263,7 +308,9 @@ class Http2:
 
     def _respond(self, server: _Side, event: events.ResponseReceived | events.InformationalResponseReceived) -> None:
         if flow := server.outgoing.get(event.stream_id):
-            headers = [(bytes(name), bytes(value)) for name, value in event.headers if name != b"alt-svc"]
+            headers = [(bytes(name), bytes(value)) for name, value in event.headers]
+            status = dict(headers)[b":status"]
+            headers = self._passages[flow.sink_id].respond(int(status) if status.isdigit() else 200, headers)
             is_final = isinstance(event, events.ResponseReceived)
             flow.is_begun |= is_final
             # gRPC's "trailers only" answer must stay one frame.
@@ -289,12 +336,14 @@ class Http2:
                 side.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
             return
         self._busy[flow] = None
+        inward = self._passages[flow.sink_id] if side is self._server else None
         if isinstance(event, events.DataReceived):
-            flow.held += event.data
             flow.owed += event.flow_controlled_length
-        elif isinstance(event, events.TrailersReceived):
-            flow.trailers = [(bytes(name), bytes(value)) for name, value in event.headers]
+            flow.held += inward.download(event.data) if inward else event.data
+        elif isinstance(event, events.TrailersReceived) and inward:
+            flow.trailers = inward.fields([(bytes(name), bytes(value)) for name, value in event.headers])
         elif isinstance(event, events.StreamEnded):
+            flow.held += inward.finish() if inward else b""
             flow.is_ending = True
         elif isinstance(event, events.StreamReset):
             if side is self._server and flow.is_ending:

@@ -2,14 +2,17 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from immure.errors import Denied
 from immure.gate import Allow, Denial, Gate, Request, Verdict
 from immure.policy import hosts
 from immure.policy.network import NetworkGrant, deciding
 from immure.text import clipped, size
+
+if TYPE_CHECKING:
+    from immure.credentials.lease import Lease
 
 _MOST_KEPT = 100
 _LONGEST_RESOURCE = 512
@@ -19,6 +22,10 @@ class Destination(NamedTuple):
     host: str
     port: int
     grant: NetworkGrant
+    #: Whether a secret may travel this way: over verified TLS, or to this machine's loopback.
+    is_private: bool = False
+    #: Ends the connection, from any thread.
+    cut: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
         return hosts.with_port(self.host, self.port)
@@ -57,7 +64,15 @@ class Spending:
 class Judge:
     """A method that allows returns; one that denies raises `Denied`, once that is recorded."""
 
-    def __init__(self, grants: Sequence[NetworkGrant], gate: Gate, spending: Spending, sandbox: int) -> None:
+    def __init__(
+        self,
+        grants: Sequence[NetworkGrant],
+        gate: Gate,
+        spending: Spending,
+        sandbox: int,
+        leases: Mapping[str, "Lease"],
+    ) -> None:
+        self.leases = leases
         self._grants, self._gate, self._spending, self._sandbox = grants, gate, spending, sandbox
         self._denials: Counter[Denial] = Counter()
         self._lock = threading.Lock()

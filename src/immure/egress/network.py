@@ -3,7 +3,7 @@
 import functools
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from immure import steps
@@ -19,6 +19,7 @@ from immure.walls.container import leave_room_above
 from immure.walls.plan import Doors, Furnishing
 
 if TYPE_CHECKING:
+    from immure.credentials.lease import Lease
     from immure.egress.outward import Outward
 
 _Serve = Callable[[Circuit, socket.socket], None]
@@ -31,14 +32,16 @@ _LAST_BYTES = 0.25
 class TaskNetwork:
     """What outlasts any one sandbox: the budgets and the certificate authority."""
 
-    def __init__(self, policy: Policy, gate: Gate, task: str) -> None:
-        self.policy, self.gate = policy, gate
+    def __init__(
+        self, policy: Policy, gate: Gate, task: str, leases: Mapping[str, "Lease"], keys_used: Callable[[], None]
+    ) -> None:
+        self.policy, self.gate, self.leases = policy, gate, leases
         self.spending = Spending()
         self.outward: Outward | None = None
         if policy.network:
             from immure.egress import outward
 
-            self.outward = outward.Outward(policy.network, task)
+            self.outward = outward.Outward(policy.network, task, keys_used)
 
     @functools.cached_property
     def furnishing(self) -> Furnishing:
@@ -48,7 +51,15 @@ class TaskNetwork:
             from immure.egress import trust
 
             replaced = {path: trust.BUNDLE for path in [trust.system_bundle()] if path}
+        variables |= {name: text for lease in self.leases.values() for name, text in lease.variables().items()}
         return Furnishing(self._doors(), {"/etc/resolv.conf": _RESOLV_CONF, **files}, replaced, variables)
+
+    def git_settings(self, remotes: Sequence[str]) -> Iterable[tuple[str, str, str, str]]:
+        if not self.leases:
+            return ()
+        from immure.egress import gitsettings
+
+        return gitsettings.settings(self.policy.network, self.leases, remotes)
 
     def _doors(self) -> Doors:
         grants = self.policy.network
@@ -66,7 +77,7 @@ class SandboxNetwork:
     def __init__(self, task: TaskNetwork, number: int) -> None:
         """It takes the published ports at once, so that a clash stops the start."""
         self._task = task
-        self.judge = Judge(task.policy.network, task.gate, task.spending, number)
+        self.judge = Judge(task.policy.network, task.gate, task.spending, number, task.leases)
         self._stand_ins = StandIns()
         self._circuits = Circuits()
         self._bell = steps.Bell()

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from immure.egress import hello, limits, trust, unopened
@@ -22,7 +23,8 @@ _TIME_TO_SPEAK = 0.2
 
 
 class Outward:
-    def __init__(self, grants: tuple[NetworkGrant, ...], task: str) -> None:
+    def __init__(self, grants: tuple[NetworkGrant, ...], task: str, keys_used: Callable[[], None]) -> None:
+        self._keys_used = keys_used
         self._proxy = ParentProxy.of(os.environ)
         self._callers = trust.read_all(trust.callers_files(os.environ))
         self._extra = {grant: trust.read_authority(grant.ca) for grant in grants if grant.ca}
@@ -53,6 +55,9 @@ class Outward:
             from immure.egress.opened import Opened
 
             opening, data = unopened.first_words(judge, to, client, data)
+            if opening.protocol == "tls":
+                self._keys_used()
+            to = to._replace(is_private=opening.protocol == "tls" or route.is_loopback, cut=circuit.cut)
             trusted = (*self._extra.get(to.grant, ()), *self._callers)
             Opened(judge, to, circuit, route, trusted).serve(client, opening, data, self._authority)
 

@@ -1,15 +1,13 @@
 """Judge one opened request, whichever version of HTTP carries it."""
 
 import re
-from typing import NamedTuple
 
-from immure.egress import targets
+from immure.egress import lending, targets
 from immure.egress.judge import Destination, Judge
+from immure.egress.passage import Head, Headers, Passage
 from immure.errors import Denied
 from immure.gate import Allow, Denial, Verdict
 from immure.text import clipped, harmless
-
-Headers = list[tuple[bytes, bytes]]
 
 #: Frameworks let these replace the request's method, so the method that they name is judged too.
 METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
@@ -17,31 +15,6 @@ METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-over
 PLACE_OVERRIDES = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host", b"x-forwarded-prefix")
 
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}")
-
-
-class Head(NamedTuple):
-    method: bytes
-    authority: bytes
-    target: bytes
-    #: Without Host and HTTP/2's pseudo-headers. Names are as the client wrote them.
-    headers: Headers
-
-    def values(self, *names: bytes) -> list[bytes]:
-        # CGI and its heirs read `_` as `-`.
-        return [value for name, value in self.headers if name.lower().replace(b"_", b"-") in names]
-
-
-class Passage:
-    """An allowed request on its way out, and its response on the way back."""
-
-    def __init__(self, judge: Judge, to: Destination, head: Head) -> None:
-        self._judge, self._to = judge, to
-        #: What to send.
-        self.head = head
-
-    def upload(self, data: bytes) -> None:
-        """Call before sending each piece of the body. Raises `Denied`."""
-        self._judge.upload(self._to, len(data))
 
 
 def admit(judge: Judge, to: Destination, head: Head) -> Passage:
@@ -62,14 +35,20 @@ def admit(judge: Judge, to: Destination, head: Head) -> Passage:
     path = re.split(rb"[?#]", head.target)[0].decode("ascii", "backslashreplace")
     resource = clipped(f"{head.method.decode()} {to}{path}", 500)
 
+    borne = lending.borne_by(judge, to, head) if to.grant.secret else None
+
     def verdict() -> Verdict:
         if problem:
             return Denial(resource, "network.malformed", f"the path is refused: {problem}")
         ruling = _by_rules(to, head, readings, resource)
-        return ruling if isinstance(ruling, Denial) else _by_budget(judge, to, head, resource) or ruling
+        if isinstance(ruling, Denial):
+            return ruling
+        return (
+            (borne and lending.objection(to, head, borne, resource)) or _by_budget(judge, to, head, resource) or ruling
+        )
 
     judge.ask("network.request", resource, str(to), verdict)
-    return Passage(judge, to, head)
+    return lending.Lending(judge, to, head, borne) if borne else Passage(judge, to, head)
 
 
 def _by_rules(to: Destination, head: Head, readings: set[targets.Segments], resource: str) -> Verdict:

@@ -10,6 +10,7 @@ from immure.errors import PolicyError
 from immure.policy import document, schema
 from immure.policy.network import NetworkGrant, Published, check_claims
 from immure.policy.schema import Section
+from immure.policy.secrets import Secrets, check_secrets
 from immure.policy.values import Duration, HomeName, HostPath, Size, VariableName, Variables
 
 FORMAT_VERSION = 1
@@ -74,6 +75,7 @@ class Policy(Section, frozen=True):
     env: Env = msgspec.field(default_factory=Env)
     limits: Limits = Limits()
     network: tuple[NetworkGrant, ...] = ()
+    secrets: Secrets = msgspec.field(default_factory=Secrets)
     publish: tuple[Published, ...] = ()
     #: The file that this was loaded from.
     source: str | None = None
@@ -82,10 +84,16 @@ class Policy(Section, frozen=True):
 
     def __post_init__(self) -> None:
         check_claims(self.network, self.publish)
+        check_secrets(self.secrets, self.network, self.env.passed, tuple(self.env.set))
+
+    def secret_files(self) -> list[str]:
+        """Every file that a secret is read from. Sandboxes never see them."""
+        return [store.file for name, secret in self.secrets.items() for store in secret.stores(name) if store.file]
 
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""
-        return [str(path) for path in (self.source, *(grant.ca for grant in self.network)) if path]
+        authorities = [*(grant.ca for grant in self.network), *(each.source.ca for each in self.secrets.values())]
+        return [str(path) for path in (self.source, *authorities) if path]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

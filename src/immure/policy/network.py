@@ -9,7 +9,7 @@ from immure.policy import hosts
 from immure.policy.hosts import Address, HostPattern
 from immure.policy.requests import RequestRule
 from immure.policy.schema import Section
-from immure.policy.values import HostPath, Size
+from immure.policy.values import HostPath, Size, VariableName
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
@@ -34,16 +34,22 @@ class NetworkGrant(Section, frozen=True):
     #: None allows every request, and an empty list none.
     allow: tuple[RequestRule, ...] | None = None
     budget: Budget = Budget()
+    #: The secrets that work here. One may be written without a list.
+    secret: tuple[VariableName, ...] = ()
+    #: Lets requests bear credentials other than those, and so lets data go to somebody else's account.
+    allow_foreign_credentials: bool = False
 
     @staticmethod
     def check_keys(table: dict[str, object]) -> None:
+        if isinstance(table.get("secret"), str):
+            table["secret"] = [table["secret"]]
         if "host" in table and "ports" not in table and hosts.is_loopback(host := HostPattern.read(table["host"])):
             raise ValueError(f"{host} needs a port: it is granted one service at a time")
 
     @property
     def is_opened(self) -> bool:
         """Whether immure must read the requests, and so open the TLS."""
-        return self.allow is not None or self.budget.requests is not None
+        return self.allow is not None or self.budget.requests is not None or bool(self.secret)
 
 
 class Published(Section, frozen=True):

@@ -9,17 +9,19 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from immure.errors import PolicyError
-from immure.policy.values import HostPath
+from immure.policy.values import VariableName
 from immure.text import clipped, did_you_mean, nearest
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_ITEMS = 1000
 
+_NESTED = "\0"
+
 # Names that the policy format reserves. Accepting one without enforcing it would fail open.
 _NOT_ENFORCED = {
-    *("image", "workdir", "user", "rules", "secrets", "tools", "mcp", "approvals", "python", "vm"),
-    *("devices", "labels", "ask", "accepts", "secret", "review", "process", "microvm"),
+    *("image", "workdir", "user", "rules", "tools", "mcp", "approvals", "python", "vm"),
+    *("devices", "labels", "ask", "accepts", "review", "process", "microvm"),
 }
 _TYPE_NAMES = {
     "str": "a string",
@@ -38,7 +40,9 @@ class Section(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_default
 
 def convert(data: object, model: type[S], *, base: str, origin: str) -> S:
     def read_leaf(kind: Any, value: object) -> object:
-        return HostPath.read(value, base) if kind is HostPath else kind.read(value)
+        if hasattr(kind, "section"):
+            return _named_sections(kind, value, base)
+        return kind.read(value, base) if hasattr(kind, "takes_base") else kind.read(value)
 
     try:
         return msgspec.convert(_checked(data, model, ""), model, dec_hook=read_leaf)
@@ -46,6 +50,19 @@ def convert(data: object, model: type[S], *, base: str, origin: str) -> S:
         raise PolicyError(f"{origin}: {misfit}") from None
     except msgspec.ValidationError as error:
         raise PolicyError(f"{origin}: {_plainly(str(error))}") from None
+
+
+def _named_sections(kind: Any, value: object, base: str) -> object:
+    """Tables such as [secrets.NAME]. msgspec would leave the name out of its errors."""
+    if not isinstance(value, Mapping) or len(value) > kind.most:
+        raise ValueError(f"expected at most {kind.most} tables, each with a name")
+    sections = {}
+    for name, table in value.items():
+        try:
+            sections[VariableName.read(name)] = convert(table, kind.section, base=base, origin=name)
+        except PolicyError as error:
+            raise ValueError(_NESTED + error.message.replace(": ", ".", 1)) from None
+    return kind(sections)
 
 
 def to_plain(value: Any) -> Any:
@@ -113,6 +130,7 @@ def _checked_section(table: Mapping[Any, Any], model: type[msgspec.Struct], wher
     for key in table:
         if key not in keys:
             raise _Misfit(f"{prefix}{clipped(str(key), 80)}: {_why_unknown(str(key), keys)}")
+    table = dict(table)  # `check_keys` may fill in defaults.
     try:
         getattr(model, "check_keys", len)(table)
     except ValueError as error:
@@ -138,4 +156,7 @@ def _plainly(complaint: str) -> str:
         problem = re.sub(r"`(\w+)(?: \| null)?`", lambda name: _TYPE_NAMES.get(name[1], name[0]), problem)
         problem = problem.replace("Expected", "expected").replace("Object missing required field", "needs the key")
     place = place.strip(".`") if " - at `$" in complaint else ""
+    place = place.removesuffix(".stored")  # The shorthand's own key, which nobody writes.
+    if problem.startswith(_NESTED):
+        return clipped(re.sub(r"\.(expected|needs) ", r": \1 ", f"{place}.{problem[1:]}", count=1), 500)
     return clipped(f"{place}: {problem}" if place else problem, 500)

@@ -76,6 +76,8 @@ class Duration(float):
 class HostPath(str):
     """An absolute path on the host. Symbolic links in it are resolved only when a sandbox starts."""
 
+    takes_base = True
+
     @classmethod
     def read(cls, value: object, base: str) -> Self:
         text = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -110,6 +110,13 @@ def _tail(path: str) -> list[Entry]:
     return [_parse(line, path) for line in lines[1 if start else 0 : -1]]
 
 
+def is_running(task: str) -> bool:
+    try:
+        return _is_locked(log_path(task))
+    except FileNotFoundError:
+        return False
+
+
 def _is_locked(path: str) -> bool:
     if os.name != "posix":
         return False

@@ -5,6 +5,9 @@ import stat
 
 from immure.errors import HostUnsupported
 
+#: The folder of revocations that are still owed.
+OWED = "owed"
+
 
 def usual_folder() -> str:
     base = os.environ.get("XDG_STATE_HOME", "")
@@ -41,6 +44,12 @@ def _ensure_private(path: str) -> None:
         raise PermissionError(0, "it is a shared folder")
     if status.st_mode & 0o077:
         os.chmod(path, 0o700)
+
+
+def has_any(name: str) -> bool:
+    """Whether this folder of the state has anything in it."""
+    path = os.path.join(folder(), name)
+    return os.access(path, os.F_OK) and bool(os.listdir(path))
 
 
 def first_time(name: str) -> bool:

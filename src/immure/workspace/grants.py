@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 
 from immure.errors import PolicyError
 from immure.policy import Policy
@@ -99,7 +100,8 @@ def hide(policy: Policy, access: Access) -> list[str]:
             raise PolicyError(
                 f"{_origin(policy)}: files.hide[{number}]: {path} cannot be hidden: a sandbox has its own /proc"
             )
-    for each in (*policy.files.hide, state.folder(), state.usual_folder()):
+    asked += map(os.path.realpath, policy.secret_files())
+    for each in (*policy.files.hide, *policy.secret_files(), state.folder(), state.usual_folder()):
         if traced := paths.trace_if_there(str(each)):
             access.hidden.add(traced.real)
             access.pinned.update(traced.links)
@@ -117,11 +119,11 @@ def closed_error(folder: str, purpose: str) -> PolicyError:
     )
 
 
-def protect(policy: Policy, access: Access) -> list[str]:
+def protect(policy: Policy, access: Access, programs: Sequence[str]) -> list[str]:
     """Make read-only, whatever the grants, what the host runs as immure. Returns the paths that this affected."""
     own = [sys.prefix, sys.base_prefix, sys.executable, f"{IMPORT_ROOT}/immure", IMPORT_ROOT, *_libraries()]
     affected = []
-    for path in (*own, *policy.loaded_files(), "/etc/immure"):
+    for path in (*own, *policy.loaded_files(), *programs, "/etc/immure"):
         traced = paths.trace_if_there(path) if paths.exists(path) else None
         # A prefix such as /usr holds much else: a writable grant deep in it is not immure's installation.
         if traced is None or (path in (IMPORT_ROOT, sys.prefix) and traced.real == access.folder):

@@ -1,7 +1,7 @@
 """One sandbox's share of the host's files: settled before it starts, and checked after it ends."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from immure.errors import PolicyError
@@ -27,8 +27,8 @@ class Finding(NamedTuple):
 
 
 class Layout:
-    def __init__(self, policy: Policy, start: str | None = None) -> None:
-        """`start` is a real folder that commands should start in, if it lies in the workspace."""
+    def __init__(self, policy: Policy, start: str | None = None, programs: Sequence[str] = ()) -> None:
+        """`start` is where commands should start, if it lies in the workspace. The host executes `programs`."""
         user = users.current()
         self._home = os.path.realpath(user.home)
         self.findings: list[Finding] = []
@@ -37,7 +37,7 @@ class Layout:
         self._root = access.folder if access.folder in access.grants else None
         found = self._repository()
         hidden = grants.hide(policy, access)
-        for path in grants.protect(policy, access):
+        for path in grants.protect(policy, access, programs):
             self._note("installation", path, "is read-only inside because immure itself runs from it")
         if self._root and start and paths.within(start, self._root):
             access.folder = start
@@ -47,10 +47,17 @@ class Layout:
 
         remotes = [each.value for each in repository.settings(found.common) if each.key == "url"] if found else []
         config = UserConfig(user.home, found.git_folder if found else None, remotes)
-        access.files.update(config.files(view.OWN_ETC if paths.enclosing("/etc", access.grants) else "/etc"))
+        #: The URLs of the repository's remotes.
+        self.remotes = remotes
+        self._etc = view.OWN_ETC if paths.enclosing("/etc", access.grants) else "/etc"
+        access.files.update(config.files(self._etc))
         self.guards = self._guard(named, hidden, gitconfig.last(config.settings, "core.hookspath"))
         if found:
             self._copy_config(f"{found.common}/config", named)
+
+    def configure_git(self, settings: Iterable[tuple[str, str, str, str]]) -> None:
+        """Add to the sandbox's system-wide git configuration."""
+        self.access.files[f"{self._etc}/gitconfig"] += gitconfig.render(gitconfig.Setting(*each) for each in settings)
 
     def _note(self, kind: Literal["guard", "git", "installation"], resource: str, message: str) -> None:
         self.findings.append(Finding(kind, resource, message))

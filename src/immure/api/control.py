@@ -1,0 +1,86 @@
+"""The owner-only socket on which other immure commands reach a running task's supervisor."""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from immure import steps
+from immure.errors import ImmureError
+from immure.record import reader
+
+Message = dict[str, Any]
+
+_NAME = "control"
+_LONGEST = 65536
+_PATIENCE = 120.0
+
+
+@contextlib.contextmanager
+def _address(folder: str) -> Iterator[str]:
+    """A socket's path has at most 107 bytes, and the state folder's can have more."""
+    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{handle}/{_NAME}"
+    finally:
+        os.close(handle)
+
+
+class Control:
+    def __init__(self, folder: str, handlers: dict[str, Callable[[Message], Message]]) -> None:
+        self._path, self._handlers = os.path.join(folder, _NAME), handlers
+        self._bell, self._is_over = steps.Bell(), False
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            with _address(folder) as address:
+                listener.bind(address)
+            os.chmod(self._path, 0o600)
+            listener.listen()
+        except OSError as error:
+            listener.close()
+            raise ImmureError(f"cannot listen on {self._path}: {error.strerror}", fix="set IMMURE_HOME") from None
+        steps.in_background(self._accept(listener))
+
+    def _accept(self, listener: socket.socket) -> steps.Steps[None]:
+        listener.setblocking(False)
+        with listener, self._bell.listening() as rung:
+            while not self._is_over:
+                yield steps.Wait((listener.fileno(), rung))
+                with contextlib.suppress(OSError, RuntimeError):
+                    threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
+
+    def _answer(self, caller: socket.socket) -> None:
+        with caller, contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            caller.settimeout(_PATIENCE)
+            _, user, _ = struct.unpack("iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if user in (os.geteuid(), 0):
+                request = json.loads(caller.recv(_LONGEST))
+                caller.send(json.dumps(self._handlers[request["op"]](request)).encode(), socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        self._is_over = True
+        self._bell.ring()
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
+
+
+def ask(task: str, request: Message) -> Message | None:
+    """The supervisor's answer, or None if the task is not running."""
+    if not reader.is_running(task):
+        return None
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
+            line.settimeout(_PATIENCE)
+            with _address(os.path.dirname(reader.log_path(task))) as address:
+                line.connect(address)
+            line.send(json.dumps(request).encode())
+            answer: Message = json.loads(line.recv(_LONGEST))
+            return answer
+    except (OSError, ValueError):
+        if not reader.is_running(task):
+            return None
+        raise ImmureError(f"task {task} does not answer", fix="if it is suspended, resume it or end it") from None
