@@ -1,6 +1,7 @@
 """Plain HTTP on a connection without request rules. Each request's Host is checked; the bytes pass as they are."""
 
 import contextlib
+import re
 import socket
 import time
 
@@ -12,12 +13,19 @@ from immure.errors import Denied
 from immure.steps import Wait, ready_now
 
 _BLOCK = 256 << 10
+_SIMPLE_LINE = re.compile(rb"(?:GET|HEAD) /[!-~]{0,8000} HTTP/1\.1\r\n")
 
 
 def check_hosts(judge: Judge, to: Destination, client: socket.socket, server: socket.socket, data: bytes) -> bytes:
     """Pass requests on until the client ends, or has switched to another protocol. Returns what is left unsent."""
-    may_switch = False
+    may_switch, known = False, None
     while data := (data or client.recv(_BLOCK)):
+        # Most clients repeat the same headers, which need no second reading.
+        if (line := _SIMPLE_LINE.match(data)) and data[line.end() :] == known:
+            judge.upload(to, len(data))
+            server.sendall(data)
+            data = b""
+            continue
         if may_switch and not _is_request(data):
             break
         parser = http1.parser()
@@ -28,6 +36,9 @@ def check_hosts(judge: Judge, to: Destination, client: socket.socket, server: so
             if authority := http1.head_of(request).authority:
                 judge.name_agrees(to, authority.decode("latin-1"), "Host")
             may_switch = request.method == b"CONNECT" or any(name == b"upgrade" for name, _ in request.headers)
+            is_bodiless = not any(name in (b"content-length", b"transfer-encoding") for name, _ in request.headers)
+            if line and is_bodiless and not may_switch and not parser.trailing_data[0]:
+                known = data[line.end() :]
             data = _pass_message(judge, to, client, server, parser, data)
         except (h11.RemoteProtocolError, ValueError) as error:
             raise judge.malformed(to, http1.why_malformed(error)) from None

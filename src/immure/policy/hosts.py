@@ -1,5 +1,6 @@
 """Host names and addresses. Every spelling of one has a single normal form, and only that is ever compared."""
 
+import functools
 import re
 import socket
 from typing import Self
@@ -24,6 +25,7 @@ def as_address(text: str) -> str | None:
     return socket.inet_ntop(family, packed)
 
 
+@functools.lru_cache(maxsize=256)
 def normalise(text: str) -> str:
     """Lower case, ASCII and without a final dot. Raises ValueError for what is neither a name nor an address."""
     if len(text) > 1000:
