@@ -58,14 +58,8 @@ class Confinement:
         self.layer = "network"
         self.handles |= network.start()
 
-    def apply(self, plan: Message, cgroups: list[int]) -> None:
-        self.layer = "cgroups"
-        for members in cgroups:
-            os.write(members, b"0")
-            os.close(members)
+    def apply(self, plan: Message, control: socket.socket) -> None:
         self.layer = "namespaces"
-        # After joining, so that the workload sees its own cgroup as the root.
-        linux.unshare(linux.CLONE_NEWCGROUP)
         socket.sethostname(plan["hostname"])
         self.layer = "network"
         self.handles |= network.open_doors(plan["doors"])
@@ -74,6 +68,11 @@ class Confinement:
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         if plan["watched"] and os.path.exists("/proc/sysvipc/shm"):
             self.handles["segments"] = os.open("/proc/sysvipc/shm", os.O_RDONLY)
+        self.layer = "cgroups"
+        _join(control)
+        self.layer = "namespaces"
+        # After joining, so that the workload sees its own cgroup as the root.
+        linux.unshare(linux.CLONE_NEWCGROUP)
         self.layer = "limits"
         _limit(plan)
         self.layer = "capabilities"
@@ -95,6 +94,15 @@ def _write(path: str, text: str) -> None:
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     os.close(file)
+
+
+def _join(control: socket.socket) -> None:
+    order, cgroups = wire.read_order(control)
+    if order is None:
+        raise OSError(errno.EPIPE, "the supervisor has left")
+    for members in cgroups:
+        os.write(members, b"0")
+        os.close(members)
 
 
 def _limit(plan: Message) -> None:

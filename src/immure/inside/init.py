@@ -28,10 +28,10 @@ def main(control: socket.socket, user: int, group: int) -> None:
     confinement = confine.Confinement()
     try:
         confinement.prepare(user, group)
-        plan, cgroups = wire.read_order(control)
+        plan, _ = wire.read_order(control)
         if plan is None:
             return
-        confinement.apply(plan, cgroups)
+        confinement.apply(plan, control)
     except OSError as error:
         confine.report_failure(control, confinement.layer, error)
         return

@@ -67,12 +67,10 @@ def _named_sections(kind: Any, value: object, base: str) -> object:
 
 def to_plain(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
-        fields = msgspec.structs.fields(value)
-        return {
-            field.encode_name: to_plain(item)
-            for field in fields
-            if (item := getattr(value, field.name)) != _default(field)
-        }
+        fields = zip(
+            value.__struct_encode_fields__, msgspec.structs.astuple(value), _defaults(type(value)), strict=True
+        )
+        return {key: to_plain(item) for key, item, default in fields if item != default}
     if isinstance(value, Mapping):
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, tuple):
@@ -80,8 +78,10 @@ def to_plain(value: Any) -> Any:
     return next((kind(value) for kind in (bool, str, int, float) if isinstance(value, kind)), value)
 
 
-def _default(field: msgspec.structs.FieldInfo) -> object:
-    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+@functools.cache
+def _defaults(model: type[msgspec.Struct]) -> list[object]:
+    fields = msgspec.structs.fields(model)
+    return [each.default if each.default_factory is msgspec.NODEFAULT else each.default_factory() for each in fields]
 
 
 class _Misfit(Exception):

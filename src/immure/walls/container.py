@@ -55,7 +55,7 @@ class Cell:
 
     def draw(self, policy: Policy, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """Make the plan."""
-        user, caller = users.current(), dict(os.environ)
+        user, caller = users.current(), os.environ
         self.limits = limits.settle(
             policy.limits, self._launcher.nest.place, kept_home=bool(access.kept_home), is_root=user.uid == 0
         )
@@ -94,14 +94,15 @@ class Cell:
 
     def confine(self) -> None:
         """Apply the plan. It returns only if every layer is in force."""
+        self._tell_init(self.plan.to_message())
+        # init is building its root meanwhile.
         with contextlib.ExitStack() as stack:
             try:
                 self._group = self._launcher.nest.group(self.limits.for_cgroups())
                 doors = [stack.enter_context(open(door, "wb", 0)).fileno() for door in self._group.doors()]
             except OSError as error:
                 raise diagnosis.explain("cgroups", error.errno or 0, f"{error.filename}: {error.strerror}") from None
-            with contextlib.suppress(ConnectionError):  # It has failed already, and its report is waiting.
-                wire.send(self._control, self.plan.to_message(), doors)
+            self._tell_init({"op": "join"}, doors)
         self._await_ready()
         self._control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_PATIENCE)
         self.meter = Meter(
@@ -112,6 +113,10 @@ class Cell:
             kill_workload=lambda: self.signal_workload(signal.SIGKILL),
             end_sandbox=self.kill,
         )
+
+    def _tell_init(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+        with contextlib.suppress(ConnectionError):  # It has failed already, and its report is waiting.
+            wire.send(self._control, message, descriptors)
 
     def _await_ready(self) -> None:
         if not steps.ready_now(steps.Wait([self._control.fileno()], until=time.monotonic() + _START_PATIENCE)):

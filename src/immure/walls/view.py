@@ -1,5 +1,6 @@
 """Combine the system, the toolchains and a task's grants into the steps that build one root."""
 
+import copy
 import os
 from collections.abc import Iterable
 
@@ -49,8 +50,21 @@ class Access(msgspec.Struct):
         return str(list(self.copies).index(path))
 
 
+_latest: tuple[object, tuple[Step, ...]] = (None, ())
+
+
 def build(access: Access, tools: Toolchains, user: User) -> tuple[Step, ...]:
+    """Sandboxes often come in runs of the same kind, so the last answer stands while all that it rests on does."""
+    global _latest
     granted = _granted(access)
+    host = (system.steps(user), paths.trace_if_there(user.home), _system_credentials())
+    latest = _latest
+    if latest[0] != (access, granted, tools, user, host):
+        latest = _latest = (copy.deepcopy(access), granted, tools, user, host), _build(access, granted, tools, user)
+    return latest[1]
+
+
+def _build(access: Access, granted: dict[str, bool], tools: Toolchains, user: User) -> tuple[Step, ...]:
     defaults = _defaults(access, tools, user)
     steps = [step for step in defaults if not paths.enclosing(step.target, granted)]
     steps += _replacements(defaults, granted) + _copies(access)

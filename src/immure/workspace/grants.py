@@ -122,7 +122,9 @@ def closed_error(folder: str, purpose: str) -> PolicyError:
 def protect(policy: Policy, access: Access, programs: Sequence[str]) -> list[str]:
     """Make read-only, whatever the grants, what the host runs as immure. Returns the paths that this affected."""
     own = [sys.prefix, sys.base_prefix, sys.executable, f"{IMPORT_ROOT}/immure", IMPORT_ROOT, *_libraries()]
-    affected = []
+    affected: list[str] = []
+    if not any(access.grants.values()):
+        return affected
     for path in (*own, *policy.loaded_files(), *programs, "/etc/immure"):
         traced = paths.trace_if_there(path) if paths.exists(path) else None
         # A prefix such as /usr holds much else: a writable grant deep in it is not immure's installation.
