@@ -44,6 +44,12 @@ class Nest:
             if os.access(parent, os.R_OK | os.W_OK):
                 _sweep(parent)
 
+    def make_room(self) -> None:
+        """Before any init exists: on v2, one that is born beside the launcher would pass for a stranger's process."""
+        for controller, own in self._parents.items():
+            if own.version == 2:
+                self.place(controller)
+
     def place(self, controller: str) -> Place | None:
         """Where groups with this controller go, or None if this host gives us no such place."""
         with self._lock:

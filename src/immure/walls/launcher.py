@@ -43,6 +43,7 @@ class Launcher:
 
     def start_init(self) -> socket.socket:
         """Ask for a new init, and return its control socket without waiting for it."""
+        self.nest.make_room()
         ours, theirs = wire.pair()
         with theirs:
             try:

@@ -1,0 +1,18 @@
+import os
+
+from immure.inside import wire
+from immure.walls import cgroups, hierarchies, launcher
+from immure.walls.hierarchies import Place
+
+
+def test_a_v2_cgroup_is_claimed_before_an_init_can_be_born_in_it(tmp_path, monkeypatch):
+    events = []
+    monkeypatch.setattr(hierarchies, "places", lambda *_: {"memory": Place(str(tmp_path), 2)})
+    monkeypatch.setattr(cgroups.Nest, "_prepare", lambda _, controller: events.append(controller))
+    monkeypatch.setattr(launcher, "_spawn", lambda *_: os.getpid())
+    monkeypatch.setattr(wire, "send", lambda _, order, *__: events.append(order["op"]))
+    unstarted = launcher.Launcher([])
+    for _ in range(2):
+        unstarted.start_init().close()
+    unstarted.let_go()
+    assert events == ["memory", "start", "start"]
