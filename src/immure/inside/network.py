@@ -89,6 +89,8 @@ def _listen(address: str, port: int, *, transparent: bool = False) -> int:
     with socket.socket(_family(address)) as listener:
         if transparent:
             listener.setsockopt(*_TRANSPARENT[listener.family], 1)
+            # Each connection that it accepts holds the port that was dialled, which a server inside may want.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if listener.family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         try:
