@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from immure.walls import hierarchies
@@ -59,3 +61,17 @@ def test_the_root_cgroups_settings_are_left_alone(cgroup):
     (cgroup / "cgroup.type").unlink()
     assert hierarchies.delegate(str(cgroup)) == set()
     assert (cgroup / "cgroup.subtree_control").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("has_systemd", "marks", "wants_scope"),
+    [(True, [], True), (True, ["user.delegate"], False), (True, ["trusted.delegate"], False), (False, [], False)],
+)
+def test_a_cgroup_that_systemd_has_not_delegated_is_passed_over(cgroup, monkeypatch, has_systemd, marks, wants_scope):
+    (cgroup / "cgroup.procs").write_text(str(os.getpid()))
+    with monkeypatch.context() as patch:
+        patch.setattr(hierarchies, "places", lambda: {"memory": Place(str(cgroup), 2)})
+        patch.setattr(os, "listxattr", lambda _: marks)
+        patch.setattr(os.path, "exists", lambda path: has_systemd or "systemd" not in path)
+        command = hierarchies.scope_command()
+    assert ("--scope" in command) == wants_scope

@@ -76,7 +76,11 @@ def delegate(folder: str) -> set[str]:
 def scope_command() -> list[str]:
     """The prefix that starts a program in a scope that systemd delegates, if that is needed and can work here."""
     place = places().get("memory")
-    if place is None or place.version == 1 or parent_for(place, {os.getpid()}):
+    if place is None or place.version == 1:
+        return []
+    # Being able to write is not enough. systemd stops a whole unit that it has not delegated at the first kill for
+    # memory within it, so a sandbox could end its caller.
+    if (parent := parent_for(place, {os.getpid()})) and _is_marked_delegated(parent):
         return []
     is_root = os.geteuid() == 0
     manager = "/run/systemd/private" if is_root else f"/run/user/{os.geteuid()}/systemd/private"
@@ -84,6 +88,13 @@ def scope_command() -> list[str]:
     if program is None or not os.path.exists(manager):
         return []
     return [program, "--system" if is_root else "--user", "--scope", "--quiet", "--collect", "-p", "Delegate=yes", "--"]
+
+
+def _is_marked_delegated(folder: str) -> bool:
+    try:
+        return not {"user.delegate", "trusted.delegate"}.isdisjoint(os.listxattr(folder))
+    except OSError:
+        return False
 
 
 def read(path: str) -> str:
