@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from bench import peers, timing
+from immure.inside import linux
 from immure.walls import plan
 
 # Named one by one, because `--unshare-all` goes on without the user and cgroup namespaces if it cannot make them.
@@ -42,7 +43,7 @@ def _options(step: plan.Step, files: list[int]) -> list[str]:
             kind = "--dev-bind" if step.devices else "--bind" if step.writable else "--ro-bind"
             return [kind, step.source, step.target]
         case plan.File():
-            files.append(os.memfd_create("content"))
+            files.append(linux.memfd_create("content"))
             os.write(files[-1], os.fsencode(step.content))
             return ["--file", str(files[-1]), step.target]
         case plan.Link():

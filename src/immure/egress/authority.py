@@ -3,7 +3,6 @@
 import datetime
 import functools
 import ipaddress
-import os
 import ssl
 
 from cryptography import x509
@@ -11,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from immure.inside import linux
 from immure.policy import hosts
 
 _PEM = serialization.Encoding.PEM
@@ -47,7 +47,7 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.set_alpn_protocols([protocol] if protocol else [])
-        with open(os.memfd_create("immure-certificate"), "wb") as memory:  # `ssl` loads only from a path.
+        with open(linux.memfd_create("immure-certificate"), "wb") as memory:  # `ssl` loads only from a path.
             memory.write(leaf.public_bytes(_PEM) + key)
             memory.flush()
             context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}")

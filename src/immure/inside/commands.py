@@ -73,7 +73,7 @@ class Commands:
                 )
             actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
             child = _execute(
-                argv, environment, lambda *what: os.posix_spawn(*what, file_actions=actions, setsid=True, setsigmask=())
+                argv, environment, lambda *what: os.posix_spawn(*what, file_actions=actions, setpgroup=0, setsigmask=())
             )
             return child, child
         finally:

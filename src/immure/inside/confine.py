@@ -54,7 +54,7 @@ class Confinement:
         os.setsid()
         # Through the host's /proc, because the one inside is read-only.
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-        self.handles["init"] = os.pidfd_open(os.getpid())
+        self.handles["init"] = linux.pidfd_open(os.getpid())
         self.layer = "network"
         self.handles |= network.start()
 

@@ -38,7 +38,7 @@ def main() -> None:
 
 
 def _inherit_nothing() -> None:
-    os.closerange(SUPERVISOR_PROCESS + 1, 2**31 - 1)
+    linux.close_range(SUPERVISOR_PROCESS + 1)
     os.chdir("/")
     # Python ignores SIGPIPE and SIGXFSZ and handles SIGINT. PID 1 is deaf only to signals that it does not handle.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
@@ -81,8 +81,8 @@ def _start(control: socket.socket, supervisor: socket.socket, inits: set[int]) -
         if pid == 0:
             try:
                 supervisor.detach()
-                os.closerange(3, control.fileno())
-                os.closerange(control.fileno() + 1, 2**31 - 1)
+                linux.close_range(3, control.fileno() - 1)
+                linux.close_range(control.fileno() + 1)
                 init.main(control, user, group)
             finally:
                 os._exit(1)

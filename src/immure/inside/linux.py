@@ -1,4 +1,7 @@
-"""One thin, checked wrapper for each system call that `os` lacks, under the kernel's name."""
+"""One thin, checked wrapper for each system call that `os` lacks, under the kernel's name.
+
+Some are in `os` only where Python was built against a recent C library, which conda's was not.
+"""
 
 import ctypes
 import os
@@ -28,8 +31,8 @@ _SIGCHLD = 17
 
 # Calls from 424 up have one number everywhere; these older ones do not.
 NUMBERS = {
-    "x86_64": {"clone": 56, "pivot_root": 155, "capset": 126, "signalfd4": 289, "tee": 276},
-    "aarch64": {"clone": 220, "pivot_root": 41, "capset": 91, "signalfd4": 74, "tee": 77},
+    "x86_64": {"clone": 56, "pivot_root": 155, "capset": 126, "signalfd4": 289, "tee": 276, "memfd_create": 319},
+    "aarch64": {"clone": 220, "pivot_root": 41, "capset": 91, "signalfd4": 74, "tee": 77, "memfd_create": 279},
 }
 _number = NUMBERS.get(os.uname().machine, {})
 
@@ -113,6 +116,23 @@ def seccomp(program: bytes) -> None:
     code = ctypes.create_string_buffer(program, len(program))
     header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
     _checked("seccomp", _libc.prctl(PR_SET_SECCOMP, 2, ctypes.addressof(header), 0, 0))
+
+
+def close_range(first: int, last: int = 2**32 - 1) -> None:
+    if first <= last:
+        _syscall("close_range", 436, first, last, 0)
+
+
+def memfd_create(name: str) -> int:
+    return _syscall("memfd_create", _number["memfd_create"], name.encode(), 1)
+
+
+def pidfd_open(pid: int) -> int:
+    return _syscall("pidfd_open", 434, pid, 0)
+
+
+def pidfd_send_signal(process: int, number: int) -> None:
+    _syscall("pidfd_send_signal", 424, process, int(number), None, 0)
 
 
 def signalfd(number: int) -> int:

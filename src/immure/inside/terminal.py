@@ -13,7 +13,7 @@ import signal
 import socket
 import termios
 
-from immure.inside import wire
+from immure.inside import linux, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def start(
 def _close_all_but(*kept: int) -> None:
     low = 3
     for descriptor in (*sorted(kept), 2**31 - 1):
-        os.closerange(low, descriptor)
+        linux.close_range(low, descriptor - 1)
         low = descriptor + 1
 
 

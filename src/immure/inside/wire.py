@@ -7,6 +7,8 @@ import os
 import socket
 import struct
 
+from immure.inside import linux
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -39,7 +41,7 @@ def send(channel: socket.socket, message: Message, descriptors: Sequence[int] = 
     if len(body) <= MAX_PACKET:
         _send_packet(channel, body, descriptors)
         return
-    with open(os.memfd_create("immure-order"), "wb") as spill:
+    with open(linux.memfd_create("immure-order"), "wb") as spill:
         spill.write(body)
         spill.flush()
         _send_packet(channel, _SPILLED, [*descriptors, spill.fileno()])

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from immure.inside import linux
+
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _MOST_DESCRIPTORS = 50_000
 
@@ -81,7 +83,7 @@ class Census:
 
     def kill(self, pid: str) -> None:
         with contextlib.suppress(OSError), self._folder(pid) as process:
-            signal.pidfd_send_signal(process, signal.SIGKILL)
+            linux.pidfd_send_signal(process, signal.SIGKILL)
 
     @contextlib.contextmanager
     def _folder(self, path: str) -> Iterator[int]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from immure import steps
 from immure.errors import HostUnsupported, SandboxGone
-from immure.inside import wire
+from immure.inside import linux, wire
 from immure.policy import Policy
 from immure.walls import diagnosis, environment, landlock, launcher, limits, replies, seccomp, system, toolchains, view
 from immure.walls import user as users
@@ -208,7 +208,7 @@ class Cell:
         self.cause = self.cause or cause
         with self._lock, contextlib.suppress(ProcessLookupError):
             if "init" in self.handles:
-                signal.pidfd_send_signal(self.handles["init"], signal.SIGKILL)
+                linux.pidfd_send_signal(self.handles["init"], signal.SIGKILL)
 
     def end(self, cause: str) -> None:
         """Kill, and return once nothing is left running."""

@@ -9,7 +9,7 @@ import sys
 import threading
 
 from immure.errors import HostUnsupported
-from immure.inside import wire
+from immure.inside import linux, wire
 from immure.walls import hierarchies
 
 TYPE_CHECKING = False
@@ -81,7 +81,7 @@ class Launcher:
 
 
 def _spawn(argv: list[str], channel: socket.socket) -> int:
-    process = os.pidfd_open(os.getpid())
+    process = linux.pidfd_open(os.getpid())
     # Moved clear of 0 to 4 first, so that placing one cannot overwrite the other.
     handed = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (channel.fileno(), process)]
     actions = [
@@ -92,7 +92,7 @@ def _spawn(argv: list[str], channel: socket.socket) -> int:
     environment = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"} if argv[0] != sys.executable else {}
     environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     try:
-        return os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsid=True)
+        return os.posix_spawn(argv[0], argv, environment, file_actions=actions, setpgroup=0)
     finally:
         wire.close_all([process, *handed])
 

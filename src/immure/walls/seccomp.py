@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterable
 
 from immure.errors import HostUnsupported
+from immure.inside import linux
 from immure.walls import syscalls
 
 _ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x80000000
@@ -52,7 +53,7 @@ def _compile(otherwise: int, rules: Iterable[_Rule]) -> bytes:
             number = syscalls.RECENT.get(call) or library.seccomp_syscall_resolve_name(call.encode())
             if number >= 0:  # Otherwise this architecture has no such call.
                 _check(library.seccomp_rule_add_array(context, action, number, len(when), _comparisons(when)))
-        with open(os.memfd_create("immure-filter"), "rb") as file:
+        with open(linux.memfd_create("immure-filter"), "rb") as file:
             _check(library.seccomp_export_bpf(context, file.fileno()))
             file.seek(0)
             return file.read()
