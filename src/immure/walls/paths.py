@@ -61,6 +61,15 @@ def exists(path: str) -> bool:
     return "\0" not in path and os.access(path, os.F_OK, follow_symlinks=False)
 
 
+def stamp(path: str) -> tuple[int, int] | None:
+    """The inode and its change time."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
+
+
 def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder + "/") or folder == "/"
 

@@ -14,7 +14,7 @@ class Guards:
         self._survey = survey
         self._hidden = hidden
         self.at_start = survey()
-        self._checked = {path: _stamp(path) for path in self.at_start.checked}
+        self._checked = {path: paths.stamp(path) for path in self.at_start.checked}
         # Held open, so that a replacement cannot be given the same inode number.
         self._held: dict[str, int] = {}
         try:
@@ -44,7 +44,7 @@ class Guards:
                 what = "was replaced during the run" if path in self._held else "is new"
                 found[path] = f"{what}, and programs on this machine run or trust it: check it first"
         for path in now.checked:
-            if self._checked.get(path) != _stamp(path):
+            if self._checked.get(path) != paths.stamp(path):
                 found[path] = "was written during the run, and git runs commands from it: check it first"
         for path in (*self.at_start.read_only, *self.at_start.pinned):
             if not paths.exists(path):
@@ -65,11 +65,3 @@ class Guards:
     def close(self) -> None:
         while self._held:
             os.close(self._held.popitem()[1])
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.lstat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns

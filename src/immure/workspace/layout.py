@@ -12,7 +12,7 @@ from immure.record import state
 from immure.text import clipped
 from immure.walls import paths, view
 from immure.walls import user as users
-from immure.workspace import gitconfig, gitsync, grants, imports, repository
+from immure.workspace import gitconfig, gitlinks, gitsync, grants, imports, repository
 from immure.workspace.guards import Guards
 from immure.workspace.identity import UserConfig
 from immure.workspace.trusted import Survey
@@ -52,6 +52,7 @@ class Layout:
         self._etc = view.OWN_ETC if paths.enclosing("/etc", access.grants) else "/etc"
         access.files.update(config.files(self._etc))
         self.guards = self._guard(named, hidden, gitconfig.last(config.settings, "core.hookspath"))
+        self._nested = gitlinks.Watch(self._root, found) if self._root and found and access.writes(self._root) else None
         if found:
             self._copy_config(f"{found.common}/config", named)
 
@@ -114,7 +115,8 @@ class Layout:
     def finish(self, scratch: int | None, gate: Gate) -> list[Finding]:
         """Once nothing is running: what the user should know. `scratch` holds the private copies."""
         try:
-            findings = [Finding("guard", path, why) for path, why in self.guards.findings().items()]
+            suspects = self._nested.findings(self.access.writes, self.guards.is_original) if self._nested else {}
+            findings = [Finding("guard", path, why) for path, why in (suspects | self.guards.findings()).items()]
             for path in self.access.copies:
                 if scratch is not None and path in self.guards.at_start.read_only:
                     findings += self._carry_back(path, scratch, gate)
