@@ -14,7 +14,7 @@ DEFAULT_PROCESSES = 4096
 DEFAULT_DISK = 16 << 30
 DEFAULT_OUTPUT = 16 << 20
 
-CGROUP_FIX = "run under a systemd user session, or in a cgroup that is delegated to you (Delegate=yes)"
+CGROUP_FIX = "run under a systemd user session, or as the only process of a delegated cgroup (Delegate=yes)"
 
 _turns = itertools.count(os.getpid())
 
