@@ -1,5 +1,8 @@
+import contextlib
 import ctypes
+import socket
 import struct
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -7,7 +10,9 @@ from hypothesis import strategies as st
 from support.invariants import STAND_IN, check_dns, wire_name
 
 from immure.egress import dns
+from immure.egress.resolver import Resolver, StandIns
 from immure.policy import hosts
+from immure.steps import Bell, ready_now
 
 NAMES = st.lists(st.text("aZ9_", min_size=1, max_size=60), min_size=1, max_size=4).map(".".join)
 
@@ -76,3 +81,20 @@ def test_one_label_cannot_pass_for_several_or_for_another(label):
 def test_a_damaged_question_gets_a_sound_reply_or_none(labels, place, damage):
     packet = query(*labels)
     check_dns(packet[:place] + damage + packet[place + len(damage) :])
+
+
+def test_a_stream_has_one_question_answered_in_a_turn(tmp_path):
+    judge = mock.Mock(**{"look_up.return_value": "api.test"})
+    question = query(b"api", b"test")
+    listener = socket.create_server(str(tmp_path / "dns"), family=socket.AF_UNIX)
+    with socket.socket(socket.AF_UNIX) as asker:
+        asker.connect(listener.getsockname())
+        asker.sendall((len(question).to_bytes(2) + question) * 5)
+        datagrams, unused = socket.socketpair()
+        turns = Resolver(judge, StandIns()).serve(datagrams, listener, Bell(), lambda: False)
+        with unused, contextlib.closing(turns):
+            wait, answered = next(turns), set()
+            for _ in range(20):
+                wait = turns.send(ready_now(wait._replace(until=0)))
+                answered.add(judge.look_up.call_count)
+    assert answered == set(range(6))

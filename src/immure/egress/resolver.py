@@ -94,13 +94,19 @@ class Resolver:
         with contextlib.suppress(OSError):
             if not readable and time.monotonic() < deadline:
                 return
-            if readable and (data := stream.recv(_LONGEST_QUESTION)):
+            # At most one question in a turn: this thread also keeps every sandbox's limits.
+            if readable and (data := stream.recv(_missing(held))):
                 held += data
-                while len(held) >= (end := 2 + int.from_bytes(held[:2])):
-                    reply = self.reply(bytes(held[2:end]))
+                if 0 < _missing(held) <= _LONGEST_QUESTION:
+                    return
+                if not _missing(held) and (reply := self.reply(bytes(held[2:]))):
                     stream.sendall(len(reply).to_bytes(2) + reply)
-                    del held[:end]
-                if len(held) <= _LONGEST_QUESTION:
+                    held.clear()
                     return
         del self._streams[descriptor]
         stream.close()
+
+
+def _missing(held: bytearray) -> int:
+    """How many more bytes complete a question on a stream, or else the length that comes before it."""
+    return 2 + (int.from_bytes(held[:2]) if len(held) >= 2 else 0) - len(held)
