@@ -2,6 +2,7 @@
 
 import gc
 import os
+import select
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from support.protocols import OPENED, WAYS, Stage, chunk, denied_rules, network_
 from support.servers import Http, Tcp
 
 from immure.egress import limits
+from immure.egress.turns import Turns
 from immure.gate import tally
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -210,3 +212,19 @@ def test_a_loop_of_ever_new_requests_is_counted(monkeypatch, folder):
         for number in range(300):
             ask(client, request(f"GET /{folder}/{number}"))
     assert 10 <= sum(entry["operation"] == "network.request" for entry in record()) < 25
+
+
+@either_way
+def test_heavy_parsing_waits_for_its_sandboxs_turn_and_light_parsing_does_not(grant, monkeypatch):
+    turn = Turns()
+    monkeypatch.setattr("immure.egress.judge.Turns", lambda: turn)
+    with Stage(Http(), **grant) as stage:
+        heavy, light = stage.dial(), stage.dial()
+        with turn:
+            heavy.send(request("POST /", "Transfer-Encoding: chunked", body=chunk(b"a") * 1000 + chunk(b"")))
+            assert ask(light).status == 200
+            assert not select.select([heavy.socket], [], [], 0.3)[0]
+        assert heavy.response().status == 200
+        assert stage.server.requests[-1].body == b"a" * 1000
+    with pytest.raises(ConnectionAbortedError), turn:
+        pass

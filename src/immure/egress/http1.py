@@ -67,6 +67,8 @@ class Http1:
         #: Whether a failure now must end the connection, rather than be explained in a response.
         self._is_answering = False
         self._last_server: Line | None = None
+        #: Bytes that the parser has been given since it last finished a request or a piece of a body.
+        self._unparsed = 0
 
     def serve(self) -> None:
         try:
@@ -81,13 +83,15 @@ class Http1:
 
     def _hear_client(self) -> None:
         if data := self._client.read():
+            self._unparsed += len(data)
             self._requests.receive_data(data)
         if self._client.has_ended:
             self._requests.receive_data(b"")
 
     def _client_event(self) -> object:
         try:
-            return self._requests.next_event()
+            with self._judge.turns.to_parse(self._unparsed):
+                return self._requests.next_event()
         except (h11.RemoteProtocolError, ValueError) as error:
             if self._client.has_ended:
                 raise ConnectionAbortedError("the client left") from None
@@ -138,7 +142,7 @@ class Http1:
         if read_the_end:
             self._client_event()
         rest = self._requests.trailing_data[0]
-        self._requests = parser()
+        self._requests, self._unparsed = parser(), len(rest)
         if rest:
             self._requests.receive_data(rest)
         while self._client.is_full:  # It sends requests and reads no answers.
@@ -177,22 +181,33 @@ class Http1:
     def _whole_body(self, passage: Passage) -> bytes:
         if self._requests.they_are_waiting_for_100_continue:
             self._client.write(self._requests.send(h11.InformationalResponse(status_code=100, headers=[])))
-        while not isinstance(event := self._client_event(), h11.EndOfMessage):
-            if isinstance(event, h11.Data):
-                passage.hold(event.data)
-            elif lines.wait([self._client], [self._client]):
+        while True:
+            if data := self._arrived():
+                passage.hold(data)
+            if self._requests.their_state is not h11.SEND_BODY:
+                return passage.release()
+            if lines.wait([self._client], [self._client]):
                 self._hear_client()
-        return passage.release()
+
+    def _arrived(self) -> bytes:
+        """What has come of the body since the last call, in one piece however it was chunked."""
+        pieces = []
+        with self._judge.turns.to_parse(self._unparsed):
+            while isinstance(event := self._client_event(), h11.Data):
+                pieces.append(event.data)
+        self._unparsed = 0
+        return b"".join(pieces)
 
     def _body(self, passage: Passage, responses: h11.Connection) -> bytes:
-        pieces = []
-        while self._requests.their_state is h11.SEND_BODY and (event := self._client_event()) is not h11.NEED_DATA:
-            if isinstance(event, h11.Data):
-                passage.upload(event.data)
-                pieces.append(responses.send(h11.Data(data=event.data)))
-            else:
-                pieces.append(responses.send(h11.EndOfMessage()))  # Without trailers, which nobody has judged.
-        return b"".join(pieces)
+        if self._requests.their_state is not h11.SEND_BODY:
+            return b""
+        outgoing = b""
+        if data := self._arrived():
+            passage.upload(data)
+            outgoing = responses.send(h11.Data(data=data))
+        if self._requests.their_state is not h11.SEND_BODY:
+            outgoing += responses.send(h11.EndOfMessage())  # Without trailers, which nobody has judged.
+        return outgoing
 
     def _response(self, passage: Passage, responses: h11.Connection) -> bytes:
         pieces = []

@@ -176,8 +176,10 @@ class Http2:
             passage.close()
 
     def _hear_client(self) -> None:
+        data = self._client.line.read()
         try:
-            heard = self._client.h2.receive_data(self._client.line.read())
+            with self._judge.turns.to_parse(len(data)):
+                heard = self._client.h2.receive_data(data)
         except h2.exceptions.ProtocolError:
             self._judge.malformed(self._to, "it is not valid HTTP/2, or it passed a limit on heads or streams")
             raise

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from immure.egress.turns import Turns
 from immure.errors import Denied
 from immure.gate import Allow, Denial, Gate, Request, Verdict
 from immure.policy import hosts
@@ -72,7 +73,7 @@ class Judge:
         sandbox: int,
         leases: Mapping[str, "Lease"],
     ) -> None:
-        self.leases = leases
+        self.leases, self.turns = leases, Turns()
         self._grants, self._gate, self._spending, self._sandbox = grants, gate, spending, sandbox
         self._denials: Counter[Denial] = Counter()
         self._lock = threading.Lock()
@@ -163,7 +164,8 @@ class Judge:
     def name_agrees(self, to: Destination, claimed: str, where: str) -> None:
         """`claimed` is a TLS server name or an HTTP Host, perhaps with a port."""
         try:
-            name = hosts.normalise(hosts.split_port(claimed)[0])
+            # The server gets it as it is, and would not map Unicode to the granted name as `normalise` does.
+            name = hosts.normalise(hosts.split_port(claimed)[0]) if claimed.isascii() else None
         except ValueError:
             name = None
         if name != to.host and not (name and hosts.is_loopback(name) and hosts.is_loopback(to.host)):

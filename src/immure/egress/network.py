@@ -147,6 +147,7 @@ class SandboxNetwork:
         self._published = {}
         self._bell.ring()
         self._circuits.close(_LAST_BYTES if gently else 0)
+        self.judge.turns.end()
 
 
 def _adopt(descriptor: int) -> socket.socket:

@@ -60,7 +60,7 @@ def _read_head(
         return None, data
     deadline = time.monotonic() + limits.HANDSHAKE_SECONDS
     parser.receive_data(data)
-    while not isinstance(event := parser.next_event(), h11.Request):
+    while not isinstance(event := _past_any_body(judge, parser, data), h11.Request):
         if not ready_now(Wait((client.fileno(),), until=deadline)) or time.monotonic() > deadline:
             reason = f"a request's head must arrive within {limits.HANDSHAKE_SECONDS:g} s"
             raise judge.over_limit("network.connect", str(to), reason)
@@ -73,14 +73,21 @@ def _pass_message(
 ) -> bytes:
     """Send on `data` and what follows it, up to the end of this request. Returns the start of the next."""
     while True:
-        while isinstance(event := parser.next_event(), h11.Data):
-            pass
+        event = _past_any_body(judge, parser, data)
         rest = parser.trailing_data[0]
         judge.upload(to, len(data) - len(rest))
         server.sendall(memoryview(data)[: len(data) - len(rest)])
         if isinstance(event, h11.EndOfMessage):
             return rest
         data = rest + _more(client, parser)
+
+
+def _past_any_body(judge: Judge, parser: h11.Connection, data: bytes) -> object:
+    """The next event that is not a piece of a body. `data` is what the parser has been given."""
+    with judge.turns.to_parse(len(data)):
+        while isinstance(event := parser.next_event(), h11.Data):
+            pass
+    return event
 
 
 def _more(client: socket.socket, parser: h11.Connection) -> bytes:

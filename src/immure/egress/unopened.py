@@ -18,7 +18,7 @@ def first_words(judge: Judge, to: Destination, client: socket.socket, data: byte
     is_tls = data.startswith(b"\x16")
     deadline = time.monotonic() + (limits.HANDSHAKE_SECONDS if is_tls or to.port == 80 else _PATIENCE_FOR_TEXT)
     try:
-        while (opening := hello.recognise(data)) is None:
+        while (opening := _recognise(judge, data)) is None:
             if not ready_now(Wait((client.fileno(),), until=deadline)) or time.monotonic() > deadline:
                 if is_tls or to.port == 80:
                     reason = f"a handshake must finish within {limits.HANDSHAKE_SECONDS:g} s"
@@ -34,6 +34,11 @@ def first_words(judge: Judge, to: Destination, client: socket.socket, data: byte
     if opening and opening.server_name is not None:
         judge.name_agrees(to, opening.server_name, "TLS server name")
     return opening or hello.Opening("other"), data
+
+
+def _recognise(judge: Judge, data: bytes) -> hello.Opening | None:
+    with judge.turns.to_parse(len(data)):
+        return hello.recognise(data)
 
 
 def serve(judge: Judge, to: Destination, circuit: Circuit, client: socket.socket, server: socket.socket) -> None:
