@@ -281,3 +281,35 @@ def test_nothing_is_sent_to_a_server_that_cannot_be_verified(tmp_path, flaw, alp
         answer = client.response()
         assert (answer.status, b"could not be verified" in answer.body) == (502, True)
         assert (stage.server.requests, denied_rules()) == ([], ["network.certificate"])
+
+
+@pytest.mark.parametrize(
+    ("query", "headers", "rule"),
+    [
+        ("_method=DELETE", [], "network.allow"),
+        ("_%6dethod=DELETE", [], "network.allow"),
+        ("a=b;_method=DELETE", [], "network.allow"),
+        ("a=b&+.method=DELETE", [], "network.allow"),
+        ("", ["X-HTTP-Method-Override: DELETE"], "network.allow"),
+        ("", ["X_Method_Override: DELETE"], "network.allow"),
+        ("_method=PUT", ["X-HTTP-Method: POST"], "network.malformed"),
+        ("", ["X-Original-URL: /b"], "network.malformed"),
+        ("_method=put&_method=PUT", [], None),
+        ("pay_method=card&next=%2Fb%3F_method%3DDELETE", [], None),
+    ],
+)
+def test_what_a_request_asks_to_be_taken_for_is_judged(query, headers, rule):
+    with Stage(Http(), allow=["POST /a", "PUT /a"]) as stage:
+        client = stage.dial()
+        client.send(request(f"POST /a?{query}", *headers))
+        assert client.response().getheader("x-immure-rule") == rule
+        assert len(stage.server.requests) == (rule is None)
+
+
+@pytest.mark.parametrize("grant", [{}, {"allow": ["GET /"]}], ids=["unopened", "opened"])
+def test_a_host_that_only_maps_to_the_granted_name_is_another(grant):
+    with Stage(Http(), **grant) as stage:
+        client = stage.dial()
+        client.send(b"GET / HTTP/1.1\r\nHost: a\xadpi.test\r\n\r\n")
+        assert client.response().getheader("x-immure-rule") == "network.name"
+        assert not stage.server.requests

@@ -7,6 +7,7 @@ from immure.egress.judge import Destination, Judge
 from immure.egress.passage import Head, Headers, Passage
 from immure.errors import Denied
 from immure.gate import Allow, Denial, Verdict
+from immure.policy.requests import unescape
 from immure.text import clipped, harmless
 
 #: Frameworks let these replace the request's method, so the method that they name is judged too.
@@ -14,6 +15,8 @@ METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-over
 #: Frameworks let these replace its path or host, so a request with rules may not have them.
 PLACE_OVERRIDES = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host", b"x-forwarded-prefix")
 
+# PHP reads a leading `.` as `_`, skips leading spaces, and ends a name at a NUL. Some servers split a query at `;`.
+_METHOD_IN_QUERY = re.compile(rb"[?&;][ +]*+[_.]method(?:\0[^=&;?]*+)?=([^&;]*+)", re.IGNORECASE)
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}")
 
 
@@ -57,8 +60,9 @@ def _by_rules(to: Destination, head: Head, readings: set[targets.Segments], reso
         return Allow("network.host", f"granted as {to.grant.host}")
     if head.values(*PLACE_OVERRIDES):
         return Denial(resource, "network.malformed", "it has a header with which servers replace the path or the host")
-    overrides = [value.upper() for value in head.values(*METHOD_OVERRIDES)]
-    overrides += [value.upper() for value in re.findall(rb"[?&](?:_|%5[fF])method=([^&]*)", head.target)]
+    overrides = _overrides(head)
+    if len(overrides) > 1:
+        return Denial(resource, "network.malformed", "it asks to be taken for more than one other method")
     matched = []
     for method in (head.method, *overrides):
         for reading in readings:
@@ -70,6 +74,15 @@ def _by_rules(to: Destination, head: Head, readings: set[targets.Segments], reso
             if matched[-1] is None:
                 return Denial(resource, "network.allow", "no `allow` rule matches", _rule_for(to, head, reading))
     return Allow("network.allow", str(matched[0]))
+
+
+def _overrides(head: Head) -> set[bytes]:
+    """The methods that a request asks to be taken for."""
+    query = head.target.partition(b"?")[2]
+    # An escaped separator is part of a value, and separates nothing.
+    query = unescape(re.sub(rb"%(?:26|3[bBfF])", b"-", query)) if b"%" in query else query
+    named = [*head.values(*METHOD_OVERRIDES), *_METHOD_IN_QUERY.findall(b"?" + query)]
+    return {value.upper() for value in named}
 
 
 def _rule_for(to: Destination, head: Head, reading: targets.Segments) -> str:
