@@ -30,7 +30,10 @@ class Stored(str):
     def read(cls, value: object, base: str) -> Self:
         kind, _, place = value.partition(":") if isinstance(value, str) else ("", "", "")
         if kind.strip().lower() == "env":
-            return cls(f"env:{VariableName.read(place.strip())}")
+            try:
+                return cls(f"env:{VariableName.read(place.strip())}")
+            except ValueError:  # Its message would repeat what may be the secret itself.
+                raise ValueError("expected a variable's name after `env:`, with no `$` and no value") from None
         if kind.strip().lower() == "file":
             return cls(f"file:{HostPath.read(place.strip(), base)}")
         # Not repeated: it may be the secret itself.
@@ -51,9 +54,13 @@ class Endpoint(str):
     @classmethod
     def read(cls, value: object) -> Self:
         shape = r"(https?)://([^/?#@\s]+)(/[!-~]*)?"
+        expected = "expected a URL such as https://login.example.com/token, without a user or password"
         if not (match := re.fullmatch(shape, value.strip()) if isinstance(value, str) else None):
-            raise ValueError("expected a URL such as https://login.example.com/token, without a user or password")
-        host = hosts.normalise(hosts.split_port(match[2])[0])
+            raise ValueError(expected)
+        try:
+            host = hosts.normalise(hosts.split_port(match[2])[0])
+        except ValueError:  # A password with a slash in it looks like a host and a port.
+            raise ValueError(expected) from None
         if match[1] == "http" and not hosts.is_loopback(host):
             raise ValueError("it must be https, unless it is on this machine's loopback")
         return cls(match[0])
