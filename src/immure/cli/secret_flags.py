@@ -16,8 +16,7 @@ def attach(data: dict[str, Any], text: str, filed: Policy) -> None:
     """Lease a variable of the caller's to a host. Whatever rules the host already has stay in force."""
     name, wanted, has_port = _parse(text)
     grants = [Policy.from_dict({"network": [_bare(table)]}, base="/").network[0] for table in data["network"]]
-    same_host = [port for grant in grants if grant.host == wanted.host for port in grant.ports]
-    ports = same_host if same_host and not has_port else wanted.ports
+    ports = list(wanted.ports) if has_port else _ports_of(wanted.host, grants) or list(wanted.ports)
     if name in filed.secrets:
         if not all((grant := deciding(filed.network, wanted.host, port)) and name in grant.secret for port in ports):
             raise PolicyError(f"--secret: {filed.source} says where {name} works, and no flag loosens a policy's grant")
@@ -31,6 +30,13 @@ def attach(data: dict[str, Any], text: str, filed: Policy) -> None:
         table["secret"] = list(dict.fromkeys([*table.get("secret", ()), name]))
 
 
+def _ports_of(host: str, grants: list[NetworkGrant]) -> list[int]:
+    """Those of its own entries, or else of the rules that cover it: any other port would be a way round them."""
+    own = [grant for grant in grants if grant.host == host]
+    ruling = [grant for grant in grants if grant.is_opened and grant.host.covers(host)]
+    return list(dict.fromkeys(port for grant in own or ruling for port in grant.ports))
+
+
 def _parse(text: str) -> tuple[str, NetworkGrant, bool]:
     """No error repeats the text: it may be a value, given by mistake."""
     name, _, place = text.partition("=")
@@ -38,7 +44,8 @@ def _parse(text: str) -> tuple[str, NetworkGrant, bool]:
         raise PolicyError(
             f"--secret: {name} comes with its key", fix="give `--secret AWS_SECRET_ACCESS_KEY=HOST` alone"
         )
-    if not place or place.strip() == os.environ.get(name, "").strip():
+    is_expanded = name and name not in os.environ and name in os.environ.values()  # As by `--secret $TOKEN=HOST`.
+    if not place or is_expanded or place.strip() == os.environ.get(name, "").strip():
         raise PolicyError("--secret takes a variable's name and a host, not the value", fix=_EXAMPLE)
     try:
         host, port = hosts.split_port(place.strip())
