@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import signal
+import string
 import subprocess
 import threading
 from collections.abc import Sequence
@@ -16,6 +17,9 @@ from immure.policy.secrets import Stored
 LONGEST = 16 << 10
 #: Long enough to unlock a password manager.
 COMMAND_SECONDS = 120.0
+
+# What editors, and copying from a web page, leave around a value.
+_PADDING = string.whitespace + "\ufeff\u00a0\u200b\u202f\u3000"
 
 
 class Unavailable(PolicyError):
@@ -46,7 +50,7 @@ def checked(content: bytes, source: object) -> Value:
         raise Unavailable(f"{source} holds more than {LONGEST >> 10}K")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         content = content.decode("utf-16", "replace").encode()
-    content = content.removeprefix(codecs.BOM_UTF8).strip()
+    content = content.decode(errors="surrogateescape").strip(_PADDING).encode(errors="surrogateescape")
     if not content:
         raise Unavailable(f"{source} is empty")
     if any(byte < 0x20 or byte == 0x7F for byte in content):
