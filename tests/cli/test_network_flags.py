@@ -95,7 +95,7 @@ def test_the_summary_and_the_report_count_each_denial_and_give_its_fix(server, p
     done = immure("run", *policy("api.test"), "--report", tmp_path / "report", "--", "sh", "-c", f"{script}; true")
     expected = [
         ("unlisted.test", 3, "--allow unlisted.test"),
-        ("api.test:81", 1, "--allow api.test:81"),
+        ("api.test:81", 1, "add 81 to `ports` in the [[network]] entry for api.test"),
         (f"GET api.test:{server.port}/closed", 1, 'add "GET /closed" to `allow` in the [[network]] entry for api.test'),
     ]
     denials = json.loads((tmp_path / "report").read_text())["denials"]

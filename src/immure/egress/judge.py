@@ -141,10 +141,17 @@ class Judge:
         grant = deciding(self._grants, host, port)
         if grant is None:
             reason = "no grant lists this host and port"
-            raise self.refusal("network.connect", resource, "network.unlisted", reason, f"--allow {resource}")
+            raise self.refusal("network.connect", resource, "network.unlisted", reason, self._way_to(host, port))
         allow = Allow("network.host", f"granted as {grant.host}")
         self.ask("network.connect", resource, grant.host, lambda: allow, opened=grant.is_opened)
         return Destination(host, port, grant)
+
+    def _way_to(self, host: str, port: int) -> str:
+        """Where the host has rules, a flag would grant the port without them."""
+        ruled = [grant.host for grant in self._grants if grant.allow is not None and grant.host.covers(host)]
+        if not ruled:
+            return f"--allow {hosts.with_port(host, port)}"
+        return f"add {port} to `ports` in the [[network]] entry for {max(ruled, key=lambda each: each.specificity)}"
 
     def addresses(self, to: Destination, found: Iterable[str]) -> list[str]:
         """Those of a name's addresses that may be dialled."""
