@@ -138,6 +138,7 @@ def test_a_handshake_that_stalls_is_ended(monkeypatch, grant, start):
         client.close()
         stage.settle()
         assert stage.server.received == b""
+        assert denied_rules() == ["network.limit"]
 
 
 @either_way

@@ -51,7 +51,10 @@ class Outward:
             return
         if server:
             unopened.serve(judge, to, circuit, client, server)
-        elif self._authority and (data := _first_bytes(client, limits.HANDSHAKE_SECONDS)):
+        elif not ready_now(Wait((client.fileno(),), until=time.monotonic() + limits.HANDSHAKE_SECONDS)):
+            reason = f"its grant is opened, so the program must begin HTTP or TLS within {limits.HANDSHAKE_SECONDS:g} s"
+            raise judge.over_limit("network.connect", str(to), reason)
+        elif self._authority and (data := client.recv(limits.HEAD_BYTES)):
             from immure.egress.opened import Opened
 
             opening, data = unopened.first_words(judge, to, client, data)
