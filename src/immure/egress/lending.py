@@ -25,6 +25,16 @@ ALL_HELD_BODIES = 256 << 20
 _SEARCHABLE = (b"gzip", b"x-gzip", b"deflate", b"identity")
 # Each would let the server answer in a form that cannot be searched.
 _NOT_ASKED = (b"accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions")
+# They describe the server's own compressed bytes, so a client would reject a body that was compressed again.
+_CHECKSUMS = (
+    b"content-md5",
+    b"content-digest",
+    b"repr-digest",
+    b"digest",
+    b"x-amz-checksum-",
+    b"x-amz-crc32",
+    b"x-goog-hash",
+)
 _AWS_OWN = (b"x-amz-date", b"x-amz-security-token")
 
 
@@ -180,6 +190,7 @@ class Lending(Passage):
             raise ConnectionError("its answer has an encoding in which an echoed secret could not be found")
         if codings:
             self._sieve = echoes.Compressed(self._sieve, is_gzip=codings != [b"deflate"])
+            headers = [each for each in headers if not each[0].lower().startswith(_CHECKSUMS)]
         if codings or not (is_grpc or self._echoes.keeps_length):
             headers = [each for each in headers if each[0].lower() != b"content-length"]
         return self.fields(headers)
