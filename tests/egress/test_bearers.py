@@ -1,0 +1,116 @@
+import base64
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from immure import Policy
+from immure.credentials.lease import AwsKey, Lease
+from immure.credentials.sources import Value
+from immure.egress.bearers import examine
+
+OURS, THEIRS = "immure_0123456789ABCDEFGHI", "dummy-token-of-another-account-0123456789"
+
+
+def lease(placeholder=OURS, **secret):
+    policy = {"network": [{"host": "api.test", "secret": "T"}], "secrets": {"T": {"from": "env:T", **secret}}}
+    made = Lease("T", Policy.from_dict(policy).secrets["T"], "task", (), print)
+    made.placeholder = placeholder
+    return made
+
+
+def basic(text):
+    return "Basic " + base64.b64encode(text.encode()).decode()
+
+
+def found(*headers, target="/", leases=None):
+    """The values of the headers that are swapped, and where foreign credentials are."""
+    fields = [tuple(part.encode() for part in header.split(": ", 1)) for header in headers]
+    borne = examine(target.encode(), fields, leases or [lease()])
+    return [use.holding(b"SECRET").decode() for use in borne.uses], borne.foreign
+
+
+@pytest.mark.parametrize("name", ["Authorization", "AUTHORIZATION", "X-Api-Key", "x_api_key", "Private-Token"])
+@pytest.mark.parametrize("form", ["{}", "Bearer {}", "token  {}", 'Token token="{}"', "key={}"])
+def test_a_placeholder_alone_in_a_usual_header_is_swapped(name, form):
+    assert found(f"{name}: {form.format(OURS)}") == ([form.format("SECRET")], [])
+
+
+@pytest.mark.parametrize("form", ["me:{}", ":{}", "me@example.com:{}", "{}:", "{}:x-oauth-basic", "{}"])
+def test_a_placeholder_is_swapped_within_basic_encoding(form):
+    assert found(f"Authorization: {basic(form.format(OURS))}") == ([basic(form.format("SECRET"))], [])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        f"Bearer {THEIRS}",
+        f"Bearer {OURS[:-1]}",
+        f"Bearer {OURS}x",
+        f"Bearer x{OURS}",
+        f"Bearer {THEIRS} {OURS}",
+        f"Bearer {OURS}, Bearer {THEIRS}",
+        f"{THEIRS} {OURS}",
+        basic(f"{THEIRS}:{OURS}"),
+        basic(f"{OURS}:{THEIRS}"),
+        basic(f"me:{OURS}:{THEIRS}"),
+        "Basic not*base64",
+    ],
+)
+def test_a_header_with_anything_else_that_could_be_a_credential_is_foreign(value):
+    assert found(f"Authorization: {value}") == ([], ["the authorization header"])
+
+
+def test_a_placeholder_does_not_excuse_a_second_header():
+    assert found(f"Authorization: {OURS}", f"Authorization: {THEIRS}") == (["SECRET"], ["the authorization header"])
+
+
+@pytest.mark.parametrize("header", [f"X-Note: {OURS}", f"Cookie: id={OURS}", f"X-Note: {THEIRS}", "Authorization: "])
+def test_other_text_is_neither_swapped_nor_foreign(header):
+    assert found(header) == ([], [])
+
+
+def test_a_named_header_takes_the_place_of_the_usual_ones():
+    leases = [lease(header="X-Pass")]
+    assert found(f"x-pass: a {OURS}", f"Authorization: b {OURS}", leases=leases) == (["a SECRET"], [])
+    assert found(f"X_Pass: {THEIRS}", leases=leases) == ([], ["the x-pass header"])
+
+
+def test_each_placeholder_stands_for_its_own_lease():
+    first, second = lease(), lease(OURS.lower())
+    uses = examine(
+        b"/", [(b"x-api-key", OURS.lower().encode()), (b"authorization", OURS.encode())], [first, second]
+    ).uses
+    assert [(use.lease, use.place) for use in uses] == [(second, 0), (first, 1)]
+
+
+@pytest.mark.parametrize(
+    ("query", "is_foreign"),
+    [
+        (f"access_token={THEIRS}", True),
+        (f"a=1;API-Key={THEIRS}", True),
+        (f"%61ccess%5Ftoken={THEIRS}", True),
+        (f"access_token={OURS}&access_token={THEIRS}", True),
+        (f"access_token={OURS}", False),
+        (f"token=&page_token={THEIRS}", False),
+    ],
+)
+def test_a_credential_in_the_query_is_foreign_and_never_quoted(query, is_foreign):
+    uses, foreign = found(target=f"/?{query}")
+    assert (uses, bool(foreign)) == ([], is_foreign)
+    assert THEIRS not in repr(foreign)
+
+
+def test_an_aws_key_only_signs():
+    aws = lease()
+    aws.aws = AwsKey(Value(b"AKIADUMMY"), None, "IMMUOURS")
+    signed = "Authorization: AWS4-HMAC-SHA256 Credential={}/20250101/r/s3/aws4_request, SignedHeaders=host, Signature=0"
+    assert [len(part) for part in found(signed.format("IMMUOURS"), leases=[aws])] == [1, 0]
+    assert found(signed.format("AKIATHEIRS"), leases=[aws]) == ([], ["the authorization header"])
+    assert found(f"Authorization: Bearer {OURS}", leases=[aws]) == ([], [])
+
+
+@given(st.binary(min_size=1), st.sampled_from([b"", b"Basic ", b"Bearer "]), st.binary())
+def test_any_credential_without_the_placeholder_is_foreign(value, scheme, query):
+    borne = examine(b"/?" + query, [(b"authorization", scheme + value)], [lease()])
+    assert (borne.uses, borne.foreign[0]) == ([], "the authorization header")
