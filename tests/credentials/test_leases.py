@@ -4,7 +4,7 @@ import pytest
 from support import PYTHON, eventually, immure, record
 from support.servers import Tcp
 
-from immure import Sandbox
+from immure import Sandbox, Task
 
 #: For each line of input, one request on the same connection.
 KEPT_ALIVE = """
@@ -88,8 +88,9 @@ def test_a_token_is_revoked_at_its_ttl_while_the_task_goes_on(issuer):
         assert (len(issuer.tokens), box.run("echo alive").text) == (1, "alive\n")
 
 
-def test_a_token_is_revoked_at_the_time_limit_before_the_task_is_closed(issuer):
-    with Sandbox(issuer.policy() | {"limits": {"time": SECONDS}}):
+@pytest.mark.parametrize("holder", [Sandbox, Task])
+def test_a_token_is_revoked_at_the_time_limit_before_the_task_is_closed(issuer, holder):
+    with holder(issuer.policy() | {"limits": {"time": SECONDS}}):
         assert len(issuer.tokens) == 1
         eventually(lambda: not issuer.live())
 

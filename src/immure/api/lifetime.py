@@ -70,6 +70,8 @@ class Lifetime:
             from immure.api.custody import Custody
 
             self.custody = Custody(self.policy, self.record, self.gate, self.note, self.notify)
+        if self.policy.secrets and self.deadline != math.inf:  # Leases end on time even if no sandbox ever starts.
+            steps.in_background(self._keep_time())
 
     def _write_start(self) -> None:
         described = self.policy.to_dict()
@@ -99,7 +101,7 @@ class Lifetime:
             number = self._started = self._started + 1
             self._under_way += 1
         try:
-            if number == 1 and self.deadline != math.inf:
+            if number == 1 and self.deadline != math.inf and not self.policy.secrets:
                 steps.in_background(self._keep_time())
             yield number
         finally:
