@@ -10,6 +10,7 @@ import pytest
 from h2 import events
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
+from support import record
 from support.protocols import HOST, OPENED, Stage, denied_rules, request, resident_bytes, response
 
 from immure.egress import limits
@@ -93,6 +94,15 @@ def begin(stage, *, ends=True):
     server = Peer(stage.accept(), is_client=False)
     server.expect(events.RequestReceived)
     return client, server
+
+
+def test_a_sandbox_has_only_so_many_connections_of_this_kind(monkeypatch):
+    monkeypatch.setattr(limits, "HTTP2_CONNECTIONS", 1)
+    with Stage(tls=True, alpn=["h2"], allow=["POST /"]) as stage:
+        begin(stage)
+        with pytest.raises(OSError):
+            stage.dial()
+        assert [entry["rule"] for entry in record() if entry.get("decision") == "deny"] == ["network.limit"]
 
 
 def test_each_stream_is_judged(stage):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from immure.egress import limits
 from immure.egress.turns import Turns
 from immure.errors import Denied
 from immure.gate import Allow, Denial, Gate, Request, Verdict
@@ -74,6 +75,7 @@ class Judge:
         leases: Mapping[str, "Lease"],
     ) -> None:
         self.leases, self.turns = leases, Turns()
+        self.http2_places = threading.Semaphore(limits.HTTP2_CONNECTIONS)
         self._grants, self._gate, self._spending, self._sandbox = grants, gate, spending, sandbox
         self._denials: Counter[Denial] = Counter()
         self._lock = threading.Lock()

@@ -14,6 +14,8 @@ HEAD_BYTES = 64 << 10
 HANDSHAKE_SECONDS = 15.0
 #: Seconds to reach the destination.
 DIAL_SECONDS = 30.0
+#: Opened HTTP/2 connections for each sandbox, which hold far more than others. Later ones get HTTP/1.1 if they can.
+HTTP2_CONNECTIONS = 32
 #: Requests at once on an HTTP/2 connection.
 STREAMS = 100
 #: Bytes held for a slow reader before its writer has to wait.

@@ -1,10 +1,11 @@
 """A connection whose requests must be read: answer its TLS as the destination, and open our own to the real one."""
 
+import contextlib
 import functools
 import socket
 import ssl
 
-from immure.egress import hello, http1
+from immure.egress import hello, http1, limits
 from immure.egress.authority import Authority
 from immure.egress.circuits import Circuit
 from immure.egress.dial import Route
@@ -38,20 +39,28 @@ class Opened:
         self._failure: Denied | OSError | None = None
 
     def serve(self, sock: socket.socket, opening: hello.Opening, data: bytes, authority: Authority) -> None:
-        client, protocol = Line(sock, data), _H2 if opening.protocol == "h2" else _H1
-        if opening.protocol == "tls":
-            protocol = self._agree(opening.alpn)
-            self._answer_tls(client, authority.context(self._to.host, protocol))
-        if protocol == _H2:
-            from immure.egress.http2 import Http2
+        client, offered = Line(sock, data), (_H2,) if opening.protocol == "h2" else opening.alpn
+        with contextlib.ExitStack() as place:
+            if _H2 in offered and self._judge.http2_places.acquire(blocking=False):
+                place.callback(self._judge.http2_places.release)
+            elif _H2 in offered and _H1 not in offered:
+                reason = f"a sandbox has at most {limits.HTTP2_CONNECTIONS} opened HTTP/2 connections"
+                raise self._judge.over_limit("network.connect", str(self._to), reason)
+            else:
+                offered = (_H1,)
+            protocol = self._agree(offered) if opening.protocol == "tls" else offered[0]
+            if opening.protocol == "tls":
+                self._answer_tls(client, authority.context(self._to.host, protocol))
+            if protocol == _H2:
+                from immure.egress.http2 import Http2
 
-            Http2(self._judge, self._to, client, self._reach).serve()
-        else:
-            http1.Http1(self._judge, self._to, client, self._reach).serve()
+                Http2(self._judge, self._to, client, self._reach).serve()
+                return
+        http1.Http1(self._judge, self._to, client, self._reach).serve()
 
     def _agree(self, offered: tuple[str, ...]) -> str:
         """Both sides speak the same version, so where the client could use either, the server chooses."""
-        self._offer = tuple(each for each in (_H2, _H1) if each in offered) or (_H1,)
+        self._offer = tuple(each for each in (_H2, _H1) if each in offered)
         if len(self._offer) == 2:
             try:
                 tls = self._reach().tls
