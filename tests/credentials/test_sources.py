@@ -120,9 +120,10 @@ def test_a_missing_secret_revokes_those_that_were_minted_before_it(issuer):
     assert [token.revoked for token in issuer.tokens.values()] == [True]
 
 
-def test_a_command_that_hangs_is_ended():
+def test_a_command_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setattr(sources, "COMMAND_SECONDS", 0.1)
     with pytest.raises(PolicyError, match="the command sleep did not finish"):
-        sources.run(["sleep", "30"], "/", seconds=0.1)
+        sources.run(["sleep", "30"], "/", os.defpath)
 
 
 def test_another_variable_cannot_carry_the_value_inside(service, monkeypatch):

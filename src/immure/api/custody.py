@@ -22,7 +22,7 @@ class Custody:
         self._keys: list[inventory.Listing] = []
         self._control: Control | None = None
         self._retrying = threading.Thread(target=self._retry, name="immure-owed", daemon=True)
-        self.vault = Vault(policy, record.task, gate, note)
+        self.vault = Vault(policy, record.task, gate, note, _search_path(policy))
         try:
             if policy.secrets and hasattr(os, "O_PATH"):
                 self._control = Control(record.folder, {"revoke": self._revoke})
@@ -85,3 +85,22 @@ class Custody:
             self._control.close()
         if self._retrying.is_alive():
             self._retrying.join(debts.REVOKE_SECONDS)
+
+
+def _search_path(policy: Policy) -> str:
+    """The caller's PATH without the folders in which this policy's workloads, past or present, could put a program."""
+    if not any(secret.source.command for secret in policy.secrets.values()):
+        return os.defpath
+    from immure.walls import paths, user
+    from immure.workspace import grants
+
+    access = grants.resolve(policy, grants.workspace_path(policy, os.path.realpath(user.current().home)))
+    if access.folder in access.grants:  # Even if read-only now: another task may have written it.
+        access.grants[access.folder] = True
+
+    def is_safe(folder: str) -> bool:
+        traced = paths.trace_if_there(folder) if os.path.isabs(folder) else None
+        return traced is not None and not any(map(access.writes, (traced.real, *traced.links)))
+
+    # An empty PATH would mean the current folder.
+    return os.pathsep.join(filter(is_safe, os.get_exec_path())) or os.devnull

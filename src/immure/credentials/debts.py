@@ -26,6 +26,8 @@ _KEY = "sealing-key"
 class Debt(store.Filed, kw_only=True):
     task: str
     source: dict[str, Any]
+    #: The PATH that a revoke command gets.
+    search_path: str = os.defpath
     #: Seconds since the epoch, after which the token is dead anyway.
     expires: float | None
     #: A nonce, and the token under AES-256-GCM.
@@ -36,11 +38,19 @@ class Owing:
     """One token that its issuer must be told to revoke."""
 
     def __init__(
-        self, name: str, task: str, source: Source, token: Value, expires: float | None, client: Value | None
+        self,
+        name: str,
+        task: str,
+        source: Source,
+        token: Value,
+        expires: float | None,
+        client: Value | None,
+        search_path: str,
     ) -> None:
         self._source, self._token, self._client, self._expires = source, token, client, expires
         self._path = store.path_of(OWED, name)
-        debt = Debt(id=name, task=task, source=schema.to_plain(source), expires=expires)
+        self._search_path = search_path
+        debt = Debt(id=name, task=task, source=schema.to_plain(source), search_path=search_path, expires=expires)
         nonce = os.urandom(12)
         try:
             debt.sealed = nonce + _cipher(client).encrypt(nonce, token.reveal(), _context(debt))
@@ -57,7 +67,7 @@ class Owing:
     def pay(self) -> None:
         """Raises `Unavailable`, and then it stays owed."""
         if not self.has_lapsed:
-            _revoke(self._source, self._client, self._token)
+            _revoke(self._source, self._client, self._token, self._search_path)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)
 
@@ -88,29 +98,28 @@ def _retry(path: str, *, is_asked_for: bool) -> bool:
             client = sources.read(source.client_secret) if source.client_secret else None
             token = _unseal(debt, client)
             os.utime(path, (time.time(), time.time() + RETRY_SECONDS))
-            _revoke(source, client, token)
+            _revoke(source, client, token, debt.search_path)
         os.unlink(path)
         return True
     return False
 
 
-def _revoke(source: Source, client: Value | None, token: Value) -> None:
+def _revoke(source: Source, client: Value | None, token: Value, search_path: str) -> None:
     if client:
         from immure.credentials import oauth
 
         oauth.revoke(source, client, token)
     else:
-        sources.run(source.revoke, source.folder or "/", token, REVOKE_SECONDS)
+        sources.hand_back(source.revoke, source.folder or "/", search_path, token, REVOKE_SECONDS)
 
 
 def programs_owed() -> list[str]:
-    """The files that a retry would execute. No sandbox may write them in the meantime."""
-    debts = store.load_all(OWED, Debt, [])
-    return [
-        path
-        for debt in debts
-        for path in sources.files_of(debt.source.get("revoke", ()), debt.source.get("folder", "/"))
-    ]
+    """The files that a retry would execute, and the folders on its PATH. No sandbox may write them in the meantime."""
+    found: list[str] = []
+    for debt in store.load_all(OWED, Debt, []):
+        if argv := debt.source.get("revoke"):
+            found += [*sources.files_of(argv, debt.source.get("folder", "/")), *debt.search_path.split(os.pathsep)]
+    return found
 
 
 def _unseal(debt: Debt, client: Value | None) -> Value:
@@ -127,7 +136,7 @@ def _unseal(debt: Debt, client: Value | None) -> Value:
 
 def _context(debt: Debt) -> bytes:
     """Bound to the token, so that an edited file cannot send it somewhere else."""
-    return msgspec.json.encode([debt.id, debt.source], order="sorted")
+    return msgspec.json.encode([debt.id, debt.source, debt.search_path], order="sorted")
 
 
 def _cipher(client: Value | None) -> Any:

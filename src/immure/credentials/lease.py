@@ -1,6 +1,7 @@
 """One secret, lent to one task."""
 
 import collections
+import contextlib
 import itertools
 import math
 import os
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from immure.credentials import inventory, sources
-from immure.credentials.debts import Owing
+from immure.credentials.debts import REVOKE_SECONDS, Owing
 from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
 from immure.policy.secrets import AWS_KEY_ID, AWS_SECRET, AWS_SESSION, Secret, Source, Stored
@@ -37,11 +38,20 @@ def _placeholder(length: int, prefix: str = _PREFIX, alphabet: str = string.asci
 
 
 class Lease:
-    def __init__(self, name: str, secret: Secret, task: str, destinations: tuple[str, ...], note: Note) -> None:
+    def __init__(
+        self,
+        name: str,
+        secret: Secret,
+        task: str,
+        destinations: tuple[str, ...],
+        note: Note,
+        search_path: str = os.defpath,
+    ) -> None:
+        """`search_path` is the PATH for the source's commands."""
         self.id = f"lease-{os.urandom(5).hex()}"
         self.name, self.secret, self._task, self._note = name, secret, task, note
         self.destinations = destinations
-        self.source = _located(secret.source)
+        self.source, self._search_path = _located(secret.source, search_path), search_path
         #: Why it is over, once it is.
         self.ended: str | None = None
         self.aws: AwsKey | None = None
@@ -96,16 +106,31 @@ class Lease:
 
             value, seconds = oauth.mint(source, self._client)
         else:
-            value = sources.checked(sources.run(source.command, source.folder or "/"), f"the output of {source}")
+            value = self._from_command()
         if source.revoke or source.revocation_url:
             # A margin, because the issuer's clock started later than ours and may run behind.
             lapses = time.time() + seconds + 60 if seconds < math.inf else None
-            self._debts.append(
-                Owing(f"{self.id}.{next(self._numbers)}", self._task, source, value, lapses, self._client)
-            )
+            name = f"{self.id}.{next(self._numbers)}"
+            self._debts.append(Owing(name, self._task, source, value, lapses, self._client, self._search_path))
         with self._lock:
             self.values.append(value)
             self._good_until, self._renew_at = began + seconds, began + max(seconds / 2, seconds - 300)
+
+    def _from_command(self) -> Value:
+        source, folder = self.source, self.source.folder or "/"
+        output = sources.run(source.command, folder, self._search_path)
+        try:
+            return sources.checked(output, f"the output of {source}")
+        except Unavailable:
+            if source.revoke and (minted := output[: sources.LONGEST].strip()):  # Unusable here, but perhaps alive.
+                with contextlib.suppress(Unavailable):
+                    sources.hand_back(source.revoke, folder, self._search_path, Value(minted), REVOKE_SECONDS)
+            raise
+
+    def held(self) -> list[Value]:
+        """Every secret that it has: its values, an OAuth client's secret, an AWS session token."""
+        others = (self._client, self.aws.session_token if self.aws else None)
+        return [*self.values.copy(), *filter(None, others)]
 
     def _expire(self, ttl: float) -> None:
         deadline = time.monotonic() + ttl
@@ -193,9 +218,10 @@ class Lease:
         return f"<Lease {self.id} of {self.name}>"
 
 
-def _located(source: Source) -> Source:
+def _located(source: Source, search_path: str) -> Source:
+    sources.require_script(source.revoke, source.folder or "/")
     commands = {name: argv for name in ("command", "revoke") if (argv := getattr(source, name))}
-    located = {name: tuple(sources.locate(argv, source.folder or "/")) for name, argv in commands.items()}
+    located = {name: tuple(sources.locate(argv, source.folder or "/", search_path)) for name, argv in commands.items()}
     return msgspec.structs.replace(source, **located)
 
 

@@ -3,12 +3,14 @@
 import codecs
 import contextlib
 import os
+import re
 import shutil
 import signal
 import string
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import IO, Any
 
 from immure.errors import PolicyError
 from immure.policy.document import similar_path
@@ -20,6 +22,7 @@ COMMAND_SECONDS = 120.0
 
 # What editors, and copying from a web page, leave around a value.
 _PADDING = string.whitespace + "\ufeff\u00a0\u200b\u202f\u3000"
+_SCRIPT = re.compile(r"[^\s:=]+\.(sh|bash|py|js|mjs|ts|rb|pl|php)")
 
 
 class Unavailable(PolicyError):
@@ -74,13 +77,27 @@ def read(store: Stored) -> Value:
     return checked(content, f"the file {path}")
 
 
-def locate(argv: Sequence[str], folder: str) -> list[str]:
+def locate(argv: Sequence[str], folder: str, search_path: str) -> list[str]:
     """The command with its program as a full path, so that nothing put on PATH later can take its place."""
     name = os.path.expanduser(argv[0])
-    program = shutil.which(os.path.join(folder, name) if "/" in name else name)
-    if program is None:
-        raise Unavailable(f"the command {argv[0]} was not found, or is not executable")
-    return [os.path.abspath(program), *argv[1:]]
+    if program := shutil.which(os.path.join(folder, name) if "/" in name else name, path=search_path):
+        return [os.path.abspath(program), *argv[1:]]
+    if " " in name:  # What follows the space may be a value.
+        first = name.strip().partition(" ")[0]
+        raise Unavailable(f"the command {first} ... was not found", fix="give each word as an item of its own")
+    if "/" not in name and (skipped := shutil.which(name)):
+        raise Unavailable(
+            f"the command {name} is only at {skipped}, in a folder that a sandbox could change",
+            fix="install it elsewhere, or give its path if you trust it as it is now",
+        )
+    raise Unavailable(f"the command {argv[0]} was not found, or is not executable")
+
+
+def require_script(argv: Sequence[str], folder: str) -> None:
+    """A file that is not there cannot be made read-only, so a workload could supply it."""
+    first = next((each for each in argv[1:] if not each.startswith("-")), "")
+    if _SCRIPT.fullmatch(first) and not os.path.isfile(path := os.path.join(folder, first)):
+        raise Unavailable(f"the script {path} does not exist{similar_path(path)}")
 
 
 def files_of(argv: Sequence[str], folder: str) -> list[str]:
@@ -88,37 +105,63 @@ def files_of(argv: Sequence[str], folder: str) -> list[str]:
     return [path for each in argv if len(each) < 4096 and os.path.isfile(path := os.path.join(folder, each))]
 
 
-def run(argv: Sequence[str], folder: str, given: Value | None = None, seconds: float = COMMAND_SECONDS) -> bytes:
-    """Run a command on the host and return its output. What it prints on standard error could be a secret: dropped."""
-    name = f"the command {os.path.basename(argv[0])}"
-    try:
-        child = subprocess.Popen(
-            argv, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
-    except OSError as error:
-        raise Unavailable(f"cannot run {name}: {error.strerror}") from None
+def run(argv: Sequence[str], folder: str, search_path: str) -> bytes:
+    """Run a command on the host and return its output. It keeps the terminal, to ask for a passphrase."""
+    child = _start(argv, folder, search_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     output: list[bytes] = []
     # In a thread, because a helper that the command leaves behind may hold the pipe open for ever.
-    reader = threading.Thread(target=_talk, args=(child, given, output), daemon=True)
+    reader = threading.Thread(target=_collect, args=(child.stdout, output), daemon=True)
     reader.start()
-    try:
-        status = child.wait(seconds)
-    except BaseException as interruption:
-        child.send_signal(signal.SIGKILL)
-        child.wait()
-        if isinstance(interruption, subprocess.TimeoutExpired):
-            raise Unavailable(f"{name} did not finish in {seconds:g} s") from None
-        raise
+    status = _wait(child, argv, COMMAND_SECONDS, os.kill)
     reader.join(1)
     if status and sum(map(len, output)) <= LONGEST:
-        raise Unavailable(f"{name} failed with status {status}", fix="run it yourself to see why")
+        raise _failure(argv, status)
     return b"".join(output)
 
 
-def _talk(child: "subprocess.Popen[bytes]", given: Value | None, output: list[bytes]) -> None:
-    if child.stdin and child.stdout:
+def hand_back(argv: Sequence[str], folder: str, search_path: str, value: Value, seconds: float) -> None:
+    """Run a revoke command, in a session of its own: Ctrl-C misses it, and its time limit ends all that it started."""
+    child = _start(argv, folder, search_path, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    if child.stdin:
         with contextlib.suppress(BrokenPipeError), child.stdin:
-            child.stdin.write(given.reveal() + b"\n" if given else b"")
-        with child.stdout:
-            while sum(map(len, output)) <= LONGEST and (piece := os.read(child.stdout.fileno(), LONGEST)):
-                output.append(piece)
+            child.stdin.write(value.reveal() + b"\n")
+    if status := _wait(child, argv, seconds, os.killpg):
+        raise _failure(argv, status)
+
+
+def _start(argv: Sequence[str], folder: str, search_path: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """What it prints on standard error could be a secret, and is dropped."""
+    environment = os.environ | {"PATH": search_path}
+    try:
+        return subprocess.Popen(argv, cwd=folder, env=environment, stderr=subprocess.DEVNULL, **options)
+    except OSError as error:
+        where = f" in {folder}" if error.filename == folder else ""
+        raise Unavailable(f"cannot run {_named(argv)}{where}: {error.strerror}") from None
+
+
+def _wait(
+    child: "subprocess.Popen[bytes]", argv: Sequence[str], seconds: float, kill: Callable[[int, int], None]
+) -> int:
+    try:
+        return child.wait(seconds)
+    except BaseException as interruption:
+        if child.returncode is None:
+            kill(child.pid, signal.SIGKILL)
+            child.wait()
+        if isinstance(interruption, subprocess.TimeoutExpired):
+            raise Unavailable(f"{_named(argv)} did not finish in {seconds:g} s") from None
+        raise
+
+
+def _named(argv: Sequence[str]) -> str:
+    return f"the command {os.path.basename(argv[0])}"
+
+
+def _failure(argv: Sequence[str], status: int) -> Unavailable:
+    return Unavailable(f"{_named(argv)} failed with status {status}", fix="run it yourself to see why")
+
+
+def _collect(pipe: IO[bytes], output: list[bytes]) -> None:
+    with pipe:
+        while sum(map(len, output)) <= LONGEST and (piece := os.read(pipe.fileno(), LONGEST)):
+            output.append(piece)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator, Mapping
 
@@ -17,7 +18,7 @@ _LEASED = Allow("secrets", "the policy leases it to this task")
 
 
 class Vault:
-    def __init__(self, policy: Policy, task: str, gate: Gate, note: Note) -> None:
+    def __init__(self, policy: Policy, task: str, gate: Gate, note: Note, search_path: str = os.defpath) -> None:
         """Raises, with nothing left leased, unless every secret has a value."""
         self.leases: dict[str, Lease] = {}
         try:
@@ -25,7 +26,7 @@ class Vault:
                 grants = [grant for grant in policy.network if name in grant.secret]
                 destinations = tuple(hosts.with_port(grant.host, port) for grant in grants for port in grant.ports)
                 with _naming(name):
-                    lease = Lease(str(name), secret, task, destinations, note)
+                    lease = Lease(str(name), secret, task, destinations, note, search_path)
                     details = {"lease": lease.id, "source": str(lease.source), "destinations": destinations}
                     gate.require(Request("secret.lease", name, details), _LEASED)
                     self.leases[name] = lease
@@ -43,7 +44,8 @@ class Vault:
     def conceal(self, text: str) -> str:
         """For text of the caller's that is about to be recorded."""
         for name, value in self._recognisable():
-            text = text.replace(value, f"[the secret {name}]")
+            for spelling in (value, value.replace("'", "'\"'\"'")):  # The second is as `shlex.join` quotes it.
+                text = text.replace(spelling, f"[the secret {name}]")
         return text
 
     def refuse_leaks(self, variables: Mapping[str, str]) -> None:
@@ -57,7 +59,7 @@ class Vault:
 
     def _recognisable(self) -> Iterator[tuple[str, str]]:
         for lease in self.leases.values():
-            for value in lease.values.copy():
+            for value in lease.held():
                 if len(value.reveal()) >= _RECOGNISABLE:
                     yield lease.name, value.reveal().decode(errors="surrogateescape")
 
