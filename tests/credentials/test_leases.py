@@ -113,3 +113,10 @@ def test_revoke_refuses_a_name_that_is_no_lease(service, name):
     with Sandbox(service.policy()) as box:
         done = immure("revoke", name)
         assert (done.returncode, "matches no lease" in done.stderr, service.status(box)) == (1, True, 200)
+
+
+def test_revoking_by_name_after_the_end_says_so_and_a_value_is_not_repeated(service):
+    Task(service.policy()).close()
+    late, mistaken = immure("revoke", "API_TOKEN"), immure("revoke", service.value)
+    assert (late.returncode, "was over already" in late.stderr) == (0, True)
+    assert (mistaken.returncode, service.value in mistaken.stderr) == (1, False)

@@ -60,7 +60,9 @@ def _find(name: str) -> inventory.Item:
     leases = [item for item in inventory.items([]) if item.kind == "lease"]
     matches = [item for item in leases if name and item.id.startswith((name, f"lease-{name}"))]
     matches = matches or [item for item in leases if item.name == name and item.state in ("active", "owed")]
+    matches = matches or [item for item in leases if item.name == name][-1:]
     if len(matches) != 1:
-        problem = f"matches {len(matches)} leases" if matches else "matches no lease"
-        raise ImmureError(f"`{name}` {problem}", fix="`immure secrets` lists them with their ids")
+        # An unknown word is not repeated: it may be the value, as from `immure revoke $TOKEN`.
+        problem = f"`{name}` matches {len(matches)} leases" if matches else "that id or name matches no lease"
+        raise ImmureError(problem, fix="`immure secrets` lists them with their ids")
     return matches[0]
