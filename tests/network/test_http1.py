@@ -313,3 +313,23 @@ def test_a_host_that_only_maps_to_the_granted_name_is_another(grant):
         client.send(b"GET / HTTP/1.1\r\nHost: a\xadpi.test\r\n\r\n")
         assert client.response().getheader("x-immure-rule") == "network.name"
         assert not stage.server.requests
+
+
+def test_requests_that_repeat_their_headers_get_any_kind_of_answer(stage):
+    client, server = stage.begin(request("GET /0"))
+    answers = [
+        (response(b"first"), b"first"),
+        (response(b"whole"), b"whole"),
+        (f"HTTP/1.1 200 OK\r\n{CHUNKED}\r\n\r\n".encode() + chunk(b"chunked") + chunk(b""), b"chunked"),
+        (response(b"x" * 50_000), b"x" * 50_000),
+        (b"HTTP/1.1 304 Not Modified\r\nContent-Length: 5\r\n\r\n", b""),
+        (response(b"last").replace(b"OK\r\n", b"OK\r\nAlt-Svc: h3\r\n"), b"last"),
+    ]
+    for number, (answer, body) in enumerate(answers, 1):
+        server.send(answer)
+        got = client.response()
+        assert (got.body, got.getheader("alt-svc")) == (body, None)
+        client.send(request(f"GET /{number}"))
+        assert server.head() == request(f"GET /{number}")
+    client.half_close()
+    assert server.read(1) == b""

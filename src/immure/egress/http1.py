@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import h11
 
-from immure.egress import limits, lines
+from immure.egress import limits, lines, shortcuts
 from immure.egress.judge import Destination, Judge
 from immure.egress.lines import Line
 from immure.egress.passage import Head, Headers, Passage
@@ -59,6 +59,14 @@ def final_response(problem: Denied | OSError, *, closing: bool = True, with_body
     return b"HTTP/1.1 %d %s\r\n%s\r\n%s" % (status, http.HTTPStatus(status).phrase.encode(), head, body * with_body)
 
 
+def _tell(parser: h11.Connection, line: Line, data: bytes) -> None:
+    """Give a parser what has just been read from a line."""
+    if data:
+        parser.receive_data(data)
+    if line.has_ended:
+        parser.receive_data(b"")
+
+
 class Http1:
     def __init__(self, judge: Judge, to: Destination, client: Line, reach: Callable[[], Line]) -> None:
         """`reach` gives a line to the server: the same one for as long as that is open."""
@@ -67,14 +75,18 @@ class Http1:
         #: Whether a failure now must end the connection, rather than be explained in a response.
         self._is_answering = False
         self._last_server: Line | None = None
+        self._is_reused = False
         #: Bytes that the parser has been given since it last finished a request or a piece of a body.
         self._unparsed = 0
+        #: What the parser has been given of this request, if that came in one piece.
+        self._piece = b""
+        self._habit: shortcuts.Habit | None = None
 
     def serve(self) -> None:
         try:
             deadline = time.monotonic() + limits.HANDSHAKE_SECONDS
-            while (request := self._next_request(deadline)) and self._handle(request):
-                deadline, self._is_answering = math.inf, False
+            while (request := self._next_request(deadline)) and self._handle(request) and self._take_shortcuts():
+                deadline = math.inf
         except (Denied, OSError) as problem:
             if self._is_answering:
                 raise ConnectionAbortedError from None
@@ -82,11 +94,13 @@ class Http1:
         self._client.linger()
 
     def _hear_client(self) -> None:
-        if data := self._client.read():
+        self._parse(self._client.read())
+
+    def _parse(self, data: bytes) -> None:
+        if data:
+            self._piece = data if self._requests.their_state is h11.IDLE and not self._unparsed else b""
             self._unparsed += len(data)
-            self._requests.receive_data(data)
-        if self._client.has_ended:
-            self._requests.receive_data(b"")
+        _tell(self._requests, self._client, data)
 
     def _client_event(self) -> object:
         try:
@@ -123,8 +137,10 @@ class Http1:
         present = dict(request.headers)
         has_body = b"transfer-encoding" in present or int(present.get(b"content-length", 0)) > 0
         stays_open = request.http_version == b"1.1" and b"close" not in present.get(b"connection", b"").lower()
+        head = head._replace(authority=head.authority or str(self._to).encode())
+        self._habit = shortcuts.habit_of(self._piece, request, head)
         try:
-            passage = admit(self._judge, self._to, head._replace(authority=head.authority or str(self._to).encode()))
+            passage = admit(self._judge, self._to, head)
         except Denied as denied:
             stays_open &= not has_body
             self._client.write(final_response(denied, closing=not stays_open, with_body=request.method != b"HEAD"))
@@ -138,11 +154,52 @@ class Http1:
             may_go_on = self._exchange(passage, hop)
         return may_go_on and self._start_afresh(read_the_end=False)
 
+    def _take_shortcuts(self) -> bool:
+        """Serve the requests that repeat the last one's headers. Returns whether another request may follow."""
+        client = self._client
+        while self._habit and not (self._unparsed or client.unsent or client.has_more or client.has_ended):
+            data = lines.first_from(client)
+            if (head := self._habit.repeated_in(data)) is None:
+                self._parse(data)
+                break
+            try:
+                passage = admit(self._judge, self._to, head)
+            except Denied as denied:
+                client.write(final_response(denied, closing=False))
+                continue
+            with contextlib.closing(passage):
+                if passage.holds_body:  # It has none, but is not ready until that is said.
+                    passage.release()
+                if not self._short_exchange(passage, data):
+                    return False
+        return True
+
+    def _short_exchange(self, passage: Passage, request: bytes) -> bool:
+        server = self._server()
+        try:
+            server.write(shortcuts.written(passage.head))
+            answer = b"" if server.unsent else lines.first_from(server, unless=self._client)
+        except OSError:
+            self._is_answering = self._is_reused
+            raise
+        if passage.leaves_answers_alone and shortcuts.is_whole_response(answer):
+            self._client.write(answer)
+            return True
+        # Bring both parsers up to this point, and let them go on from there.
+        self._parse(request)
+        self._client_event()
+        self._client_event()
+        responses, _ = self._begin(passage.head, [])
+        responses.send(h11.EndOfMessage())
+        _tell(responses, server, answer)
+        return self._converse(passage, server, responses, b"") and self._start_afresh(read_the_end=False)
+
     def _start_afresh(self, *, read_the_end: bool) -> bool:
         if read_the_end:
             self._client_event()
         rest = self._requests.trailing_data[0]
         self._requests, self._unparsed = parser(), len(rest)
+        self._piece, self._is_answering = b"", False
         if rest:
             self._requests.receive_data(rest)
         while self._client.is_full:  # It sends requests and reads no answers.
@@ -151,14 +208,26 @@ class Http1:
 
     def _exchange(self, passage: Passage, hop: Headers) -> bool:
         held = self._whole_body(passage) if passage.holds_body else None
-        client, server = self._client, self._reach()
-        is_reused, self._last_server, server.may_stop_reading = server is self._last_server, server, True
-        responses = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD_BYTES)
-        head = passage.head
-        headers = [(b"Host", head.authority), *head.headers, *hop]
-        outgoing = responses.send(h11.Request(method=head.method, target=head.target, headers=headers))
+        server = self._server()
+        responses, outgoing = self._begin(passage.head, hop)
         if held is not None:
             outgoing += responses.send(h11.Data(data=held)) + responses.send(h11.EndOfMessage())
+        return self._converse(passage, server, responses, outgoing)
+
+    def _server(self) -> Line:
+        server = self._reach()
+        self._is_reused, self._last_server, server.may_stop_reading = server is self._last_server, server, True
+        return server
+
+    @staticmethod
+    def _begin(head: Head, hop: Headers) -> tuple[h11.Connection, bytes]:
+        """The parser for a request's response, and the request's head as it is sent."""
+        responses = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HEAD_BYTES)
+        headers = [(b"Host", head.authority), *head.headers, *hop]
+        return responses, responses.send(h11.Request(method=head.method, target=head.target, headers=headers))
+
+    def _converse(self, passage: Passage, server: Line, responses: h11.Connection, outgoing: bytes) -> bool:
+        client = self._client
         try:
             while True:
                 server.write(outgoing + self._body(passage, responses))
@@ -173,7 +242,9 @@ class Http1:
                 self._turn(server, responses)
         except (h11.ProtocolError, ValueError, OSError) as error:
             # A server may close a kept connection just as a request sets out. Clients retry that, but not a 502.
-            self._is_answering |= is_reused and not responses.trailing_data[0] and not responses.their_http_version
+            self._is_answering |= (
+                self._is_reused and not responses.trailing_data[0] and not responses.their_http_version
+            )
             if isinstance(error, OSError):
                 raise
             raise ConnectionError("its answer was cut short, or is not valid HTTP/1.1") from None
@@ -249,10 +320,7 @@ class Http1:
         if client in ready:
             self._hear_client()
         if server in ready:
-            if data := server.read():
-                responses.receive_data(data)
-            if server.has_ended:
-                responses.receive_data(b"")
+            _tell(responses, server, server.read())
 
     def _switch(self, passage: Passage, server: Line, early: bytes) -> None:
         def outward(data: bytes) -> bytes:

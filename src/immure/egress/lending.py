@@ -81,6 +81,8 @@ def _known_echoes(leases: Iterable[Lease]) -> Iterator[tuple[bytes, bytes]]:
 
 
 class Lending(Passage):
+    leaves_answers_alone = False
+
     _held_everywhere = 0
     _holding = threading.Lock()
 

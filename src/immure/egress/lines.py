@@ -175,6 +175,15 @@ def wait(readers: list[Line], writers: list[Line], deadline: float = math.inf) -
     return [lines[each] for each, events in happened.items() if lines[each] in readers and events & ~select.POLLOUT]
 
 
+def first_from(line: Line, *, unless: Line | None = None) -> bytes:
+    """Wait for a line with nothing unsent to say something, and read once. Nothing, if `unless` speaks first."""
+    poll, descriptor = select.poll(), line.socket.fileno()
+    poll.register(descriptor, select.POLLIN)
+    if unless:
+        poll.register(unless.socket, select.POLLIN)
+    return line.read() if descriptor in dict(poll.poll()) else b""
+
+
 def pump(client: Line, server: Line, outward: Filter, inward: Filter) -> None:
     """Carry both ways until both have ended. Each filter gets every piece, and an empty one at the end."""
     open_ways = {client: (server, outward), server: (client, inward)}

@@ -22,6 +22,9 @@ class Head(NamedTuple):
 class Passage:
     """An allowed request on its way out, and its response on the way back. Its owner must `close` it."""
 
+    #: Whether a response that has no Alt-Svc can be passed on as it is.
+    leaves_answers_alone = True
+
     def __init__(self, judge: Judge, to: Destination, head: Head) -> None:
         self._judge, self._to = judge, to
         #: What to send.

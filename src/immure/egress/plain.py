@@ -1,27 +1,24 @@
 """Plain HTTP on a connection without request rules. Each request's Host is checked; the bytes pass as they are."""
 
 import contextlib
-import re
 import socket
 import time
 
 import h11
 
-from immure.egress import hello, http1, limits, tunnel
+from immure.egress import hello, http1, limits, shortcuts, tunnel
 from immure.egress.judge import Destination, Judge
 from immure.errors import Denied
 from immure.steps import Wait, ready_now
 
 _BLOCK = 256 << 10
-_SIMPLE_LINE = re.compile(rb"(?:GET|HEAD) /[!-~]{0,8000} HTTP/1\.1\r\n")
 
 
 def check_hosts(judge: Judge, to: Destination, client: socket.socket, server: socket.socket, data: bytes) -> bytes:
     """Pass requests on until the client ends, or has switched to another protocol. Returns what is left unsent."""
-    may_switch, known = False, None
+    may_switch, habit = False, None
     while data := (data or client.recv(_BLOCK)):
-        # Most clients repeat the same headers, which need no second reading.
-        if (line := _SIMPLE_LINE.match(data)) and data[line.end() :] == known:
+        if habit and habit.repeated_in(data):
             judge.upload(to, len(data))
             server.sendall(data)
             data = b""
@@ -33,12 +30,10 @@ def check_hosts(judge: Judge, to: Destination, client: socket.socket, server: so
             request, data = _read_head(judge, to, client, parser, data.lstrip(b"\r\n"))
             if request is None:
                 continue
-            if authority := http1.head_of(request).authority:
-                judge.name_agrees(to, authority.decode("latin-1"), "Host")
+            if (head := http1.head_of(request)).authority:
+                judge.name_agrees(to, head.authority.decode("latin-1"), "Host")
             may_switch = request.method == b"CONNECT" or any(name == b"upgrade" for name, _ in request.headers)
-            is_bodiless = not any(name in (b"content-length", b"transfer-encoding") for name, _ in request.headers)
-            if line and is_bodiless and not may_switch and not parser.trailing_data[0]:
-                known = data[line.end() :]
+            habit = shortcuts.habit_of(data, request, head)
             data = _pass_message(judge, to, client, server, parser, data)
         except (h11.RemoteProtocolError, ValueError) as error:
             raise judge.malformed(to, http1.why_malformed(error)) from None

@@ -92,6 +92,8 @@ def _rule_for(to: Destination, head: Head, reading: targets.Segments) -> str:
 
 
 def _by_budget(judge: Judge, to: Destination, head: Head, resource: str) -> Denial | None:
+    if to.grant.budget.requests is None and to.grant.budget.upload is None:
+        return None
     # The head counts too: data leaves just as well in a query or a header.
     size = len(head.method) + len(head.target) + sum(len(name) + len(value) for name, value in head.headers)
     declared = [int(value) for value in head.values(b"content-length") if value.isdigit() and len(value) < 20]

@@ -55,6 +55,7 @@ def is_loopback(host: str) -> bool:
     return host in (LOCALHOST, "::1") or (host.startswith("127.") and as_address(host) is not None)
 
 
+@functools.lru_cache(maxsize=64)
 def split_port(text: str) -> tuple[str, int | None]:
     """`host`, `host:port`, `[v6]:port` or a bare IPv6 address. The host is not yet normalised."""
     host, colon, port = text.rpartition(":")

@@ -1,5 +1,6 @@
 """Rules on a request's method and path."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Self
@@ -48,19 +49,26 @@ class RequestRule(str):
 
     def matches(self, method: str, segments: Sequence[bytes]) -> bool:
         """`segments` are the path's, decoded."""
-        wanted, _, path = self.partition(" ")
+        wanted, patterns = _compiled(self)
         if wanted not in ("*", method):
             return False
         reached = {0}  # How many of the segments the pattern so far can have used.
-        for pattern in path.encode().split(b"/")[1:]:
-            if pattern == b"**":
+        for parts in patterns:
+            if parts is None:
                 reached = set(range(min(reached), len(segments) + 1))
             else:
-                parts = [unescape(part) for part in pattern.split(b"*")]
                 reached = {place + 1 for place in reached if place < len(segments) and _fits(parts, segments[place])}
             if not reached:
                 return False
         return len(segments) in reached
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(rule: str) -> tuple[str, list[list[bytes] | None]]:
+    """The method, and for each segment its literal pieces, or None for `**`."""
+    method, _, path = rule.partition(" ")
+    segments = path.encode().split(b"/")[1:]
+    return method, [None if each == b"**" else [unescape(part) for part in each.split(b"*")] for each in segments]
 
 
 def _fits(parts: list[bytes], segment: bytes) -> bool:

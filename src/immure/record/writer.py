@@ -1,5 +1,6 @@
 """Append to a task's log."""
 
+import functools
 import json
 import os
 import threading
@@ -95,7 +96,12 @@ def _line(entry: dict[str, object], details: dict[str, object]) -> bytes:
 
 def _timestamp() -> str:
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06}Z"
+    return f"{_second(seconds)}.{nanoseconds // 1000:06}Z"
+
+
+@functools.lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def _hold(file: int) -> None:
