@@ -317,3 +317,16 @@ def test_curls_own_aws_signature_is_made_again(authority, monkeypatch, version, 
         signing = '--aws-sigv4 aws:amz:eu-west-1:execute-api -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY"'
         answer = output(box, f"curl -sS {signing} {'--data-binary @body' * bool(size)} '{origin(server)}/a?b=2&a=1'")
     assert answer == json.dumps({"TableNames": [hashlib.sha256(body).hexdigest()]})
+
+
+@pytest.mark.parametrize("version", ["1.1", "2"])
+def test_a_body_that_cannot_be_signed_again_is_refused(authority, monkeypatch, version):
+    monkeypatch.setattr("immure.egress.lending.HELD_BODY", 1000)
+    with serving(authority, Aws(None), version) as server, lending(server, authority, "AWS_SECRET_ACCESS_KEY") as box:
+        box.files.write("fits", b"x" * 1000)
+        box.files.write("long", b"x" * 1001)
+        signing = '--aws-sigv4 aws:amz:eu-west-1:execute-api -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY"'
+        by_chunk = "@fits -H 'x-amz-content-sha256: STREAMING-AWS4-HMAC-SHA256-PAYLOAD'"
+        results = [box.run(f"curl -fs {signing} {origin(server)}/ -d {body}") for body in ("@long", by_chunk, "@fits")]
+    assert [[denial.rule for denial in each.denials] for each in results] == [["network.limit"], ["secret.signing"], []]
+    assert ([each.exit_code for each in results], len(server.requests)) == ([22, 22, 0], 1)
