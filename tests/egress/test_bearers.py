@@ -52,6 +52,7 @@ def test_a_placeholder_is_swapped_within_basic_encoding(form):
         f"Bearer {OURS}, Bearer {THEIRS}",
         f"{THEIRS} {OURS}",
         basic(f"{THEIRS}:{OURS}"),
+        basic(f"glpat-dummy:{OURS}"),
         basic(f"{OURS}:{THEIRS}"),
         basic(f"me:{OURS}:{THEIRS}"),
         "Basic not*base64",
@@ -59,6 +60,17 @@ def test_a_placeholder_is_swapped_within_basic_encoding(form):
 )
 def test_a_header_with_anything_else_that_could_be_a_credential_is_foreign(value):
     assert found(f"Authorization: {value}") == ([], ["the authorization header"])
+
+
+@pytest.mark.parametrize("header", [f"X-Api-Key: theirkey {OURS}", "Sec-WebSocket-Protocol: chat, insecure-api-key.x"])
+def test_a_key_that_passes_for_a_scheme_or_a_subprotocol_is_foreign(header):
+    assert found(header) == ([], [f"the {header.partition(':')[0].lower()} header"])
+    assert found("Sec-WebSocket-Protocol: chat") == ([], [])
+
+
+@pytest.mark.parametrize("name", ["access_token[]", "access.token", "accessToken"])
+def test_a_parameter_is_known_however_frameworks_let_it_be_spelt(name):
+    assert found(target=f"/?{name}={THEIRS}") == ([], [f"the query's `{name}`"])
 
 
 def test_a_placeholder_does_not_excuse_a_second_header():

@@ -39,6 +39,14 @@ def through(sieve, pieces):
     return b"".join(map(sieve.feed, pieces)) + sieve.flush()
 
 
+@pytest.mark.parametrize("echo", [rb"dummy\u002Btoken&0123==", rb"dummy+token\u00260123\u003d\u003d"])
+def test_the_escapes_of_common_json_writers_are_known(echo):
+    value = b"dummy+token&0123=="
+    echo = echo.replace(b"&", rb"\u0026")
+    assert json.loads(b'"%s"' % echo).encode() == value
+    assert Echoes(spellings(value, STAND_IN)).replace(echo) == STAND_IN
+
+
 @given(texts, cuts)
 def test_any_way_of_cutting_a_stream_gives_the_same_output(text, places):
     assert through(Plain(ECHOES), cut(text, places)) == text.replace(SECRET, STAND_IN)

@@ -72,3 +72,19 @@ def test_a_request_with_no_credential_passes_and_is_given_none(curl, server):
 @pytest.mark.parametrize("opted_out", [False, True])
 def test_a_session_cookie_comes_inside_only_under_the_opt_out(curl, opted_out):
     assert ("session=dummy" in curl(OURS, allow_foreign_credentials=opted_out).text) == opted_out
+
+
+def test_a_real_value_that_the_caller_put_in_a_path_is_not_recorded(curl, server):
+    curl(f"--request-target /bot{SECRET}/send")
+    assert server.requests[0].target == f"/bot{SECRET}/send"
+    assert "/bot[the secret TOKEN]/send" in str(record())
+    assert SECRET not in str(record())
+
+
+def test_another_secrets_placeholder_is_not_blamed_on_a_stranger(server, authority, monkeypatch):
+    for name in ("TOKEN", "OTHER"):
+        monkeypatch.setenv(name, f"{SECRET}-{name}")
+    grants = [server.grant(HOST, ca=authority.path, secret="TOKEN"), server.grant("other.test", secret="OTHER")]
+    with Sandbox({"network": grants, "secrets": {name: {"from": f"env:{name}"} for name in ("TOKEN", "OTHER")}}) as box:
+        (denial,) = box.run(f'curl -s -H "Authorization: Bearer $OTHER" {server.url(HOST)}').denials
+    assert (denial.reason, denial.fix) == ("this is not a destination of the secret OTHER", None)

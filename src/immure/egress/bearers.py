@@ -19,11 +19,18 @@ USUAL_HEADERS = (
 OTHER_HEADERS = (b"cookie", b"x-amz-security-token", b"job-token", b"deploy-token", b"x-auth-key")
 PARAMETERS = (
     *(b"access-token", b"api-key", b"apikey", b"key", b"token", b"auth-token", b"oauth-token", b"private-token"),
-    *(b"client-secret", b"x-amz-credential", b"x-goog-credential", b"awsaccesskeyid", b"sig"),
+    *(b"client-secret", b"x-amz-credential", b"x-goog-credential", b"awsaccesskeyid", b"sig", b"accesstoken"),
 )
 
 #: Beside a placeholder in Basic encoding: a user name, or one of the dummy passwords that go with a token as the user.
-_USER_NAME = re.compile(rb"[^:]{0,30}|[^:@]{1,64}@[^:@]{1,200}")
+_USER_NAME = re.compile(
+    rb"(?!gl[a-z]+-|gh[a-z]_|[sr]k[-_]|xox[a-z]-|hf_|npm_)(?:[^:]{0,30}|[^:@]{1,64}@[^:@]{1,200})"  # No token's prefix.
+)
+#: Before a placeholder. Outside Authorization, a server may well take the first word for the key.
+_ANY_SCHEME = re.compile(rb"(?:[A-Za-z][A-Za-z-]{0,18}[0-9]? +)?(?:[A-Za-z_]{1,16}=)?")
+_KNOWN_SCHEME = re.compile(rb"(?:(?:bearer|token|key|api-?key) +)?(?:(?:token|key)=)?", re.IGNORECASE)
+#: Browsers cannot give a WebSocket headers, so services take keys among its subprotocols.
+_KEY_AS_PROTOCOL = re.compile(rb"api[-_.]?key|bearer|token|authorization", re.IGNORECASE)
 _DUMMY_PASSWORDS = (b"", b"x", b"X", b"x-oauth-basic", b"api_token")
 
 
@@ -54,11 +61,13 @@ def examine(target: bytes, headers: Sequence[tuple[bytes, bytes]], leases: Seque
     borne = Borne([], [])
     for index, (name, value) in enumerate(headers):
         if (plain := _plain(name)) in (*USUAL_HEADERS, *OTHER_HEADERS, *named) and value:
-            use = next(filter(None, (_use(lease, index, value) for lease in leases)), None)
+            use = next(filter(None, (_use(lease, index, plain, value) for lease in leases)), None)
             if use is None:
                 borne.foreign.append(f"the {plain.decode()} header")
             elif _is_swapped_in(use, plain):
                 borne.uses.append(use)
+        elif plain == b"sec-websocket-protocol" and _KEY_AS_PROTOCOL.search(value):
+            borne.foreign.append(f"the {plain.decode()} header")
     placeholders = [lease.placeholder.encode() for lease in leases]
     for pair in re.split(rb"[&;]", target.partition(b"?")[2]):
         name, _, value = pair.partition(b"=")
@@ -68,7 +77,7 @@ def examine(target: bytes, headers: Sequence[tuple[bytes, bytes]], leases: Seque
 
 
 def _plain(name: bytes) -> bytes:
-    return name.lower().replace(b"_", b"-")
+    return name.lower().partition(b"[")[0].replace(b"_", b"-").replace(b".", b"-")
 
 
 def _is_swapped_in(use: Use, header: bytes) -> bool:
@@ -77,14 +86,16 @@ def _is_swapped_in(use: Use, header: bytes) -> bool:
     return header == _plain(use.lease.secret.header.encode()) if use.lease.secret.header else header in USUAL_HEADERS
 
 
-def _use(lease: Lease, index: int, value: bytes) -> Use | None:
+def _use(lease: Lease, index: int, header: bytes, value: bytes) -> Use | None:
     """The header must hold the placeholder and nothing else that could be a credential."""
     if lease.aws and (claim := sigv4.parse(value)) and claim.key_id == lease.aws.placeholder_id.encode():
         return Use(lease, index, claim=claim)
     placeholder = lease.placeholder.encode()
     before, found, after = value.partition(placeholder)
     if found:
-        is_alone = re.fullmatch(rb"(?:[A-Za-z][\w-]{0,23} +)?(?:[A-Za-z_]{1,16}=)?", before.replace(b'"', b""))
+        is_alone = (_ANY_SCHEME if header in (b"authorization", b"cookie") else _KNOWN_SCHEME).fullmatch(
+            before.replace(b'"', b"")
+        )
         return Use(lease, index, before, after) if is_alone and after in (b"", b'"') else None
     if not (basic := re.fullmatch(rb"(basic +)(\S+)", value, re.IGNORECASE)):
         return None

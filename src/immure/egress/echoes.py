@@ -13,6 +13,8 @@ _WORD = (string.ascii_letters + string.digits + "-_.~+/=%\\").encode()
 _PRINTABLE = bytes(range(0x20, 0x100))
 #: A shorter piece of an encoded secret would match by chance.
 _SHORTEST_FRAGMENT = 12
+#: What the JSON writers of Go, Gson and .NET escape by default, and how.
+_JSON_ESCAPES = ((b"<>&", rb"\u%04x"), (b"<>&='", rb"\u%04x"), (b"<>&'+`", rb"\u%04X"))
 
 
 class Sieve(Protocol):
@@ -31,6 +33,8 @@ def spellings(value: bytes, stand_in: bytes) -> Iterator[tuple[bytes, bytes]]:
     in_urls = (quote_from_bytes(value, ""), quote_from_bytes(value), quote_plus(value))
     for spelling in (in_json, in_json.replace(b"/", b"\\/"), in_markup, *map(str.encode, in_urls)):
         yield spelling, stand_in
+    for escaped, form in _JSON_ESCAPES:
+        yield b"".join(form % byte if byte in escaped else bytes([byte]) for byte in in_json), stand_in
     # Within a longer text, base64 gives one of three spellings. The characters at its edges depend on the neighbours.
     for shift in range(3):
         cores = [base64.b64encode(each[shift:][: (len(value) - shift) // 3 * 3]) for each in (value, stand_in)]

@@ -42,8 +42,19 @@ def borne_by(judge: Judge, to: Destination, head: Head) -> Borne:
     return bearers.examine(head.target, head.headers, [judge.leases[name] for name in to.grant.secret])
 
 
-def objection(to: Destination, head: Head, borne: Borne, resource: str) -> Denial | None:
+def concealed(judge: Judge, path: bytes) -> bytes:
+    """For the record. A caller's shell may have put a real value in the URL."""
+    for lease in judge.leases.values():
+        for value in (each.reveal() for each in lease.held() if len(each.reveal()) >= 8):
+            path = path.replace(value, b"[the secret %s]" % lease.name.encode())
+    return path
+
+
+def objection(judge: Judge, to: Destination, head: Head, borne: Borne, resource: str) -> Denial | None:
     if borne.foreign and not to.grant.allow_foreign_credentials:
+        for name in judge.leases.keys() - set(to.grant.secret):
+            if any(judge.leases[name].placeholder.encode() in value for _, value in head.headers):
+                return Denial(resource, "secret.foreign", f"this is not a destination of the secret {name}")
         reason = f"{borne.foreign[0]} holds a credential that is not this task's, so data could go to another account"
         return Denial(resource, "secret.foreign", reason, f"set `allow_foreign_credentials = true` in {to.entry}")
     for use in borne.uses:

@@ -35,7 +35,7 @@ def admit(judge: Judge, to: Destination, head: Head) -> Passage:
             problem = "it is not a path"
     except ValueError as error:
         problem = str(error)
-    path = re.split(rb"[?#]", head.target)[0].decode("ascii", "backslashreplace")
+    path = lending.concealed(judge, re.split(rb"[?#]", head.target)[0]).decode("ascii", "backslashreplace")
     resource = clipped(f"{head.method.decode()} {to}{path}", 500)
 
     borne = lending.borne_by(judge, to, head) if to.grant.secret else None
@@ -47,7 +47,9 @@ def admit(judge: Judge, to: Destination, head: Head) -> Passage:
         if isinstance(ruling, Denial):
             return ruling
         return (
-            (borne and lending.objection(to, head, borne, resource)) or _by_budget(judge, to, head, resource) or ruling
+            (borne and lending.objection(judge, to, head, borne, resource))
+            or _by_budget(judge, to, head, resource)
+            or ruling
         )
 
     judge.ask("network.request", resource, str(to), verdict)
