@@ -84,7 +84,7 @@ def test_other_text_is_neither_swapped_nor_foreign(header):
 
 def test_a_named_header_takes_the_place_of_the_usual_ones():
     leases = [lease(header="X-Pass")]
-    assert found(f"x-pass: a {OURS}", f"Authorization: b {OURS}", leases=leases) == (["a SECRET"], [])
+    assert found(f"x-pass: Key {OURS}", f"Authorization: b {OURS}", leases=leases) == (["Key SECRET"], [])
     assert found(f"X_Pass: {THEIRS}", leases=leases) == ([], ["the x-pass header"])
 
 
