@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from immure.api.sync import Process, Sandbox, Task
     from immure.errors import Denied, HostUnsupported, ImmureError, PolicyError, SandboxGone
     from immure.gate import Denial
+    from immure.gate.questions import Approval, Question
     from immure.policy import Policy
 
 _HOMES = {
@@ -18,10 +19,12 @@ _HOMES = {
     "api.sync": ("Process", "Sandbox", "Task"),
     "errors": ("Denied", "HostUnsupported", "ImmureError", "PolicyError", "SandboxGone"),
     "gate": ("Denial",),
+    "gate.questions": ("Approval", "Question"),
     "policy": ("Policy",),
 }
 
 __all__ = [
+    "Approval",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTask",
@@ -35,6 +38,7 @@ __all__ = [
     "Policy",
     "PolicyError",
     "Process",
+    "Question",
     "Result",
     "Sandbox",
     "SandboxGone",

@@ -28,6 +28,7 @@ class Wait(NamedTuple):
 Steps = Generator[Wait, Collection[int], T]
 
 _LONGEST_NAP = 3600.0
+_driver = threading.local()
 
 
 def _seconds_until(until: float) -> float:
@@ -51,6 +52,7 @@ def ready_now(wait: Wait) -> list[int]:
 
 def block_on(steps: Steps[T]) -> T:
     """Run to the end in this thread."""
+    was_blocking, _driver.blocks = is_blocking(), True
     try:
         wait = next(steps)
         while True:
@@ -64,7 +66,13 @@ def block_on(steps: Steps[T]) -> T:
         result: T = finished.value
         return result
     finally:
+        _driver.blocks = was_blocking
         steps.close()  # Ctrl-C can land between two waits, and its traceback would keep the steps alive.
+
+
+def is_blocking() -> bool:
+    """Whether a wait by the steps that call this would hold up their thread, and so any event loop in it."""
+    return getattr(_driver, "blocks", False)
 
 
 async def await_on(steps: Steps[T]) -> T:

@@ -14,12 +14,12 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}... ({len(text) - most} more characters)"
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
+def nearest(word: str, choices: Iterable[str], *, likeness: float = 0.6) -> str | None:
     """The choice that `word` is probably a misspelling of."""
     import difflib
 
     by_lower = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
+    matches = difflib.get_close_matches(word.lower()[:200], by_lower, n=1, cutoff=likeness)
     return by_lower[matches[0]] if matches else None
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from immure.api.operations import Operations, Variables
     from immure.api.pipes import Data
     from immure.api.running import Spawned
+    from immure.gate.questions import Approver
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ class AsyncTask(TaskHandle):
         await _to_the_end(self._lifetime.close)
 
     async def __aenter__(self) -> Self:
+        self._lifetime.asking.adopt_loop()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -58,8 +60,8 @@ class AsyncTask(TaskHandle):
 class AsyncSandbox:
     """`Sandbox` for asyncio. It starts on entering `async with`, or on first use."""
 
-    def __init__(self, policy: PolicySource = None) -> None:
-        self._belong_to(AsyncTask(policy), owns_task=True)
+    def __init__(self, policy: PolicySource = None, *, approver: Approver | None = None) -> None:
+        self._belong_to(AsyncTask(policy, approver=approver), owns_task=True)
 
     def _belong_to(self, task: AsyncTask, *, owns_task: bool) -> None:
         self.task = task
@@ -77,6 +79,7 @@ class AsyncSandbox:
         return self.task.notices
 
     async def _started(self) -> Operations:
+        self.task._lifetime.asking.adopt_loop()
         async with self._starting:
             if self._operations is None and not self._closed:
                 await _to_the_end(self._start)
@@ -101,7 +104,7 @@ class AsyncSandbox:
     async def spawn(
         self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
     ) -> AsyncProcess:
-        return AsyncProcess((await self._started()).spawn(command, timeout, env, cwd), self.task)
+        return AsyncProcess(await await_on((await self._started()).spawn(command, timeout, env, cwd)), self.task)
 
     async def close(self) -> None:
         self._closed = True

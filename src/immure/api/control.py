@@ -14,10 +14,26 @@ from immure.errors import ImmureError
 from immure.record import reader
 
 Message = dict[str, Any]
+Handler = Callable[[Message], Message]
 
 _NAME = "control"
 _LONGEST = 65536
 _PATIENCE = 120.0
+
+
+class Unanswered(ImmureError):
+    pass
+
+
+def user_name(number: int | None = None) -> str:
+    """For the record. By default it is this process's user."""
+    import pwd
+
+    number = os.geteuid() if number is None else number
+    try:
+        return f"{pwd.getpwuid(number).pw_name} (uid {number})"
+    except KeyError:
+        return f"uid {number}"
 
 
 @contextlib.contextmanager
@@ -31,8 +47,10 @@ def _address(folder: str) -> Iterator[str]:
 
 
 class Control:
-    def __init__(self, folder: str, handlers: dict[str, Callable[[Message], Message]]) -> None:
-        self._path, self._handlers = os.path.join(folder, _NAME), handlers
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, _NAME)
+        #: By `op`. Each message gains `user`, the name of whoever the kernel says has sent it.
+        self.handlers: dict[str, Handler] = {}
         self._bell, self._is_over = steps.Bell(), False
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
@@ -58,8 +76,8 @@ class Control:
             caller.settimeout(_PATIENCE)
             _, user, _ = struct.unpack("iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             if user in (os.geteuid(), 0):
-                request = json.loads(caller.recv(_LONGEST))
-                caller.send(json.dumps(self._handlers[request["op"]](request)).encode(), socket.MSG_NOSIGNAL)
+                request = json.loads(caller.recv(_LONGEST)) | {"user": user_name(user)}
+                caller.send(json.dumps(self.handlers[request["op"]](request)).encode(), socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
         self._is_over = True
@@ -83,4 +101,4 @@ def ask(task: str, request: Message) -> Message | None:
     except (OSError, ValueError):
         if not reader.is_running(task):
             return None
-        raise ImmureError(f"task {task} does not answer", fix="if it is suspended, resume it or end it") from None
+        raise Unanswered(f"task {task} does not answer", fix="if it is suspended, resume it or end it") from None

@@ -33,10 +33,8 @@ class FileOperations:
         if not isinstance(limit, int) or limit < 0:
             raise ValueError("`limit` is a number of bytes")
         content = bytearray()
-        with (
-            _pipe(ours=0) as (reader, writer),
-            _Errand(self._session, "read", path, {"limit": limit}, writer) as errand,
-        ):
+        order = yield from self._permitted("read", path, limit=limit)
+        with _pipe(ours=0) as (reader, writer), _Errand(self._session, order, writer) as errand:
             while True:
                 yield from errand.wait(Wait((reader[0],)))
                 if not (block := os.read(reader[0], 16 * BLOCK)):
@@ -51,7 +49,9 @@ class FileOperations:
         data = as_bytes(content)
         if mode is not None and not (isinstance(mode, int) and 0 <= mode <= 0o777):
             raise ValueError("`mode` is permission bits, from 0 to 0o777")
-        with _pipe(ours=1) as (reader, writer), _Errand(self._session, "write", path, {"mode": mode}, reader) as errand:
+        data = memoryview(bytes(data)) if self._session.task.scope.has_rules else data  # What is approved is written.
+        order = yield from self._permitted("write", path, data, mode=mode)
+        with _pipe(ours=1) as (reader, writer), _Errand(self._session, order, reader) as errand:
             with contextlib.suppress(BrokenPipeError):  # init has refused, and its reply says why.
                 while data:
                     self._session.cell.meter.wake()
@@ -62,11 +62,11 @@ class FileOperations:
             yield from errand.finish()
 
     def list_folder(self, path: StrPath) -> Steps[list[FileInfo]]:
-        with _Errand(self._session, "list", path) as errand:
+        with _Errand(self._session, (yield from self._permitted("list", path))) as errand:
             return sorted((yield from errand.finish()), key=lambda entry: entry.name)
 
     def stat(self, path: StrPath) -> Steps[FileInfo]:
-        with _Errand(self._session, "stat", path) as errand:
+        with _Errand(self._session, (yield from self._permitted("stat", path))) as errand:
             entries = yield from errand.finish()
         if len(entries) != 1:
             self._session.cell.kill("garbled")
@@ -81,8 +81,18 @@ class FileOperations:
         return True
 
     def remove(self, path: StrPath, *, recursive: bool) -> Steps[None]:
-        with _Errand(self._session, "remove", path, {"recursive": bool(recursive)}) as errand:
+        order = yield from self._permitted("remove", path, recursive=bool(recursive))
+        with _Errand(self._session, order) as errand:
             yield from errand.finish()
+
+    def _permitted(
+        self, op: str, path: StrPath, data: bytes | memoryview = b"", **options: object
+    ) -> Steps[dict[str, Any]]:
+        """The order for init, once the gate has allowed it."""
+        if len(text := as_text(path)) > 4096:
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+        yield from self._session.permit_file(op, text, options, data)
+        return {"op": op, "path": text, **options}
 
 
 @contextlib.contextmanager
@@ -99,21 +109,11 @@ def _pipe(*, ours: int) -> Iterator[tuple[list[int], list[int]]]:
 
 
 class _Errand(contextlib.AbstractContextManager["_Errand"]):
-    """One order to init, through the gate."""
+    """One order to init."""
 
-    def __init__(
-        self,
-        session: Session,
-        op: str,
-        path: StrPath,
-        options: dict[str, Any] | None = None,
-        end: list[int] | None = None,
-    ) -> None:
-        self._cell, self._op, self._path = session.cell, op, as_text(path)
-        if len(self._path) > 4096:
-            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
-        session.permit(f"files.{op}", self._path)
-        self._channel: socket.socket = self._cell.ask({"op": op, "path": self._path, **(options or {})}, end or ())
+    def __init__(self, session: Session, order: dict[str, Any], end: list[int] | None = None) -> None:
+        self._cell, self._op, self._path = session.cell, order["op"], order["path"]
+        self._channel: socket.socket = self._cell.ask(order, end or ())
         if end:
             os.close(end.pop())
 

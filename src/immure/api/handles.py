@@ -4,7 +4,8 @@ import atexit
 import contextlib
 import functools
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
@@ -13,6 +14,9 @@ from immure.walls.diagnosis import require_linux
 
 if TYPE_CHECKING:
     from immure.api.operations import Operations
+    from immure.gate.questions import Approver
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 #: The most that `files.read` returns unless it is given another `limit`.
 MAX_READ = 256 << 20
@@ -21,9 +25,65 @@ _with_sandboxes: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
 
 
 class TaskHandle:
-    def __init__(self, policy: PolicySource = None) -> None:
-        self._lifetime = Lifetime(as_policy(policy))
-        weakref.finalize(self, self._lifetime.abandon)
+    def __init__(self, policy: PolicySource = None, *, approver: "Approver | None" = None) -> None:
+        """`approver` is asked whenever this task or a descendant needs approval. It may be sync or async."""
+        self._hold(Lifetime(as_policy(policy), approver=approver), None)
+
+    def _hold(self, lifetime: Lifetime, parent: Self | None) -> None:
+        self._lifetime = lifetime
+        self._parent = parent  # A task ends when nothing refers to it.
+        weakref.finalize(self, lifetime.abandon)
+
+    @overload
+    def tool(self, function: F, /, *, name: str | None = None, ambient: Collection[str] = ()) -> F: ...
+
+    @overload
+    def tool(self, /, *, name: str | None = None, ambient: Collection[str] = ()) -> Callable[[F], F]: ...
+
+    def tool(
+        self, function: Callable[..., Any] | None = None, /, *, name: str | None = None, ambient: Collection[str] = ()
+    ) -> Callable[..., Any]:
+        """The function behind the gate, with the same signature and docstring. A refused call raises `Denied`.
+
+        It is granted by `name`, by default its own. `ambient` names the parameters that the model does not choose,
+        such as a connection: they are passed as they are, and are neither checked nor recorded.
+        """
+        if function is None:
+            return functools.partial(self.tool, name=name, ambient=ambient)
+        from immure.tools.calls import Owner
+        from immure.tools.guard import guard
+
+        task = self._lifetime
+        owner = Owner(task.gate, task.note, task.vault.conceal if task.vault else str, self._require_ours)
+        return guard(function, owner, name, ambient)
+
+    def _require_ours(self) -> None:
+        self._lifetime.require_ours()
+
+    def delegate(self, policy: PolicySource = None) -> Self:
+        """A child task with only the grants that `policy` lists, under all of this one's restrictions and labels."""
+        child = type(self).__new__(type(self))
+        child._hold(self._lifetime.delegate(policy), self)
+        return child
+
+    def narrow(
+        self,
+        policy: PolicySource = None,
+        *,
+        drop_tools: Iterable[str] = (),
+        drop_hosts: Iterable[str] = (),
+        drop_secrets: Iterable[str] = (),
+    ) -> None:
+        """Keep only what `policy` lists, or give up what is named: at once, for good, and for its children too."""
+        from immure.api.narrowing import narrow
+
+        self._lifetime.require_running()
+        narrow(self._lifetime, policy, drop_tools, drop_hosts, drop_secrets)
+
+    @property
+    def labels(self) -> frozenset[str]:
+        """Those of its whole tree. They only accumulate."""
+        return self._lifetime.scope.tree.labels
 
     @property
     def id(self) -> str:

@@ -72,10 +72,16 @@ class Job:
     """Its owner waits on `fileno` until `wake_at`, and calls `advance`, until it is `done`."""
 
     def __init__(
-        self, session: Session, launch: Launch, streams: Sequence[int], terminal: dict[str, Any] | None = None
+        self,
+        session: Session,
+        launch: Launch,
+        number: int,
+        streams: Sequence[int],
+        terminal: dict[str, Any] | None = None,
     ) -> None:
+        """`number` is from the session's `permit_command`."""
         self._session, self._cell = session, session.cell
-        self._number = session.permit_command(launch.line, launch.cwd, launch.env)
+        self._number = number
         self._before = self._cell.meter.read()
         self._denied_before = session.network.judge.denials()
         self._began = time.monotonic()

@@ -19,8 +19,12 @@ class Operations(FileOperations):
         data = as_bytes(b"" if stdin is None else stdin)
         return running.run(self._session, Launch.of(command, env, cwd, timeout), data)
 
-    def spawn(self, command: Command, timeout: float | None, env: Variables, cwd: StrPath | None) -> running.Spawned:
-        return running.Spawned(self._session, Launch.of(command, env, cwd, timeout))
+    def spawn(
+        self, command: Command, timeout: float | None, env: Variables, cwd: StrPath | None
+    ) -> Steps[running.Spawned]:
+        launch = Launch.of(command, env, cwd, timeout)
+        number = yield from self._session.permit_command(launch.line, launch.cwd, launch.env)
+        return running.Spawned(self._session, launch, number)
 
     def close(self) -> None:
         self._session.close()

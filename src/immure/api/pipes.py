@@ -46,7 +46,7 @@ def last_of(pipe: int, session: Session) -> Iterator[bytes]:
 
 
 class Pipes:
-    def __init__(self, session: Session, launch: Launch) -> None:
+    def __init__(self, session: Session, launch: Launch, number: int) -> None:
         self._session = session
         self.stdin: int | None = None
         self.outputs: dict[int, Source] = {}
@@ -62,7 +62,7 @@ class Pipes:
                 theirs.append(writer)
             for ours in (self.stdin, *self.outputs):
                 os.set_blocking(ours, False)
-            self.job = Job(session, launch, theirs)
+            self.job = Job(session, launch, number, theirs)
         except BaseException:
             self.close_stdin()
             self.close_outputs()

@@ -19,7 +19,8 @@ _STREAM_WINDOW = 16 * BLOCK
 
 
 def run(session: Session, launch: Launch, stdin: memoryview) -> Steps[Result]:
-    pipes = Pipes(session, launch)
+    number = yield from session.permit_command(launch.line, launch.cwd, launch.env, stdin)
+    pipes = Pipes(session, launch, number)
     job, capture = pipes.job, Capture(session.cell.limits.output.amount)
     try:
         try:
@@ -57,10 +58,10 @@ def _fed(pipes: Pipes, data: memoryview) -> memoryview:
 class Spawned:
     """A command whose output immure's own thread collects, so that it never blocks for want of a reader."""
 
-    def __init__(self, session: Session, launch: Launch) -> None:
+    def __init__(self, session: Session, launch: Launch, number: int) -> None:
         self._session = session
         self._limit = session.cell.limits.output.amount
-        self._pipes = Pipes(session, launch)
+        self._pipes = Pipes(session, launch, number)
         self._capture = Capture(self._limit)
         self._lock = threading.RLock()
         self._unread: collections.deque[tuple[Source, bytes]] = collections.deque()

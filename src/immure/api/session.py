@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import posixpath
 import threading
 import time
 import zlib
@@ -16,6 +17,7 @@ from immure.egress.network import SandboxNetwork
 from immure.errors import HostUnsupported, ImmureError
 from immure.gate import Allow, Denial, Request
 from immure.record import state
+from immure.steps import Steps
 from immure.text import clipped
 from immure.walls import landlock
 from immure.walls.container import Cell
@@ -65,15 +67,16 @@ class Session:
         with contextlib.ExitStack() as undo:
             undo.callback(cell.release)
             undo.callback(cell.end, "stopped")
-            self.layout = layout = Layout(task.policy, start, task.custody.programs if task.custody else ())
+            self.layout = layout = Layout(task.policy, start, task.programs, above=task.scope.layers[1:])
             undo.callback(layout.guards.close)
             self.network = SandboxNetwork(task.network, self.number)
             undo.callback(self.network.close)
             layout.configure_git(task.network.git_settings(layout.remotes))
-            cell.draw(task.policy, layout.access, task.network.furnishing, task.deadline)
-            if task.custody:
-                task.custody.vault.refuse_leaks(cell.plan.environment)
-            task.gate.require(Request("sandbox.start", task.policy.isolation, self._description()), _GRANTED)
+            cell.draw(task.policy, task.limits, layout.access, task.network.furnishing, task.deadline)
+            if task.vault:
+                task.vault.refuse_leaks(cell.plan.environment)
+            described = self._description()
+            task.gate.require(Request("sandbox.start", task.policy.isolation, described, arguments=described), _GRANTED)
             cell.confine()
             self.takes_granted_ports = cell.takes_granted_ports
             self.network.start(cell.handles, cell.lend_socket)
@@ -102,7 +105,7 @@ class Session:
             limit = getattr(self.cell.limits, name)
             if limit.overshoot:
                 message = f"is held by a watcher, not a cgroup, and can be passed by {limit.overshoot}; {CGROUP_FIX}"
-                yield Notice("weaker", f"the {name} limit", message), bool(getattr(self.task.policy.limits, name))
+                yield Notice("weaker", f"the {name} limit", message), bool(getattr(self.task.limits, name))
         if self.takes_granted_ports:
             message = "has no nf_tables tproxy, so a program inside cannot listen on a port that is granted elsewhere"
             yield Notice("weaker", "this kernel", message), False
@@ -117,31 +120,56 @@ class Session:
         for finding in findings:
             self.task.notify(Notice(*finding))
 
-    def permit(self, operation: str, resource: str, **details: object) -> None:
+    def _permit(self, request: Request) -> Steps[None]:
         """Ask the gate for something that happens inside the wall."""
         if self.task.is_ours and self.task.deadline <= time.monotonic():
             self.task.expire()
         if self.cell.cause:
             raise self.cell.gone()
-        self.task.gate.require(Request(operation, resource, {"sandbox": self.number, **details}), _CONFINED)
+        verdict = yield from self.task.gate.deciding(request, _CONFINED, gone=lambda: self.cell.cause)
+        if isinstance(verdict, Denial):
+            raise verdict.exception()
 
-    def permit_command(self, line: str, cwd: str, env: Mapping[str, str]) -> int:
+    def _shown(self, name: str, data: bytes | memoryview) -> dict[str, object]:
+        """Only a rule can ask about what stays within the wall."""
+        if not (data and self.task.scope.has_rules):
+            return {}
+        from immure.gate.questions import content
+
+        return content(name, data)
+
+    def permit_file(self, op: str, path: str, options: Mapping[str, object], data: bytes | memoryview) -> Steps[None]:
+        def facts() -> list[dict[str, object]]:
+            return [{"path": "/" + posixpath.normpath(posixpath.join(self.layout.access.folder, path)).lstrip("/")}]
+
+        arguments = {**options, **self._shown("content", data)}
+        yield from self._permit(Request(f"files.{op}", path, {"sandbox": self.number}, None, arguments, facts))
+
+    def permit_command(
+        self, line: str, cwd: str, env: Mapping[str, str], stdin: bytes | memoryview = b""
+    ) -> Steps[int]:
         """Returns the command's number, for `record_end`."""
-        number = next(self._commands)
-        line = self._concealed(line, env)
-        self.permit("command.start", line, command=number, cwd=cwd)
-        self._unfinished[number] = line
+        number, concealed = next(self._commands), self._concealed(line, env)
+        resource, details = (
+            clipped(concealed, _RECORDED_LENGTH),
+            {"sandbox": self.number, "command": number, "cwd": cwd},
+        )
+        arguments = {"command": concealed, "cwd": cwd, "env": env, **self._shown("stdin", stdin)}
+        yield from self._permit(
+            Request("command.start", resource, details, None, arguments, lambda: [{"command": line}])
+        )
+        self._unfinished[number] = resource
         return number
 
     def _concealed(self, line: str, env: Mapping[str, str]) -> str:
         """The command line for the record. `-- curl -H "$TOKEN"` is expanded outside, to the real value."""
-        if self.task.custody:
-            self.task.custody.vault.refuse_leaks(env)
-            if (concealed := self.task.custody.vault.conceal(line)) != line:
+        if vault := self.task.vault:
+            vault.refuse_leaks(env)
+            if (concealed := vault.conceal(line)) != line:
                 advice = "took a secret's real value inside; use single quotes, for a shell there to expand"
                 self.task.notify(Notice("exposed", "the command line", advice))
                 line = concealed
-        return clipped(line, _RECORDED_LENGTH)
+        return line
 
     def denials_since(self, before: Counter[Denial], *, failed: bool) -> tuple[Denial, ...]:
         """Programs probe for routes in passing, so those that the kernel refused are told only after a failure."""

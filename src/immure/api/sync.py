@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from immure.api.operations import Operations, Variables
     from immure.api.pipes import Data
     from immure.api.running import Spawned
+    from immure.gate.questions import Approver
 
 
 class Task(TaskHandle):
@@ -42,8 +43,8 @@ class Sandbox:
     `policy` is a `Policy`, a path or a dict. By default the workspace is empty and there is no network.
     """
 
-    def __init__(self, policy: PolicySource = None) -> None:
-        task = Task(policy)
+    def __init__(self, policy: PolicySource = None, *, approver: Approver | None = None) -> None:
+        task = Task(policy, approver=approver)
         try:
             self._start(task, owns_task=True)
         except BaseException:
@@ -76,7 +77,7 @@ class Sandbox:
         self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
     ) -> Process:
         """Start a command and return at once."""
-        return Process(self._operations.spawn(command, timeout, env, cwd), self.task)
+        return Process(block_on(self._operations.spawn(command, timeout, env, cwd)), self.task)
 
     def close(self) -> None:
         """End every process, discard the private files, and check the guarded paths."""

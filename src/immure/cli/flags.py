@@ -21,8 +21,8 @@ def policy_from(options: argparse.Namespace) -> Policy:
     data = filed.to_dict()
     data.setdefault("workspace", {})
     narrowed = {grant.path for grant in flagged.files.read}
-    if filed.files.write:
-        data["files"]["write"] = [grant.path for grant in filed.files.write if grant.path not in narrowed]
+    for grant, written in zip(filed.files.write, data.get("files", {}).pop("write", ()), strict=True):
+        data["files"].setdefault("read" if grant.path in narrowed else "write", []).append(written)
     _merge(data, flagged.to_dict())
     data["network"] = [*data.get("network", ()), *_new_hosts(filed, options.allow)]
     data["publish"] = [*data.get("publish", ()), *_new_ports(filed, options.publish)]
@@ -30,6 +30,8 @@ def policy_from(options: argparse.Namespace) -> Policy:
         secret_flags.attach(data, text, filed)
     if options.workspace:
         data["workspace"]["mode"] = options.workspace
+    if options.ask_hosts:
+        data.setdefault("approvals", {})["unlisted_hosts"] = "ask"
     return msgspec.structs.replace(Policy.from_dict(data, base="/"), source=filed.source)
 
 

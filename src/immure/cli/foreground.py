@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 from immure.api.job import Job, Launch
 from immure.api.result import Result
+from immure.api.screen import screen, takes_lines
 from immure.api.session import Session
 from immure.cli.relay import Inward, Outward
 from immure.cli.terminal import Terminal
 from immure.errors import ImmureError
 from immure.inside import wire
-from immure.steps import Wait, ready_now
+from immure.steps import Wait, block_on, ready_now
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _HANDLED = (*_PASSED_ON, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
@@ -24,8 +25,9 @@ _KEY_WINDOW = 2.0
 
 def run_in_foreground(session: Session, launch: Launch) -> Result:
     """It closes the session: nothing that the command started outlives it."""
+    number = block_on(session.permit_command(launch.line, launch.cwd, launch.env))
     with _signals() as signals:
-        return _Foreground(session, signals).run(launch)
+        return _Foreground(session, signals).run(launch, number)
 
 
 @contextlib.contextmanager
@@ -51,11 +53,24 @@ class _Foreground:
         self._outward: list[Outward] = []
         self._inward: Inward | None = None
         self._told_to_end = False
+        #: The master end of the command's own terminal.
+        self._inner: int | None = None
 
-    def run(self, launch: Launch) -> Result:
+    def is_using_terminal(self) -> bool | None:
+        if self._key_was_just_pressed():
+            return True
+        if self._inner is not None and self._terminal and self._terminal.is_raw:
+            return not takes_lines(self._inner)
+        return None
+
+    def lend_terminal(self) -> contextlib.AbstractContextManager[None]:
+        return self._terminal.lent() if self._terminal else contextlib.nullcontext()
+
+    def run(self, launch: Launch, number: int) -> Result:
         streams = self._streams()
+        screen.occupant = self
         try:
-            job = Job(self._session, launch, streams, self._terminal.request() if self._terminal else None)
+            job = Job(self._session, launch, number, streams, self._terminal.request() if self._terminal else None)
         finally:
             wire.close_all(list(set(streams)))
         try:
@@ -95,7 +110,7 @@ class _Foreground:
             ready = ready_now(Wait((job.fileno(), self._signals), until=job.wake_at))
             job.advance(readable=job.fileno() in ready)
             if self._terminal and job.terminal is not None and not joined:
-                joined = True
+                joined, self._inner = True, job.terminal
                 self._terminal.take()
                 self._outward.append(Outward(os.dup(job.terminal), self._terminal.screen))
                 if self._terminal.takes_keys:
@@ -140,6 +155,9 @@ class _Foreground:
     def _wind_up(self) -> None:
         try:
             self._session.close()
+            self._session.task.gate.stop_asking()
+            with screen.turn:
+                screen.occupant = None
             if self._inward:
                 self._inward.stop()
             self._finish_output()

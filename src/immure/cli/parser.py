@@ -68,6 +68,7 @@ def _policy_options(verb: _Parser) -> None:
     many(files, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
     network = verb.add_argument_group("network (by default there is none)")
     many(network, "--allow", "HOST[:PORT]", "a name, *.name, * or an address; by default on ports 80 and 443")
+    network.add_argument("--ask-hosts", action="store_true", help="hold a connection to any other host, and ask")
     many(network, "--secret", "NAME=HOST", "let the variable NAME be used at HOST[:PORT] alone, and never be read")
     many(network, "--publish", "PORT", "offer a port of the sandbox's on this machine's loopback; or HOST_PORT:PORT")
     limits = verb.add_argument_group("limits")
@@ -103,6 +104,15 @@ def _revoke_options(verb: _Parser) -> None:
     verb.add_argument("lease", metavar="LEASE", help="an id, a unique prefix of one, or the name of one live secret")
 
 
+def _deny_options(verb: _Parser) -> None:
+    verb.add_argument("id", metavar="ID", help="the question's id, from `immure approvals`")
+
+
+def _approve_options(verb: _Parser) -> None:
+    _deny_options(verb)
+    verb.add_argument("--for-task", action="store_true", help="also approve identical requests until the task ends")
+
+
 _VERBS = {
     "run": (
         "run:main",
@@ -114,6 +124,9 @@ _VERBS = {
     "doctor": ("doctor:main", "Try each layer on this machine, and say what to fix.", "immure doctor", _json_option),
     "tasks": ("records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", _json_option),
     "log": ("records:log", "Show a task's record.", "immure log last", _log_options),
+    "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", _json_option),
+    "approve": ("approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", _approve_options),
+    "deny": ("approvals:answer", "Refuse what a question asks.", "immure deny 3f9c01ab7e", _deny_options),
     "secrets": (
         "secrets:show",
         "List every lease, and every key of immure's own.",

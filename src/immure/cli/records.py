@@ -12,7 +12,7 @@ from immure.record import reader
 _STYLES = {"running": "green", "crashed": "red", "unreadable": "red"}
 # These are in every line, or too long for one. `--json` has them.
 _LEFT_OUT = {"seq", "time", "task", "agent", "operation", "resource", "decision", "rule", "reason", "message", "usage"}
-_LEFT_OUT |= {"policy", "environment", "read", "hide", "layers", "limits", "format", "cwd"}
+_LEFT_OUT |= {"policy", "environment", "read", "hide", "layers", "limits", "format", "cwd", "ceiling", "rules"}
 
 
 def tasks(options: argparse.Namespace) -> int:

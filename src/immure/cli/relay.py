@@ -10,6 +10,7 @@ import threading
 import time
 
 from immure.api.pipes import BLOCK, waiting_in
+from immure.api.screen import screen
 from immure.inside import linux
 from immure.steps import Wait, ready_now
 
@@ -39,6 +40,7 @@ class Outward(threading.Thread):
         try:
             while data := self._read():
                 while data:
+                    screen.may_relay.wait()
                     try:
                         data = data[os.write(self._sink, data) :]
                     except BlockingIOError:
@@ -105,7 +107,8 @@ class Inward(threading.Thread):
     def _read(self) -> bytes:
         while True:
             self._wait(Wait((0,)))
-            if os.isatty(0) and not in_foreground(0):  # Those keys are for another job.
+            # Those keys are for another job, or for a question.
+            if os.isatty(0) and not (in_foreground(0) and screen.may_relay.is_set()):
                 self._wait(Wait(until=time.monotonic() + 0.1))
                 continue
             with contextlib.suppress(BlockingIOError):

@@ -4,7 +4,9 @@ import contextlib
 import os
 import stat
 import termios
+import threading
 import tty
+from collections.abc import Iterator
 from typing import Any
 
 from immure.cli.relay import in_foreground
@@ -17,6 +19,8 @@ class Terminal:
         self.screen = next((each for each in streams if each), 0)
         self.takes_keys = 0 in streams
         self._saved: list[Any] | None = None
+        self._lock = threading.RLock()
+        self._is_lent = self._is_wanted = False
 
     @classmethod
     def if_any(cls) -> "Terminal | None":
@@ -38,16 +42,36 @@ class Terminal:
         with contextlib.suppress(termios.error):
             termios.tcsetwinsize(master, termios.tcgetwinsize(self.screen))
 
+    @property
+    def is_raw(self) -> bool:
+        return self._saved is not None
+
     def take(self) -> None:
         """Raw mode: the command's own terminal now does the editing, the echo and Ctrl-C."""
-        if self.takes_keys and self._saved is None and in_foreground(0):
-            with contextlib.suppress(termios.error):
+        with self._lock, contextlib.suppress(termios.error):
+            self._is_wanted = True
+            if self.takes_keys and self._saved is None and not self._is_lent and in_foreground(0):
                 self._saved = termios.tcgetattr(0)
                 tty.setraw(0, termios.TCSADRAIN)
 
     def give_back(self) -> None:
-        if self._saved is not None:
-            saved, self._saved = self._saved, None
-            with contextlib.suppress(termios.error):
+        with self._lock, contextlib.suppress(termios.error):
+            saved, self._saved, self._is_wanted = self._saved, None, False
+            if saved is not None:
                 # Flushed, so that the terminal's answer to something the command printed is not typed at the shell.
                 termios.tcsetattr(0, termios.TCSAFLUSH, saved)
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """In its usual modes, for a question."""
+        with self._lock:
+            was_wanted = self._is_wanted
+            self.give_back()
+            self._is_lent, self._is_wanted = True, was_wanted
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._is_lent = False
+                if self._is_wanted:
+                    self.take()

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from immure.credentials import inventory, sources, store
+from immure.credentials import inventory, sources
 from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
 from immure.policy import schema
 from immure.policy.secrets import Source
-from immure.record import reader, state
+from immure.record import reader, state, store
 from immure.record.state import OWED
 
 REVOKE_SECONDS = 15.0

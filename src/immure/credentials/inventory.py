@@ -5,9 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from immure.credentials import store
 from immure.errors import ImmureError
-from immure.record import reader
+from immure.record import reader, store
 from immure.record.state import OWED
 
 FOLDER = "inventory"

@@ -4,6 +4,7 @@ A thread blocked in `splice` or in OpenSSL holds no lock, so one busy connection
 """
 
 import contextlib
+import select
 import socket
 import struct
 import threading
@@ -27,7 +28,20 @@ class Circuit:
     def __init__(self) -> None:
         self._sockets: list[socket.socket] = []
         self._lock = threading.Lock()
+        self._at_close: list[Callable[[], None]] = []
         self.is_cut = False
+
+    def at_close(self, callback: Callable[[], None]) -> None:
+        self._at_close.append(callback)
+
+    def is_abandoned(self, client: socket.socket) -> bool:
+        """Whether it is cut, or its client has closed. A client that has only finished sending looks the same."""
+        with self._lock:
+            if self.is_cut or client.fileno() < 0:
+                return True
+            poll = select.poll()
+            poll.register(client, select.POLLRDHUP)
+            return bool(poll.poll(0))
 
     def own(self, line: socket.socket) -> socket.socket:
         with self._lock:
@@ -55,6 +69,8 @@ class Circuit:
         with self._lock:
             while self._sockets:
                 self._sockets.pop().close()
+        while self._at_close:
+            self._at_close.pop()()
 
 
 def _disconnect(line: socket.socket) -> None:

@@ -10,6 +10,7 @@ from immure.egress import limits
 from immure.egress.circuits import Circuit
 from immure.egress.judge import Destination, Judge
 from immure.egress.proxy import ParentProxy
+from immure.egress.terms import is_fixed
 from immure.policy import hosts
 from immure.policy.network import addresses_inside
 from immure.steps import Wait, ready_now
@@ -22,20 +23,24 @@ _MOST_ADDRESSES = 8
 class Route:
     """The checked way to one destination. Making it raises `Denied`; dialling raises OSError or `Denied`."""
 
-    def __init__(self, judge: Judge, to: Destination, proxy: ParentProxy | None) -> None:
+    def __init__(self, judge: Judge, to: Destination, proxy: ParentProxy | None, *, lazily: bool = False) -> None:
+        """With `lazily`, not even the look-up is made before the first dial: a name can carry data."""
         self._judge, self._to = judge, to
         self._proxy = proxy if proxy and not to.grant.address and proxy.carries(to.host, to.port) else None
         self._failure: OSError | None = None
+        self._addresses = None if lazily and not (to.grant.address or is_fixed(to.host)) else self._look_up()
+
+    def _look_up(self) -> list[str]:
         try:
-            found = [to.grant.address] if to.grant.address else _resolve(to.host)
+            found = [self._to.grant.address] if self._to.grant.address else _resolve(self._to.host)
         except OSError as error:
             # Behind a proxy, often only the proxy can resolve public names.
             found, self._failure = [], None if self._proxy else error
-        self._addresses = judge.addresses(to, found)
+        return self._judge.addresses(self._to, found)
 
     @property
     def is_loopback(self) -> bool:
-        return not self._proxy and all(map(hosts.is_loopback, self._addresses))
+        return not self._proxy and self._addresses is not None and all(map(hosts.is_loopback, self._addresses))
 
     def dial(self, circuit: Circuit) -> socket.socket:
         try:
@@ -45,6 +50,8 @@ class Route:
             raise
 
     def _dial(self, circuit: Circuit) -> socket.socket:
+        if self._addresses is None:
+            self._addresses = self._look_up()
         if self._failure:
             raise self._failure
         if self._proxy:
@@ -56,7 +63,7 @@ class Route:
                 raise
         else:
             line = connect(circuit, self._addresses, self._to.port)
-            if line.getsockname()[0] == line.getpeername()[0] and not self._to.trusts_any_address:
+            if line.getsockname()[0] == line.getpeername()[0] and not self._to.terms.trusts_any_address:
                 circuit.drop(line)
                 raise self._judge.not_public(self._to, "this machine's own address")
         line.setblocking(True)

@@ -17,7 +17,7 @@ def settings(grants: Sequence[NetworkGrant], leases: Mapping[str, Lease], remote
     """`remotes` are the URLs in the workspace's repository."""
     rewritten: set[str] = set()
     for grant in sorted(grants, key=lambda grant: (-grant.host.specificity, 443 not in grant.ports)):
-        usable = [leases[name] for name in grant.secret if _suits_git(leases[name])]
+        usable = [leases[name] for name in grant.secret if name in leases and _suits_git(leases[name])]
         if not usable or not grant.ports:
             continue
         answer = f"echo username={usable[0].secret.username}; echo password={usable[0].placeholder}"

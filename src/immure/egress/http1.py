@@ -137,7 +137,8 @@ class Http1:
         present = dict(request.headers)
         has_body = b"transfer-encoding" in present or int(present.get(b"content-length", 0)) > 0
         stays_open = request.http_version == b"1.1" and b"close" not in present.get(b"connection", b"").lower()
-        head = head._replace(authority=head.authority or str(self._to).encode())
+        upgrades = present.get(b"upgrade", b"").lower() == b"websocket" and request.method == b"GET" and not has_body
+        head = head._replace(authority=head.authority or str(self._to).encode(), upgrades=upgrades)
         self._habit = shortcuts.habit_of(self._piece, request, head)
         try:
             passage = admit(self._judge, self._to, head)
@@ -146,7 +147,7 @@ class Http1:
             self._client.write(final_response(denied, closing=not stays_open, with_body=request.method != b"HEAD"))
             return stays_open and self._start_afresh(read_the_end=True)
         hop: Headers = []
-        if present.get(b"upgrade", b"").lower() == b"websocket" and request.method == b"GET" and not has_body:
+        if upgrades:
             hop = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
         elif not stays_open or (has_body and request.method in _USUALLY_BODILESS):
             hop = [(b"Connection", b"close")]

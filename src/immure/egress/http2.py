@@ -20,6 +20,7 @@ from immure.egress.judge import Destination, Judge
 from immure.egress.lines import Line
 from immure.egress.passage import Head, Headers, Passage
 from immure.egress.requests import admit, own_response
+from immure.egress.settling import Settling
 from immure.errors import Denied
 
 _FIRST_WINDOW = 65_535
@@ -108,6 +109,7 @@ class Http2:
         self._passages: dict[int, Passage] = {}
         self._busy: collections.OrderedDict[_Flow, None] = collections.OrderedDict()
         self._is_draining = False
+        self._settling: Settling | None = None
 
     def serve(self) -> None:
         client = self._client
@@ -119,11 +121,14 @@ class Http2:
                     self._hear_client()
                 if self._server and (self._server.line in ready or self._server.line.has_more):
                     self._hear_server(self._server)
+                if self._settling and self._settling.line in ready:
+                    self._resume(self._settling)
                 self._push()
                 sides = [side.line for side in (client, self._server) if side]
                 if client.line.has_ended or (self._is_draining and not self._passages):
                     break
                 readers = [line for line in sides if not line.has_ended and self._has_room_for(line)]
+                readers += [self._settling.line] if self._settling else []
                 is_greeted = client.h2.highest_inbound_stream_id or client.h2.local_settings.max_frame_size > 1 << 14
                 ready = lines.wait(readers, sides, math.inf if is_greeted else deadline)
         except h2.exceptions.ProtocolError:
@@ -132,6 +137,8 @@ class Http2:
         finally:
             while self._passages:
                 self._passages.popitem()[1].close()
+            if self._settling:
+                self._settling.close()
         client.line.linger()
 
     def _has_room_for(self, line: Line) -> bool:
@@ -237,16 +244,39 @@ class Http2:
                 self._client.h2.acknowledge_received_data(event.flow_controlled_length, stream)
                 passage.hold(event.data)
             elif isinstance(event, events.StreamEnded) and not self._takes_no_more():
-                body = passage.release()
-                out = self._forward(stream, passage, is_whole=not body)
-                out.held += body
-                out.is_ending, self._busy[out] = True, None
+                if passage.may_wait:
+                    self._settling = self._settling or Settling()
+                    self._settling.begin(stream, passage)
+                else:
+                    self._send_whole(stream, passage, passage.release())
             elif isinstance(event, events.StreamEnded | events.StreamReset):
                 self._forget(stream)
                 self._client.reset(stream, ErrorCodes.REFUSED_STREAM)
         except (Denied, OSError) as problem:
             self._forget(stream)
             self._answer(stream, problem)
+
+    def _send_whole(self, stream: int, passage: Passage, body: bytes) -> None:
+        passage.holds_body = False
+        out = self._forward(stream, passage, is_whole=not body)
+        out.held += body
+        out.is_ending, self._busy[out] = True, None
+
+    def _resume(self, settling: Settling) -> None:
+        for stream, outcome in settling.outcomes():
+            if (passage := self._passages.get(stream)) is None:
+                continue
+            try:
+                if not isinstance(outcome, bytes):
+                    raise outcome
+                if self._takes_no_more():
+                    self._forget(stream)
+                    self._client.reset(stream, ErrorCodes.REFUSED_STREAM)
+                else:
+                    self._send_whole(stream, passage, outcome)
+            except (Denied, OSError) as problem:
+                self._forget(stream)
+                self._answer(stream, problem, with_body=passage.head.method != b"HEAD")
 
     def _takes_no_more(self) -> bool:
         return self._is_draining or (self._server is not None and self._is_at_its_limit(self._server))

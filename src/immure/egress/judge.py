@@ -1,17 +1,20 @@
-"""Every network decision of one sandbox. It does no I/O but the gate's record."""
+"""Every network decision of one sandbox. It does no I/O but the gate's."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from immure.egress import limits
+from immure.egress import budgets, limits, terms
+from immure.egress.circuits import Circuit
+from immure.egress.terms import Terms
 from immure.egress.turns import Turns
-from immure.errors import Denied
-from immure.gate import Allow, Denial, Gate, Request, Verdict
+from immure.errors import Denied, ImmureError
+from immure.gate import Allow, Ask, Asked, Charge, Denial, Facts, Gate, Grant, Request, Verdict, strictest
 from immure.policy import hosts
 from immure.policy.network import NetworkGrant, deciding
-from immure.text import clipped, size
+from immure.policy.values import Label
+from immure.text import clipped
 
 if TYPE_CHECKING:
     from immure.credentials.lease import Lease
@@ -23,65 +26,42 @@ _LONGEST_RESOURCE = 512
 class Destination(NamedTuple):
     host: str
     port: int
-    grant: NetworkGrant
+    terms: Terms
+    #: Ends the connection, from any thread.
+    cut: Callable[[], None]
+    #: Whether the client has gone, or has said all that it will.
+    is_abandoned: Callable[[], bool]
     #: Whether a secret may travel this way: over verified TLS, or to this machine's loopback.
     is_private: bool = False
-    #: Ends the connection, from any thread.
-    cut: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
         return hosts.with_port(self.host, self.port)
 
     @property
-    def trusts_any_address(self) -> bool:
-        """An address that the policy spells out is meant, whatever its kind."""
-        grant = self.grant
-        return bool(grant.private_addresses or grant.address or (grant.host == self.host and _is_fixed(self.host)))
+    def grant(self) -> NetworkGrant:
+        return self.terms.grant
 
     @property
     def entry(self) -> str:
         return f"the [[network]] entry for {self.grant.host}"
 
 
-class Spending:
-    """What a task has used of its grants' budgets."""
-
-    def __init__(self) -> None:
-        self._used: Counter[tuple[NetworkGrant, str]] = Counter()
-        self._lock = threading.Lock()
-
-    def take(self, grant: NetworkGrant, *, requests: int = 0, upload: int = 0, to_follow: int = 0) -> str | None:
-        """Spend all of it or none. Returns the budget that is too small, if one is. `to_follow` must fit as well."""
-        wanted = {"requests": (requests, 0), "upload": (upload, to_follow)}
-        wanted = {name: each for name, each in wanted.items() if getattr(grant.budget, name) is not None}
-        with self._lock:
-            for name, amounts in wanted.items():
-                if sum(amounts) and self._used[grant, name] + sum(amounts) > getattr(grant.budget, name):
-                    return name
-            for name, (amount, _) in wanted.items():
-                self._used[grant, name] += amount
-        return None
-
-
 class Judge:
     """A method that allows returns; one that denies raises `Denied`, once that is recorded."""
 
-    def __init__(
-        self,
-        grants: Sequence[NetworkGrant],
-        gate: Gate,
-        spending: Spending,
-        sandbox: int,
-        leases: Mapping[str, "Lease"],
-    ) -> None:
-        self.leases, self.turns = leases, Turns()
+    def __init__(self, gate: Gate, sandbox: int, leases: Mapping[str, "Lease"]) -> None:
+        self.leases, self.turns, self.scope = leases, Turns(), gate.scope
         self.http2_places = threading.Semaphore(limits.HTTP2_CONNECTIONS)
-        self._grants, self._gate, self._spending, self._sandbox = grants, gate, spending, sandbox
+        self._gate, self._sandbox = gate, sandbox
         self._denials: Counter[Denial] = Counter()
         self._lock = threading.Lock()
         self._last_unlisted = ""
         #: Granted destinations that could not be reached, and why. Inside, that looks just like a denial.
         self.failures: dict[str, str] = {}
+
+    @property
+    def labels(self) -> frozenset[Label]:
+        return self.scope.tree.labels
 
     def unreachable(self, to: Destination, reason: str) -> None:
         with self._lock:
@@ -93,22 +73,37 @@ class Judge:
         with self._lock:
             return self._denials.copy()
 
-    def ask(self, operation: str, resource: str, coarse: str, grant: Callable[[], Verdict], **details: object) -> None:
-        request = Request(
-            operation, clipped(resource, _LONGEST_RESOURCE), {"sandbox": self._sandbox, **details}, coarse
-        )
-        verdict = self._gate.decide(request, grant)
-        if isinstance(verdict, Denial):
-            with self._lock:
-                is_kept = verdict in self._denials or len(self._denials) < _MOST_KEPT
-                self._denials[verdict if is_kept else Denial("(others)", verdict.rule, "see the record")] += 1
-            raise verdict.exception()
+    def request(
+        self, operation: str, resource: str, coarse: str, facts: Callable[[], Facts] | None = None, **details: object
+    ) -> Request:
+        details = {"sandbox": self._sandbox, **details}
+        return Request(operation, clipped(resource, _LONGEST_RESOURCE), details, coarse, facts=facts)
+
+    def require(
+        self, request: Request, grant: Grant, charge: Charge | None = None, gone: Callable[[], object] = bool
+    ) -> None:
+        """It waits if a person must be asked."""
+        if isinstance(verdict := self._gate.decide(request, grant, charge, gone), Denial):
+            raise self._counted(verdict)
+
+    def allows_at_once(self, request: Request, grant: Grant, charge: Charge | None) -> bool:
+        """False, with nothing recorded, if a person must be asked."""
+        if isinstance(verdict := self._gate.attempt(request, grant, charge), Denial):
+            raise self._counted(verdict)
+        return not isinstance(verdict, Asked)
+
+    def _counted(self, denial: Denial) -> Denied:
+        with self._lock:
+            is_kept = denial in self._denials or len(self._denials) < _MOST_KEPT
+            self._denials[denial if is_kept else Denial("(others)", denial.rule, "see the record")] += 1
+        return denial.exception()
 
     def refusal(self, operation: str, resource: str, rule: str, reason: str, fix: str | None = None) -> Denied:
         """Record a denial, and return it to be raised."""
         resource = clipped(resource, _LONGEST_RESOURCE)
         try:
-            self.ask(operation, resource, "(others)", lambda: Denial(resource, rule, clipped(reason, 500), fix))
+            denial = Denial(resource, rule, clipped(reason, 500), fix)
+            self.require(self.request(operation, resource, "(others)"), lambda: denial)
         except Denied as denied:
             return denied
         raise RuntimeError("the gate allowed what no grant allows")
@@ -128,46 +123,101 @@ class Judge:
             return None
         if name.endswith((".in-addr.arpa", ".ip6.arpa")) or hosts.as_address(name):
             return None  # Programs ask for these in passing, and no grant would answer them.
-        if any(grant.ports and grant.host.covers(name) for grant in self._grants):
+        if terms.may_resolve(self.scope, name):
             return name
         if not (is_companion and name == self._last_unlisted):
             self._last_unlisted = name
             self.refusal("network.lookup", name, "network.unlisted", "no grant lists this host", f"--allow {name}")
         return None
 
-    def connection(self, host: str, port: int) -> Destination:
-        """`host` is normal."""
+    def connection(self, host: str, port: int, circuit: Circuit, is_abandoned: Callable[[], bool]) -> Destination:
+        """`host` is normal. Where requests are read, the labels are judged at each request, whose content is known."""
+        if host in ("127.0.0.1", "::1") and deciding(self.scope.policy.network, hosts.LOCALHOST, port):
+            host = hosts.LOCALHOST
         resource = hosts.with_port(host, port)
-        if host in ("127.0.0.1", "::1") and deciding(self._grants, hosts.LOCALHOST, port):
-            host, resource = hosts.LOCALHOST, hosts.with_port(hosts.LOCALHOST, port)
-        grant = deciding(self._grants, host, port)
-        if grant is None:
-            reason = "no grant lists this host and port"
-            raise self.refusal("network.connect", resource, "network.unlisted", reason, self._way_to(host, port))
-        allow = Allow("network.host", f"granted as {grant.host}")
-        self.ask("network.connect", resource, grant.host, lambda: allow, opened=grant.is_opened)
-        return Destination(host, port, grant)
+        standing = self.scope.standing
+        found = terms.for_destination(self.scope, host, port)
+        if isinstance(found, Denial):
+            raise self.refusal("network.connect", resource, found.rule, found.reason, found.fix)
+        to = Destination(host, port, found, circuit.cut, is_abandoned)
 
-    def _way_to(self, host: str, port: int) -> str:
-        """Where the host has rules, a flag would grant the port without them."""
-        ruled = [grant.host for grant in self._grants if grant.allow is not None and grant.host.covers(host)]
-        if not ruled:
-            return f"--allow {hosts.with_port(host, port)}"
-        return f"add {port} to `ports` in the [[network]] entry for {max(ruled, key=lambda each: each.specificity)}"
+        def stands() -> bool:
+            if self.scope.standing == standing:
+                return True
+            now = terms.for_destination(self.scope, host, port)
+            return isinstance(now, Terms) and now.signature() == found.signature()
+
+        def verdict() -> Verdict:
+            if not stands():
+                return Denial(resource, "task.narrowed", "the task was narrowed meanwhile")
+            unlisted = Ask("network.unlisted", "no grant lists this host and port", f"--allow {resource}")
+            asks = [unlisted for term in found.each if not term.is_listed]
+            asks += () if found.is_opened else found.leaks(self.labels)
+            return strictest(Allow("network.host", f"granted as {found.grant.host}"), asks)
+
+        def begin(takes: bool) -> None:
+            if takes:
+                self.watch(circuit, resource, found.gives, stands, lambda: any(found.leaks(terms.PRIVATE)))
+
+        facts = [{"host": host, "port": port}]
+        request = self.request("network.connect", resource, found.grant.host, lambda: facts, opened=found.is_opened)
+        self.require(request, verdict, begin, is_abandoned)
+        if not found.is_opened:
+            self.take_labels(to)
+        return to
+
+    def watch(
+        self,
+        circuit: Circuit,
+        resource: str,
+        gives: frozenset[Label],
+        stands: Callable[[], bool],
+        would_leak: Callable[[], bool],
+    ) -> None:
+        """Cut an allowed connection once what allowed it no longer holds. Call it within that decision."""
+        tree, is_cleared = self.scope.tree, "private" in self.labels | gives
+
+        def look(cause: str) -> None:
+            if circuit.is_cut:
+                return
+            if not is_cleared and "private" in tree.labels and would_leak():
+                circuit.cut()
+                self.refusal(
+                    "network.connect", resource, "labels.private", f"it was closed for {cause}, which is private"
+                )
+            elif not stands():
+                circuit.cut()
+                self.refusal("network.connect", resource, "task.narrowed", "it was closed when the task was narrowed")
+
+        tree.watch(look)
+        circuit.at_close(lambda: tree.unwatch(look))
+
+    def take_labels(self, to: Destination) -> None:
+        """Before anything is fetched from it."""
+        if gives := to.terms.gives:
+            self.label(gives, str(to))
+
+    def label(self, labels: frozenset[Label], resource: str) -> None:
+        try:
+            self.scope.tree.label(labels, resource)
+        except ImmureError as error:
+            raise self.refusal("network.connect", resource, "labels.error", error.message, error.fix) from None
 
     def addresses(self, to: Destination, found: Iterable[str]) -> list[str]:
         """Those of a name's addresses that may be dialled."""
         from immure.egress.addresses import classify
 
         kinds = {address: classify(address) for address in found}
-        usable = [address for address, kind in kinds.items() if kind == "public" or to.trusts_any_address]
+        usable = [address for address, kind in kinds.items() if kind == "public" or to.terms.trusts_any_address]
         if kinds and not usable:
             address, kind = next(iter(kinds.items()))
             raise self.not_public(to, f"{address}, a {kind} address")
         return usable
 
     def not_public(self, to: Destination, what: str) -> Denied:
-        fix = f"--allow {to}" if _is_fixed(to.host) else f"set `private_addresses = true` or `address` in {to.entry}"
+        is_listed = all(term.is_listed for term in to.terms.each)
+        entry = to.entry if is_listed else f"a [[network]] entry for {to.host}"
+        fix = f"--allow {to}" if terms.is_fixed(to.host) else f"set `private_addresses = true` or `address` in {entry}"
         return self.refusal("network.connect", str(to), "network.private", f"it leads to {what}", fix)
 
     def name_agrees(self, to: Destination, claimed: str, where: str) -> None:
@@ -184,17 +234,9 @@ class Judge:
     def malformed(self, to: Destination, reason: str) -> Denied:
         return self.refusal("network.connect", str(to), "network.malformed", reason)
 
-    def spend(self, to: Destination, resource: str, **amounts: int) -> Denial | None:
-        if name := self._spending.take(to.grant, **amounts):
-            budget = getattr(to.grant.budget, name)
-            reason = f"it would pass the {name} budget of {size(budget) if name == 'upload' else budget}"
-            return Denial(resource, f"network.budget.{name}", reason, f"raise `budget.{name}` in {to.entry}")
-        return None
-
     def upload(self, to: Destination, count: int) -> None:
-        if to.grant.budget.upload is not None and (denial := self.spend(to, str(to), upload=count)):
-            raise self.refusal("network.upload", denial.resource, denial.rule, denial.reason, denial.fix)
-
-
-def _is_fixed(host: str) -> bool:
-    return host == hosts.LOCALHOST or hosts.as_address(host) is not None
+        if to.terms.budgeted:
+            with self.scope.tree.lock:
+                denial = budgets.charge(to.terms, str(to), True, upload=count)
+            if denial:
+                raise self.refusal("network.upload", denial.resource, denial.rule, denial.reason, denial.fix)

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -12,15 +11,10 @@ from immure.credentials.sources import Value
 from immure.egress import bearers, echoes
 from immure.egress.bearers import Borne, Use
 from immure.egress.echoes import Echoes, Sieve
+from immure.egress.held import HeldBody
 from immure.egress.judge import Destination, Judge
 from immure.egress.passage import Head, Headers, Passage
 from immure.gate import Allow, Denial
-from immure.text import size
-
-#: AWS signs the body too. Where the client does not state its hash, as it does for S3, the body is held to compute it.
-HELD_BODY = 32 << 20
-#: For all the requests of one supervisor.
-ALL_HELD_BODIES = 256 << 20
 
 _SEARCHABLE = (b"gzip", b"x-gzip", b"deflate", b"identity")
 # Each would let the server answer in a form that cannot be searched.
@@ -36,6 +30,7 @@ _CHECKSUMS = (
     b"x-goog-hash",
 )
 _AWS_OWN = (b"x-amz-date", b"x-amz-security-token")
+_AT_ITS_DESTINATION = Allow("secrets", "this is one of its destinations")
 
 
 def borne_by(judge: Judge, to: Destination, head: Head) -> Borne:
@@ -94,34 +89,25 @@ def _known_echoes(leases: Iterable[Lease]) -> Iterator[tuple[bytes, bytes]]:
 class Lending(Passage):
     leaves_answers_alone = False
 
-    _held_everywhere = 0
-    _holding = threading.Lock()
-
     def __init__(self, judge: Judge, to: Destination, head: Head, borne: Borne) -> None:
         super().__init__(judge, to, head)
         self._uses = borne.uses
         self._sent: list[tuple[bytes, bytes]] = []
         self._sieve: Sieve | None = None
-        self._body = bytearray()
+        self._body = HeldBody(judge, to, "signed")
+        # AWS signs the body too. Where the client does not state its hash, as it does for S3, that must be computed.
         self.holds_body = any(use.claim for use in self._uses) and not head.values(b"x-amz-content-sha256")
         if not self.holds_body:
             self._dress(head.values(b"x-amz-content-sha256")[0] if any(use.claim for use in self._uses) else b"")
 
     def hold(self, data: bytes) -> None:
         self.upload(data)
-        with Lending._holding:
-            fits = len(self._body) + len(data) <= HELD_BODY and Lending._held_everywhere + len(data) <= ALL_HELD_BODIES
-            if fits:
-                Lending._held_everywhere += len(data)
-                self._body += data
-        if not fits:
-            reason = f"a body that must be held to be signed has at most {size(HELD_BODY)}, and less on a crowded host"
-            raise self._judge.over_limit("network.request", str(self._to), reason)
+        self._body.add(data)
 
     def release(self) -> bytes:
         self.holds_body = False
-        self._dress(sigv4.digest(self._body))
-        return bytes(self._body)
+        self._dress(sigv4.digest(self._body.data))
+        return bytes(self._body.data)
 
     def _dress(self, payload_hash: bytes) -> None:
         """Put the secrets in. If a lease has just ended, this raises `Denied`."""
@@ -144,15 +130,17 @@ class Lending(Passage):
         self.head = self.head._replace(headers=headers)
 
     def _take(self, lease: Lease) -> Value:
-        value = None
+        value, to = None, self._to
 
-        def verdict() -> Allow | Denial:
+        def take(takes: bool) -> Denial | None:
             nonlocal value
-            if (value := lease.take(self, self._to.cut)) is None:
+            if takes and (value := lease.take(self, to.cut)) is None:
                 return _over(lease, lease.name, lease.why_unusable() or "is over")
-            return Allow("secrets", "this is one of its destinations")
+            return None
 
-        self._judge.ask("secret.use", f"{lease.name} at {self._to}", lease.name, verdict, lease=lease.id)
+        facts = [{"host": to.host, "port": to.port, "secret": lease.name}]
+        request = self._judge.request("secret.use", f"{lease.name} at {to}", lease.name, lambda: facts, lease=lease.id)
+        self._judge.require(request, _AT_ITS_DESTINATION, take, to.is_abandoned)
         if value is None:
             raise RuntimeError("the gate allowed what no lease allows")
         return value
@@ -217,9 +205,7 @@ class Lending(Passage):
     def close(self) -> None:
         for use in self._uses:
             use.lease.give_back(self)
-        with Lending._holding:
-            Lending._held_everywhere -= len(self._body)
-            self._body = bytearray()
+        self._body.drop()
 
 
 def _listed(values: list[bytes]) -> list[bytes]:

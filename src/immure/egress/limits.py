@@ -20,3 +20,7 @@ HTTP2_CONNECTIONS = 32
 STREAMS = 100
 #: Bytes held for a slow reader before its writer has to wait.
 WINDOW = 256 << 10
+#: Bytes in a body that must be whole before it is sent...
+HELD_BODY = 32 << 20
+#: ...and in all such bodies of one supervisor.
+ALL_HELD_BODIES = 256 << 20

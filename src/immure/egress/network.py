@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 from immure import steps
 from immure.egress import limits
 from immure.egress.circuits import Circuit, Circuits, reset_on_close
-from immure.egress.judge import Judge, Spending
+from immure.egress.judge import Judge
 from immure.egress.resolver import Resolver, StandIns
 from immure.gate import Gate
 from immure.inside.network import RESOLVER
-from immure.policy import Policy, hosts
-from immure.policy.network import addresses_inside
+from immure.policy import hosts
+from immure.policy.network import WEB_PORTS, Published, addresses_inside
 from immure.walls.container import leave_room_above
 from immure.walls.plan import Doors, Furnishing
 
 if TYPE_CHECKING:
     from immure.credentials.lease import Lease
-    from immure.egress.outward import Outward
+    from immure.egress.outward import ListKeys, Outward
 
 _Serve = Callable[[Circuit, socket.socket], None]
 
@@ -30,18 +30,18 @@ _LAST_BYTES = 0.25
 
 
 class TaskNetwork:
-    """What outlasts any one sandbox: the budgets and the certificate authority."""
+    """What a task's sandboxes share, for as long as it is not narrowed."""
 
-    def __init__(
-        self, policy: Policy, gate: Gate, task: str, leases: Mapping[str, "Lease"], keys_used: Callable[[], None]
-    ) -> None:
-        self.policy, self.gate, self.leases = policy, gate, leases
-        self.spending = Spending()
+    def __init__(self, gate: Gate, task: str, leases: Mapping[str, "Lease"], list_keys: "ListKeys") -> None:
+        """`leases` are all those of the root task, since any of them could be echoed."""
+        self.policy, self.gate, self.leases = gate.scope.policy, gate, leases
+        kept = self.policy.secrets.keys() - gate.scope.dropped.secrets
+        self._lent = {name: lease for name, lease in leases.items() if name in kept}
         self.outward: Outward | None = None
-        if policy.network:
+        if self.policy.network or self.policy.asks_about_hosts:
             from immure.egress import outward
 
-            self.outward = outward.Outward(policy.network, task, keys_used)
+            self.outward = outward.Outward(gate.scope, task, list_keys)
 
     @functools.cached_property
     def furnishing(self) -> Furnishing:
@@ -51,15 +51,15 @@ class TaskNetwork:
             from immure.egress import trust
 
             replaced = {path: trust.BUNDLE for path in [trust.system_bundle()] if path}
-        variables |= {name: text for lease in self.leases.values() for name, text in lease.variables().items()}
+        variables |= {name: text for lease in self._lent.values() for name, text in lease.variables().items()}
         return Furnishing(self._doors(), {"/etc/resolv.conf": _RESOLV_CONF, **files}, replaced, variables)
 
     def git_settings(self, remotes: Sequence[str]) -> Iterable[tuple[str, str, str, str]]:
-        if not self.leases:
+        if not self._lent:
             return ()
         from immure.egress import gitsettings
 
-        return gitsettings.settings(self.policy.network, self.leases, remotes)
+        return gitsettings.settings(self.policy.network, self._lent, remotes)
 
     def _doors(self) -> Doors:
         grants = self.policy.network
@@ -70,6 +70,9 @@ class TaskNetwork:
         routes |= {("0.0.0.0", 0) for grant in remote if grant.host == "*"}
         local = {(str(each), port) for grant in grants for each in addresses_inside(grant.host) for port in grant.ports}
         ports = {port for grant in remote for port in grant.ports}
+        if self.policy.asks_about_hosts:
+            routes.add(("0.0.0.0", 0))
+            ports.update(WEB_PORTS)
         return Doors(tuple(sorted(routes)), tuple(sorted(ports)), tuple(sorted(local)))
 
 
@@ -77,17 +80,17 @@ class SandboxNetwork:
     def __init__(self, task: TaskNetwork, number: int) -> None:
         """It takes the published ports at once, so that a clash stops the start."""
         self._task = task
-        self.judge = Judge(task.policy.network, task.gate, task.spending, number, task.leases)
+        self.judge = Judge(task.gate, number, task.leases)
         self._stand_ins = StandIns()
         self._circuits = Circuits()
         self._bell = steps.Bell()
         self._is_over = False
-        self._published: dict[socket.socket, int] = {}
+        self._published: dict[socket.socket, Published] = {}
         try:
             for each in task.policy.publish:
                 from immure.egress import publish
 
-                self._published[publish.listen(each)] = each.port
+                self._published[publish.listen(each)] = each
         except BaseException:
             self.close()
             raise
@@ -99,11 +102,11 @@ class SandboxNetwork:
         steps.in_background(resolver.serve(datagrams, stream, self._bell, lambda: self._is_over))
         for name in [name for name in handles if name.startswith("door-")]:
             steps.in_background(self._accept(_adopt(handles.pop(name)), self._go_out))
-        for listener, port in self._published.items():
+        for listener, published in self._published.items():
             from immure.egress import publish
 
             # Its own copy, so that `close` can free the port at once.
-            serve = functools.partial(publish.serve, self.judge, port, lend)
+            serve = functools.partial(publish.serve, self.judge, published, lend)
             steps.in_background(self._accept(listener.dup(), serve))
 
     def _accept(self, listener: socket.socket, serve: _Serve) -> steps.Steps[None]:

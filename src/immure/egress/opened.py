@@ -61,7 +61,9 @@ class Opened:
     def _agree(self, offered: tuple[str, ...]) -> str:
         """Both sides speak the same version, so where the client could use either, the server chooses."""
         self._offer = tuple(each for each in (_H2, _H1) if each in offered)
-        if len(self._offer) == 2:
+        if len(self._offer) == 2 and any(self._to.terms.leaks(self._judge.labels)):
+            self._offer = (_H1,)  # The server must hear nothing before a person has said yes.
+        elif len(self._offer) == 2:
             try:
                 tls = self._reach().tls
                 self._offer = (_H2 if tls and tls.selected_alpn_protocol() == _H2 else _H1,)

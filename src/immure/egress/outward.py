@@ -11,41 +11,47 @@ from immure.egress.circuits import Circuit
 from immure.egress.dial import Route
 from immure.egress.judge import Judge
 from immure.egress.proxy import ParentProxy
+from immure.egress.terms import opens_tls
 from immure.errors import Denied
-from immure.policy.network import NetworkGrant
+from immure.gate import Scope
 from immure.steps import Wait, ready_now
 
 if TYPE_CHECKING:
     from immure.egress.authority import Authority
+
+#: Adds the keys that open TLS to the inventory, and gives what to call when they are used.
+ListKeys = Callable[[], Callable[[], None]]
 
 # How long a refused connection is given to show that it speaks HTTP, in which the refusal can be explained.
 _TIME_TO_SPEAK = 0.2
 
 
 class Outward:
-    def __init__(self, grants: tuple[NetworkGrant, ...], task: str, keys_used: Callable[[], None]) -> None:
-        self._keys_used = keys_used
+    def __init__(self, scope: Scope, task: str, list_keys: ListKeys) -> None:
+        grants = [grant for layer in scope.layers for grant in layer.policy.network]
         self._proxy = ParentProxy.of(os.environ)
         self._callers = trust.read_all(trust.callers_files(os.environ))
-        self._extra = {grant: trust.read_authority(grant.ca) for grant in grants if grant.ca}
+        self._extra = {grant.ca: trust.read_authority(grant.ca) for grant in grants if grant.ca}
+        self._for_programs = dict.fromkeys(grant.ca for grant in grants if grant.ca and not grant.is_opened)
         self._authority: Authority | None = None
-        if any(grant.is_opened for grant in grants):
+        if opens_tls(scope.layers):
             from immure.egress import authority
 
             self._authority = authority.Authority(task)
+            self._keys_used = list_keys()
 
     def furnishings(self) -> tuple[dict[str, str], dict[str, str]]:
         """Files and variables for a sandbox. Where TLS passes through, it is the program that must trust a `ca`."""
         own = trust.certificates(self._authority.pem) if self._authority else []
-        unopened_ones = [each for grant, found in self._extra.items() if not grant.is_opened for each in found]
+        unopened_ones = [each for path in self._for_programs for each in self._extra[path]]
         extra = [*own, *unopened_ones, *self._callers]
         return trust.furnishings(extra) if extra else ({}, {})
 
     def serve(self, judge: Judge, host: str, port: int, circuit: Circuit, client: socket.socket) -> None:
         try:
-            to = judge.connection(host, port)
-            route = Route(judge, to, self._proxy)
-            server = None if to.grant.is_opened else route.dial(circuit)
+            to = judge.connection(host, port, circuit, lambda: circuit.is_abandoned(client))
+            route = Route(judge, to, self._proxy, lazily=to.terms.is_opened and any(to.terms.leaks(judge.labels)))
+            server = None if to.terms.is_opened else route.dial(circuit)
         except (Denied, OSError) as problem:
             _refuse(client, problem)
             return
@@ -60,8 +66,8 @@ class Outward:
             opening, data = unopened.first_words(judge, to, client, data)
             if opening.protocol == "tls":
                 self._keys_used()
-            to = to._replace(is_private=opening.protocol == "tls" or route.is_loopback, cut=circuit.cut)
-            trusted = (*self._extra.get(to.grant, ()), *self._callers)
+            to = to._replace(is_private=opening.protocol == "tls" or route.is_loopback)
+            trusted = (*(self._extra[to.grant.ca] if to.grant.ca else ()), *self._callers)
             Opened(judge, to, circuit, route, trusted).serve(client, opening, data, self._authority)
 
 

@@ -13,6 +13,8 @@ class Head(NamedTuple):
     target: bytes
     #: Without Host and HTTP/2's pseudo-headers. Names are as the client wrote them.
     headers: Headers
+    #: Whether it asks to become a WebSocket.
+    upgrades: bool = False
 
     def values(self, *names: bytes) -> list[bytes]:
         # CGI and its heirs read `_` as `-`.
@@ -24,6 +26,8 @@ class Passage:
 
     #: Whether a response that has no Alt-Svc can be passed on as it is.
     leaves_answers_alone = True
+    #: Whether `release` may wait for a person.
+    may_wait = False
 
     def __init__(self, judge: Judge, to: Destination, head: Head) -> None:
         self._judge, self._to = judge, to

@@ -1,105 +1,119 @@
 """Judge one opened request, whichever version of HTTP carries it."""
 
 import re
+from collections.abc import Callable, Iterator
 
-from immure.egress import lending, targets
+import msgspec
+
+from immure.egress import budgets, lending, matching, targets
 from immure.egress.judge import Destination, Judge
 from immure.egress.passage import Head, Headers, Passage
 from immure.errors import Denied
-from immure.gate import Allow, Denial, Verdict
+from immure.gate import Denial, Verdict, flow, strictest
 from immure.policy.requests import unescape
 from immure.text import clipped, harmless
 
-#: Frameworks let these replace the request's method, so the method that they name is judged too.
-METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
-#: Frameworks let these replace its path or host, so a request with rules may not have them.
-PLACE_OVERRIDES = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host", b"x-forwarded-prefix")
+#: With any other method, a request may change something.
+SAFE_METHODS = {b"GET", b"HEAD", b"OPTIONS"}
 
-# PHP reads a leading `.` as `_`, skips leading spaces, and ends a name at a NUL. Some servers split a query at `;`.
-_METHOD_IN_QUERY = re.compile(rb"[?&;][ +]*+[_.]method(?:\0[^=&;?]*+)?=([^&;]*+)", re.IGNORECASE)
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}")
 
 
 def admit(judge: Judge, to: Destination, head: Head) -> Passage:
-    """Raises `Denied`."""
+    """Raises `Denied`. It never waits for a person: the passage's `release` does."""
     judge.name_agrees(to, head.authority.decode("latin-1"), "Host")
     if not _TOKEN.fullmatch(head.method) or head.method.upper() == b"CONNECT":
         raise judge.malformed(to, "CONNECT, and a method that is not a word, are not passed on")
-    readings: set[targets.Segments] = set()
-    problem = None
-    try:
-        if to.grant.allow is not None:
-            target, readings = targets.settle(head.target)
-            head = head._replace(target=target)
-        elif not re.fullmatch(rb"/[!-\xff]*|\*", head.target):
-            problem = "it is not a path"
-    except ValueError as error:
-        problem = str(error)
-    path = lending.concealed(judge, re.split(rb"[?#]", head.target)[0]).decode("ascii", "backslashreplace")
-    resource = clipped(f"{head.method.decode()} {to}{path}", 500)
+    case = _Case(judge, to, head)
+    if judge.allows_at_once(case.request, case.verdict, case.charge if to.terms.budgeted else None):
+        return case.passage()
+    from immure.egress.questioned import Questioned
 
-    borne = lending.borne_by(judge, to, head) if to.grant.secret else None
-
-    def verdict() -> Verdict:
-        if problem:
-            return Denial(resource, "network.malformed", f"the path is refused: {problem}")
-        ruling = _by_rules(to, head, readings, resource)
-        if isinstance(ruling, Denial):
-            return ruling
-        return (
-            (borne and lending.objection(judge, to, head, borne, resource))
-            or _by_budget(judge, to, head, resource)
-            or ruling
-        )
-
-    judge.ask("network.request", resource, str(to), verdict)
-    return lending.Lending(judge, to, head, borne) if borne else Passage(judge, to, head)
+    return Questioned(judge, to, case.head, case.settle)
 
 
-def _by_rules(to: Destination, head: Head, readings: set[targets.Segments], resource: str) -> Verdict:
-    rules = to.grant.allow
-    if rules is None:
-        return Allow("network.host", f"granted as {to.grant.host}")
-    if head.values(*PLACE_OVERRIDES):
-        return Denial(resource, "network.malformed", "it has a header with which servers replace the path or the host")
-    overrides = _overrides(head)
-    if len(overrides) > 1:
-        return Denial(resource, "network.malformed", "it asks to be taken for more than one other method")
-    matched = []
-    for method in (head.method, *overrides):
-        for reading in readings:
-            matched.append(next((rule for rule in rules if rule.matches(method.decode("latin-1"), reading)), None))
-            if matched[-1] is None and method is not head.method:
-                return Denial(
-                    resource, "network.allow", "no `allow` rule matches the method that it asks to be taken for"
-                )
-            if matched[-1] is None:
-                return Denial(resource, "network.allow", "no `allow` rule matches", _rule_for(to, head, reading))
-    return Allow("network.allow", str(matched[0]))
+class _Case:
+    def __init__(self, judge: Judge, to: Destination, head: Head) -> None:
+        self._judge, self._to = judge, to
+        self._readings: set[targets.Segments] = set()
+        self._others: set[bytes] = set()
+        self._problem: str | None = None
+        self._body_size = 0
+        try:
+            if to.terms.has_rules:
+                target, self._readings = targets.settle(head.target)
+                head = head if target is head.target else head._replace(target=target)
+                self._others = matching.overrides(head)
+                self._problem = matching.ambiguity(head, self._others)
+            elif not re.fullmatch(rb"/[!-\xff]*|\*", head.target):
+                raise ValueError("it is not a path")
+        except ValueError as error:
+            self._problem = f"the path is refused: {error}"
+        self.head = head
+        path = lending.concealed(judge, re.split(rb"[?#]", head.target)[0]).decode("ascii", "backslashreplace")
+        self._resource = clipped(f"{head.method.decode()} {to}{path}", 500)
+        self._borne = lending.borne_by(judge, to, head) if to.terms.knows_a_secret else None
+        self.request = judge.request("network.request", self._resource, str(to), self._facts)
 
+    def verdict(self) -> Verdict:
+        if self._problem:
+            return Denial(self._resource, "network.malformed", self._problem)
+        rulings = self._rulings()
+        return strictest(next(rulings), rulings)
 
-def _overrides(head: Head) -> set[bytes]:
-    """The methods that a request asks to be taken for."""
-    query = head.target.partition(b"?")[2]
-    # An escaped separator is part of a value, and separates nothing.
-    query = unescape(re.sub(rb"%(?:26|3[bBfF])", b"-", query)) if b"%" in query else query
-    named = [*head.values(*METHOD_OVERRIDES), *_METHOD_IN_QUERY.findall(b"?" + query)]
-    return {value.upper() for value in named}
+    def _rulings(self) -> Iterator[Verdict]:
+        to, labels = self._to, self._judge.labels
+        for term in reversed(to.terms.each):
+            yield matching.ruling(term, self.head, self._others, self._readings, self._resource)
+        if self._borne and (denial := lending.objection(self._judge, to, self.head, self._borne, self._resource)):
+            yield denial
+        yield from to.terms.leaks(labels)
+        if labels and self._borne and self._borne.uses and self._may_change_something():
+            yield from filter(None, (flow.hijack(labels, term.grant.accepts, term.entry) for term in to.terms.each))
 
+    def _may_change_something(self) -> bool:
+        return self.head.upgrades or not {self.head.method, *matching.overrides(self.head)} <= SAFE_METHODS
 
-def _rule_for(to: Destination, head: Head, reading: targets.Segments) -> str:
-    escaped = (re.sub(rb"[^\w.~:@,=+;-]", lambda char: b"%%%02X" % char[0][0], segment) for segment in reading)
-    rule = clipped(f"{head.method.decode()} /{b'/'.join(escaped).decode()}", 300)
-    return f'add "{rule}" to `allow` in {to.entry}'
+    def charge(self, takes: bool) -> Denial | None:
+        head = self.head
+        # The head counts too: data leaves just as well in a query or a header.
+        size = len(head.method) + len(head.target) + sum(len(name) + len(value) for name, value in head.headers)
+        declared = [int(value) for value in head.values(b"content-length") if value.isdigit() and len(value) < 20]
+        to_follow = max([self._body_size, *declared])
+        return budgets.charge(self._to.terms, self._resource, takes, requests=1, upload=size, to_follow=to_follow)
 
+    def _facts(self) -> Iterator[dict[str, object]]:
+        written, _, query = self.head.target.partition(b"?")
+        for path in {b"/" + b"/".join(reading) for reading in self._readings} or {written}:
+            for method in {self.head.method.upper(), *self._others}:
+                for spelling in {query, unescape(query.replace(b"+", b" "))}:
+                    parts = {"method": method, "path": path, "query": spelling}
+                    request = {name: part.decode(errors="replace") for name, part in parts.items()}
+                    yield {"host": self._to.host, "port": self._to.port, "request": request}
 
-def _by_budget(judge: Judge, to: Destination, head: Head, resource: str) -> Denial | None:
-    if to.grant.budget.requests is None and to.grant.budget.upload is None:
-        return None
-    # The head counts too: data leaves just as well in a query or a header.
-    size = len(head.method) + len(head.target) + sum(len(name) + len(value) for name, value in head.headers)
-    declared = [int(value) for value in head.values(b"content-length") if value.isdigit() and len(value) < 20]
-    return judge.spend(to, resource, requests=1, upload=size, to_follow=max(declared, default=0))
+    def passage(self) -> Passage:
+        """Once it is allowed."""
+        self._judge.take_labels(self._to)
+        if self._borne:
+            return lending.Lending(self._judge, self._to, self.head, self._borne)
+        return Passage(self._judge, self._to, self.head)
+
+    def settle(self, body: bytes, gone: Callable[[], object]) -> Passage:
+        from immure.gate.questions import content
+
+        def shown(data: bytes) -> str:
+            return lending.concealed(self._judge, data).decode(errors="surrogateescape")
+
+        self._body_size = len(body)
+        path, _, query = self.head.target.partition(b"?")
+        headers = [shown(b"%s: %s" % header) for header in self.head.headers]
+        arguments = {"method": self.head.method.decode(), "path": shown(path), "query": shown(query)}
+        everything = {**arguments, "headers": headers + ["Upgrade: websocket"] * self.head.upgrades}
+        facts = content("body", body, lambda data: lending.concealed(self._judge, data))
+        details = {**self.request.details, **{name: value for name, value in facts.items() if name != "body"}}
+        request = msgspec.structs.replace(self.request, arguments=everything | facts, details=details)
+        self._judge.require(request, self.verdict, self.charge, gone)
+        return self.passage()
 
 
 def own_response(problem: Denied | OSError) -> tuple[int, Headers, bytes]:

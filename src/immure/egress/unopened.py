@@ -62,7 +62,7 @@ def serve(judge: Judge, to: Destination, circuit: Circuit, client: socket.socket
                 data = check_hosts(judge, to, client, server, data)
             spend(len(data))
             server.sendall(data)
-            tunnel.carry(client, server, spend if to.grant.budget.upload is not None else None)
+            tunnel.carry(client, server, spend if to.terms.budgeted else None)
         except Denied as denied:
             if protocol == "http":
                 from immure.egress.plain import refuse

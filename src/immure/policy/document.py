@@ -1,4 +1,4 @@
-"""Read a TOML file as people really save it."""
+"""Read a TOML or Cedar file as people really save it."""
 
 import codecs
 import itertools
@@ -18,11 +18,14 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 # What word processors, chat windows and Windows paths leave on a line that then fails to parse.
-_CAUSES = (
-    (r"^\s*(```|~~~)", "the line is a Markdown code fence; remove it"),
+_STRAYS = (
+    (r"(?m)^\s*(```|~~~)", "the line is a Markdown code fence; remove it"),
     ("[\u2018\u2019\u201c\u201d\u201e]", 'the line has curly quotes; use straight ones (")'),
     ("[\u00a0\u2007\u202f\u3000]", "the line has a non-breaking or wide space; use a plain one"),
     ("[\u200b-\u200f\u2060\ufeff]", "the line has an invisible character; type it again"),
+)
+_CAUSES = (
+    *_STRAYS,
     (r'"[^"]*\\[^"\\nt]', "a backslash in double quotes starts an escape; use single quotes"),
     (r"=\s*(?!true\b|false\b)[\w.~/]*[A-Za-z~/]", "text, sizes and durations go in quotes"),
     (r"^\s*[\w.-]+\s*:", "TOML has `key = value`, not `key: value`"),
@@ -32,7 +35,7 @@ _CAUSES = (
 def read(path: str) -> dict[str, Any]:
     import tomllib
 
-    text = re.sub(r"\r+\n|\r", "\n", _decode(_content(path), path)).rstrip("\x1a")
+    text = read_text(path, "policy")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -41,15 +44,24 @@ def read(path: str) -> dict[str, Any]:
         raise PolicyError(f"{path}: a value is nested too deeply, or a number is too long") from None
 
 
-def _content(path: str) -> bytes:
+def read_text(path: str, noun: str) -> str:
+    return re.sub(r"\r+\n|\r", "\n", _decode(_content(path, noun), path)).rstrip("\x1a")
+
+
+def stray_in(text: str) -> str | None:
+    """What a word processor or a chat window may have left in text that does not parse."""
+    return next((cause for pattern, cause in _STRAYS if re.search(pattern, text)), None)
+
+
+def _content(path: str, noun: str) -> bytes:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise PolicyError(f"{path}: cannot read the policy: {reason}{similar_path(path)}") from None
+        raise PolicyError(f"{path}: cannot read the {noun}: {reason}{similar_path(path)}") from None
     if len(content) > MAX_BYTES:
-        raise PolicyError(f"{path}: a policy file is at most {MAX_BYTES >> 20} MiB")
+        raise PolicyError(f"{path}: a {noun} file is at most {MAX_BYTES >> 20} MiB")
     return content
 
 

@@ -9,9 +9,11 @@ import msgspec
 from immure.errors import PolicyError
 from immure.policy import document, schema
 from immure.policy.network import NetworkGrant, Published, check_claims
+from immure.policy.rules import RuleFile
 from immure.policy.schema import Section
-from immure.policy.secrets import Secrets, check_secrets
-from immure.policy.values import Duration, HomeName, HostPath, Size, VariableName, Variables
+from immure.policy.secrets import Argv, Secrets, check_secrets
+from immure.policy.tools import Tools
+from immure.policy.values import Duration, HomeName, HostPath, Labels, Size, VariableName, Variables
 
 FORMAT_VERSION = 1
 _SMALLEST = {"memory": 16 << 20, "disk": 64 << 10}
@@ -22,10 +24,12 @@ class Workspace(Section, frozen=True):
 
     path: HostPath | None = None
     mode: Literal["live", "readonly", "empty"] = "live"
+    labels: Labels = ()
 
 
 class FileGrant(Section, frozen=True):
     path: HostPath
+    labels: Labels = ()
 
     shorthand = "path"
 
@@ -63,6 +67,29 @@ class Limits(Section, frozen=True):
                 raise ValueError(f'`{name}` is {value} bytes, and the least is {least}; give a unit, as in "512M"')
 
 
+def usual_limits() -> dict[str, int]:
+    """What holds where no policy says."""
+    half_of_the_host = os.sysconf("SC_PHYS_PAGES") // 2 * os.sysconf("SC_PAGE_SIZE")
+    return {"memory": half_of_the_host, "processes": 4096, "disk": 16 << 30, "output": 16 << 20}
+
+
+class Approvals(Section, frozen=True):
+    """Having this section says that somebody will answer questions."""
+
+    #: None means five minutes.
+    wait: Duration | None = None
+    unlisted_hosts: Literal["deny", "ask"] = "deny"
+    #: Run on the host, with a line about the question as its last argument.
+    notify: Argv = ()
+    #: Where that runs: by default, the policy's folder.
+    folder: HostPath | None = None
+
+    @staticmethod
+    def check_keys(table: dict[str, object]) -> None:
+        if table.get("notify"):
+            table.setdefault("folder", ".")
+
+
 class Policy(Section, frozen=True):
     """Everything that a task may do. An empty policy grants nothing."""
 
@@ -79,12 +106,19 @@ class Policy(Section, frozen=True):
     publish: tuple[Published, ...] = ()
     #: The file that this was loaded from.
     source: str | None = None
+    tools: Tools = msgspec.field(default_factory=Tools)
+    rules: tuple[RuleFile, ...] = ()
+    approvals: Approvals | None = None
 
     internal = ("source",)
 
     def __post_init__(self) -> None:
         check_claims(self.network, self.publish)
         check_secrets(self.secrets, self.network, self.env.passed, tuple(self.env.set))
+
+    @property
+    def asks_about_hosts(self) -> bool:
+        return self.approvals is not None and self.approvals.unlisted_hosts == "ask"
 
     def secret_files(self) -> list[str]:
         """Every file that a secret is read from. Sandboxes never see them."""
@@ -93,7 +127,7 @@ class Policy(Section, frozen=True):
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""
         authorities = [*(grant.ca for grant in self.network), *(each.source.ca for each in self.secrets.values())]
-        return [str(path) for path in (self.source, *authorities) if path]
+        return [str(path) for path in (self.source, *self.rules, *authorities) if path]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -116,7 +150,12 @@ class Policy(Section, frozen=True):
                 f"{origin}: version: this release reads version {FORMAT_VERSION}, not {version}",
                 fix="upgrade immure" if version > FORMAT_VERSION else None,
             )
-        return schema.convert(data, cls, base=base, origin=origin)
+        policy = schema.convert(data, cls, base=base, origin=origin)
+        if policy.rules:
+            from immure.policy import cedar
+
+            cedar.check(policy.rules, policy.tools)
+        return policy
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `from_dict` reads back, without the keys that have their defaults."""
@@ -137,3 +176,31 @@ def as_policy(source: PolicySource) -> Policy:
     if isinstance(source, str | os.PathLike):
         return Policy.load(source)
     raise PolicyError(f"a policy is a Policy, a path or a dict, not {type(source).__name__}")
+
+
+def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = False) -> Policy:
+    """A policy for a child, or for what remains of a task. It has the agent of `above`, and can name its secrets."""
+
+    def inheriting(data: Mapping[str, Any], origin: str) -> Mapping[str, Any]:
+        return data if may_repeat and data.get("secrets") else _inheriting(data, above, origin)
+
+    if isinstance(source, str | os.PathLike):
+        name = os.path.expanduser(source)
+        path = os.path.abspath(name)
+        data = inheriting(document.read(name), name)
+        source = msgspec.structs.replace(Policy._read(data, base=os.path.dirname(path), origin=name), source=path)
+    policy = as_policy(inheriting(source, "policy") if isinstance(source, Mapping) else source)
+    return msgspec.structs.replace(policy, agent=above.agent) if policy.agent == Policy().agent else policy
+
+
+def _inheriting(data: Mapping[str, Any], above: Policy, origin: str) -> dict[str, Any]:
+    if data.get("secrets"):
+        raise PolicyError(
+            f"{origin}: secrets: only a root task can define a secret",
+            fix='name one of its secrets on a grant, as in `secret = "API_TOKEN"`',
+        )
+    grants = data["network"] if isinstance(data.get("network"), list | tuple) else ()
+    given = [grant.get("secret") for grant in grants if isinstance(grant, Mapping)]
+    named = [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]
+    secrets = {name: schema.to_plain(secret) for name, secret in above.secrets.items() if name in named}
+    return {**data, "secrets": secrets}

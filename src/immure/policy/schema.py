@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from immure.errors import PolicyError
-from immure.policy.values import VariableName
 from immure.text import clipped, did_you_mean, nearest
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -19,10 +18,7 @@ MAX_ITEMS = 1000
 _NESTED = "\0"
 
 # Names that the policy format reserves. Accepting one without enforcing it would fail open.
-_NOT_ENFORCED = {
-    *("image", "workdir", "user", "rules", "tools", "mcp", "approvals", "python", "vm"),
-    *("devices", "labels", "ask", "accepts", "review", "process", "microvm"),
-}
+_NOT_ENFORCED = {"image", "workdir", "user", "mcp", "python", "vm", "devices", "review", "process", "microvm"}
 _TYPE_NAMES = {
     "str": "a string",
     "int": "a whole number",
@@ -59,7 +55,7 @@ def _named_sections(kind: Any, value: object, base: str) -> object:
     sections = {}
     for name, table in value.items():
         try:
-            sections[VariableName.read(name)] = convert(table, kind.section, base=base, origin=name)
+            sections[kind.read_name(name)] = convert(table, kind.section, base=base, origin=name)
         except PolicyError as error:
             raise ValueError(_NESTED + error.message.replace(": ", ".", 1)) from None
     return kind(sections)
@@ -100,7 +96,7 @@ def _is_section(kind: object) -> bool:
 
 def _without_none(kind: Any) -> Any:
     options = typing.get_args(kind)
-    return options[0] if type(None) in options else kind
+    return options[0] if len(options) == 2 and type(None) in options else kind
 
 
 def _checked(value: Any, kind: Any, where: str) -> Any:

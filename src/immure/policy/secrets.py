@@ -18,7 +18,7 @@ AWS_SECRET = "AWS_SECRET_ACCESS_KEY"
 AWS_KEY_ID, AWS_SESSION = "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"
 
 _Word = Annotated[str, msgspec.Meta(pattern=r"^[!#-\[\]-~]{1,500}\Z")]
-_Argv = tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z")], ...]
+Argv = tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z")], ...]
 
 
 class Stored(str):
@@ -71,9 +71,9 @@ class Source(Section, frozen=True):
 
     stored: Stored | None = None
 
-    command: _Argv = ()
+    command: Argv = ()
     #: Run when the lease ends, with the secret on its standard input.
-    revoke: _Argv = ()
+    revoke: Argv = ()
     #: Where both run: by default, the policy's folder.
     folder: HostPath | None = None
 
@@ -131,7 +131,7 @@ class Secret(Section, frozen=True):
 
 
 class Secrets(Table[Secret]):
-    section, most = Secret, 100
+    section, most, read_name = Secret, 100, VariableName.read
 
 
 def check_secrets(

@@ -4,9 +4,13 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar, get_args
 
 V = TypeVar("V")
+
+Label = Literal["private", "untrusted"]
+Labels = tuple[Label, ...]
+LABELS: Labels = get_args(Label)
 
 _NUMBER = r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)"
 _SIZE = rf"{_NUMBER}\s*(?:([kmgt])(?:i?b?)|b|bytes?)?"

@@ -28,8 +28,8 @@ def new_task_id() -> str:
 class Record:
     """One task's log. A line is whole or absent, and the file stays locked for as long as the task runs."""
 
-    def __init__(self, agent: str) -> None:
-        self.task = new_task_id()
+    def __init__(self, agent: str, task: str | None = None) -> None:
+        self.task = task or new_task_id()
         self.folder = os.path.join(state.ensure("tasks"), self.task)
         self._agent = agent
         self._lock = threading.RLock()

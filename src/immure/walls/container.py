@@ -16,7 +16,7 @@ from typing import Any
 from immure import steps
 from immure.errors import HostUnsupported, SandboxGone
 from immure.inside import linux, wire
-from immure.policy import Policy
+from immure.policy import Limits, Policy
 from immure.walls import diagnosis, environment, landlock, launcher, limits, replies, seccomp, system, toolchains, view
 from immure.walls import user as users
 from immure.walls.cgroups import Group
@@ -53,14 +53,14 @@ class Cell:
         _open_cells.add(self)
         leave_room_above(self._control.fileno())
 
-    def draw(self, policy: Policy, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
+    def draw(self, policy: Policy, asked: Limits, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """Make the plan."""
         user, caller = users.current(), os.environ
         self.limits = limits.settle(
-            policy.limits, self._launcher.nest.place, kept_home=bool(access.kept_home), is_root=user.uid == 0
+            asked, self._launcher.nest.place, kept_home=bool(access.kept_home), is_root=user.uid == 0
         )
         writable = [path for path, writes in access.grants.items() if writes]
-        tools = toolchains.find(caller, user.home, writable, {access.folder, *writable})
+        tools = toolchains.find(caller, user.home, [*writable, *access.distrusted], {access.folder, *writable})
         access.files.update(furnishing.files)
         access.replaced.update(furnishing.replaced)
         mounts, cores = view.build(access, tools, user), self.limits.cores()

@@ -8,11 +8,8 @@ import msgspec
 
 from immure.errors import HostUnsupported
 from immure.policy import Limits
+from immure.policy.model import usual_limits
 from immure.walls.hierarchies import Place
-
-DEFAULT_PROCESSES = 4096
-DEFAULT_DISK = 16 << 30
-DEFAULT_OUTPUT = 16 << 20
 
 CGROUP_FIX = "run under a systemd user session, or as the only process of a delegated cgroup (Delegate=yes)"
 
@@ -65,15 +62,15 @@ def settle(asked: Limits, place: Callable[[str], Place | None], *, kept_home: bo
         found = place(controller)
         return Limit(amount, f"cgroup v{found.version}") if found else otherwise(amount)
 
-    half_of_the_host = os.sysconf("SC_PHYS_PAGES") // 2 * os.sysconf("SC_PAGE_SIZE")
-    disk = int(asked.disk or DEFAULT_DISK)
+    usual = usual_limits()
+    disk = int(asked.disk or usual["disk"])
     return Settled(
-        memory=held("memory", int(asked.memory or half_of_the_host), _watched_memory),
-        processes=held("pids", asked.processes or DEFAULT_PROCESSES, _watched_processes if is_root else _rlimit),
+        memory=held("memory", int(asked.memory or usual["memory"]), _watched_memory),
+        processes=held("pids", asked.processes or usual["processes"], _watched_processes if is_root else _rlimit),
         disk=Limit(disk, "tmpfs size and a watcher", "what the kept home gains between two checks, 0.1 s apart")
         if kept_home
         else Limit(disk, "tmpfs size"),
-        output=Limit(int(asked.output or DEFAULT_OUTPUT), "supervisor"),
+        output=Limit(int(asked.output or usual["output"]), "supervisor"),
         cpus=held("cpu", asked.cpus, _affinity) if asked.cpus else None,
         time=Limit(float(asked.time), "supervisor and init") if asked.time else None,
     )

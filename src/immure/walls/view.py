@@ -41,6 +41,8 @@ class Access(msgspec.Struct):
     #: Host files that are covered by a link to one of those, wherever they are shown.
     replaced: dict[str, str] = {}
     kept_home: str | None = None
+    #: Folders that other sandboxes of the task tree can write, so that nothing in them is believed.
+    distrusted: tuple[str, ...] = ()
 
     def writes(self, path: str) -> bool:
         grant = paths.enclosing(path, self.grants)

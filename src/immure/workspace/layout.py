@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from immure.errors import PolicyError
-from immure.gate import Allow, Denial, Gate, Request
+from immure.gate import Allow, Denial, Gate, Layer, Request
 from immure.inside import linux
 from immure.policy import Policy
 from immure.record import state
 from immure.text import clipped
 from immure.walls import paths, view
 from immure.walls import user as users
-from immure.workspace import gitconfig, gitlinks, gitsync, grants, imports, repository
+from immure.workspace import bounds, gitconfig, gitlinks, gitsync, grants, imports, repository
 from immure.workspace.guards import Guards
 from immure.workspace.identity import UserConfig
 from immure.workspace.trusted import Survey
@@ -27,15 +27,20 @@ class Finding(NamedTuple):
 
 
 class Layout:
-    def __init__(self, policy: Policy, start: str | None = None, programs: Sequence[str] = ()) -> None:
-        """`start` is where commands should start, if it lies in the workspace. The host executes `programs`."""
+    def __init__(
+        self, policy: Policy, start: str | None = None, programs: Sequence[str] = (), above: Sequence[Layer] = ()
+    ) -> None:
+        """`start` is where commands should start, if it lies in the workspace. The host executes `programs`.
+
+        `above` are the layers that bound it, the nearest first.
+        """
         user = users.current()
         self._home = os.path.realpath(user.home)
         self.findings: list[Finding] = []
         self.access = access = grants.resolve(policy, grants.workspace_path(policy, self._home))
         named = set(access.grants)
         self._root = access.folder if access.folder in access.grants else None
-        found = self._repository()
+        found = _with_repository(access, self.findings)
         hidden = grants.hide(policy, access)
         for path in grants.protect(policy, access, programs):
             self._note("installation", path, "is read-only inside because immure itself runs from it")
@@ -55,6 +60,38 @@ class Layout:
         self._nested = gitlinks.Watch(self._root, found) if self._root and found and access.writes(self._root) else None
         if found:
             self._copy_config(f"{found.common}/config", named)
+        try:
+            self._keep_within(above, policy, programs)
+        except BaseException:
+            self.guards.close()
+            raise
+
+    def _keep_within(self, above: Sequence[Layer], policy: Policy, programs: Sequence[str]) -> None:
+        if not above:
+            return
+        nearest, origin = above[0].policy, policy.source or "policy"
+        if above[0].is_ceiling:
+            outer = self._allowed_by(bounds.present_part(nearest))
+            bounds.confine(self.access, outer, origin, f"the site's ceiling, {nearest.source},")
+        else:
+            layout = Layout(nearest, None, programs, above[1:])
+            layout.guards.close()
+            outer = layout.access
+            bounds.confine(self.access, outer, origin, "the policy above it")
+            self.access.distrusted = (*outer.distrusted, *filter(outer.grants.get, outer.grants))
+
+    def _allowed_by(self, ceiling: Policy) -> view.Access:
+        """Without guards, which it is for each task's own policy to lift."""
+        try:
+            workspace = grants.workspace_path(ceiling, self._home)
+        except PolicyError:  # There is no current project for it to grant.
+            workspace = None
+        access = grants.resolve(ceiling, workspace)
+        _with_repository(access, [])
+        access.folder = view.EMPTY_WORKSPACE
+        grants.hide(ceiling, access)
+        grants.protect(ceiling, access, ())
+        return access
 
     def configure_git(self, settings: Iterable[tuple[str, str, str, str]]) -> None:
         """Add to the sandbox's system-wide git configuration."""
@@ -62,21 +99,6 @@ class Layout:
 
     def _note(self, kind: Literal["guard", "git", "installation"], resource: str, message: str) -> None:
         self.findings.append(Finding(kind, resource, message))
-
-    def _repository(self) -> repository.Repository | None:
-        """A linked worktree or a submodule keeps its git folder elsewhere, so the workspace's grant extends there."""
-        if self._root is None:
-            return None
-        found, access = repository.at(self._root), self.access
-        if found and not paths.enclosing(found.common, access.grants):
-            access.grants[found.common] = access.grants[self._root]
-        elif not found and (target := repository.pointed_to(self._root)) and not paths.enclosing(target, access.grants):
-            self._note(
-                "git",
-                f"{self._root}/.git",
-                f"points to {target}, which does not name this folder as its work tree, so it is not granted",
-            )
-        return found
 
     def _keep_home(self, policy: Policy) -> None:
         if policy.files.home:
@@ -135,7 +157,7 @@ class Layout:
                 yield Finding("git", path, f"does not get these changes, which lasted only for the run: {keys}")
             if changes.harmless:
                 keys = ", ".join(gitconfig.Setting(*key, "").dotted for key in changes.harmless)
-                verdict = gate.decide(Request("git.config", path, {"keys": keys}), _HARMLESS)
+                verdict = gate.decide(Request("git.config", path, {"keys": keys}, arguments={"keys": keys}), _HARMLESS)
                 if isinstance(verdict, Denial):
                     raise ValueError(verdict.reason)
                 gitsync.carry(path, changes.harmless, lambda status: self.guards.is_original(path, status))
@@ -157,6 +179,19 @@ class Layout:
         if git_folder in self.guards.at_start.git_folders:
             return all(self.guards.is_original(f"{git_folder}/{name}") for name in ("hooks", "config"))
         return repository.is_git_folder(git_folder) and not any(map(self.access.writes, paths.lineage(git_folder)))
+
+
+def _with_repository(access: view.Access, findings: list[Finding]) -> repository.Repository | None:
+    """A linked worktree or a submodule keeps its git folder elsewhere, so the workspace's grant extends there."""
+    if (root := access.folder) not in access.grants:
+        return None
+    found = repository.at(root)
+    if found and not paths.enclosing(found.common, access.grants):
+        access.grants[found.common] = access.grants[root]
+    elif not found and (target := repository.pointed_to(root)) and not paths.enclosing(target, access.grants):
+        message = f"points to {target}, which does not name this folder as its work tree, so it is not granted"
+        findings.append(Finding("git", f"{root}/.git", message))
+    return found
 
 
 def _read_copy(scratch: int, name: str) -> str:

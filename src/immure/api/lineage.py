@@ -1,0 +1,139 @@
+"""What a task may be given by those above it: the site's ceiling, its parent, and its own earlier self."""
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator
+
+import msgspec
+
+from immure.errors import PolicyError
+from immure.gate import Scope
+from immure.gate.scope import Dropped
+from immure.policy import Limits, Policy, PolicySource
+from immure.policy.hosts import HostPattern
+from immure.policy.model import as_policy_under, usual_limits
+from immure.policy.values import Label
+from immure.text import did_you_mean
+
+CEILING = "/etc/immure/ceiling.toml"
+#: Tasks in a chain of delegation.
+DEEPEST = 16
+
+
+def ceiling_over(policy: Policy) -> Policy | None:
+    """Raises if the site has one that cannot be read, or that the policy passes."""
+    try:
+        os.lstat(CEILING)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise PolicyError(f"cannot tell whether this site has {CEILING}: {error.strerror}") from None
+    from immure.policy import bounds
+
+    ceiling = Policy.load(CEILING)
+    bounds.require_within(policy, ceiling, f"the site's ceiling, {CEILING},", is_ceiling=True)
+    return ceiling
+
+
+def under(scope: Scope, source: PolicySource, *, is_own: bool = False) -> Policy:
+    """The policy of a child; or with `is_own`, of what is to remain of the task itself."""
+    from immure.policy import bounds
+
+    above, name = scope.policy, "the present policy" if is_own else "the parent task"
+    policy = as_policy_under(source, above, may_repeat=is_own)
+    if policy != above:
+        bounds.require_plain(policy, above, repeating=above if is_own else None)
+        bounds.require_within(policy, above, name)
+    if not is_own:
+        _require_kept(policy, scope.dropped)
+    if sys.platform == "linux" and _has_files(policy):
+        from immure.workspace.layout import Layout
+
+        Layout(policy, above=scope.layers).guards.close()
+    return policy
+
+
+def _has_files(policy: Policy) -> bool:
+    return bool(policy.files.read or policy.files.write or (policy.workspace and policy.workspace.mode != "empty"))
+
+
+def _require_kept(policy: Policy, dropped: Dropped) -> None:
+    gone = [f"tools.{name}" for name in policy.tools.keys() & dropped.tools]
+    gone += [f"the secret {name}" for name in policy.secrets.keys() & dropped.secrets]
+    gone += [grant.host for grant in policy.network if any(each.covers(grant.host) for each in dropped.hosts)]
+    if gone:
+        raise PolicyError(f"{policy.source or 'policy'}: the parent task has given up {min(gone)}")
+
+
+def dropping(policy: Policy, tools: Iterable[str], hosts: Iterable[str], secrets: Iterable[str]) -> Dropped:
+    """A name that matches nothing is an error: it would leave a grant that the caller believes gone."""
+    try:
+        patterns = frozenset(map(HostPattern.read, _listed(hosts)))
+    except ValueError as error:
+        raise PolicyError(f"drop_hosts: {error}") from None
+    granted = [grant.host for grant in policy.network]
+    for pattern in patterns:
+        overlaps = any(pattern.covers(each) or each.covers(pattern) for each in granted)
+        if not (overlaps or pattern == "*" or policy.asks_about_hosts):
+            raise PolicyError(f"drop_hosts: the task has no grant for {pattern}{did_you_mean(pattern, granted)}")
+    return Dropped(_known("tool", tools, policy.tools), patterns, _known("secret", secrets, policy.secrets))
+
+
+def _listed(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _known(kind: str, names: Iterable[str], known: Collection[str]) -> frozenset[str]:
+    for name in (listed := _listed(names)):
+        if name not in known:
+            raise PolicyError(f"drop_{kind}s: the task has no {kind} `{name}`{did_you_mean(str(name), known)}")
+    return frozenset(listed)
+
+
+def described(policy: Policy) -> dict[str, object]:
+    """For the record."""
+    plain = policy.to_dict()
+    if "set" in plain.get("env", {}):  # The values may be secrets.
+        plain["env"]["set"] = sorted(plain["env"]["set"])
+    return {"policy": plain, **({"rules": {file: file.digest for file in policy.rules}} if policy.rules else {})}
+
+
+def limits_of(policies: Iterable[Policy], ceiling: Policy | None) -> Limits:
+    """The least of each. `policies` end with the root task's, whose defaults bound the rest."""
+    *inner, root = (policy.limits for policy in policies)
+    others = [*inner, *([ceiling.limits] if ceiling else [])]
+    least = {}
+    for name in Limits.__struct_fields__ if others else ():
+        if given := [value for each in others if (value := getattr(each, name)) is not None]:
+            own = getattr(root, name) or (usual_limits().get(name) if sys.platform == "linux" else None)
+            least[name] = min(*given, own) if own else min(given)
+    return msgspec.structs.replace(root, **least) if least else root
+
+
+def file_labels(scope: Scope) -> Iterator[tuple[tuple[Label, ...], str]]:
+    """The labels of the task's file grants and of the ceiling's that overlap them, each with its path."""
+    yield from ((labels, path) for path, labels in _file_grants(scope.policy) if labels)
+    for path, labels in _file_grants(scope.ceiling) if scope.ceiling else ():
+        theirs = _real(path)
+        for own in (_real(each) for each, _ in _file_grants(scope.policy) if labels):
+            if os.path.commonpath([own, theirs]) in (own, theirs):
+                yield labels, path
+
+
+_PROJECT = "the workspace"
+
+
+def _file_grants(policy: Policy) -> Iterator[tuple[str, tuple[Label, ...]]]:
+    if (workspace := policy.workspace) and workspace.mode != "empty":
+        yield workspace.path or _PROJECT, workspace.labels
+    elif workspace and workspace.labels:  # What its caller writes there is labelled.
+        yield _PROJECT, workspace.labels
+    yield from ((grant.path, grant.labels) for grant in (*policy.files.read, *policy.files.write))
+
+
+def _real(path: str) -> str:
+    if path != _PROJECT:
+        return os.path.realpath(path)
+    from immure.workspace.repository import top_level
+
+    return top_level(os.getcwd(), os.path.realpath(os.path.expanduser("~")))

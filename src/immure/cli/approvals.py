@@ -1,0 +1,39 @@
+"""`immure approvals`, `immure approve` and `immure deny`."""
+
+import argparse
+import time
+
+import msgspec
+
+from immure.api import board
+from immure.cli.speech import print_json, say
+from immure.errors import ImmureError
+from immure.text import clipped
+
+
+def show(options: argparse.Namespace) -> int:
+    damaged: list[ImmureError] = []
+    waiting = board.waiting(damaged)
+    for question in (posted.question for posted in waiting):
+        if options.json:
+            print_json(msgspec.to_builtins(question))
+        else:
+            print(f"{question.id}  ({max(question.expires - time.time(), 0):.0f} s left)")
+            print("".join(f"  {line}\n" for line in question.lines()))
+    if waiting and not options.json:
+        print("Answer with `immure approve ID [--for-task]` or `immure deny ID`.")
+    elif not options.json:
+        say("no question is waiting")
+    for error in damaged:
+        say(error.message, fix=error.fix)
+    return int(bool(damaged))
+
+
+def answer(options: argparse.Namespace) -> int:
+    # The whole id: a prefix could come to mean a question that the person has not seen.
+    posted = next((each for each in board.waiting([]) if each.id == options.id.strip().lower()), None)
+    is_yes = options.verb == "approve"
+    if posted is None or not board.answer(posted, yes=is_yes, for_task=is_yes and options.for_task):
+        problem = f"no question `{clipped(options.id, 80)}` is waiting"
+        raise ImmureError(problem, fix="`immure approvals` lists those that are, with their ids")
+    return 0

@@ -1,0 +1,125 @@
+"""Refuse a policy that lists what the one above it lacks.
+
+This gives the early, clear error. What keeps a child within its parent is that every request passes both.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from immure.errors import PolicyError
+from immure.policy import hosts
+from immure.policy.model import Limits, Policy
+from immure.policy.network import NetworkGrant, deciding
+from immure.policy.requests import unescape
+from immure.policy.values import Label
+from immure.text import did_you_mean
+
+#: A key of the inner policy, and what is wrong with it. `{}` stands for the outer policy.
+Excess = tuple[str, str]
+
+
+def require_within(inner: Policy, outer: Policy, name: str, *, is_ceiling: bool = False) -> None:
+    """`name` is what messages call `outer`. Under a ceiling, a person can be asked about the hosts that it has."""
+    found = [*_tools(inner, outer), *_network(inner, outer), *_others(inner, outer)]
+    has_every_host = outer.asks_about_hosts or any(grant.host == "*" for grant in outer.network)
+    if inner.asks_about_hosts and not (has_every_host or is_ceiling):
+        found.append(("approvals.unlisted_hosts", "{} denies them"))
+    for key, problem in found:
+        raise PolicyError(f"{inner.source or 'policy'}: {key}: {problem.replace('{}', name)}")
+
+
+def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = None) -> None:
+    """What runs or is trusted on the host, and who the agent is, are for the root task alone to say.
+
+    `inner` may say again what `repeating` does.
+    """
+    said = repeating or Policy()
+    notify = inner.approvals.notify if inner.approvals else ()
+    is_new = notify and notify != (said.approvals.notify if said.approvals else ())
+    found = [("approvals.notify", "a command")] if is_new else []
+    for number, grant in enumerate(inner.network):
+        for key, port in itertools.product(("address", "ca"), grant.ports):
+            if getattr(grant, key) not in (None, getattr(deciding(said.network, grant.host, port), key, None)):
+                found.append((f"network[{number}].{key}", "an address" if key == "address" else "an authority"))
+    found += [
+        (f"secrets.{name}", "a secret") for name, each in inner.secrets.items() if outer.secrets.get(name) != each
+    ]
+    for key, what in found:
+        raise PolicyError(
+            f"{inner.source or 'policy'}: {key}: only a root task can define {what}",
+            fix="leave it out: the root task's applies",
+        )
+    for key, problem in _secrets(inner, outer):
+        raise PolicyError(f"{inner.source or 'policy'}: {key}: {problem}")
+    if inner.agent != outer.agent:
+        raise PolicyError(f"{inner.source or 'policy'}: agent: the task is `{outer.agent}`, and that cannot change")
+    if inner.files.home and inner.files.home != outer.files.home:
+        raise PolicyError(f"{inner.source or 'policy'}: files.home: the task above has no home `{inner.files.home}`")
+
+
+def _accepting(key: str, accepts: Sequence[Label], outer: Sequence[Label], given: Sequence[Label]) -> Iterator[Excess]:
+    for label in set(accepts) - set(outer) - ({"private"} & set(given)):
+        yield f"{key}.accepts", f"{{}} does not accept `{label}` here"
+
+
+def _tools(inner: Policy, outer: Policy) -> Iterator[Excess]:
+    for name, tool in inner.tools.items():
+        if (above := outer.tools.get(name)) is None:
+            yield f"tools.{name}", f"{{}} does not grant this tool{did_you_mean(name, outer.tools)}"
+            continue
+        if tool.operation != above.operation:
+            yield f"tools.{name}.operation", f"in {{}} it is {above.operation}"
+        if tool.vouches and not above.vouches:
+            yield f"tools.{name}.vouches", "in {} it does not vouch"
+        yield from _accepting(f"tools.{name}", tool.accepts, above.accepts, above.labels)
+
+
+def _network(inner: Policy, outer: Policy) -> Iterator[Excess]:
+    for number, grant in enumerate(inner.network):
+        for port in grant.ports:
+            if (above := deciding(outer.network, grant.host, port)) is None:
+                yield f"network[{number}]", f"{{}} does not grant {hosts.with_port(grant.host, port)}"
+            else:
+                yield from _grant(f"network[{number}]", grant, above)
+    published = {each.ports: each for each in outer.publish}
+    for number, each in enumerate(inner.publish):
+        if (offered := published.get(each.ports)) is None:
+            yield f"publish[{number}]", f"{{}} does not publish port {each.port}"
+        else:
+            yield from _accepting(f"publish[{number}]", each.accepts, offered.accepts, offered.labels)
+
+
+def _grant(key: str, grant: NetworkGrant, above: NetworkGrant) -> Iterator[Excess]:
+    yield from _accepting(key, grant.accepts, above.accepts, above.labels)
+    if grant.address and grant.address != above.address and not above.private_addresses:
+        yield f"{key}.address", "{} does not allow this address"
+    # `*` is every public host, and a grant that spells an address out trusts it whatever its kind.
+    if hosts.as_address(grant.host) and above.host == "*" and not above.private_addresses:
+        yield f"{key}.host", "{} does not name this address"
+    if grant.private_addresses and not above.private_addresses:
+        yield f"{key}.private_addresses", "{} does not set it"
+    if grant.allow_foreign_credentials and above.secret and not above.allow_foreign_credentials:
+        yield f"{key}.allow_foreign_credentials", "{} does not set it"
+    for name in ("allow", "ask") if above.has_rules else ():
+        for rule in getattr(grant, name) or ():
+            method, _, path = rule.partition(" ")
+            segments = [unescape(each) for each in path.encode().split(b"/")[1:]]
+            if not any(each.matches(method, segments) for each in (*(above.allow or ()), *(above.ask or ()))):
+                yield f"{key}.{name}", f'no rule of {{}} covers "{rule}"'
+
+
+def _secrets(inner: Policy, outer: Policy) -> Iterator[Excess]:
+    for number, grant in enumerate(inner.network):
+        for port in grant.ports:
+            above = deciding(outer.network, grant.host, port)
+            for name in set(grant.secret) - set(above.secret if above else ()):
+                yield f"network[{number}].secret", f"the task above cannot use {name} here"
+
+
+def _others(inner: Policy, outer: Policy) -> Iterator[Excess]:
+    for variable in inner.env.passed:
+        if variable not in outer.env.passed or variable in outer.env.set:
+            yield "env.pass", f"{{}} does not pass {variable}"
+    for name in Limits.__struct_fields__:
+        if (getattr(inner.limits, name) or 0) > (getattr(outer.limits, name) or float("inf")):
+            yield f"limits.{name}", "it is more than {} allows"

@@ -1,0 +1,106 @@
+"""`rules`: files of Cedar policies, and the schema that they are written against."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple, Self, get_args
+
+from immure.errors import PolicyError
+from immure.policy import document
+from immure.policy.tools import Operation
+from immure.policy.values import HostPath
+
+TOOL_OPERATIONS: tuple[str, ...] = get_args(Operation)
+TIME_FIELDS = ("year", "month", "day", "weekday", "hour", "minute", "epoch")
+
+# Cedar's parser recurses, and past some depth takes the whole process down.
+_DEEPEST, _MOST_TOKENS = 30, 1500
+_TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|\w+|\S', re.DOTALL)
+
+
+class Action(NamedTuple):
+    #: The entity type of its resource.
+    resource: str
+    #: The field of the context that is that entity's id. Without one, it is the request's resource.
+    named_by: str | None = None
+    #: Its context beyond `labels` and `time`, with Cedar's types.
+    context: Mapping[str, str] = {}
+
+
+_AT_A_HOST = {"host": "String", "port": "Long"}
+
+#: Everything that the gate decides.
+ACTIONS = {
+    **dict.fromkeys(TOOL_OPERATIONS, Action("Tool")),
+    "network.connect": Action("Host", "host", _AT_A_HOST),
+    "network.request": Action(
+        "Host", "host", {**_AT_A_HOST, "request": "{method: String, path: String, query: String}"}
+    ),
+    "network.accept": Action("Host", "host", _AT_A_HOST),
+    "secret.lease": Action("Secret"),
+    "secret.use": Action("Secret", "secret", {**_AT_A_HOST, "secret": "String"}),
+    "sandbox.start": Action("Wall"),
+    "command.start": Action("Command", "command", {"command": "String"}),
+    **{
+        f"files.{name}": Action("File", "path", {"path": "String"})
+        for name in ("read", "write", "list", "stat", "remove")
+    },
+    "git.config": Action("File"),
+    "task.delegate": Action("Task"),
+}
+
+
+def schema(argument_types: Mapping[str, str]) -> str:
+    """In Cedar's own syntax. `argument_types` are those of the tools' arguments."""
+    arguments = ", ".join(f'"{name}"?: {kind}' for name, kind in argument_types.items())
+    shared = {"labels": "Set<String>", "time": f"{{{', '.join(f'{name}: Long' for name in TIME_FIELDS)}}}"}
+    lines = [f"entity Agent, {', '.join(sorted({action.resource for action in ACTIONS.values()}))};"]
+    for name, action in ACTIONS.items():
+        fields = {**shared, **action.context, **({"args": f"{{{arguments}}}"} if name in TOOL_OPERATIONS else {})}
+        context = ", ".join(f"{field}: {kind}" for field, kind in fields.items())
+        applies = f"principal: Agent, resource: {action.resource}, context: {{{context}}}"
+        lines.append(f'action "{name}" appliesTo {{{applies}}};')
+    return "\n".join(lines)
+
+
+class RuleFile(str):
+    """The path of a rules file. It carries the text as that was when the policy was read."""
+
+    takes_base = True
+    text: str
+
+    @classmethod
+    def read(cls, value: object, base: str) -> Self:
+        file = cls(HostPath.read(value, base))
+        try:
+            file.text = document.read_text(file, "rules")
+        except PolicyError as error:
+            raise ValueError(f"{error.message}; {error.fix}" if error.fix else error.message) from None
+        return file
+
+    @property
+    def digest(self) -> str:
+        import hashlib
+
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    def statements(self) -> list[tuple[int, str]]:
+        """Each rule, and the line on which it starts."""
+        found, start, depth, count, line, counted = [], 0, 0, 0, 1, 0
+        for token in _TOKEN.finditer(self.text):
+            if token[0].startswith("//"):
+                continue
+            if not count:
+                start = token.start()
+                line, counted = line + self.text.count("\n", counted, start), start
+            count += 1
+            depth += (token[0] in ("(", "[", "{", "if")) - (token[0] in (")", "]", "}"))
+            if depth > _DEEPEST or count > _MOST_TOKENS:
+                raise PolicyError(f"{self}: line {line}: the rule is too long or nested too deeply", fix="split it")
+            if token[0] == ";":
+                found.append((line, self.text[start : token.end()]))
+                depth = count = 0
+        if count:
+            raise PolicyError(
+                f"{self}: line {line}: the rule does not end with `;`", fix=document.stray_in(self.text[start:])
+            )
+        return found

@@ -1,0 +1,1 @@
+"""The caller's own functions, behind the gate."""

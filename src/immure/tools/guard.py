@@ -1,0 +1,117 @@
+"""Wrap a function so that each call passes the gate, and nothing else about it changes."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from typing import Any, TypeVar, cast
+
+from immure.errors import PolicyError
+from immure.steps import await_on
+from immure.text import did_you_mean
+from immure.tools.calls import Call, Owner
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: What agent frameworks pass to a tool beside the model's arguments, by package.
+CONTEXTS = {
+    "agents": ("RunContextWrapper", "ToolContext"),
+    "pydantic_ai": ("RunContext",),
+    "mcp": ("Context",),
+    "fastmcp": ("Context",),
+    "langchain": ("ToolRuntime",),
+    "langgraph": ("ToolRuntime",),
+    "google": ("ToolContext",),
+}
+
+
+def guard(function: F, owner: Owner, name: str | None, ambient: Collection[str]) -> F:
+    guarded = _Guarded(function, owner, name, [ambient] if isinstance(ambient, str) else ambient)
+    inner = function if inspect.isroutine(function) or isinstance(function, functools.partial) else function.__call__  # type: ignore[operator]
+
+    def blocking(*args: Any, **options: Any) -> Any:
+        call, run = guarded.prepare(args, options)
+        call.begin(owner.gate.decide(call.request, call.verdict, call.charge))
+        with _ending(call):
+            call.took(result := run())
+        return result
+
+    async def admitted(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
+        call, run = guarded.prepare(args, options)
+        call.begin(await await_on(owner.gate.deciding(call.request, call.verdict, call.charge)))
+        return call, run
+
+    async def awaiting(*args: Any, **options: Any) -> Any:
+        call, run = await admitted(args, options)
+        with _ending(call):
+            call.took(result := await run())
+        return result
+
+    async def streaming(*args: Any, **options: Any) -> AsyncIterator[Any]:
+        call, run = await admitted(args, options)
+        with _ending(call):
+            async with contextlib.aclosing(run()) as results:
+                async for result in results:
+                    call.took(result)
+                    yield result
+
+    is_stream, is_async = inspect.isasyncgenfunction(inner), inspect.iscoroutinefunction(inner)
+    wrapper: Any = functools.wraps(function)(streaming if is_stream else awaiting if is_async else blocking)
+    wrapper.__name__, wrapper.__signature__ = guarded.name, guarded.signature
+    return cast(F, wrapper)
+
+
+@contextlib.contextmanager
+def _ending(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        call.end(error)
+        raise
+    call.end(None)
+
+
+class _Guarded:
+    def __init__(self, function: Callable[..., Any], owner: Owner, name: str | None, ambient: Collection[str]) -> None:
+        self._function, self._owner, self._ambient = function, owner, frozenset(ambient)
+        self.signature = inspect.signature(function)
+        self.name: str = name or getattr(getattr(function, "func", function), "__name__", "")
+        if not self.name:
+            raise TypeError("this callable has no name; give one, as in `task.tool(function, name=...)`")
+        parameters = self.signature.parameters
+        self._rest = next((each.name for each in parameters.values() if each.kind is each.VAR_KEYWORD), None)
+        named = parameters.keys() - {self._rest}
+        if not self._rest and (unknown := self._ambient - named):
+            raise TypeError(f"`ambient` names `{min(unknown)}`, which {self.name} does not take")
+        for layer in owner.gate.scope.layers:
+            for each in tool.kinds() if (tool := layer.policy.tools.get(self.name)) else ():
+                place = f"{layer.policy.source or 'policy'}: tools.{self.name}"
+                if each in self._ambient:
+                    raise PolicyError(f"{place}: `{each}` is checked, so it cannot be ambient")
+                if each not in named and not self._rest:
+                    raise PolicyError(f"{place}: the function has no argument `{each}`{did_you_mean(each, named)}")
+
+    def prepare(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
+        """The call, and what runs the function on its checked values."""
+        self._owner.require_ours()
+        bound = self.signature.bind(*args, **options)
+        bound.apply_defaults()
+        rest = bound.arguments.get(self._rest or "", {})
+        named = {name: value for name, value in bound.arguments.items() if name != self._rest}
+        if twice := rest.keys() & named.keys():
+            raise TypeError(f"{self.name} got two values for `{min(twice)}`")
+        chosen = {name: value for name, value in (named | rest).items() if not self._is_ambient(name, value)}
+        call = Call(self._owner, self.name, chosen)
+
+        def run() -> Any:
+            for name, value in call.values.items():
+                (rest if name in rest else bound.arguments)[name] = value
+            return self._function(*bound.args, **bound.kwargs)
+
+        return call, run
+
+    def _is_ambient(self, name: str, value: object) -> bool:
+        kind = type(value)
+        return name in self._ambient or (
+            kind.__name__.partition("[")[0] in CONTEXTS.get(kind.__module__.partition(".")[0], ())
+        )

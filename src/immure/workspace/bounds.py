@@ -1,0 +1,40 @@
+"""Keep a sandbox's files within those of a policy above it, with all that is read-only or hidden there."""
+
+import msgspec
+
+from immure.errors import PolicyError
+from immure.policy import Policy
+from immure.walls import paths
+from immure.walls.view import Access
+
+
+def present_part(ceiling: Policy) -> Policy:
+    """A ceiling is written for every user of a site, so it may name what this one lacks."""
+    files, workspace = ceiling.files, ceiling.workspace
+    there = {name: tuple(each for each in getattr(files, name) if _is_there(each.path)) for name in ("read", "write")}
+    return msgspec.structs.replace(
+        ceiling,
+        files=msgspec.structs.replace(files, **there, home=None),
+        workspace=None if workspace and workspace.path and not _is_there(workspace.path) else workspace,
+    )
+
+
+def _is_there(path: str) -> bool:
+    return paths.trace_if_there(str(path)) is not None
+
+
+def confine(access: Access, outer: Access, origin: str, name: str) -> None:
+    """`origin` and `name` are what messages call the two policies."""
+    for path, writable in access.grants.items():
+        if not paths.enclosing(path, outer.grants) or paths.enclosing(path, outer.hidden - access.hidden):
+            raise PolicyError(f"{origin}: {name} does not grant {path}")
+        if writable and not outer.writes(path) and not paths.enclosing(path, outer.hidden):
+            raise PolicyError(f"{origin}: {name} has {path} read-only")
+    own = Access(grants=dict(access.grants))
+    access.grants.update({path: writable for path, writable in outer.grants.items() if own.writes(path)})
+    access.hidden |= outer.hidden
+    access.pinned |= outer.pinned
+    for path, text in outer.copies.items():
+        if paths.enclosing(path, own.grants) and not paths.enclosing(path, access.hidden):
+            access.copies.setdefault(path, text)
+            access.grants.pop(path, None)
