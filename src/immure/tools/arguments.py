@@ -6,7 +6,7 @@ import fractions
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from immure.policy.tools import Argument
@@ -50,7 +50,9 @@ def fault(check: Argument, value: Any, off_limits: Sequence[str]) -> str | None:
     if value is None and check.optional:
         return None
     found = list(items(value))
-    if check.max_items is not None and len(found) > check.max_items:
+    # A function that loops over a list loops as readily over a table that is sent in its place.
+    length = len(value) if isinstance(value, Sized) and not isinstance(value, str | bytes) else 0
+    if check.max_items is not None and max(len(found), length) > check.max_items:
         return f"has more than {check.max_items} items"
     for item in found:
         if problem := _by_type(check, item) or _by_value(check, item) or _by_place(check, item, off_limits):

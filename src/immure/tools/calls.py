@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from immure.gate import Allow, Ask, Denial, Gate, Layer, Request, Verdict, flow, strictest
@@ -11,7 +11,7 @@ from immure.policy.values import Label
 from immure.record import state
 from immure.text import clipped
 from immure.tools import arguments, budgets
-from immure.tools.plain import Flattener, TooLarge, leaves
+from immure.tools.plain import AS_TEXT, Flattener, TooLarge, leaves
 from immure.tools.trust import Trust
 
 _GRANTED = Allow("tools", "the policy grants it")
@@ -32,18 +32,21 @@ class Owner(NamedTuple):
 
 
 class Call:
-    def __init__(self, owner: Owner, name: str, given: Mapping[str, Any]) -> None:
+    def __init__(self, owner: Owner, name: str, given: Mapping[str, Any], defaults: Iterable[object]) -> None:
+        """`defaults` are the function's own, and are not copied: it may know one by its identity."""
         self._owner, self._name, self._scope = owner, name, owner.gate.scope
         self._tool = self._scope.policy.tools.get(name)
         #: What is checked, and then given to the function.
         self.values: dict[str, Any] = {}
         self._plain: dict[str, Any] = {}
+        #: The paths among them, as they were before they were resolved.
+        self._spelt: dict[str, Any] = {}
         self._unusable: str | None = None
         flattener = Flattener()
         try:
             self._plain = flattener.plain(given)  # First, for its limits on size.
             if not all(type(value) in (str, int, float, bool, type(None)) for value in given.values()):
-                given, self._plain = copy.deepcopy(dict(given)), {}
+                given, self._plain = copy.deepcopy(dict(given), {id(each): each for each in defaults}), {}
             self.values = dict(given)
             if self._resolve_paths() or not self._plain:
                 self._plain = (flattener := Flattener()).plain(self.values)
@@ -65,6 +68,7 @@ class Call:
                 if check.beneath and name in self.values:
                     folders.setdefault(name, check.beneath)
         for name, folder in folders.items():
+            self._spelt[name] = self.values[name]
             self.values[name] = arguments.resolved(self.values[name], folder)
         return bool(folders)
 
@@ -122,10 +126,15 @@ class Call:
         return [os.path.realpath(path) for path in paths]
 
     def _distrust(self, name: str, value: object) -> Ask | None:
-        found = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in arguments.items(value)]
-        if found and all(map(self._trust.holds, found)):
-            return None
+        for spelling in (value, self._spelt.get(name)):
+            if (found := [*map(_as_typed, arguments.items(spelling))]) and all(map(self._trust.holds, found)):
+                return None
         return Ask("tools.trusted", f"`{name}` came neither from the task's purpose nor from a tool that vouches")
+
+    def _chosen(self) -> Iterator[object]:
+        """All that the model put into this call. It chooses a table's keys as freely as its values."""
+        yield from leaves(self._plain, with_keys=True)
+        yield from map(_as_typed, arguments.items(list(self._spelt.values())))
 
     @property
     def _trust(self) -> Trust:
@@ -141,7 +150,7 @@ class Call:
         if takes and not denial:
             self._granted: list[Tool] = [layer.policy.tools[self._name] for layer in layers]
             if self._granted[0].operation != "read" and any(tool.vouches for tool in layers[-1].policy.tools.values()):
-                self._trust.note_written(leaves(self._plain))
+                self._trust.note_written(self._chosen())
         return denial
 
     def begin(self, verdict: Allow | Denial) -> None:
@@ -157,7 +166,11 @@ class Call:
             except Exception:  # It then vouches for nothing.
                 return
             with self._scope.tree.lock:
-                self._trust.vouch(leaves(found), leaves(self._plain))
+                self._trust.vouch(leaves(found), self._chosen())
 
     def end(self, error: BaseException | None) -> None:
         self._owner.note("tool.end", self._name, **({"raised": type(error).__name__} if error else {}))
+
+
+def _as_typed(item: object) -> object:
+    return os.fspath(item) if isinstance(item, os.PathLike) else str(item) if isinstance(item, AS_TEXT) else item

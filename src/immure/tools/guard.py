@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Generator, Iterator
 from typing import Any, TypeVar, cast
 
 from immure.errors import PolicyError
@@ -29,12 +29,21 @@ def guard(function: F, owner: Owner, name: str | None, ambient: Collection[str])
     guarded = _Guarded(function, owner, name, [ambient] if isinstance(ambient, str) else ambient)
     inner = function if inspect.isroutine(function) or isinstance(function, functools.partial) else function.__call__  # type: ignore[operator]
 
-    def blocking(*args: Any, **options: Any) -> Any:
+    def admit(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
         call, run = guarded.prepare(args, options)
         call.begin(owner.gate.decide(call.request, call.verdict, call.charge))
+        return call, run
+
+    def blocking(*args: Any, **options: Any) -> Any:
+        call, run = admit(args, options)
         with _ending(call):
             call.took(result := run())
         return result
+
+    def yielding(*args: Any, **options: Any) -> Generator[Any, Any, Any]:
+        call, run = admit(args, options)
+        with _ending(call):
+            return (yield from _relayed(run(), call.took))
 
     async def admitted(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
         call, run = guarded.prepare(args, options)
@@ -55,10 +64,30 @@ def guard(function: F, owner: Owner, name: str | None, ambient: Collection[str])
                     call.took(result)
                     yield result
 
-    is_stream, is_async = inspect.isasyncgenfunction(inner), inspect.iscoroutinefunction(inner)
-    wrapper: Any = functools.wraps(function)(streaming if is_stream else awaiting if is_async else blocking)
+    kinds: tuple[tuple[Callable[[object], bool], Callable[..., Any]], ...] = (
+        (inspect.isasyncgenfunction, streaming),
+        (inspect.iscoroutinefunction, awaiting),
+        (inspect.isgeneratorfunction, yielding),
+    )
+    wrapper: Any = functools.wraps(function)(next((each for fits, each in kinds if fits(inner)), blocking))
     wrapper.__name__, wrapper.__signature__ = guarded.name, guarded.signature
     return cast(F, wrapper)
+
+
+def _relayed(results: Generator[Any, Any, Any], took: Callable[[object], None]) -> Generator[Any, Any, Any]:
+    """`yield from`, with a look at each result."""
+    resume: Callable[[Any], Any] = results.send
+    reply = None
+    with contextlib.closing(results):
+        while True:
+            try:
+                took(result := resume(reply))
+            except StopIteration as finished:
+                return finished.value
+            try:
+                resume, reply = results.send, (yield result)
+            except Exception as error:
+                resume, reply = results.throw, error
 
 
 @contextlib.contextmanager
@@ -66,7 +95,7 @@ def _ending(call: Call) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        call.end(error)
+        call.end(None if isinstance(error, GeneratorExit) else error)
         raise
     call.end(None)
 
@@ -79,6 +108,9 @@ class _Guarded:
         if not self.name:
             raise TypeError("this callable has no name; give one, as in `task.tool(function, name=...)`")
         parameters = self.signature.parameters
+        if inspect.isfunction(function):  # A method that is wrapped in its class must act on its object, not a copy.
+            self._ambient |= {"self", "cls"}.intersection(list(parameters)[:1])
+        self._defaults = [each.default for each in parameters.values() if each.default is not each.empty]
         self._rest = next((each.name for each in parameters.values() if each.kind is each.VAR_KEYWORD), None)
         named = parameters.keys() - {self._rest}
         if not self._rest and (unknown := self._ambient - named):
@@ -101,7 +133,7 @@ class _Guarded:
         if twice := rest.keys() & named.keys():
             raise TypeError(f"{self.name} got two values for `{min(twice)}`")
         chosen = {name: value for name, value in (named | rest).items() if not self._is_ambient(name, value)}
-        call = Call(self._owner, self.name, chosen)
+        call = Call(self._owner, self.name, chosen, self._defaults)
 
         def run() -> Any:
             for name, value in call.values.items():

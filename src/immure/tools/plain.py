@@ -16,7 +16,7 @@ import msgspec
 #: The most values, counting those inside others, that a call's arguments may have, and the deepest that they may nest.
 MOST_VALUES, DEEPEST = 100_000, 50
 
-_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID, complex)
+AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID, complex)
 SEQUENCES = (list, tuple, set, frozenset)
 
 
@@ -55,8 +55,8 @@ class Flattener:
             return os.fsdecode(value)
         if isinstance(value, bytes | bytearray):
             return value.decode(errors="surrogateescape")
-        self.is_exact &= isinstance(value, _AS_TEXT)
-        return str(value) if isinstance(value, _AS_TEXT) else repr(value)
+        self.is_exact &= isinstance(value, AS_TEXT)
+        return str(value) if isinstance(value, AS_TEXT) else repr(value)
 
     def _number(self, value: Any) -> int | float | str:
         if isinstance(value, int):
@@ -65,7 +65,8 @@ class Flattener:
             return int(value)
         if not math.isfinite(nearest := float(value)):
             return str(value)
-        self.is_exact &= isinstance(value, float) or fractions.Fraction(repr(nearest)) == fractions.Fraction(value)
+        # Not as fractions: that of 1e-999999999 has a billion digits.
+        self.is_exact &= isinstance(value, float) or decimal.Decimal(repr(nearest)) == value
         return nearest
 
 
@@ -79,10 +80,12 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return dict(value) if hasattr(type(value), "model_fields") else None  # A pydantic model.
 
 
-def leaves(plain: Any) -> Iterator[Any]:
-    """Every value in plain data that holds no other. Keys are not among them."""
+def leaves(plain: Any, *, with_keys: bool = False) -> Iterator[Any]:
+    """Every value in plain data that holds no other."""
+    if with_keys and isinstance(plain, dict):
+        yield from plain
     if isinstance(plain, dict | list):
         for item in plain.values() if isinstance(plain, dict) else plain:
-            yield from leaves(item)
+            yield from leaves(item, with_keys=with_keys)
     else:
         yield plain
