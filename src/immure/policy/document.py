@@ -23,6 +23,7 @@ _STRAYS = (
     ("[\u2018\u2019\u201c\u201d\u201e]", 'the line has curly quotes; use straight ones (")'),
     ("[\u00a0\u2007\u202f\u3000]", "the line has a non-breaking or wide space; use a plain one"),
     ("[\u200b-\u200f\u2060\ufeff]", "the line has an invisible character; type it again"),
+    ("\x1b", "the line has a terminal's colour codes; remove them"),
 )
 _CAUSES = (
     *_STRAYS,

@@ -75,6 +75,8 @@ class RuleFile(str):
             file.text = document.read_text(file, "rules")
         except PolicyError as error:
             raise ValueError(f"{error.message}; {error.fix}" if error.fix else error.message) from None
+        if not file.text.strip():  # As a failed copy leaves it. It would look like protection and be none.
+            raise ValueError(f"{file} is empty; if it is meant to have no rules, say so in a `//` comment")
         return file
 
     @property

@@ -57,7 +57,9 @@ def _named_sections(kind: Any, value: object, base: str) -> object:
         try:
             sections[kind.read_name(name)] = convert(table, kind.section, base=base, origin=name)
         except PolicyError as error:
-            raise ValueError(_NESTED + error.message.replace(": ", ".", 1)) from None
+            rest = error.message.removeprefix(f"{name}: ")
+            joint = "." if re.match(r"[^\s:]+: ", rest) else ": "  # It starts with a key, or is about the whole table.
+            raise ValueError(f"{_NESTED}{name}{joint}{rest}") from None
     return kind(sections)
 
 
@@ -145,14 +147,19 @@ def _why_unknown(key: str, keys: dict[str, Any]) -> str:
     return f"unknown key; the keys here are {', '.join(keys)}"
 
 
+def _type_names(quoted: re.Match[str]) -> str:
+    names = quoted[1].replace("int | float", "float").split(" | ")
+    return " or ".join(_TYPE_NAMES[name] for name in names) if _TYPE_NAMES.keys() >= set(names) else quoted[0]
+
+
 def _plainly(complaint: str) -> str:
     problem, _, place = complaint.rpartition(" - at `$")
     problem = problem or complaint
     if problem.startswith(("Expected `", "Object missing")):
-        problem = re.sub(r"`(\w+)(?: \| null)?`", lambda name: _TYPE_NAMES.get(name[1], name[0]), problem)
+        problem = re.sub(r"`(\w+(?: \| \w+)*?)(?: \| null)?`", _type_names, problem)
         problem = problem.replace("Expected", "expected").replace("Object missing required field", "needs the key")
     place = place.strip(".`") if " - at `$" in complaint else ""
     place = place.removesuffix(".stored")  # The shorthand's own key, which nobody writes.
     if problem.startswith(_NESTED):
-        return clipped(re.sub(r"\.(expected|needs) ", r": \1 ", f"{place}.{problem[1:]}", count=1), 500)
+        return clipped(f"{place}.{problem[1:]}", 500)
     return clipped(f"{place}: {problem}" if place else problem, 500)

@@ -1,5 +1,6 @@
 """`[tools]`: which functions a task may call, with which arguments, and how much."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -48,12 +49,13 @@ class Rate(str):
     @classmethod
     def read(cls, value: object) -> Self:
         match = re.fullmatch(r"\s*(\d{1,7})\s*(?:/|per )(.+)", value) if isinstance(value, str) else None
-        if not match or not int(match[1]):
-            raise ValueError(f'{value!r} is not a rate; write it like "10/1m" or "100/hour"')
-        window = match[2].strip()
-        window = f"1{window}" if window.isalpha() else window
-        Duration.read(window)
-        return cls(f"{int(match[1])}/{window}")
+        if match and int(match[1]):
+            window = match[2].strip()
+            window = f"1{window}" if window.isalpha() else window
+            with contextlib.suppress(ValueError):
+                Duration.read(window)
+                return cls(f"{int(match[1])}/{window}")
+        raise ValueError(f'{value!r} is not a rate; write it like "10/1m" or "100/hour"')
 
     @property
     def calls(self) -> int:
@@ -87,7 +89,7 @@ class Argument(Section, frozen=True):
     max_length: _Count | None = None
     max_items: _Count | None = None
     trusted: bool = False
-    #: None and an empty list pass.
+    #: None passes, and so does an empty list where it is `trusted`.
     optional: bool = False
 
     def __post_init__(self) -> None:
