@@ -46,6 +46,9 @@ def under(scope: Scope, source: PolicySource, *, is_own: bool = False) -> Policy
         bounds.require_within(policy, above, name)
     if not is_own:
         _require_kept(policy, scope.dropped)
+        for outer in scope.policies[1:]:  # One of these may have been narrowed since the parent was made.
+            if outer != policy:
+                bounds.require_within(policy, outer, "an ancestor's policy")
     if sys.platform == "linux" and _has_files(policy):
         from immure.workspace.layout import Layout
 

@@ -3,11 +3,14 @@
 import contextlib
 from collections.abc import Iterable
 
+import msgspec
+
 from immure.api import lineage
 from immure.api.lifetime import Lifetime
 from immure.egress.terms import opens_tls
 from immure.errors import HostUnsupported, PolicyError
 from immure.gate import Layer
+from immure.gate.scope import Dropped
 from immure.policy import Policy, PolicySource
 
 
@@ -27,6 +30,8 @@ def narrow(
             _require_possible(task, layer, [member for member in family if member.has_sandboxes])
         task.scope.narrow(layer, dropped)
         for member in family:
+            if layer and (rest := _remainder(member.policy, layer.policy)) != member.policy:
+                member.scope.narrow(Layer(rest), Dropped())
             member.forget_network()
         details = {f"drop_{name}": sorted(names) for name, names in dropped._asdict().items() if names}
         task.note("task.narrow", task.record.task, **details, **(lineage.described(layer.policy) if layer else {}))
@@ -34,6 +39,13 @@ def narrow(
     for name, lease in task.vault.leases.items() if task.vault and task.root is task else ():
         if name in dropped.secrets or name not in task.policy.secrets:
             lease.end("revoked")
+
+
+def _remainder(policy: Policy, above: Policy) -> Policy:
+    """A descendant's policy without the variables and the kept home that are gone. No request is made for those."""
+    replace = msgspec.structs.replace
+    env = replace(policy.env, passed=tuple(name for name in policy.env.passed if name in above.env.passed))
+    return replace(policy, env=env, files=policy.files if above.files.home else replace(policy.files, home=None))
 
 
 def _require_possible(task: Lifetime, layer: Layer, with_sandboxes: list[Lifetime]) -> None:

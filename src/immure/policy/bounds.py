@@ -10,7 +10,7 @@ from immure.errors import PolicyError
 from immure.policy import hosts
 from immure.policy.model import Limits, Policy
 from immure.policy.network import NetworkGrant, deciding
-from immure.policy.requests import unescape
+from immure.policy.requests import RequestRule, unescape
 from immure.policy.values import Label
 from immure.text import did_you_mean
 
@@ -102,10 +102,20 @@ def _grant(key: str, grant: NetworkGrant, above: NetworkGrant) -> Iterator[Exces
         yield f"{key}.allow_foreign_credentials", "{} does not set it"
     for name in ("allow", "ask") if above.has_rules else ():
         for rule in getattr(grant, name) or ():
-            method, _, path = rule.partition(" ")
-            segments = [unescape(each) for each in path.encode().split(b"/")[1:]]
-            if not any(each.matches(method, segments) for each in (*(above.allow or ()), *(above.ask or ()))):
+            if not _is_covered(rule, (*(above.allow or ()), *(above.ask or ()))):
                 yield f"{key}.{name}", f'no rule of {{}} covers "{rule}"'
+
+
+def _is_covered(rule: RequestRule, others: Sequence[RequestRule]) -> bool:
+    """The rule is tried as a request, with each `**` as one segment and as more than another rule spells out."""
+    method, _, path = rule.partition(" ")
+    parts = path.encode().split(b"/")[1:]
+    longest = max((each.count("/") for each in others), default=0)
+    for count in (1, longest + 1):
+        segments = [unescape(part) for part in parts for _ in range(count if part == b"**" else 1)]
+        if not any(each.matches(method, segments) for each in others):
+            return False
+    return True
 
 
 def _secrets(inner: Policy, outer: Policy) -> Iterator[Excess]:

@@ -1,5 +1,7 @@
 """Keep a sandbox's files within those of a policy above it, with all that is read-only or hidden there."""
 
+import os
+
 import msgspec
 
 from immure.errors import PolicyError
@@ -28,8 +30,11 @@ def confine(access: Access, outer: Access, origin: str, name: str) -> None:
     for path, writable in access.grants.items():
         if not paths.enclosing(path, outer.grants) or paths.enclosing(path, outer.hidden - access.hidden):
             raise PolicyError(f"{origin}: {name} does not grant {path}")
-        if writable and not outer.writes(path) and not paths.enclosing(path, outer.hidden):
+        is_read_only = not outer.writes(path) or path in outer.copies
+        if writable and is_read_only and not paths.enclosing(path, outer.hidden):
             raise PolicyError(f"{origin}: {name} has {path} read-only")
+        if path in outer.copies and not paths.enclosing(os.path.dirname(path), access.grants):
+            raise PolicyError(f"{origin}: {name} has only a private copy of {path}", fix="grant its folder")
     own = Access(grants=dict(access.grants))
     access.grants.update({path: writable for path, writable in outer.grants.items() if own.writes(path)})
     access.hidden |= outer.hidden
