@@ -1,4 +1,4 @@
-"""Find the other sandboxes. Those on PyPI and npm are installed into .bench/, and the system's are only looked for."""
+"""Find the peers. Those on PyPI and npm are installed into .bench/, and the system's are only looked for."""
 
 import importlib
 import importlib.metadata
@@ -21,11 +21,14 @@ _NODE_MODULES = FOLDER / "node_modules"
 class FromPyPI(NamedTuple):
     name: str
     module: str
+    #: For a peer whose content decides the result. The others are taken at their newest.
+    release: str | None = None
 
     def install(self) -> None:
         if not self._version():
+            wanted = f"{self.name}=={self.release}" if self.release else self.name
             pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check"]
-            _install(self.name, [*pip, "--only-binary=:all:", "--target", str(PYTHON_PACKAGES), self.name])
+            _install(self.name, [*pip, "--only-binary=:all:", "--target", str(PYTHON_PACKAGES), wanted])
 
     def load(self) -> ModuleType:
         if not self._version():
@@ -84,6 +87,7 @@ BUBBLEWRAP = FromSystem("bubblewrap", "bwrap")
 RUNSC = FromSystem("runsc", "runsc")
 NONO = FromPyPI("nono-py", "nono_py")
 SANDLOCK = FromPyPI("sandlock", "sandlock")
+AGENTDOJO = FromPyPI("agentdojo", "agentdojo.task_suite.load_suites", "0.1.35")
 SRT = FromNpm("@anthropic-ai/sandbox-runtime", "srt")
 SRT_NEEDS = (BUBBLEWRAP, FromSystem("socat", "socat"), FromSystem("ripgrep", "rg"))
 
