@@ -43,14 +43,13 @@ class Asking:
         self._desk: Desk | None = None
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self.adopt_loop()
 
     @property
     def programs(self) -> list[str]:
         return self._notifier.programs if self._notifier else []
 
     def adopt_loop(self) -> None:
-        """An async approver runs on the loop that the task is used from."""
+        """An async approver runs on an `AsyncTask`'s loop. Not on a `Task`'s, which its calls may be blocking."""
         if self._approver and "asyncio" in sys.modules:
             self._loop = sys.modules["asyncio"]._get_running_loop() or self._loop
 

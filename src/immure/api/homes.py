@@ -31,24 +31,24 @@ class SharedHome:
     def join(self) -> None:
         """The task must already be listening for `label`."""
         self._mark(self._users, self._task, durable=False)
-        if self._is_empty():
-            self._start_afresh()
+        self._start_afresh()
         for label in store.names(self._labels):
             store.load(store.path_of(self._labels, label), _Mark)  # For its check of the format.
         self.hear({"labels": store.names(self._labels)})
         self._tree.pass_on = self._pass_on
 
-    def _is_empty(self) -> bool:
+    def _is_deleted(self) -> bool:
+        """Being empty is not enough: the folder's own times and attributes can hold data."""
         try:
-            with os.scandir(os.path.join(state.folder(), "homes", self._name)) as entries:
-                return next(entries, None) is None
+            os.lstat(os.path.join(state.folder(), "homes", self._name))
         except OSError as error:
             return isinstance(error, FileNotFoundError)
+        return False
 
     def _start_afresh(self) -> None:
-        """A home that was deleted or emptied has no labels, unless the task that gave them may still write to it."""
+        """A home that was deleted has no labels, unless the task that gave them may still write to it."""
         labels = store.names(self._labels)
-        if labels and not self._others() and self._is_empty():
+        if labels and not self._others() and self._is_deleted():
             for label in labels:
                 _remove(store.path_of(self._labels, label))
             if self._others():  # One has just come, and may have relied on them.

@@ -39,7 +39,7 @@ class Prompt:
 
         while is_waiting():
             with screen.turn:
-                if is_waiting() and screen.is_free():
+                if is_waiting() and screen.is_ready():
                     with contextlib.suppress(OSError, termios.error), screen.borrowed():
                         self._converse(question, is_waiting)
                     return

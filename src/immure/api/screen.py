@@ -13,6 +13,8 @@ class Occupant(Protocol):
     def is_using_terminal(self) -> bool | None:
         """None where the terminal's own modes must tell."""
 
+    def key_was_just_pressed(self) -> bool: ...
+
     def lend_terminal(self) -> contextlib.AbstractContextManager[None]: ...
 
 
@@ -40,6 +42,11 @@ class Screen:
             return takes_lines(2)
         except termios.error:
             return False
+
+    def is_ready(self) -> bool:
+        """Whether it is free, and the person has paused: keys meant for the command must not answer a question."""
+        occupant = self.occupant
+        return self.is_free() and not (occupant and occupant.key_was_just_pressed())
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -28,6 +28,8 @@ def policy_from(options: argparse.Namespace) -> Policy:
     data["publish"] = [*data.get("publish", ()), *_new_ports(filed, options.publish)]
     for text in options.secret:
         secret_flags.attach(data, text, filed)
+    for table in data["network"][len(filed.network) :]:
+        _keep_labels(filed, table)
     if options.workspace:
         data["workspace"]["mode"] = options.workspace
     if options.ask_hosts:
@@ -81,12 +83,23 @@ def _is_covered(filed: Policy, host: str, port: int) -> bool:
     return bool(grant and not adds_address)
 
 
+def _keep_labels(filed: Policy, table: dict[str, Any]) -> None:
+    """A port that a flag adds to a labelled host may well serve what the others do."""
+    host = table["host"]
+    if not all(deciding(filed.network, host, port) for port in table["ports"]):
+        labels = {label for grant in filed.network if grant.host.covers(host) for label in grant.labels}
+        table["labels"] = sorted(labels.union(table.get("labels", ())))
+
+
 def _new_ports(filed: Policy, published: list[str]) -> list[dict[str, Any]]:
     tables = []
     for text in dict.fromkeys(published):
         outside, _, inside = text.rpartition(":")
         table = {"port": _number(inside), **({"host_port": _number(outside)} if outside else {})}
-        tables += [table] * (_check("--publish", {"publish": [table]}).publish[0] not in filed.publish)
+        wanted = _check("--publish", {"publish": [table]}).publish[0]
+        same = [each for each in filed.publish if each.port == wanted.port]
+        if all(each.ports != wanted.ports for each in same):
+            tables.append({**table, "labels": sorted({label for each in same for label in each.labels})})
     return tables
 
 

@@ -57,8 +57,6 @@ class _Foreground:
         self._inner: int | None = None
 
     def is_using_terminal(self) -> bool | None:
-        if self._key_was_just_pressed():
-            return True
         if self._inner is not None and self._terminal and self._terminal.is_raw:
             return not takes_lines(self._inner)
         return None
@@ -117,13 +115,13 @@ class _Foreground:
                     self._inward = Inward(os.dup(job.terminal), None)
             if job.paused:
                 job.paused = False
-                if self._key_was_just_pressed():
+                if self.key_was_just_pressed():
                     self._suspend(whole_group=True)
                 job.signal(signal.SIGCONT)
             for number in os.read(self._signals, 256) if self._signals in ready else b"":
                 self._handle(number, job)
 
-    def _key_was_just_pressed(self) -> bool:
+    def key_was_just_pressed(self) -> bool:
         if not (self._terminal and self._terminal.takes_keys and self._inward):
             return False
         return time.monotonic() - self._inward.last_input < _KEY_WINDOW

@@ -31,6 +31,8 @@ class Destination(NamedTuple):
     cut: Callable[[], None]
     #: Whether the client has gone, or has said all that it will.
     is_abandoned: Callable[[], bool]
+    #: Whether `terms` still hold, or the task has been narrowed.
+    stands: Callable[[], bool]
     #: Whether a secret may travel this way: over verified TLS, or to this machine's loopback.
     is_private: bool = False
 
@@ -44,6 +46,10 @@ class Destination(NamedTuple):
     @property
     def entry(self) -> str:
         return f"the [[network]] entry for {self.grant.host}"
+
+
+def narrowed(resource: str) -> Denial:
+    return Denial(resource, "task.narrowed", "the task was narrowed meanwhile")
 
 
 class Judge:
@@ -139,7 +145,6 @@ class Judge:
         found = terms.for_destination(self.scope, host, port)
         if isinstance(found, Denial):
             raise self.refusal("network.connect", resource, found.rule, found.reason, found.fix)
-        to = Destination(host, port, found, circuit.cut, is_abandoned)
 
         def stands() -> bool:
             if self.scope.standing == standing:
@@ -149,7 +154,7 @@ class Judge:
 
         def verdict() -> Verdict:
             if not stands():
-                return Denial(resource, "task.narrowed", "the task was narrowed meanwhile")
+                return narrowed(resource)
             unlisted = Ask("network.unlisted", "no grant lists this host and port", f"--allow {resource}")
             asks = [unlisted for term in found.each if not term.is_listed]
             asks += () if found.is_opened else found.leaks(self.labels)
@@ -162,6 +167,7 @@ class Judge:
         facts = [{"host": host, "port": port}]
         request = self.request("network.connect", resource, found.grant.host, lambda: facts, opened=found.is_opened)
         self.require(request, verdict, begin, is_abandoned)
+        to = Destination(host, port, found, circuit.cut, is_abandoned, stands)
         if not found.is_opened:
             self.take_labels(to)
         return to

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import select
 import socket
 import ssl
 
@@ -82,7 +83,8 @@ class Opened:
     def _reach(self) -> Line:
         if self._failure:
             raise self._failure
-        if self._server and self._offer != (_H2,) and not _is_idle(self._server):
+        # An HTTP/2 server speaks first, and may have given up on us while a person was being asked.
+        if self._server and (_has_hung_up(self._server) if self._offer == (_H2,) else not _is_idle(self._server)):
             self._circuit.drop(self._server.socket)
             self._server = None
         self._server = self._server or self._dial()
@@ -103,6 +105,12 @@ class Opened:
             self._judge.refusal("network.connect", str(self._to), "network.certificate", reason, fix)
             raise ConnectionError(reason) from None
         return server
+
+
+def _has_hung_up(server: Line) -> bool:
+    poll = select.poll()
+    poll.register(server.socket, select.POLLRDHUP)
+    return server.has_ended or bool(poll.poll(0))
 
 
 def _is_idle(server: Line) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from immure.egress import budgets, lending, matching, targets
-from immure.egress.judge import Destination, Judge
+from immure.egress.judge import Destination, Judge, narrowed
 from immure.egress.passage import Head, Headers, Passage
 from immure.errors import Denied
 from immure.gate import Denial, Verdict, flow, strictest
@@ -58,6 +58,8 @@ class _Case:
     def verdict(self) -> Verdict:
         if self._problem:
             return Denial(self._resource, "network.malformed", self._problem)
+        if not self._to.stands():
+            return narrowed(self._resource)
         rulings = self._rulings()
         return strictest(next(rulings), rulings)
 

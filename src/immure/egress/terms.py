@@ -91,6 +91,8 @@ def for_destination(scope: Scope, host: str, port: int) -> Terms | Denial:
         if grant := deciding(grants, name, port):
             terms.append(Term(layer, grant, gives))
         elif _is_open_to_question(layer, host):
+            # This port may well serve what the host's listed ports do.
+            gives |= {label for grant in grants if grant.host.covers(host) for label in grant.labels}
             terms.append(Term(layer, NetworkGrant(HostPattern("*"), (port,)), gives, is_listed=False))
         else:
             return _unlisted(layer, host, port)

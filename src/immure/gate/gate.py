@@ -183,7 +183,7 @@ class Gate:
             asked = verdict
 
     def _put(self, asked: Asked, request: Request, gone: Callable[[], object]) -> Steps[tuple[str | None, "Answer"]]:
-        """The id is None if the question was never put."""
+        """The id is None if the question was never put, or if this effect joined it and left before the answer."""
         from immure.gate.desk import Pending
         from immure.gate.questions import Answer
 
@@ -200,7 +200,9 @@ class Gate:
             was_put.append(question)
 
         question, answer = yield from desk.asking(new, begin, lambda: gone() or not self._may_ask)
-        return question.id if was_put or question is not new.question else None, answer
+        # A workload can join a question and leave it at will, so leaving is counted like any other denial.
+        has_shared = question is not new.question and not desk.is_waiting(question.id)
+        return question.id if was_put or has_shared else None, answer
 
     def _question(self, request: Request, asked: Asked) -> "Question":
         from immure.gate.questions import Question
