@@ -70,7 +70,7 @@ def network_entry(server, more=""):
 def test_a_question_is_listed_and_approved_from_another_terminal(policy, server, url):
     flag = policy('agent = "bot"\n' + network_entry(server, 'ask = ["POST /**"]') + "[approvals]\n")
     with running(*flag, "--", "curl", "-fs", "-d", "to=\u202ebob\x1b[2J", f"{url}pay?now") as run:
-        hint = run.stderr.readline()
+        hint = next(line for line in run.stderr if "immure approvals" in line)
         (listed,) = map(json.loads, immure("approvals", "--json").stdout.splitlines())
         assert listed["id"] in hint
         assert (listed["agent"], listed["arguments"]["body"]) == ("bot", "to=\u202ebob\x1b[2J")
