@@ -28,11 +28,11 @@ class _Unreadable(Exception):
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(schema: str, text: str) -> tuple[Any, Any, Any]:
-    parsed = cedarpy.Schema.from_str(schema)
+def _compiled(schema: str, text: str) -> tuple[Any, Any]:
+    """A request needs no schema: its context holds only values of checked kinds, and so no `__entity`."""
     # Cedar denies by default, and here the grants have already had their say.
     policies = cedarpy.PolicySet.from_str(f"{text}\npermit(principal, action, resource);")
-    return policies, cedarpy.Entities.from_json_str("[]", parsed), parsed
+    return policies, cedarpy.Entities.from_json_str("[]", cedarpy.Schema.from_str(schema))
 
 
 class Rules:

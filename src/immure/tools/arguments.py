@@ -15,6 +15,8 @@ from immure.tools.plain import SEQUENCES
 #: The longest text that is tried against a `pattern`, unless the argument has a `max_length`.
 LONGEST_MATCHED = 10_000
 
+Exact = int | fractions.Fraction
+
 
 def items(value: Any) -> Iterator[Any]:
     if isinstance(value, SEQUENCES):
@@ -24,8 +26,12 @@ def items(value: Any) -> Iterator[Any]:
         yield value.value if isinstance(value, enum.Enum) else value
 
 
-def amount(value: object) -> fractions.Fraction | None:
+def amount(value: object) -> Exact | None:
     """A finite number, exactly. A float counts as the decimal that it prints as, so that 0.1 + 0.2 is 0.3."""
+    if type(value) is int or value is None:
+        return value
+    if type(value) is float and value.is_integer() and abs(value) < 2**53:
+        return int(value)
     if isinstance(value, bool) or not isinstance(value, int | float | decimal.Decimal | fractions.Fraction):
         return None
     if isinstance(value, float):

@@ -3,11 +3,10 @@
 import collections
 import time
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 
 from immure.gate import Denial, Layer
 from immure.policy.tools import ToolBudget
-from immure.tools.arguments import amount, items
+from immure.tools.arguments import Exact, amount, items
 
 _NONE = ToolBudget()
 
@@ -16,11 +15,11 @@ class _Account:
     def __init__(self, budget: ToolBudget) -> None:
         self.budget = budget
         self.calls = 0
-        self.sums = dict.fromkeys(budget.sum, Fraction(0))
+        self.sums: dict[str, Exact] = dict.fromkeys(budget.sum, 0)
         self.window = budget.rate.seconds if budget.rate else 0
         self.latest: collections.deque[float] = collections.deque(maxlen=budget.rate.calls if budget.rate else 0)
 
-    def shortfall(self, amounts: Mapping[str, Fraction], now: float) -> tuple[str, str] | None:
+    def shortfall(self, amounts: Mapping[str, Exact], now: float) -> tuple[str, str] | None:
         """The budget's key, and the reason."""
         budget = self.budget
         if budget.calls is not None and self.calls >= budget.calls:
@@ -35,7 +34,7 @@ class _Account:
                 )
         return None
 
-    def take(self, amounts: Mapping[str, Fraction], now: float) -> None:
+    def take(self, amounts: Mapping[str, Exact], now: float) -> None:
         self.calls += 1
         self.latest.append(now)
         for name in self.sums:
@@ -45,14 +44,14 @@ class _Account:
 def charge(layers: Sequence[Layer], tool: str, values: Mapping[str, object], takes: bool) -> Denial | None:
     """The caller holds the tree's lock."""
     accounts = [(layer, _account(layer, tool)) for layer in layers if layer.policy.tools[tool].budget != _NONE]
-    amounts: dict[str, Fraction] = {}
+    amounts: dict[str, Exact] = {}
     now = time.monotonic()
     for layer, account in accounts:
         for name in account.sums.keys() - amounts.keys():
             parts = [amount(item) for item in items(values.get(name))]
             if any(part is None or part < 0 for part in parts):
                 return Denial(tool, f"tools.budget.sum.{name}", f"`{name}` must be a finite number, and not negative")
-            amounts[name] = sum(filter(None, parts), Fraction(0))
+            amounts[name] = sum(filter(None, parts))
         if shortfall := account.shortfall(amounts, now):
             fix = f"raise `budget.{shortfall[0]}` in {layer.describe(f'[tools.{tool}]')}"
             return Denial(tool, f"tools.budget.{shortfall[0]}", shortfall[1], fix)

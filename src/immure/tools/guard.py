@@ -110,7 +110,12 @@ class _Guarded:
         parameters = self.signature.parameters
         if inspect.isfunction(function):  # A method that is wrapped in its class must act on its object, not a copy.
             self._ambient |= {"self", "cls"}.intersection(list(parameters)[:1])
-        self._defaults = [each.default for each in parameters.values() if each.default is not each.empty]
+        self._names = dict.fromkeys(parameters)
+        self._usual = {each.name: each.default for each in parameters.values() if each.default is not each.empty}
+        self._positional = [each.name for each in parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self._is_simple = all(
+            each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters.values()
+        )
         self._rest = next((each.name for each in parameters.values() if each.kind is each.VAR_KEYWORD), None)
         named = parameters.keys() - {self._rest}
         if not self._rest and (unknown := self._ambient - named):
@@ -126,6 +131,10 @@ class _Guarded:
     def prepare(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
         """The call, and what runs the function on its checked values."""
         self._owner.require_ours()
+        if self._is_simple and len(args) <= len(self._positional):
+            given = dict(zip(self._positional, args, strict=False), **options)
+            if len(given) == len(args) + len(options) and (given := self._usual | given).keys() == self._names.keys():
+                return self._prepare_simply({name: given[name] for name in self._names})
         bound = self.signature.bind(*args, **options)
         bound.apply_defaults()
         rest = bound.arguments.get(self._rest or "", {})
@@ -133,7 +142,7 @@ class _Guarded:
         if twice := rest.keys() & named.keys():
             raise TypeError(f"{self.name} got two values for `{min(twice)}`")
         chosen = {name: value for name, value in (named | rest).items() if not self._is_ambient(name, value)}
-        call = Call(self._owner, self.name, chosen, self._defaults)
+        call = Call(self._owner, self.name, chosen, self._usual.values())
 
         def run() -> Any:
             for name, value in call.values.items():
@@ -142,8 +151,21 @@ class _Guarded:
 
         return call, run
 
+    def _prepare_simply(self, given: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
+        """`Signature.bind` would take a fifth of a call's time."""
+        chosen = {name: value for name, value in given.items() if not self._is_ambient(name, value)}
+        call = Call(self._owner, self.name, chosen, self._usual.values())
+
+        def run() -> Any:
+            values = given | call.values
+            return self._function(*[values.pop(name) for name in self._positional], **values)
+
+        return call, run
+
     def _is_ambient(self, name: str, value: object) -> bool:
-        kind = type(value)
-        return name in self._ambient or (
-            kind.__name__.partition("[")[0] in CONTEXTS.get(kind.__module__.partition(".")[0], ())
-        )
+        return name in self._ambient or _is_context(type(value))
+
+
+def _is_context(kind: type) -> bool:
+    module = kind.__module__
+    return module != "builtins" and kind.__name__.partition("[")[0] in CONTEXTS.get(module.partition(".")[0], ())
