@@ -117,7 +117,9 @@ def test_a_compressed_stream_is_searched_however_it_is_cut(packing, text, places
     assert unpack(seen) == text.replace(SECRET, STAND_IN)
 
 
-@pytest.mark.parametrize("body", [SECRET, gzip.compress(SECRET)[:-4], gzip.compress(b"text") + SECRET])
+@pytest.mark.parametrize(
+    "body", [SECRET, gzip.compress(SECRET, mtime=0)[:-4], gzip.compress(b"text", mtime=0) + SECRET]
+)
 def test_a_body_that_is_not_compressed_as_it_says_is_refused(body):
     with pytest.raises(ConnectionError):
         through(Compressed(Plain(ECHOES), is_gzip=True), [body])
