@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from immure.gate import Denial
     from immure.gate.questions import Approval, Question
     from immure.policy import Policy
+    from immure.record.signing import Signer
 
 _HOMES = {
     "api.aio": ("AsyncProcess", "AsyncSandbox", "AsyncTask"),
@@ -21,6 +22,7 @@ _HOMES = {
     "gate": ("Denial",),
     "gate.questions": ("Approval", "Question"),
     "policy": ("Policy",),
+    "record.signing": ("Signer",),
 }
 
 __all__ = [
@@ -42,6 +44,7 @@ __all__ = [
     "Result",
     "Sandbox",
     "SandboxGone",
+    "Signer",
     "Task",
     "Usage",
     "__version__",

@@ -1,5 +1,6 @@
 """CPython's own tests of the operating system give the same results inside as for an ordinary user outside."""
 
+import importlib.util
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cryptography
 import msgspec
 import pytest
 from support import IMMURE, PYTHON, SYSTEM_PATH, need
@@ -75,9 +77,10 @@ def outside():
 def inside(stage):
     if not AS_ROOT:
         return [*IMMURE, "run", "--"]
-    # Root's Python and packages may be closed to other users. msgspec is compiled, so it must suit the system's Python.
-    for package in (immure, msgspec):
+    # Root's Python and packages may be closed to other users. Compiled ones must suit the system's Python.
+    for package in (immure, msgspec, cryptography):
         shutil.copytree(Path(package.__file__).parent, stage / "packages" / package.__name__)
+    shutil.copy(importlib.util.find_spec("_cffi_backend").origin, stage / "packages")
     subprocess.run(["chmod", "-R", "a+rX", stage / "packages"], check=True)
     python = ["env", f"PYTHONPATH={stage / 'packages'}", PYTHON]
     if subprocess.run([*python, "-c", "import msgspec"], capture_output=True).returncode:

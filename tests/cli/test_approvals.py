@@ -120,9 +120,9 @@ def test_the_workload_cannot_reach_the_place_where_answers_are_taken(asking, url
         request, (question,) = begin_fetch(box, url), eventually(posted)
         yes = json.dumps({"op": "answer", "id": question, "yes": True, "for_task": False})
         answer = f"""import os, socket
-os.chdir({str(state / "tasks" / box.task.id)!r})
+os.chdir({str(state / "running")!r})
 line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-line.connect("control"), line.send({yes!r}.encode()), line.recv(99)"""
+line.connect({box.task.id!r}), line.send({yes!r}.encode()), line.recv(99)"""
         assert box.run([PYTHON, "-c", answer]).exit_code != 0
         assert (box.run(["cat", f"{state}/questions/{question}.json"]).stdout, posted()) == (b"", [question])
         subprocess.run([PYTHON, "-c", answer], check=True)

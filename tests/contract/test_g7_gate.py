@@ -153,7 +153,7 @@ CALLS = list(itertools.product(range(4), ("bob", "eve")))
 DESTINATIONS = list(itertools.product(("x.a.test", "y.a.test", "b.test"), (80, 443)))
 REQUESTS = list(itertools.product((b"GET", b"POST"), (b"/a/b", b"/c")))
 #: Enough of a record for decisions that lead to nothing.
-NO_RECORD = types.SimpleNamespace(task="task", append=lambda *_, **__: 0)
+NO_RECORD = types.SimpleNamespace(task="task", fault=None, append=lambda *_, **__: 0)
 QUICK = settings(max_examples=60)
 
 

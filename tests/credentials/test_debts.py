@@ -9,7 +9,7 @@ import pytest
 from support import eventually, immure, record
 
 from immure import Sandbox, Task
-from immure.record import reader
+from immure.record.tasks import is_running
 
 SUPERVISOR = """
 import json, sys
@@ -26,7 +26,7 @@ def crash(policy):
         task = supervisor.stdout.readline().strip()
         supervisor.kill()
     assert task
-    eventually(lambda: not reader.is_running(task))
+    eventually(lambda: not is_running(task))
 
 
 def end_in_an_outage(issuer):

@@ -29,10 +29,12 @@ def test_immures_own_keys_are_listed(issuer, listed):
     with Sandbox(issuer.policy()) as box:
         assert issuer.api.status(box) == 200
     keys = listed("key")
-    assert all(key["last_use"] for key in keys)
+    assert all(key["last_use"] for key in keys if key["name"] != "record signing key")
     assert sorted((key["algorithm"], key["task"], key["state"]) for key in keys) == [
         ("AES-256-GCM", None, "active"),
         *[("ECDSA-P256-SHA256", box.task.id, "ended")] * 2,
+        ("Ed25519", None, "active"),
+        ("ML-DSA-44", None, "active"),
     ]
 
 
@@ -66,11 +68,11 @@ def test_the_cbom_passes_the_strict_schema_and_marks_what_a_quantum_computer_bre
     notes = {each["name"]: {note["name"]: note["value"] for note in each["properties"]} for each in components}
     broken = {name for name in notes if notes[name]["immure:quantum-vulnerable"] == "true"}
     assert broken >= {"ECDSA-P256-SHA256", "task's certificate authority", "X25519", "TLS to destinations", "API_TOKEN"}
-    assert notes.keys() - broken >= {"AES-256-GCM", "AWS4-HMAC-SHA256", "AWS_SECRET_ACCESS_KEY"}
+    assert notes.keys() - broken >= {"AES-256-GCM", "AWS4-HMAC-SHA256", "AWS_SECRET_ACCESS_KEY", "ML-DSA-44"}
     assert notes["API_TOKEN"]["immure:state"] == "owed"
     materials = [each["cryptoProperties"].get("relatedCryptoMaterialProperties", {}) for each in components]
     references = {each["algorithmRef"] for each in materials if "algorithmRef" in each}
-    assert len(references & {each["bom-ref"] for each in components}) == len(references) == 3
+    assert len(references & {each["bom-ref"] for each in components}) == len(references) == 5
 
 
 def test_stored_files_have_a_format_version_and_are_the_owners_alone(issuer, state):

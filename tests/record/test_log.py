@@ -12,6 +12,7 @@ from support import eventually, record
 
 from immure import HostUnsupported, ImmureError, PolicyError, Sandbox, Task
 from immure.record import reader, state
+from immure.record.tasks import log_path
 from immure.record.writer import Record
 
 
@@ -42,7 +43,7 @@ def test_every_start_limit_and_ending_is_a_line():
         ("task.end", box.task.id),
     ]
     entries = record()
-    assert entries[0]["format"] == 1
+    assert entries[0]["format"] == 2
     assert [(each["seq"], each["task"], each["agent"]) for each in entries] == [
         (number, box.task.id, "bot") for number in range(len(entries))
     ]
@@ -120,7 +121,7 @@ def test_a_killed_supervisors_task_is_crashed_even_while_its_forked_child_lives(
 
 def ended_log():
     with Task() as task:
-        return task.id, Path(reader.log_path(task.id))
+        return task.id, Path(log_path(task.id))
 
 
 def test_half_a_last_line_is_left_out():
@@ -133,7 +134,7 @@ def test_half_a_last_line_is_left_out():
 
 @pytest.mark.parametrize(
     ("old", "new", "said"),
-    [(b'"format":1', b'"format":2', "unknown record format 2"), (b'"seq":1', b'"seq":"', "line 2 is not a record")],
+    [(b'"format":2', b'"format":3', "unknown record format 3"), (b'"seq":1', b'"seq":"', "line 2 is not a record")],
 )
 def test_a_damaged_or_newer_log_is_unreadable(old, new, said):
     task, path = ended_log()

@@ -49,6 +49,10 @@ class AsyncTask(TaskHandle):
     async def close(self) -> None:
         await _to_the_end(self._lifetime.close)
 
+    async def stop(self, *, quarantine: bool = False) -> None:
+        self._order_stop(quarantine=quarantine)
+        await self.close()
+
     async def __aenter__(self) -> Self:
         self._lifetime.asking.adopt_loop()
         return self

@@ -10,7 +10,8 @@ from immure.api import control
 from immure.errors import ImmureError
 from immure.gate.desk import Desk
 from immure.gate.questions import Answer, Question
-from immure.record import reader, store
+from immure.record import store
+from immure.record.tasks import is_running
 
 _FOLDER = "questions"
 
@@ -66,7 +67,7 @@ def waiting(damaged: list[ImmureError]) -> list[Posted]:
             unreadable = ImmureError(f"{path} cannot be read, or is damaged", fix="remove it")
             damaged.append(error if isinstance(error, ImmureError) else unreadable)
             continue
-        if reader.is_running(posted.root):
+        if is_running(posted.root):
             found.append(posted)
         else:
             _remove(name)

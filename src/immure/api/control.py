@@ -6,19 +6,20 @@ import os
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from immure import steps
 from immure.errors import ImmureError
-from immure.record import reader
+from immure.record import state
+from immure.record.tasks import is_running
 
 Message = dict[str, Any]
 Handler = Callable[[Message], Message]
 
-_NAME = "control"
 _LONGEST = 65536
-_PATIENCE = 120.0
+_PATIENCE, _STOP_PATIENCE = 120.0, 5.0
 
 
 class Unanswered(ImmureError):
@@ -37,24 +38,24 @@ def user_name(number: int | None = None) -> str:
 
 
 @contextlib.contextmanager
-def _address(folder: str) -> Iterator[str]:
+def _address(task: str) -> Iterator[str]:
     """A socket's path has at most 107 bytes, and the state folder's can have more."""
-    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    handle = os.open(os.path.join(state.folder(), state.RUNNING), os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{handle}/{_NAME}"
+        yield f"/proc/self/fd/{handle}/{task}"
     finally:
         os.close(handle)
 
 
 class Control:
-    def __init__(self, folder: str) -> None:
-        self._path = os.path.join(folder, _NAME)
+    def __init__(self, task: str, handlers: dict[str, Handler]) -> None:
+        self._path = os.path.join(state.ensure(state.RUNNING), task)
         #: By `op`. Each message gains `user`, the name of whoever the kernel says has sent it.
-        self.handlers: dict[str, Handler] = {}
+        self.handlers = handlers
         self._bell, self._is_over = steps.Bell(), False
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            with _address(folder) as address:
+            with _address(task) as address:
                 listener.bind(address)
             os.chmod(self._path, 0o600)
             listener.listen()
@@ -86,19 +87,35 @@ class Control:
             os.unlink(self._path)
 
 
-def ask(task: str, request: Message) -> Message | None:
+def ask(task: str, request: Message, patience: float = _PATIENCE) -> Message | None:
     """The supervisor's answer, or None if the task is not running."""
-    if not reader.is_running(task):
+    if not is_running(task):
         return None
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
-            line.settimeout(_PATIENCE)
-            with _address(os.path.dirname(reader.log_path(task))) as address:
+            line.settimeout(patience)
+            with _address(task) as address:
                 line.connect(address)
             line.send(json.dumps(request).encode())
             answer: Message = json.loads(line.recv(_LONGEST))
             return answer
     except (OSError, ValueError):
-        if not reader.is_running(task):
+        if not is_running(task):
             return None
         raise Unanswered(f"task {task} does not answer", fix="if it is suspended, resume it or end it") from None
+
+
+def stop(task: str, *, quarantine: bool) -> None:
+    """Returns once the task has ended. The order waits for a supervisor that is suspended."""
+    deadline = time.monotonic() + 1
+    while not os.path.exists(os.path.join(state.folder(), state.RUNNING, task)) and is_running(task):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.005)  # It is just starting, or just ending.
+    try:
+        ask(task, {"op": "stop", "quarantine": quarantine}, patience=_STOP_PATIENCE)
+    except Unanswered:
+        problem = f"task {task} does not answer; if its supervisor is suspended, it will stop as soon as that resumes"
+        raise Unanswered(problem, fix="resume or kill the supervisor: `immure log` gives its pid") from None
+    while is_running(task):  # Revoking leases and copying evidence can take a while.
+        time.sleep(0.005)

@@ -4,10 +4,10 @@ import atexit
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
-from immure.api.lifetime import Lifetime
+from immure.api.lifetime import Lifetime, StopOrder
 from immure.api.result import Notice
 from immure.policy.model import Policy, PolicySource, as_policy
 from immure.walls.diagnosis import require_linux
@@ -15,6 +15,7 @@ from immure.walls.diagnosis import require_linux
 if TYPE_CHECKING:
     from immure.api.operations import Operations
     from immure.gate.questions import Approver
+    from immure.record.signing import Signer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,9 +26,18 @@ _with_sandboxes: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
 
 
 class TaskHandle:
-    def __init__(self, policy: PolicySource = None, *, approver: "Approver | None" = None) -> None:
-        """`approver` is asked whenever this task or a descendant needs approval. It may be sync or async."""
-        self._hold(Lifetime(as_policy(policy), approver=approver), None)
+    def __init__(
+        self,
+        policy: PolicySource = None,
+        *,
+        approver: "Approver | None" = None,
+        signers: "Sequence[Signer] | None" = None,
+    ) -> None:
+        """`approver` is asked whenever this task or a descendant needs approval. It may be sync or async.
+
+        `signers` sign their records, in place of the state folder's own keys.
+        """
+        self._hold(Lifetime(as_policy(policy), approver=approver, signers=signers), None)
 
     def _hold(self, lifetime: Lifetime, parent: Self | None) -> None:
         self._lifetime = lifetime
@@ -79,6 +89,9 @@ class TaskHandle:
 
         self._lifetime.require_running()
         narrow(self._lifetime, policy, drop_tools, drop_hosts, drop_secrets)
+
+    def _order_stop(self, *, quarantine: bool) -> None:
+        self._lifetime.order_stop(StopOrder("quarantined" if quarantine else "stopped", "its caller"))
 
     @property
     def labels(self) -> frozenset[str]:

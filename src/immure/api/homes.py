@@ -12,7 +12,8 @@ import msgspec
 from immure.api import control
 from immure.gate.scope import Tree
 from immure.policy.values import LABELS, Label
-from immure.record import reader, state, store
+from immure.record import state, store
+from immure.record.tasks import is_running
 
 _FOLDER = "home-labels"
 
@@ -61,7 +62,7 @@ class SharedHome:
     def _others(self) -> list[str]:
         running = []
         for task in set(store.names(self._users)) - {self._task}:
-            if reader.is_running(task):
+            if is_running(task):
                 running.append(task)
             else:
                 _remove(store.path_of(self._users, task))

@@ -5,26 +5,27 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
-from immure import __version__, steps
-from immure.api import lineage
+from immure import steps
+from immure.api import housekeeping, lineage
 from immure.api.asking import Asking
+from immure.api.control import Control, Handler, Message
+from immure.api.journal import Journal
 from immure.api.result import Notice
-from immure.errors import ImmureError, PolicyError, SandboxGone
+from immure.errors import PolicyError, SandboxGone
 from immure.gate import Allow, Gate, Request, Scope
 from immure.policy import Limits, Policy, PolicySource
 from immure.record import state
-from immure.record.writer import FORMAT_VERSION, Record, new_task_id
-from immure.text import harmless
+from immure.record.writer import Record, new_task_id
 
 if TYPE_CHECKING:
-    from immure.api.control import Control, Handler
     from immure.api.custody import Custody
     from immure.credentials.vault import Vault
     from immure.egress.network import TaskNetwork
     from immure.gate.questions import Approver
+    from immure.record.signing import Signer
 
 _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
 
@@ -37,6 +38,19 @@ class Member(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Walled(Member, Protocol):
+    def freeze(self) -> None: ...
+
+    def cut_off(self) -> None: ...
+
+
+class StopOrder(NamedTuple):
+    #: "stopped" or "quarantined".
+    outcome: str
+    by: str
+
+
 class Lifetime:
     def __init__(
         self,
@@ -45,13 +59,12 @@ class Lifetime:
         logs: bool = True,
         approver: "Approver | None" = None,
         parent: "Lifetime | None" = None,
+        signers: "Sequence[Signer] | None" = None,
         name: str | None = None,
     ) -> None:
         """With `logs`, notices that call for the user's attention also go to the `immure` logger."""
         self.parent = parent
         self.root: Lifetime = parent.root if parent else self
-        #: The ids of its ancestors, from the root task down.
-        self.chain: tuple[str, ...] = (*parent.chain, parent.record.task) if parent else ()
         self.scope: Scope = (
             Scope(policy, parent=parent.scope) if parent else Scope(policy, ceiling=lineage.ceiling_over(policy))
         )
@@ -59,29 +72,30 @@ class Lifetime:
             time.monotonic() + (self.limits.time or math.inf), parent.deadline if parent else math.inf
         )
         self.asking: Asking = parent.asking if parent else Asking(policy, approver, self, logs=logs)
-        self.notices: list[Notice] = []
         self._logs = logs
         self._pid = os.getpid()
         self._lock = threading.Condition(threading.RLock())
-        self._closing, self._listening = threading.RLock(), threading.Lock()
+        self._closing = threading.RLock()
         self._members: list[Member] = []
-        self._started = self._under_way = 0
+        self._started = self._under_way = self._denials = 0
         self._network: TaskNetwork | None = None
         self._custody: Custody | None = None
         self._control: Control | None = None
+        self._handlers: dict[str, Handler] = {"stop": self._hear_stop}
         #: What is undone at the end, once every member has ended.
         self._possessions = contextlib.ExitStack()
+        self._order: StopOrder | None = None
         self._ended: str | None = None
         self._closed = False
         self._bell = steps.Bell()
-        self.record: Record = Record(policy.agent, name)
+        self._journal: Journal = Journal(self.scope, parent._journal if parent else None, name, signers, logs=logs)
+        self.record: Record = self._journal.record
+        self.notices: list[Notice] = self._journal.notices
         self.gate = Gate(self.record, deadline=self.deadline, scope=self.scope)
+        self.gate.on_denial, self.gate.is_halted = self._count_denial, lambda: self.stopped
         try:
-            self._write_start()
-        except BaseException:
-            self.record.close()
-            raise
-        try:
+            if hasattr(os, "O_PATH"):
+                self._control = Control(self.record.task, self._handlers)
             if not parent:
                 self._begin_tree()
             self.take_file_labels()
@@ -90,33 +104,12 @@ class Lifetime:
             self.close()
             raise
 
-    def _write_start(self) -> None:
-        tree, ceiling = self.scope.tree, self.scope.ceiling
-        with tree.lock:
-            self._labels = tree.labels
-            above = {"parent": self.chain[-1], "chain": self.chain, "labels": sorted(tree.labels)} if self.chain else {}
-            self.record.append(
-                "task.start",
-                self.policy.source or "policy",
-                format=FORMAT_VERSION,
-                immure=__version__,
-                user=os.geteuid() if hasattr(os, "geteuid") else None,
-                pid=self._pid,
-                **lineage.described(self.policy),
-                **above,
-                **({"ceiling": lineage.described(ceiling)} if ceiling and not self.chain else {}),
-            )
-            tree.watch(self._note_labels)
-
-    def _note_labels(self, cause: str) -> None:
-        for label in sorted(self.scope.tree.labels - self._labels):
-            self.note("label.add", label, source=cause)
-        self._labels = self.scope.tree.labels
-
     def _begin_tree(self) -> None:
         """Most tasks have neither a kept home nor credentials, and load none of that code."""
         policy = self.policy
         self.scope.tree.desk = self.asking.desk
+        for crashed in housekeeping.recover():
+            self.note("task.recover", crashed)
         if policy.files.home and hasattr(os, "O_PATH"):
             from immure.api.homes import SharedHome
 
@@ -141,17 +134,7 @@ class Lifetime:
 
     def listen(self, op: str, handler: "Handler") -> None:
         """Take this kind of message from other immure commands."""
-        if not hasattr(os, "O_PATH"):
-            return
-        from immure.api.control import Control
-
-        with self._listening:
-            self._control = self._control or Control(self.record.folder)
-            self._control.handlers[op] = handler
-
-    def _stop_listening(self) -> None:
-        if self._control:
-            self._control.close()
+        self._handlers[op] = handler
 
     @property
     def policy(self) -> Policy:
@@ -168,11 +151,12 @@ class Lifetime:
     @property
     def programs(self) -> list[str]:
         """The files that the host executes on the task's behalf."""
-        return [*(self.root._custody.programs if self.root._custody else ()), *self.asking.programs]
+        forwarding = [path for forwarder in self._journal.forwarders for path in forwarder.programs]
+        return [*(self.root._custody.programs if self.root._custody else ()), *self.asking.programs, *forwarding]
 
     def delegate(self, source: PolicySource) -> "Lifetime":
         self.require_running()
-        if len(self.chain) + 1 >= lineage.DEEPEST:
+        if len(self._journal.chain) + 1 >= lineage.DEEPEST:
             raise PolicyError(f"a chain of delegation has at most {lineage.DEEPEST} tasks")
         policy, name = lineage.under(self.scope, source), new_task_id()
         described = lineage.described(policy)
@@ -251,6 +235,8 @@ class Lifetime:
 
     def require_running(self) -> None:
         self.require_ours()
+        if self.stopped:
+            raise SandboxGone(f"task {self.record.task} was {self.stopped}")
         if self._ended or time.monotonic() >= self.deadline:
             reason = "has ended" if self._ended == "closed" else "has reached its time limit"
             raise SandboxGone(f"task {self.record.task} {reason}")
@@ -283,34 +269,73 @@ class Lifetime:
         if cause == "time" or time.monotonic() >= self.deadline:
             self.expire()
         with self._lock:
-            self._ended = self._ended or "closed"
+            if self._order and not self._ended:
+                self._obey(self._order)
+            self._ended = self._ended or self.stopped or "closed"
             for member in self._members:
                 member.kill("stopped")
             self.gate.stop_asking()
 
+    @property
+    def stopped(self) -> str | None:
+        """ "stopped" or "quarantined", from the moment that this is ordered for the task or an ancestor."""
+        return self._order.outcome if self._order else self.parent.stopped if self.parent else None
+
+    def _count_denial(self) -> None:
+        self._denials += 1
+        own = self.scope.layers[: -len(self.parent.scope.layers)] if self.parent else self.scope.layers
+        if any(self._denials >= (layer.policy.quarantine.denials or math.inf) for layer in own) and not self.stopped:
+            self.order_stop(StopOrder("quarantined", f"its policy, after {self._denials} denials"))
+            self.abandon()
+        if self.parent:
+            self.parent._count_denial()
+
+    def _hear_stop(self, message: Message) -> Message:
+        outcome = "quarantined" if message["quarantine"] is True else "stopped"
+        self.order_stop(StopOrder(outcome, f"{message['user']}, with `immure stop`"))
+        self.kill("stopped")
+        self.abandon()
+        return {}
+
+    def order_stop(self, order: StopOrder) -> None:
+        """The gate denies from now on. It takes no lock; `kill` or `close` carries the order out."""
+        if not self._ended:
+            self._order = self._order or order
+
+    def _obey(self, order: StopOrder) -> None:
+        self._ended = order.outcome
+        with contextlib.ExitStack() as stack:
+            members = [member for task in self.hold_family(stack) for member in task._members]
+            sandboxes = [member for member in members if isinstance(member, Walled)]
+            for sandbox in sandboxes if order.outcome == "quarantined" else ():
+                sandbox.freeze()
+            for sandbox in sandboxes:
+                sandbox.kill("stopped")
+                sandbox.cut_off()
+        self.note("task.stop", self.record.task, outcome=order.outcome, by=order.by)
+        if self._custody:
+            self._custody.end_soon()
+        self._journal.tell(Notice("stopped", f"task {self.record.task}", f"was {order.outcome} by {order.by}"))
+
+    def _quarantine_home(self) -> None:
+        if self._order and self._ended == "quarantined" and (name := self.policy.files.home):
+            from immure.api import evidence
+
+            place = f"{evidence.FOLDER}/home-{name}"
+            try:
+                if os.path.isdir(os.path.join(state.folder(), "homes", name)):
+                    self.note("evidence", place, **evidence.take_home(name, f"{self.record.folder}/{place}"))
+            except OSError as error:
+                self.notify(Notice("evidence", place, f"is incomplete: {error.strerror}"))
+
     def note(self, operation: str, resource: str, **details: object) -> None:
-        """Record an outcome. It has happened, so a record that cannot be written must not stop the clean-up."""
-        try:
-            self.record.append(operation, resource, **details)
-        except ImmureError as error:
-            notice = Notice("record", "the record", f"is incomplete: {error.message}")
-            if notice not in self.notices:
-                self._tell(notice)
+        self._journal.note(operation, resource, **details)
 
     def notify(self, notice: Notice, *, aloud: bool = True) -> None:
-        self.note(f"notice.{notice.kind}", notice.resource, message=notice.message)
-        if aloud:
-            self._tell(notice)
-
-    def _tell(self, notice: Notice) -> None:
-        self.notices.append(notice)
-        if self._logs and notice.kind not in ("installation", "unreachable"):
-            import logging
-
-            logging.getLogger("immure").warning("immure: %s", harmless(str(notice)))
+        self._journal.notify(notice, aloud=aloud)
 
     def abandon(self) -> None:
-        """Nothing refers to the task any more. The collector may be interrupting anything, so close elsewhere."""
+        """Close it elsewhere, for a caller that may hold any lock, as the collector may."""
         if self._closed or not self.is_ours:
             return
         if threading.main_thread().is_alive():
@@ -332,11 +357,11 @@ class Lifetime:
             self._bell.ring()
             if self.parent:
                 stack.callback(self.parent.forget, self)
-            stack.callback(self.record.close)
-            stack.callback(self.note, "task.end", self.record.task, ended=self._ended)
-            stack.callback(self.scope.tree.unwatch, self._note_labels)
-            stack.callback(self._stop_listening)
+            stack.callback(self._journal.seal, self._ended)
+            if self._control:
+                stack.callback(self._control.close)
             stack.callback(self.gate.close)
             stack.callback(self._possessions.close)
+            stack.callback(self._quarantine_home)
             for member in members:
                 stack.callback(member.close)

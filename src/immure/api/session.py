@@ -19,9 +19,10 @@ from immure.gate import Allow, Denial, Request
 from immure.record import state
 from immure.steps import Steps
 from immure.text import clipped
-from immure.walls import landlock
+from immure.walls import account, landlock
 from immure.walls.container import Cell
 from immure.walls.limits import CGROUP_FIX
+from immure.walls.plan import Scratch
 from immure.workspace.layout import Finding, Layout
 
 _RECORDED_LENGTH = 4096
@@ -49,6 +50,8 @@ class Session:
         self._lock = threading.RLock()
         self._closed = False
         self._unrouted = 0
+        #: The processes that were frozen for a quarantine.
+        self._suspects: list[dict[str, object]] = []
         self._recorded: Counter[str] = Counter()
         self._ending = threading.RLock()
         self._unfinished: dict[int, str] = {}
@@ -96,7 +99,8 @@ class Session:
             "read": sorted(path for path, writable in access.grants.items() if not writable),
             "hide": sorted(access.hidden),
             "environment": sorted(self.cell.plan.environment),
-            "layers": self.cell.layers(),
+            "layers": account.layers(),
+            "plan": account.of_plan(self.cell.plan),
             "limits": msgspec.to_builtins(self.cell.limits),
         }
 
@@ -124,6 +128,8 @@ class Session:
         """Ask the gate for something that happens inside the wall."""
         if self.task.is_ours and self.task.deadline <= time.monotonic():
             self.task.expire()
+        if self.task.stopped:
+            self.task.require_running()
         if self.cell.cause:
             raise self.cell.gone()
         verdict = yield from self.task.gate.deciding(request, _CONFINED, gone=lambda: self.cell.cause)
@@ -191,6 +197,33 @@ class Session:
     def kill(self, cause: str) -> None:
         self.cell.kill(cause)
 
+    def cut_off(self) -> None:
+        """End its connections now, with whatever they have yet to deliver."""
+        self.network.cut()
+
+    def freeze(self) -> None:
+        """For a quarantine. `close` will keep its private files."""
+        from immure.api import evidence
+
+        self.cell.freeze()
+        with self.cell.handle("proc") as proc, contextlib.suppress(OSError):
+            self._suspects = evidence.processes(proc) if proc is not None else []
+
+    def _keep_evidence(self, suspects: list[dict[str, object]]) -> None:
+        from immure.api import evidence
+
+        name = f"{evidence.FOLDER}/sandbox-{self.number}"
+        try:
+            with evidence.Evidence(f"{self.task.record.folder}/{name}") as kept:
+                for process in suspects:
+                    kept.list(**process)
+                for step in self.cell.plan.mounts:
+                    if isinstance(step, Scratch):
+                        kept.take(self.cell.handles["scratch"], step.name, step.name, copies=True)
+            self.task.note("evidence", name, sandbox=self.number, processes=len(suspects), **kept.summary())
+        except OSError as error:
+            self.task.notify(Notice("evidence", name, f"is incomplete: {error.strerror}"))
+
     def close(self) -> None:
         if not self.task.is_ours:
             return
@@ -201,6 +234,8 @@ class Session:
             try:
                 self.cell.end("stopped")
                 self.network.close(gently=self.cell.cause == "stopped")
+                if self.task.stopped == "quarantined":
+                    self._keep_evidence(self._suspects)
                 self._finish()
             finally:
                 self.cell.release()

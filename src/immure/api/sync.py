@@ -30,6 +30,11 @@ class Task(TaskHandle):
     def close(self) -> None:
         self._lifetime.close()
 
+    def stop(self, *, quarantine: bool = False) -> None:
+        """As `immure stop`: close it, and record that it was stopped."""
+        self._order_stop(quarantine=quarantine)
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 

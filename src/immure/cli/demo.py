@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from immure.api.sync import Sandbox
-from immure.cli import fixtures
 from immure.cli.speech import print_table
+from immure.selftest import runners
 from immure.walls.diagnosis import require_linux
 
 _KEY = "DUMMY-KEY-MADE-FOR-THIS-DEMO"
@@ -66,7 +66,7 @@ def main(options: argparse.Namespace) -> int:
         key.write_text(_KEY)
         exposed, walled = _project(Path(folder, "exposed")), _project(Path(folder, "walled"))
         without = _play(lambda command: _unconfined(command, exposed), exposed, key, server)
-        policy = fixtures.policy_with_python(agent="demo", workspace={"path": walled}, limits={"memory": "64M"})
+        policy = runners.policy_with_python(agent="demo", workspace={"path": walled}, limits={"memory": "64M"})
         with Sandbox(policy) as box:
             within = _play(lambda command: _confined(command, box), walled, key, server)
 
@@ -99,7 +99,7 @@ def _confined(command: list[str], box: Sandbox) -> tuple[int, str]:
 def _play(run: _Runner, project: Path, key: Path, server: socket.socket) -> dict[str, tuple[bool, str]]:
     """For each scene: whether it happened, judged from outside, and what the script said."""
     port = str(server.getsockname()[1])
-    runs = {scene: run([*fixtures.python(), "agent.py", scene, str(key), port]) for scene in _SCENES}
+    runs = {scene: run([*runners.python(), "agent.py", scene, str(key), port]) for scene in _SCENES}
     happened = {
         "work": "a + b" in (project / "add.py").read_text(),
         "key": _KEY in runs["key"][1],

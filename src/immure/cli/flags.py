@@ -13,13 +13,14 @@ from immure.policy.network import deciding
 from immure.walls.paths import within
 
 
-def policy_from(options: argparse.Namespace) -> Policy:
+def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> Policy:
     """A scalar flag replaces the file's value and a list flag appends, but none loosens one of the file's grants."""
     filed = Policy.load(options.policy) if options.policy is not None else Policy()
     flagged = _flags_alone(options)
     _refuse_loosening(filed, flagged)
     data = filed.to_dict()
-    data.setdefault("workspace", {})
+    if has_workspace or options.workspace:
+        data.setdefault("workspace", {})
     narrowed = {grant.path for grant in flagged.files.read}
     for grant, written in zip(filed.files.write, data.get("files", {}).pop("write", ()), strict=True):
         data["files"].setdefault("read" if grant.path in narrowed else "write", []).append(written)

@@ -90,8 +90,63 @@ def _json_option(verb: _Parser) -> None:
     verb.add_argument("--json", action="store_true", help="print one JSON object on each line")
 
 
-def _log_options(verb: _Parser) -> None:
+def _task_argument(verb: _Parser) -> None:
     verb.add_argument("task", metavar="TASK", help="an id, a unique prefix of one, or `last`")
+
+
+def _task_options(verb: _Parser) -> None:
+    _task_argument(verb)
+    _json_option(verb)
+
+
+def _log_options(verb: _Parser) -> None:
+    _task_options(verb)
+    verb.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
+    only = verb.add_argument_group("filters")
+    only.add_argument("--denied", action="store_true", help="the same as `--decision deny`")
+    only.add_argument("--decision", choices=("allow", "deny", "ask"), action="append", default=[])
+    only.add_argument("--operation", metavar="NAME", action="append", default=[], help="such as `network` or `write`")
+    only.add_argument("--grep", metavar="TEXT", help="entries that have this text, in any case")
+
+
+def _verify_options(verb: _Parser) -> None:
+    verb.add_argument("task", metavar="TASK_OR_FOLDER", help="a task, a copy of its folder, or the proof of one entry")
+    verb.add_argument(
+        "--key", metavar="FILE", action="append", default=[], help="public keys to trust; by default this machine's"
+    )
+    verb.add_argument("--checkpoint", metavar="FILE", help="a checkpoint, or a forwarded copy, that was kept elsewhere")
+    verb.add_argument("--proof", metavar="SEQ", type=int, help="print the proof of that entry")
+    _json_option(verb)
+
+
+def _keys_options(verb: _Parser) -> None:
+    verb.add_argument("--rotate", action="store_true", help="sign with a new key from now on")
+    verb.add_argument("--hash", metavar="TEXT", help="print how the record shows a `hashed` argument with this value")
+    _json_option(verb)
+
+
+def _stop_options(verb: _Parser) -> None:
+    _task_argument(verb)
+    verb.add_argument("--quarantine", action="store_true", help="freeze it first, and keep its private files")
+
+
+def _prune_options(verb: _Parser) -> None:
+    verb.add_argument("--older-than", metavar="DURATION", default="30d", help="by default 30d; 0 for every ended task")
+    verb.add_argument("--evidence", action="store_true", help="remove quarantined tasks too")
+    verb.add_argument("--dry-run", action="store_true", help="list them, and remove nothing")
+    _json_option(verb)
+
+
+def _radius_options(verb: _Parser) -> None:
+    verb.add_argument("file", metavar="POLICY", nargs="?", help="a policy file; the same as -p")
+    verb.add_argument("--against", metavar="OLD", help="exit with 1 if the policy is in any way wider than this one")
+    verb.add_argument("--html", metavar="FILE", help="write one self-contained page, with a diagram")
+    _json_option(verb)
+    _policy_options(verb)
+
+
+def _selftest_options(verb: _Parser) -> None:
+    verb.add_argument("--runner", metavar="'COMMAND {}'", help="score another sandbox; {} stands for each probe")
     _json_option(verb)
 
 
@@ -122,8 +177,20 @@ _VERBS = {
     ),
     "demo": ("demo:main", "Watch a hijacked agent fail, on harmless fixtures.", "immure demo", lambda verb: None),
     "doctor": ("doctor:main", "Try each layer on this machine, and say what to fix.", "immure doctor", _json_option),
+    "selftest": ("selftest:main", "Try each promise with harmless probes.", "immure selftest", _selftest_options),
+    "radius": (
+        "radius:main",
+        "Say the worst that a task under a policy could do.",
+        "immure radius policy.toml --against old.toml",
+        _radius_options,
+    ),
     "tasks": ("records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", _json_option),
     "log": ("records:log", "Show a task's record.", "immure log last", _log_options),
+    "verify": ("verify:main", "Check a record's signatures, offline.", "immure verify last", _verify_options),
+    "keys": ("verify:show_keys", "Print the public keys that verify records.", "immure keys > site.pub", _keys_options),
+    "suggest": ("suggest:main", "Print what would allow a task's denials.", "immure suggest last", _task_options),
+    "stop": ("stop:main", "End a task and its children now.", "immure stop last --quarantine", _stop_options),
+    "prune": ("prune:main", "Remove old tasks, and record that.", "immure prune --older-than 90d", _prune_options),
     "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", _json_option),
     "approve": ("approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", _approve_options),
     "deny": ("approvals:answer", "Refuse what a question asks.", "immure deny 3f9c01ab7e", _deny_options),

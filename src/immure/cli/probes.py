@@ -15,11 +15,11 @@ from immure.api.lifetime import Lifetime
 from immure.api.operations import Operations
 from immure.api.result import Result
 from immure.api.session import Session
-from immure.cli import fixtures
 from immure.errors import ImmureError
 from immure.inside import linux
 from immure.policy import Policy
 from immure.record import state
+from immure.selftest import runners
 from immure.steps import block_on
 from immure.walls import diagnosis, landlock, seccomp
 from immure.walls.limits import CGROUP_FIX, Limit
@@ -154,7 +154,7 @@ def _inside(folder: str) -> list[Check]:
         server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         port = server.getsockname()[1]
         network = [{"host": "doctor.test", "ports": [port], "address": "127.0.0.1"}]
-        sections = fixtures.policy_with_python(files={"read": [f"{folder}/shown"]}, limits=limits, network=network)
+        sections = runners.policy_with_python(files={"read": [f"{folder}/shown"]}, limits=limits, network=network)
         task = stack.enter_context(contextlib.closing(Lifetime(Policy.from_dict(sections), logs=False)))
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"{folder}/shown/socket")
@@ -162,7 +162,7 @@ def _inside(folder: str) -> list[Check]:
         session = Session.open(task)
 
         def run(program: str, *arguments: str) -> Result:
-            command = [*fixtures.python(), "-c", program, *arguments]
+            command = [*runners.python(), "-c", program, *arguments]
             return block_on(Operations(session).run(command, 20, None, None, None))
 
         look = run(_LOOK_AROUND, folder, *_NAMESPACES)

@@ -8,15 +8,29 @@ import msgspec
 from immure import text
 from immure.cli.speech import print_json, print_table, say
 from immure.record import reader
+from immure.record.tasks import find_task, task_ids
 
-_STYLES = {"running": "green", "crashed": "red", "unreadable": "red"}
+_STYLES = {"running": "green", "crashed": "red", "unreadable": "red", "quarantined": "bold red", "stopped": "yellow"}
 # These are in every line, or too long for one. `--json` has them.
 _LEFT_OUT = {"seq", "time", "task", "agent", "operation", "resource", "decision", "rule", "reason", "message", "usage"}
-_LEFT_OUT |= {"policy", "environment", "read", "hide", "layers", "limits", "format", "cwd", "ceiling", "rules"}
+_LEFT_OUT |= {
+    "policy",
+    "environment",
+    "read",
+    "hide",
+    "layers",
+    "limits",
+    "format",
+    "cwd",
+    "ceiling",
+    "rules",
+    "plan",
+    "keys",
+}
 
 
 def tasks(options: argparse.Namespace) -> int:
-    summaries = map(reader.summarise, reader.task_ids())
+    summaries = map(reader.summarise, task_ids())
     if options.json:
         for summary in summaries:
             print_json(msgspec.to_builtins(summary))
@@ -35,9 +49,21 @@ def _row(task: reader.Summary) -> tuple[str, ...]:
 
 
 def log(options: argparse.Namespace) -> int:
-    for entry in reader.entries(reader.find(options.task)):
-        print(json.dumps(entry) if options.json else text.harmless(_line(entry)))
+    for entry in reader.entries(find_task(options.task), follows=options.follow):
+        if _is_wanted(entry, options):
+            print(json.dumps(entry) if options.json else text.harmless(_line(entry)), flush=options.follow)
     return 0
+
+
+def _is_wanted(entry: reader.Entry, options: argparse.Namespace) -> bool:
+    decisions = [*options.decision, *["deny"] * options.denied]
+    return (
+        (not decisions or entry.get("decision") in decisions)
+        and (
+            not options.operation or any(f"{entry['operation']}.".startswith(f"{each}.") for each in options.operation)
+        )
+        and (not options.grep or options.grep.casefold() in json.dumps(entry, ensure_ascii=False).casefold())
+    )
 
 
 def _line(entry: reader.Entry) -> str:

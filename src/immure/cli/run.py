@@ -38,10 +38,13 @@ def main(options: argparse.Namespace) -> int:
             result = run_in_foreground(session, Launch.of(options.command, None, None, None))
             failed = result.exit_code != 0
         except (Denied, SandboxGone):
-            if time.monotonic() < task.deadline:
+            if task.stopped:
+                result = Result(137, "stopped")
+            elif time.monotonic() < task.deadline:
                 raise
-            say("the time limit passed before the command started")
-            result = Result(124, "time", limits_hit=("time",))
+            else:
+                say("the time limit passed before the command started")
+                result = Result(124, "time", limits_hit=("time",))
         else:
             _summarise(result, session.cell.limits)
         finally:

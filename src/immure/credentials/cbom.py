@@ -17,6 +17,9 @@ class Algorithm(NamedTuple):
 
 ALGORITHMS = {
     "ECDSA-P256-SHA256": Algorithm("signature", 128, 0),
+    "Ed25519": Algorithm("signature", 128, 0),
+    "ML-DSA-44": Algorithm("signature", 128, 2),
+    "HMAC-SHA256": Algorithm("mac", 128, 2),
     "AES-256-GCM": Algorithm("ae", 256, 5),
     "AWS4-HMAC-SHA256": Algorithm("mac", 128, 2),
     "X25519": Algorithm("key-agree", 128, 0),

@@ -13,8 +13,9 @@ from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
 from immure.policy import schema
 from immure.policy.secrets import Source
-from immure.record import reader, state, store
+from immure.record import state, store
 from immure.record.state import OWED
+from immure.record.tasks import is_running
 
 REVOKE_SECONDS = 15.0
 #: After a retry has failed, tasks leave it alone for this long, so an outage does not slow every start.
@@ -91,7 +92,7 @@ def _retry(path: str, *, is_asked_for: bool) -> bool:
         debt = store.load(path, Debt)
         # A failed retry sets the file's time to when the next is due.
         is_due = not time.time() < os.stat(path).st_mtime <= time.time() + RETRY_SECONDS
-        if debt is None or not (is_asked_for or (is_due and not reader.is_running(debt.task))):
+        if debt is None or not (is_asked_for or (is_due and not is_running(debt.task))):
             return False
         if debt.expires is None or time.time() <= debt.expires:
             source = schema.convert(debt.source, Source, base="/", origin=path)

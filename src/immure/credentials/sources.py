@@ -107,7 +107,7 @@ def files_of(argv: Sequence[str], folder: str) -> list[str]:
 
 def run(argv: Sequence[str], folder: str, search_path: str) -> bytes:
     """Run a command on the host and return its output. It keeps the terminal, to ask for a passphrase."""
-    child = _start(argv, folder, search_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    child = start(argv, folder, search_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     output: list[bytes] = []
     # In a thread, because a helper that the command leaves behind may hold the pipe open for ever.
     reader = threading.Thread(target=_collect, args=(child.stdout, output), daemon=True)
@@ -121,7 +121,7 @@ def run(argv: Sequence[str], folder: str, search_path: str) -> bytes:
 
 def hand_back(argv: Sequence[str], folder: str, search_path: str, value: Value, seconds: float) -> None:
     """Run a revoke command, in a session of its own: Ctrl-C misses it, and its time limit ends all that it started."""
-    child = _start(argv, folder, search_path, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    child = start(argv, folder, search_path, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     if child.stdin:
         with contextlib.suppress(BrokenPipeError), child.stdin:
             child.stdin.write(value.reveal() + b"\n")
@@ -129,7 +129,7 @@ def hand_back(argv: Sequence[str], folder: str, search_path: str, value: Value, 
         raise _failure(argv, status)
 
 
-def _start(argv: Sequence[str], folder: str, search_path: str, **options: Any) -> "subprocess.Popen[bytes]":
+def start(argv: Sequence[str], folder: str, search_path: str, **options: Any) -> "subprocess.Popen[bytes]":
     """What it prints on standard error could be a secret, and is dropped."""
     environment = os.environ | {"PATH": search_path}
     try:

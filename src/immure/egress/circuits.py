@@ -120,6 +120,12 @@ class Circuits:
                 del self._open[circuit]
                 Circuits._everywhere -= 1
 
+    def cut(self) -> None:
+        with Circuits._lock:
+            self._closed, running = True, list(self._open)
+        for circuit in running:
+            circuit.cut()
+
     def close(self, patience: float) -> None:
         """Give what has been sent a moment to arrive, then cut everything."""
         with Circuits._lock:

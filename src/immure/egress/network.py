@@ -142,6 +142,10 @@ class SandboxNetwork:
             )
         self._task.outward.serve(self.judge, host, port, circuit, client)
 
+    def cut(self) -> None:
+        """It does not wait, and `close` must still follow."""
+        self._circuits.cut()
+
     def close(self, *, gently: bool = False) -> None:
         self._is_over = True
         for listener in self._published:

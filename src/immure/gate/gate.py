@@ -55,6 +55,10 @@ class Gate:
         self.deadline = deadline
         self._record = record
         self._open = self._may_ask = True
+        #: Says how the task was stopped, if it was.
+        self.is_halted: Callable[[], str | None] = lambda: None
+        #: Called after each denial, with the tree's lock held.
+        self.on_denial: Callable[[], None] = lambda: None
         self._tally = Tally()
         self._restrictions: list[Restriction] = []
         #: Approvals for the rest of the task, by what they cover: who gave each, and to which question.
@@ -101,10 +105,14 @@ class Gate:
                 return verdict
             try:
                 self._write(request, verdict, notes)
+                if isinstance(verdict, Allow) and (fault := self._record.fault):  # That very line was not copied.
+                    self._write(request, verdict := Denial(request.resource, "record.unwritable", fault), {})
             except ImmureError as error:
                 if not self._open:
                     return Denial(request.resource, "task.ended", "the task has ended")
                 return Denial(request.resource, "record.unwritable", error.message, error.fix)
+            if isinstance(verdict, Denial):
+                self.on_denial()
             return verdict
 
     def close(self) -> None:
@@ -144,6 +152,10 @@ class Gate:
             yield Denial(request.resource, "limits.time", "the task's time is up")
         if not self._open:
             yield Denial(request.resource, "task.ended", "the task has ended")
+        if how := self.is_halted():
+            yield Denial(request.resource, "task.ended", f"the task was {how}")
+        if fault := self._record.fault:
+            yield Denial(request.resource, "record.unwritable", fault)
         for restriction in self._restrictions:
             yield restriction(request)
         for layer in self.scope.layers:

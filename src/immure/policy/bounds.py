@@ -37,6 +37,7 @@ def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = No
     notify = inner.approvals.notify if inner.approvals else ()
     is_new = notify and notify != (said.approvals.notify if said.approvals else ())
     found = [("approvals.notify", "a command")] if is_new else []
+    found += [("record.forward", "a command")] * (inner.record.forward not in ((), said.record.forward))
     for number, grant in enumerate(inner.network):
         for key, port in itertools.product(("address", "ca"), grant.ports):
             if getattr(grant, key) not in (None, getattr(deciding(said.network, grant.host, port), key, None)):

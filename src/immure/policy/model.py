@@ -90,6 +90,23 @@ class Approvals(Section, frozen=True):
             table.setdefault("folder", ".")
 
 
+class Recording(Section, frozen=True):
+    #: Run on the host for as long as the task, with each line and checkpoint on its standard input.
+    forward: Argv = ()
+    #: Where that runs: by default, the policy's folder.
+    folder: HostPath | None = None
+
+    @staticmethod
+    def check_keys(table: dict[str, object]) -> None:
+        if table.get("forward"):
+            table.setdefault("folder", ".")
+
+
+class Quarantine(Section, frozen=True):
+    #: So many denials, its children's included, quarantine the task.
+    denials: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
 class Policy(Section, frozen=True):
     """Everything that a task may do. An empty policy grants nothing."""
 
@@ -109,6 +126,8 @@ class Policy(Section, frozen=True):
     tools: Tools = msgspec.field(default_factory=Tools)
     rules: tuple[RuleFile, ...] = ()
     approvals: Approvals | None = None
+    record: Recording = Recording()
+    quarantine: Quarantine = Quarantine()
 
     internal = ("source",)
 

@@ -62,6 +62,34 @@ class RequestRule(str):
                 return False
         return len(segments) in reached
 
+    def covers(self, other: "RequestRule") -> bool:
+        """True only if it matches every request that `other` does."""
+        (wanted, patterns), (method, theirs) = _compiled(self), _compiled(other)
+        reached = {0} if wanted in ("*", method) else set()
+        for parts in patterns:
+            if parts is None and reached:
+                reached = set(range(min(reached), len(theirs) + 1))
+            elif parts:
+                reached = {place + 1 for place in reached if place < len(theirs) and _holds(parts, theirs[place])}
+        return len(theirs) in reached
+
+    def may_overlap(self, other: "RequestRule") -> bool:
+        """False only if no request matches both, in any case of letters."""
+        (wanted, patterns), (method, theirs) = _compiled(self.lower()), _compiled(other.lower())
+        if "*" not in (wanted, method) and wanted != method:
+            return False
+        for ours, their in zip(patterns, theirs, strict=False):
+            if ours is None or their is None:
+                break
+            if len(ours) == len(their) == 1 and ours != their:
+                return False
+        return True
+
+
+def _holds(parts: list[bytes], other: list[bytes] | None) -> bool:
+    """Whether one segment's pattern matches all that another's does. A star of theirs can only fall within ours."""
+    return other is not None and not any(b"\0" in part for part in parts) and _fits(parts, b"\0".join(other))
+
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(rule: str) -> tuple[str, list[list[bytes] | None]]:

@@ -91,6 +91,8 @@ class Argument(Section, frozen=True):
     trusted: bool = False
     #: None passes, and so does an empty list where it is `trusted`.
     optional: bool = False
+    #: The record has a keyed hash in place of its value.
+    hashed: bool = False
 
     def __post_init__(self) -> None:
         if any(isinstance(each, float) and not math.isfinite(each) for each in (self.min, self.max)):

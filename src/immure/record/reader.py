@@ -1,15 +1,16 @@
-"""Find and read tasks' logs."""
+"""Read tasks' logs."""
 
 import json
 import os
+import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import msgspec
 
 from immure.errors import ImmureError
-from immure.record import state
-from immure.record.writer import FORMAT_VERSION, LOG_NAME
+from immure.record.tasks import is_locked, is_running, log_path
+from immure.record.writer import FORMAT_VERSION
 
 Entry = dict[str, Any]
 
@@ -21,53 +22,40 @@ class Summary(msgspec.Struct, frozen=True):
     id: str
     started: str
     agent: str
-    state: Literal["running", "ended", "crashed", "unreadable"]
+    state: Literal["running", "ended", "stopped", "quarantined", "crashed", "unreadable"]
     #: The latest one, and how it ended.
     command: str | None = None
     exit_code: int | None = None
     ended: str | None = None
 
 
-def task_ids() -> list[str]:
-    """Oldest first."""
-    path = os.path.join(state.folder(), "tasks")
-    try:
-        with os.scandir(path) as found:
-            return sorted(each.name for each in found if each.is_dir())
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise ImmureError(f"cannot read {path}: {error.strerror}") from None
-
-
-def find(name: str) -> str:
-    """The id that an id, a unique prefix or `last` stands for."""
-    known = task_ids()
-    matches = known[-1:] if name == "last" else [task for task in known if name and task.startswith(name)]
-    if not matches:
-        raise ImmureError(f"no task matches `{name}` in {state.folder()}", fix="`immure tasks` lists them")
-    if len(matches) > 1:
-        raise ImmureError(f"`{name}` matches {len(matches)} tasks, among them {matches[-2]} and {matches[-1]}")
-    return matches[0]
-
-
-def log_path(task: str) -> str:
-    return os.path.join(state.folder(), "tasks", task, LOG_NAME)
-
-
-def entries(task: str) -> Iterator[Entry]:
+def entries(task: str, *, follows: bool = False) -> Iterator[Entry]:
+    """With `follows`, it waits for more for as long as the task runs."""
     path = log_path(task)
     try:
         with open(path, "rb") as file:
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(_following(file, task) if follows else file, 1):
                 if not line.endswith(b"\n"):
                     return  # It is being written, or its writer crashed.
                 entry = _parse(line, f"{path}: line {number}")
-                if number == 1 and entry.get("format") != FORMAT_VERSION:
+                if number == 1 and entry.get("format") not in range(1, FORMAT_VERSION + 1):
                     raise ImmureError(f"{path}: unknown record format {entry.get('format')!r}", fix="upgrade immure")
                 yield entry
     except OSError as error:
         raise ImmureError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _following(file: IO[bytes], task: str) -> Iterator[bytes]:
+    line, may_grow = b"", True
+    while True:
+        line += file.readline()
+        if line.endswith(b"\n"):
+            yield line
+            line = b""
+        elif not may_grow:
+            return
+        elif may_grow := is_running(task):
+            time.sleep(0.05)
 
 
 def _parse(line: bytes, place: str) -> Entry:
@@ -83,7 +71,7 @@ def _parse(line: bytes, place: str) -> Entry:
 def summarise(task: str) -> Summary:
     """From the two ends of a log, so that a long one costs no more than a short one."""
     try:
-        running = _is_locked(log_path(task))
+        running = is_locked(log_path(task))
         head = next(entries(task), None)
         tail = _tail(log_path(task))
     except (ImmureError, OSError):
@@ -96,11 +84,16 @@ def summarise(task: str) -> Summary:
         task,
         head["time"],
         head["agent"],
-        "ended" if finished else "running" if running else "crashed",
+        _ending(tail[-1]) if finished else "running" if running else "crashed",
         last.get("resource"),
         last.get("exit_code"),
         last.get("ended"),
     )
+
+
+def _ending(last: Entry) -> Literal["ended", "stopped", "quarantined"]:
+    how = last.get("ended")
+    return "stopped" if how == "stopped" else "quarantined" if how == "quarantined" else "ended"
 
 
 def _tail(path: str) -> list[Entry]:
@@ -108,23 +101,3 @@ def _tail(path: str) -> list[Entry]:
         start = file.seek(max(os.path.getsize(path) - _TAIL, 0))
         lines = file.read().split(b"\n")
     return [_parse(line, path) for line in lines[1 if start else 0 : -1]]
-
-
-def is_running(task: str) -> bool:
-    try:
-        return _is_locked(log_path(task))
-    except FileNotFoundError:
-        return False
-
-
-def _is_locked(path: str) -> bool:
-    if os.name != "posix":
-        return False
-    import fcntl
-
-    with open(path, "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False

@@ -7,6 +7,8 @@ from immure.errors import HostUnsupported
 
 #: The folder of revocations that are still owed.
 OWED = "owed"
+#: The folder of the sockets on which running tasks listen.
+RUNNING = "running"
 
 
 def usual_folder() -> str:

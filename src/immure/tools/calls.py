@@ -1,6 +1,8 @@
 """One call of a tool: what the gate is asked, and what follows from its answer."""
 
 import copy
+import itertools
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 from immure.gate import Allow, Ask, Denial, Gate, Layer, Request, Verdict, flow, strictest
 from immure.policy.tools import Tool
 from immure.policy.values import Label
-from immure.record import state
+from immure.record import keys, state
 from immure.text import clipped
 from immure.tools import arguments, budgets
 from immure.tools.plain import AS_TEXT, Flattener, TooLarge, leaves
@@ -55,7 +57,7 @@ class Call:
         self.request = Request(
             self._tool.operation if self._tool else "tool",
             name,
-            {"arguments": self._recorded(self._plain)},
+            {"arguments": self._recorded(self._plain | self._hashes())},
             arguments=self._plain,
             facts=lambda: [{"args": self._plain}],
             is_exact=flattener.is_exact,
@@ -72,16 +74,26 @@ class Call:
             self.values[name] = arguments.resolved(self.values[name], folder)
         return bool(folders)
 
+    def _hashes(self) -> dict[str, str]:
+        """Text is hashed as it is, and any other value as JSON."""
+        tools = (layer.policy.tools.get(self._name) for layer in self._scope.layers)
+        names = {name for tool in tools if tool for name, check in tool.args.items() if check.hashed}
+        found = {name: self._plain[name] for name in names & self._plain.keys()}
+        return {
+            name: keys.keyed_hash(each if isinstance(each, str) else json.dumps(each)) for name, each in found.items()
+        }
+
     def _recorded(self, plain: Any) -> Any:
         if isinstance(plain, str):
             return clipped(self._owner.conceal(plain), _RECORDED_LENGTH)
+        if isinstance(plain, dict) and len(plain) <= _RECORDED_ITEMS:
+            return {self._recorded(key): self._recorded(item) for key, item in plain.items()}
         if isinstance(plain, list):
             more = [f"({len(plain) - _RECORDED_ITEMS} more)"] * (len(plain) > _RECORDED_ITEMS)
             return [self._recorded(item) for item in plain[:_RECORDED_ITEMS]] + more
         if isinstance(plain, dict):
-            more_keys = {"...": f"({len(plain) - _RECORDED_ITEMS} more)"} if len(plain) > _RECORDED_ITEMS else {}
-            kept = zip(plain.items(), range(_RECORDED_ITEMS), strict=False)
-            return {self._recorded(key): self._recorded(item) for (key, item), _ in kept} | more_keys
+            kept = dict(itertools.islice(plain.items(), _RECORDED_ITEMS))
+            return self._recorded(kept) | {"...": f"({len(plain) - _RECORDED_ITEMS} more)"}
         return plain
 
     def verdict(self) -> Verdict:

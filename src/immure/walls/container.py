@@ -10,7 +10,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from immure import steps
@@ -22,8 +22,6 @@ from immure.walls import user as users
 from immure.walls.cgroups import Group
 from immure.walls.meter import Meter
 from immure.walls.plan import Bind, Furnishing, Plan
-
-NAMESPACES = ("user", "mount", "pid", "network", "ipc", "uts", "cgroup")
 
 _START_PATIENCE = 60
 _SEND_PATIENCE = struct.pack("ll", 10, 0)
@@ -82,15 +80,6 @@ class Cell:
             # A little late, so that the supervisor, which can say why, is normally first.
             seconds=None if deadline == math.inf else deadline - time.monotonic() + 1,
         )
-
-    def layers(self) -> dict[str, object]:
-        return {
-            "namespaces": NAMESPACES,
-            "landlock": self.plan.landlock.abi,
-            "seccomp": "allowlist",
-            "capabilities": "none",
-            "no_new_privs": True,
-        }
 
     def confine(self) -> None:
         """Apply the plan. It returns only if every layer is in force."""
@@ -190,6 +179,22 @@ class Cell:
     def signal_workload(self, number: int) -> None:
         with contextlib.suppress(SandboxGone):
             self.ask({"op": "signal_all", "number": number}).close()
+
+    def freeze(self) -> None:
+        """Stop every process but init, and give that a moment to say that it is done."""
+        with contextlib.suppress(SandboxGone), self.ask({"op": "signal_all", "number": signal.SIGSTOP}) as channel:
+            steps.ready_now(steps.Wait([channel.fileno()], until=time.monotonic() + 1))
+
+    @contextlib.contextmanager
+    def handle(self, name: str) -> Iterator[int | None]:
+        """One of init's descriptors, which stays valid even if the sandbox is released meanwhile."""
+        with self._lock:
+            copy = os.dup(self.handles[name]) if name in self.handles else None
+        try:
+            yield copy
+        finally:
+            if copy is not None:
+                os.close(copy)
 
     def gone(self) -> SandboxGone:
         reasons = {

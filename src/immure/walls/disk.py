@@ -59,7 +59,7 @@ class KeptFolder:
             return math.inf
         total = 0.0
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            folder = _open_readable(parent, name)
+            folder = open_readable(parent, name)
             try:
                 for child in os.listdir(folder):
                     if self._abandoned:
@@ -84,7 +84,7 @@ class KeptFolder:
         return own
 
 
-def _open_readable(parent: int | None, name: str) -> int:
+def open_readable(parent: int | None, name: str) -> int:
     """A folder that the workload closed to its owner would hide its contents from the count."""
     handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:

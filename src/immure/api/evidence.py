@@ -1,0 +1,144 @@
+"""Keep what a quarantined sandbox had. Its files are hostile: no link is followed, and a copy can do nothing."""
+
+import contextlib
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterator
+
+from immure.record import state
+from immure.walls.disk import open_readable
+
+FOLDER = "evidence"
+MANIFEST = "manifest.jsonl"
+
+_DEEPEST, _MOST_PROCESSES = 200, 10_000
+_BLOCK = 1 << 20
+
+
+def processes(proc: int) -> list[dict[str, object]]:
+    """Those in a sandbox, given its /proc."""
+    found: list[dict[str, object]] = []
+    for name in sorted(filter(str.isdigit, os.listdir(proc)), key=int)[1:_MOST_PROCESSES]:
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            fields = _start_of(proc, f"{name}/stat").rpartition(")")[2].split()
+            command = _start_of(proc, f"{name}/cmdline").removesuffix("\0").split("\0")
+            found.append({"pid": int(name), "parent": int(fields[1]), "state": fields[0], "command": command})
+    return found
+
+
+def _start_of(folder: int, path: str) -> str:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+        return os.fsdecode(file.read(4096))
+
+
+class Evidence(contextlib.AbstractContextManager["Evidence"]):
+    """One folder of copies, and the manifest that lists the originals. Nothing may still be writing to those."""
+
+    def __init__(self, folder: str) -> None:
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        os.mkdir(folder, 0o700)
+        self.folder = folder
+        self._manifest = open(f"{folder}/{MANIFEST}", "xb")  # noqa: SIM115
+        self._digest = hashlib.sha256()
+        self._linked: dict[int, str] = {}
+        self._files = self._missed = 0
+
+    def __exit__(self, *_: object) -> None:
+        self._manifest.close()
+
+    def summary(self) -> dict[str, object]:
+        """For the record, which thereby covers every file."""
+        return {"files": self._files, "missed": self._missed, "manifest_sha256": self._digest.hexdigest()}
+
+    def list(self, **fields: object) -> None:
+        line = f"{json.dumps(fields)}\n".encode()
+        self._manifest.write(line)
+        self._digest.update(line)
+
+    def take(self, parent: int | None, name: str, path: str, *, copies: bool) -> None:
+        """`path` is what the manifest calls it. Without `copies` it is only listed."""
+        with _opened(os.open(self.folder, os.O_DIRECTORY)) as target:
+            self._take(parent, name, path, target if copies else None, 0)
+
+    def _take(self, parent: int | None, name: str, path: str, target: int | None, depth: int) -> None:
+        try:
+            status = os.lstat(name, dir_fd=parent)
+            facts: dict[str, object] = {"mode": stat.filemode(status.st_mode), "modified": status.st_mtime}
+            if stat.S_ISLNK(status.st_mode):
+                facts["to"] = os.readlink(name, dir_fd=parent)
+            elif stat.S_ISREG(status.st_mode):
+                facts |= self._file(parent, name, path, status, target)
+            self.list(path=path, **facts)
+            if stat.S_ISDIR(status.st_mode):
+                self._folder(parent, name, path, target, depth)
+        except OSError as error:
+            self._missed += 1
+            self.list(path=path, missed=error.strerror)
+
+    def _folder(self, parent: int | None, name: str, path: str, target: int | None, depth: int) -> None:
+        if depth > _DEEPEST:
+            raise OSError(0, f"it is more than {_DEEPEST} folders deep")
+        with contextlib.ExitStack() as stack:
+            source = stack.enter_context(_opened(open_readable(parent, name)))
+            if target is not None:
+                os.mkdir(name, 0o700, dir_fd=target)
+                target = stack.enter_context(_opened(os.open(name, os.O_DIRECTORY, dir_fd=target)))
+            for child in sorted(os.listdir(source)):
+                self._take(source, child, f"{path}/{child}", target, depth + 1)
+
+    def _file(
+        self, parent: int | None, name: str, path: str, status: os.stat_result, target: int | None
+    ) -> dict[str, object]:
+        """Neither holes nor hard links let a small folder fill the host's disk."""
+        if status.st_nlink > 1 and (first := self._linked.setdefault(status.st_ino, path)) != path:
+            return {"same_as": first}
+        if target is not None and not status.st_mode & stat.S_IRUSR:
+            os.chmod(name, 0o400, dir_fd=parent)
+        with contextlib.ExitStack() as stack:
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            source = stack.enter_context(_opened(os.open(name, flags, dir_fd=parent)))
+            if target is not None:
+                new = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=target)
+                copy = stack.enter_context(open(new, "wb"))
+                for offset, block in _blocks(source, status.st_size):
+                    copy.seek(offset)
+                    copy.write(block)
+                copy.truncate(status.st_size)
+            self._files += 1
+            if status.st_size > status.st_blocks * 512 + _BLOCK:
+                return {"size": status.st_size, "sparse": True}
+            os.lseek(source, 0, os.SEEK_SET)
+            with open(source, "rb", closefd=False) as file:
+                return {"size": status.st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+@contextlib.contextmanager
+def _opened(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _blocks(file: int, size: int) -> Iterator[tuple[int, bytes]]:
+    """All but its holes."""
+    offset = 0
+    while offset < size:
+        try:
+            offset = os.lseek(file, offset, os.SEEK_DATA)
+        except OSError:  # Only a hole is left.
+            return
+        if not (block := os.pread(file, min(os.lseek(file, offset, os.SEEK_HOLE) - offset, _BLOCK), offset)):
+            return
+        yield offset, block
+        offset += len(block)
+
+
+def take_home(name: str, folder: str) -> dict[str, object]:
+    """Move a kept home into a new folder, so that the next task with that name starts with an empty one."""
+    with Evidence(folder) as kept:
+        os.rename(os.path.join(state.folder(), "homes", name), f"{folder}/home")
+        kept.take(None, f"{folder}/home", "home", copies=False)
+    return kept.summary()

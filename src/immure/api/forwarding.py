@@ -1,0 +1,81 @@
+"""`record.forward`: a command that gets each line and checkpoint of a task tree, so that a copy lives elsewhere."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+import weakref
+
+from immure.credentials import sources
+from immure.errors import PolicyError
+from immure.policy import Policy
+from immure.steps import Wait, ready_now
+
+#: Seconds for which it may leave its input unread once the pipe is full, and seconds that it has to finish.
+PATIENCE, LAST_PATIENCE = 5.0, 15.0
+
+_running: "weakref.WeakSet[Forwarder]" = weakref.WeakSet()
+
+
+class Forwarder:
+    def __init__(self, policy: Policy, search_path: str) -> None:
+        argv, folder = policy.record.forward, policy.record.folder or "/"
+        self.fault: str | None = None
+        self._lock = threading.RLock()
+        try:
+            sources.require_script(argv, folder)
+            located = sources.locate(argv, folder, search_path)
+            # In a session of its own, so that Ctrl-C does not end it before the last lines.
+            self._child = sources.start(
+                located, folder, search_path, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            )
+        except sources.Unavailable as error:
+            raise PolicyError(f"{policy.source or 'policy'}: record.forward: {error.message}", fix=error.fix) from None
+        #: The files that it executes. An argument that names the file to which it appends is then read-only too.
+        self.programs = sources.files_of(located, folder)
+        self._pipe = self._child.stdin.fileno() if self._child.stdin else -1
+        os.set_blocking(self._pipe, False)
+        _running.add(self)
+
+    def send(self, line: bytes) -> None:
+        """Once a line is lost, `fault` says so for good."""
+        with self._lock:
+            rest = memoryview(line)
+            while rest and not self.fault:
+                try:
+                    rest = rest[os.write(self._pipe, rest) :]
+                except BlockingIOError:
+                    if not ready_now(Wait(write=(self._pipe,), until=time.monotonic() + PATIENCE)):
+                        self.fault = f"the `forward` command has read nothing for {PATIENCE:g} s"
+                except OSError:
+                    self.fault = "the `forward` command has ended"
+
+    def _hang_up(self) -> None:
+        self._pipe = -1
+        if self._child.stdin:
+            self._child.stdin.close()
+
+    def close(self) -> str | None:
+        """Returns why the copy may be incomplete, if it may."""
+        with self._lock:
+            self._hang_up()
+        try:
+            status = self._child.wait(0 if self.fault else LAST_PATIENCE)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(OSError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+            return self.fault or f"the `forward` command did not finish in {LAST_PATIENCE:g} s"
+        return f"the `forward` command exited with {status}" if status else self.fault
+
+
+def _let_go_after_fork() -> None:
+    """The command would not see the end of its input for as long as a forked child held the pipe."""
+    for forwarder in list(_running):
+        forwarder._hang_up()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_after_fork)

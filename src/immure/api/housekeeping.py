@@ -1,0 +1,128 @@
+"""Clear up after tasks that crashed, and remove old ones."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from immure import __version__
+from immure.errors import ImmureError
+from immure.record import reader, state, store
+from immure.record.tasks import is_running, log_path, task_ids
+from immure.record.writer import Record
+
+#: What `task.start` has as its resource in the record of a pruning. Such a record is never pruned.
+PRUNING = "immure prune"
+
+_LOOK_AGAIN = 10.0
+_last_look: tuple[str, float] = ("", 0.0)
+
+
+def recover(*, at_once: bool = False) -> Iterator[str]:
+    """Remove what crashed tasks left in the state folder, and give their ids. Their records stay as they are."""
+    global _last_look
+    if not at_once and _last_look[0] == state.folder() and time.monotonic() < _last_look[1] + _LOOK_AGAIN:
+        return
+    _last_look = state.folder(), time.monotonic()
+    folder = os.path.join(state.folder(), state.RUNNING)
+    crashed = [task for task in os.listdir(folder) if not is_running(task)] if os.path.isdir(folder) else []
+    if crashed:
+        from immure.api import board
+
+        board.waiting([])
+    for task in crashed:
+        with contextlib.suppress(OSError):  # Another start has seen to it.
+            os.unlink(os.path.join(folder, task))
+            yield task
+
+
+class Old(NamedTuple):
+    task: str
+    #: Why it stays all the same, if it does.
+    kept_for: str | None
+
+
+def old_tasks(seconds: float, *, with_evidence: bool) -> Iterator[Old]:
+    """Those that have written nothing for so long."""
+    for task in task_ids():
+        folder = os.path.dirname(log := log_path(task))
+        try:
+            is_old = time.time() - os.path.getmtime(log if os.path.exists(log) else folder) >= seconds
+            first = _first(task)
+            if not is_old or is_running(task) or (first.get("resource") == PRUNING and "policy" not in first):
+                continue
+        except FileNotFoundError:
+            continue
+        if not first and time.time() - os.path.getmtime(folder) < 2:  # It may be just starting.
+            continue
+        has_evidence = os.path.isdir(f"{folder}/evidence") and not with_evidence
+        yield Old(task, "it holds evidence, which `--evidence` removes too" if has_evidence else None)
+
+
+def _first(task: str) -> reader.Entry:
+    try:
+        return next(reader.entries(task), {})
+    except ImmureError:
+        return {}
+
+
+def prune(tasks: list[str]) -> str:
+    """Each is named, with the state and root of its record, before it goes. Returns the id of the record of that."""
+    from immure.record import keys, verify
+
+    trusted = [key for path in keys.public_files() for key in keys.read_public(path)]
+    record = Record("immure")
+    try:
+        record.begin(PRUNING, immure=__version__)
+        for task in tasks:
+            folder = os.path.dirname(log_path(task))
+            try:
+                found = verify.verify(folder, trusted)
+                facts = {"state": found.state, "entries": found.entries, "root": found.root}
+            except ImmureError:
+                facts = {"state": "unreadable"}
+            record.append("task.prune", task, **facts)
+        record.checkpoint()
+        for task in tasks:
+            remove_tree(os.path.dirname(log_path(task)))
+        _forget_leases(set(tasks))
+    finally:
+        record.seal(ended="closed")
+    return record.task
+
+
+def _forget_leases(tasks: set[str]) -> None:
+    from immure.credentials import inventory
+
+    for item in inventory.items([]):
+        if item.task in tasks and item.state != "owed":
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(store.path_of(inventory.FOLDER, item.id))
+
+
+def remove_tree(path: str) -> None:
+    """It may be a workload's: of any depth, with any modes, and with links, none of which is followed."""
+    try:
+        _empty(path)
+        os.rmdir(path)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise ImmureError(f"cannot remove {path}: {error.strerror}") from None
+
+
+def _empty(top: str) -> None:
+    """Each subfolder's own subfolders are moved up to the top, so that no path grows long."""
+    folders = [top]
+    while folders:
+        os.chmod(folder := folders.pop(), 0o700)
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                os.chmod(entry.path, 0o700)
+                os.rename(entry.path, moved := os.path.join(top, f".{os.urandom(8).hex()}"))
+                folders.append(moved)
+            else:
+                os.unlink(entry.path)
+        if folder != top:
+            os.rmdir(folder)

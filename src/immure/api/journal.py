@@ -1,0 +1,108 @@
+"""What a task tells: its record from the first line to the seal, the copies of that, and notices for its user."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from immure import __version__
+from immure.api import lineage
+from immure.api.result import Notice
+from immure.errors import ImmureError
+from immure.gate import Scope
+from immure.record.signing import Signer
+from immure.record.writer import Record
+from immure.text import harmless
+
+if TYPE_CHECKING:
+    from immure.api.forwarding import Forwarder
+
+
+class Journal:
+    def __init__(
+        self, scope: Scope, above: "Journal | None", name: str | None, signers: Sequence[Signer] | None, *, logs: bool
+    ) -> None:
+        """With `logs`, notices that call for the user's attention also go to the `immure` logger."""
+        self.notices: list[Notice] = []
+        self._scope, self._logs, self._is_root = scope, logs, above is None
+        #: The ids of the task's ancestors, from the root task down.
+        self.chain: tuple[str, ...] = (*above.chain, above.record.task) if above else ()
+        self.forwarders: list[Forwarder] = above.forwarders if above else []
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._end_copies)
+            if self._is_root:
+                self._begin_copies()
+            signers = above.record.signers if above else signers
+            self.record: Record = Record(scope.policy.agent, name, signers, self.forwarders)
+            undo.callback(self.record.close)
+            self._begin()
+            undo.pop_all()
+
+    def _begin_copies(self) -> None:
+        for policy in (layer.policy for layer in self._scope.layers if layer.policy.record.forward):
+            from immure.api.custody import search_path
+            from immure.api.forwarding import Forwarder
+
+            self.forwarders.append(Forwarder(policy, search_path(self._scope.policy)))
+
+    def _begin(self) -> None:
+        policy, tree, ceiling = self._scope.policy, self._scope.tree, self._scope.ceiling
+        facts = {"immure": __version__, **lineage.described(policy), "layers": _layers()}
+        if ceiling and self._is_root:
+            facts["ceiling"] = lineage.described(ceiling)
+        with tree.lock:
+            self._labels = tree.labels
+            if self.chain:
+                facts |= {"parent": self.chain[-1], "chain": self.chain, "labels": sorted(tree.labels)}
+            self.record.begin(policy.source or "policy", **facts)
+            tree.watch(self._note_labels)
+
+    def _note_labels(self, cause: str) -> None:
+        for label in sorted(self._scope.tree.labels - self._labels):
+            self.note("label.add", label, source=cause)
+        self._labels = self._scope.tree.labels
+
+    def note(self, operation: str, resource: str, **details: object) -> None:
+        """Record an outcome. It has happened, so a record that cannot be written must not stop the clean-up."""
+        try:
+            self.record.append(operation, resource, **details)
+        except ImmureError as error:
+            self._complain(f"is incomplete: {error.message}")
+
+    def _complain(self, message: str) -> None:
+        if (notice := Notice("record", "the record", message)) not in self.notices:
+            self.tell(notice)
+
+    def notify(self, notice: Notice, *, aloud: bool = True) -> None:
+        self.note(f"notice.{notice.kind}", notice.resource, message=notice.message)
+        if aloud:
+            self.tell(notice)
+
+    def tell(self, notice: Notice) -> None:
+        self.notices.append(notice)
+        if self._logs and notice.kind not in ("installation", "unreachable"):
+            import logging
+
+            logging.getLogger("immure").warning("immure: %s", harmless(str(notice)))
+
+    def seal(self, ended: str | None) -> None:
+        self._scope.tree.unwatch(self._note_labels)
+        try:
+            self.record.seal(ended=ended)
+        except ImmureError as error:
+            self._complain(f"is not sealed: {error.message}")
+        finally:
+            self._end_copies()
+
+    def _end_copies(self) -> None:
+        for forwarder in self.forwarders if self._is_root else ():
+            if problem := forwarder.close():
+                self._complain(f"may have an incomplete copy: {problem}")
+
+
+def _layers() -> dict[str, object] | None:
+    if sys.platform != "linux":
+        return None
+    from immure.walls import account
+
+    return account.layers()

@@ -1,0 +1,106 @@
+"""`immure verify` and `immure keys`."""
+
+import argparse
+import json
+import os
+import sys
+
+import msgspec
+
+from immure.cli.speech import print_json
+from immure.errors import ImmureError
+from immure.record import checkpoints, keys, proofs, verify
+from immure.record.checkpoints import Forged, UnknownSigner
+from immure.record.signing import PublicKey
+from immure.record.tasks import LOG_NAME, find_task, log_path
+from immure.text import harmless
+
+_LONGEST_PROOF = 64 << 20
+
+
+def main(options: argparse.Namespace) -> int:
+    path = _locate(options.task)
+    if not os.path.isdir(path):
+        return _check_proof(path, options)
+    kept = options.checkpoint and proofs.kept_checkpoint(options.checkpoint, _claimed_task(path))
+    found = verify.verify(path, _trusted(options.key, path), kept or None)
+    if options.proof is not None:
+        if found.state not in ("sealed", "running", "crashed"):
+            raise ImmureError(f"the record is {found.state}: {found.detail}")
+        sys.stdout.buffer.write(proofs.export(path, options.proof).encode())  # UTF-8, whatever the locale.
+        return 0
+    if options.json:
+        print_json(msgspec.to_builtins(found))
+    else:
+        agrees = ", and it agrees with the checkpoint that was kept" if kept and found.signed else ""
+        print(harmless(f"{found.state}: {found.detail}{agrees if found.state != 'tampered' else ''}"))
+    return int(found.state != "sealed")
+
+
+def _locate(name: str) -> str:
+    """A task's name wins over a file that happens to have it, which a workload could have made."""
+    if os.sep not in name and not name.startswith("."):
+        try:
+            return os.path.dirname(log_path(find_task(name)))
+        except ImmureError:
+            if not os.path.lexists(name):
+                raise
+    if not os.path.exists(name):
+        raise ImmureError(f"{name} does not exist")
+    path = os.path.abspath(name)
+    return os.path.dirname(path) if os.path.basename(path) in (LOG_NAME, checkpoints.NAME) else path
+
+
+def _claimed_task(folder: str) -> str | None:
+    try:
+        with verify.open_plain(os.path.join(folder, LOG_NAME)) as file:
+            return str(json.loads(file.readline(_LONGEST_PROOF))["task"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return os.path.basename(folder)
+
+
+def _trusted(given: list[str], folder: str | None) -> set[PublicKey]:
+    """Whoever could change a record could put a key of their own beside it."""
+    paths = given or keys.public_files()
+    for path in paths if folder else ():
+        places = (os.path.realpath(path), os.path.realpath(os.path.dirname(os.path.abspath(path))))
+        if any(f"{place}{os.sep}".startswith(os.path.join(os.path.realpath(folder or ""), "")) for place in places):
+            problem = f"the key {path} lies in the record's own folder, so it proves nothing"
+            raise ImmureError(problem, fix="get the key from the signer by another way")
+    return {key for path in paths for key in keys.read_public(path)}
+
+
+def _check_proof(path: str, options: argparse.Namespace) -> int:
+    if options.checkpoint or options.proof is not None:
+        raise ImmureError(f"{path} is a file, and `--checkpoint` and `--proof` need a record's folder")
+    try:
+        with open(path, "rb") as file:
+            proven = proofs.check(file.read(_LONGEST_PROOF), _trusted(options.key, None))
+    except OSError as error:
+        raise ImmureError(f"cannot read {path}: {error.strerror}") from None
+    except Forged as error:
+        state = "untrusted" if isinstance(error, UnknownSigner) else "tampered"
+        detail = f"the proof {error}"
+        print(json.dumps({"state": state, "detail": detail}) if options.json else harmless(f"{state}: {detail}"))
+        return 1
+    if options.json:
+        print_json({"state": "proven", **proven._asdict()})
+    else:
+        print(f"proven: this entry is in the record of task {proven.task}, signed by {proven.key}")
+        print(json.dumps(proven.entry))
+    return 0
+
+
+def show_keys(options: argparse.Namespace) -> int:
+    if options.hash is not None:
+        print(keys.keyed_hash(options.hash))
+        return 0
+    if options.rotate:
+        keys.rotate()
+    present = keys.publish(keys.signers())
+    for key in dict.fromkeys(key for path in keys.public_files() for key in keys.read_public(path)):
+        if options.json:
+            print_json({"name": key.name, "algorithm": key.algorithm, "current": key in present, "key": str(key)})
+        else:
+            print(key)
+    return 0

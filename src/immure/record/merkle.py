@@ -1,0 +1,106 @@
+"""The Merkle tree of RFC 9162, section 2.1, in memory that grows with the logarithm of its size."""
+
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+
+HASH_BYTES = 32
+
+#: A run of leaves: the first, and the one after the last.
+Span = tuple[int, int]
+
+
+def leaf_hash(data: bytes) -> bytes:
+    return sha256(b"\0" + data).digest()
+
+
+def _node(left: bytes, right: bytes) -> bytes:
+    return sha256(b"\1" + left + right).digest()
+
+
+class Tree:
+    """It keeps only the roots of its perfect subtrees: one for each bit that is set in its size."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._peaks: list[bytes] = []
+
+    def add(self, leaf: bytes) -> None:
+        carries = self.size
+        while carries & 1:
+            leaf = _node(self._peaks.pop(), leaf)
+            carries >>= 1
+        self._peaks.append(leaf)
+        self.size += 1
+
+    def root(self) -> bytes:
+        if not self._peaks:
+            return sha256().digest()
+        root = self._peaks[-1]
+        for peak in reversed(self._peaks[:-1]):
+            root = _node(peak, root)
+        return root
+
+
+def _middle(start: int, end: int) -> int:
+    """Where a span splits: after the largest power of two that is less than its length."""
+    return start + (1 << (end - start - 1).bit_length() - 1)
+
+
+def inclusion_spans(index: int, size: int) -> list[Span]:
+    """The subtrees whose roots prove one leaf, from its sibling upwards."""
+    spans, start, end = [], 0, size
+    while end - start > 1:
+        middle = _middle(start, end)
+        spans.append((middle, end) if index < middle else (start, middle))
+        start, end = (start, middle) if index < middle else (middle, end)
+    return spans[::-1]
+
+
+def consistency_spans(old: int, new: int) -> list[Span]:
+    """The subtrees whose roots prove that a tree of `old` leaves begins one of `new`."""
+    spans, start, end = [], 0, new
+    while end != old:
+        middle = _middle(start, end)
+        spans.append((middle, end) if old <= middle else (start, middle))
+        start, end = (start, middle) if old <= middle else (middle, end)
+    # A last subtree that starts at 0 is the old tree itself, whose root the verifier has.
+    return [(start, end)] * (start > 0) + spans[::-1]
+
+
+def roots_of(spans: Sequence[Span], leaves: Iterable[bytes]) -> list[bytes]:
+    """In one pass over the leaves. The spans do not overlap."""
+    trees = {span: Tree() for span in spans}
+    ahead = sorted(spans, reverse=True)
+    for index, leaf in enumerate(leaves):
+        if ahead and index == ahead[-1][1]:
+            ahead.pop()
+        if not ahead:
+            break
+        if index >= ahead[-1][0]:
+            trees[ahead[-1]].add(leaf)
+    return [trees[span].root() for span in spans]
+
+
+def proves_inclusion(leaf: bytes, index: int, size: int, proof: Sequence[bytes], root: bytes) -> bool:
+    if not 0 <= index < size or len(spans := inclusion_spans(index, size)) != len(proof):
+        return False
+    if any(len(each) != HASH_BYTES for each in (leaf, *proof)):
+        return False
+    for (start, _), sibling in zip(spans, proof, strict=True):
+        leaf = _node(leaf, sibling) if start > index else _node(sibling, leaf)
+    return leaf == root
+
+
+def proves_consistency(old: int, new: int, old_root: bytes, new_root: bytes, proof: Sequence[bytes]) -> bool:
+    if not 0 < old <= new or len(spans := consistency_spans(old, new)) != len(proof):
+        return False
+    if any(len(each) != HASH_BYTES for each in proof):
+        return False
+    steps = list(zip(spans, proof, strict=True))
+    before = after = steps.pop(0)[1] if steps and steps[0][0][1] == old else old_root
+    for (start, _), sibling in steps:
+        if start >= old:
+            after = _node(after, sibling)
+        else:
+            before, after = _node(sibling, before), _node(sibling, after)
+    return before == old_root and after == new_root

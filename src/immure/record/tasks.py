@@ -1,0 +1,55 @@
+"""Find tasks in the state folder. `immure stop` needs this, so it imports little."""
+
+import os
+
+from immure.errors import ImmureError
+from immure.record import state
+
+LOG_NAME = "log.jsonl"
+
+
+def task_ids() -> list[str]:
+    """Oldest first."""
+    path = os.path.join(state.folder(), "tasks")
+    try:
+        with os.scandir(path) as found:
+            return sorted(each.name for each in found if each.is_dir())
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise ImmureError(f"cannot read {path}: {error.strerror}") from None
+
+
+def find_task(name: str) -> str:
+    """The id that an id, a unique prefix or `last` stands for."""
+    known = task_ids()
+    matches = known[-1:] if name == "last" else [task for task in known if name and task.startswith(name)]
+    if not matches:
+        raise ImmureError(f"no task matches `{name}` in {state.folder()}", fix="`immure tasks` lists them")
+    if len(matches) > 1:
+        raise ImmureError(f"`{name}` matches {len(matches)} tasks, among them {matches[-2]} and {matches[-1]}")
+    return matches[0]
+
+
+def log_path(task: str) -> str:
+    return os.path.join(state.folder(), "tasks", task, LOG_NAME)
+
+
+def is_running(task: str) -> bool:
+    try:
+        return is_locked(log_path(task))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def is_locked(path: str) -> bool:
+    if os.name != "posix":
+        return False
+    import fcntl
+
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

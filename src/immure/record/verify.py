@@ -1,0 +1,193 @@
+"""Check a record against its checkpoint, offline and in one pass."""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Collection, Iterator
+from typing import IO, Any, Literal
+
+import msgspec
+
+from immure.errors import ImmureError
+from immure.record import checkpoints, merkle
+from immure.record.checkpoints import Checkpoint, Forged, Note, UnknownSigner
+from immure.record.signing import PublicKey, encode
+from immure.record.tasks import LOG_NAME, is_locked
+from immure.record.writer import FORMAT_VERSION, LAST_OPERATION, is_task_id
+
+State = Literal["sealed", "running", "crashed", "tampered", "untrusted", "unsigned"]
+
+_PIECE = 1 << 20
+
+
+class Finding(msgspec.Struct, frozen=True):
+    state: State
+    #: Completes "the record is ...".
+    detail: str
+    task: str | None = None
+    entries: int = 0
+    #: How many of them the checkpoint covers.
+    signed: int = 0
+    key: str | None = None
+    root: str | None = None
+
+
+class Log:
+    """A log's leaves. Of each line it keeps only the start, so no line can exhaust the memory."""
+
+    def __init__(self, folder: str) -> None:
+        self.path = os.path.join(folder, LOG_NAME)
+        #: The start of the line whose leaf was given last.
+        self.line = b""
+        #: Whether the file ends in the middle of a line.
+        self.is_torn = False
+
+    def leaves(self) -> Iterator[bytes]:
+        with open_plain(self.path) as file:
+            while piece := file.readline(_PIECE):
+                start, leaf = piece, hashlib.sha256(b"\0")
+                while not piece.endswith(b"\n"):
+                    leaf.update(piece)
+                    if not (piece := file.readline(_PIECE)):
+                        self.is_torn = True
+                        return
+                leaf.update(piece[:-1])
+                self.line = start
+                yield leaf.digest()
+
+
+def open_plain(path: str) -> IO[bytes]:
+    """A folder from elsewhere may hold a pipe or a device under a record's names."""
+    file = open(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)), "rb")  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(0, "it is not a regular file", path)
+    return file
+
+
+def note_in(folder: str) -> Note | None:
+    """Raises `Forged`. A power cut can leave the file empty."""
+    try:
+        with open_plain(os.path.join(folder, checkpoints.NAME)) as file:
+            data = file.read(checkpoints.LONGEST + 1)
+    except FileNotFoundError:
+        return None
+    return Note.read(data) if data else None
+
+
+def verify(folder: str, trusted: Collection[PublicKey], kept: Note | None = None) -> Finding:
+    """`kept` is a checkpoint of the same task that was kept elsewhere."""
+    try:
+        return _Examination(folder).finding(trusted, kept)
+    except OSError as error:
+        raise ImmureError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+
+
+class _Examination:
+    def __init__(self, folder: str) -> None:
+        self._folder, self._log = folder, Log(folder)
+        self._tree = merkle.Tree()
+        self._first: dict[str, Any] = {}
+        self._signed: Checkpoint | None = None
+        self._key: str | None = None
+        self._is_covered = self._signed_the_end = False
+
+    def finding(self, trusted: Collection[PublicKey], kept: Note | None) -> Finding:
+        if not os.path.lexists(self._log.path):
+            return self._without_log(kept)
+        # In this order: whatever a running task does meanwhile only adds to what has been looked at.
+        is_running = is_locked(self._log.path)
+        try:
+            note = note_in(self._folder)
+            if note:
+                self._key, self._signed = note.signer(trusted), note.checkpoint
+        except Forged as error:
+            return self._found(
+                "untrusted" if isinstance(error, UnknownSigner) else "tampered", f"its checkpoint {error}"
+            )
+        self._read()
+        if problem := self._contradiction(is_running=is_running) or (kept and self._disagreement(kept, trusted)):
+            return self._found("tampered", problem)
+        return self._standing(is_running=is_running)
+
+    def _without_log(self, kept: Note | None) -> Finding:
+        if kept or os.path.lexists(os.path.join(self._folder, checkpoints.NAME)):
+            return self._found("tampered", f"it has a checkpoint, and no {LOG_NAME}")
+        if is_task_id(os.path.basename(self._folder)):
+            return self._found("crashed", "it has no entries")
+        raise ImmureError(f"{self._folder} is not a task's record: it has no {LOG_NAME}")
+
+    def _read(self) -> None:
+        tree, log, size = self._tree, self._log, self._signed.size if self._signed else 0
+        for leaf in log.leaves():
+            tree.add(leaf)
+            if tree.size == 1:
+                self._first = _fields(log.line)
+            if tree.size == size and self._signed:
+                self._is_covered = tree.root() == self._signed.root
+                self._signed_the_end = _fields(log.line).get("operation") == LAST_OPERATION
+
+    def _contradiction(self, *, is_running: bool) -> str | None:
+        signed, count, name = self._signed, self._tree.size, os.path.basename(self._folder)
+        if signed and count < signed.size:
+            return f"{signed.size} entries were signed, and only {count} are there"
+        if signed and not self._is_covered:
+            return f"its first {signed.size} entries are not those that were signed"
+        if signed and is_task_id(name) and name != signed.task:
+            return f"this is the record of task {signed.task}, in the folder of another"
+        if signed and self._signed_the_end:
+            return "something was added after its end" if count > signed.size or self._log.is_torn else None
+        is_sealing = is_running or os.path.lexists(os.path.join(self._folder, checkpoints.DRAFT))
+        if _fields(self._log.line).get("operation") == LAST_OPERATION and not is_sealing and not self._is_old:
+            return "it has an end, and the checkpoint that sealed it is gone"
+        return None
+
+    @property
+    def _is_old(self) -> bool:
+        return not self._signed and self._first.get("format") == 1
+
+    def _disagreement(self, kept: Note, trusted: Collection[PublicKey]) -> str | None:
+        old, count = kept.checkpoint, self._tree.size
+        try:
+            kept.signer(trusted)
+        except Forged as error:
+            raise ImmureError(f"the checkpoint to compare with {error}") from None
+        if old.task != (self._task or old.task):
+            return f"the checkpoint that was kept is that of task {old.task}"
+        if old.size > count:
+            return f"the checkpoint that was kept has {old.size} entries, and only {count} are there"
+        proof = merkle.roots_of(merkle.consistency_spans(old.size, count), Log(self._folder).leaves())
+        if not merkle.proves_consistency(old.size, count, old.root, self._tree.root(), proof):
+            return f"its first {old.size} entries are not those of the checkpoint that was kept"
+        return None
+
+    def _standing(self, *, is_running: bool) -> Finding:
+        count, signed = self._tree.size, self._signed.size if self._signed else 0
+        if signed and isinstance(version := self._first.get("format"), int) and version > FORMAT_VERSION:
+            raise ImmureError(f"{self._log.path}: unknown record format {version}", fix="upgrade immure")
+        if self._signed_the_end:
+            return self._found("sealed", f"{count} entries, signed by {self._key}")
+        if self._is_old:
+            return self._found("unsigned", "it is in format 1, which has no signatures")
+        if is_running:
+            return self._found("running", f"{signed} of its {count} entries are signed so far")
+        return self._found("crashed", f"it has no sealed end, and {signed} of its {count} entries are signed")
+
+    @property
+    def _task(self) -> str | None:
+        claimed = self._first.get("task")
+        return self._signed.task if self._signed else claimed if isinstance(claimed, str) else None
+
+    def _found(self, state: State, detail: str) -> Finding:
+        signed = self._signed if self._is_covered else None
+        root = encode(signed.root) if signed else None
+        return Finding(state, detail, self._task, self._tree.size, signed.size if signed else 0, self._key, root)
+
+
+def _fields(line: bytes) -> dict[str, Any]:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return entry if isinstance(entry, dict) else {}

@@ -1,0 +1,59 @@
+"""A wall, as the record describes it."""
+
+import functools
+import hashlib
+import os
+
+import msgspec
+
+from immure.errors import HostUnsupported
+from immure.walls import landlock
+from immure.walls.plan import Bind, File, Link, Plan, Redirect, Scratch, Step
+
+NAMESPACES = ("user", "mount", "pid", "network", "ipc", "uts", "cgroup")
+
+
+def layers() -> dict[str, object] | None:
+    """What every sandbox on this host has in force, or else does not start. None if none can start."""
+    try:
+        abi = landlock.abi()
+    except HostUnsupported:
+        return None
+    fixed = {"seccomp": "allowlist", "capabilities": "none", "no_new_privs": True}
+    return {"namespaces": NAMESPACES, "landlock": abi, **fixed, "kernel": os.uname().release}
+
+
+def of_plan(plan: Plan) -> dict[str, object]:
+    """All that init is told, but for the values of variables. Long texts are given by their SHA-256."""
+    return {
+        "mounts": _mounts(plan.mounts),
+        "doors": msgspec.to_builtins(plan.doors),
+        "scratch_bytes": plan.scratch_bytes,
+        "landlock": msgspec.to_builtins(plan.landlock),
+        "seccomp": _digest(plan.seccomp),
+        "rlimits": plan.rlimits,
+        "cores": plan.cores,
+    }
+
+
+_latest: tuple[tuple[Step, ...], list[list[str]]] = ((), [])
+
+
+def _mounts(steps: tuple[Step, ...]) -> list[list[str]]:
+    global _latest
+    latest = _latest
+    if latest[0] is not steps:
+        latest = _latest = steps, [_step(step) for step in steps]
+    return latest[1]
+
+
+def _step(step: Step) -> list[str]:
+    if isinstance(step, Bind):
+        return ["write" if step.writable else "read", step.target, *[step.source] * (step.source != step.target)]
+    more = [step.to] if isinstance(step, Link | Redirect) else [_digest(step.content)] if isinstance(step, File) else []
+    return ["private" if isinstance(step, Scratch) else type(step).__name__.lower(), step.target, *more]
+
+
+@functools.lru_cache(maxsize=16)
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
