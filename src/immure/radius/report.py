@@ -1,0 +1,140 @@
+"""A radius in words, for a terminal and for a page alike. The text is not yet made safe for either."""
+
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from immure import text
+from immure.radius.files import Files, Place
+from immure.radius.model import Function, Host, Radius
+
+
+class Section(NamedTuple):
+    title: str
+    #: Each thing, and what there is to say of it.
+    rows: list[tuple[str, str]]
+    #: What to say if there is no row.
+    otherwise: str = "nothing"
+
+
+def sections(radius: Radius) -> list[Section]:
+    who = "somebody has been named to answer" if radius.has_approvals else "with no approver or terminal, it is denied"
+    return [
+        Section("Where it runs", list(_wall(radius))),
+        Section("It can read", list(_readable(radius))),
+        Section("It can change and destroy", list(_writable(radius.files)), "nothing on this machine"),
+        Section("Data can go to", list(_destinations(radius)), "no host"),
+        Section("It can use, and never read", list(_credentials(radius)), "no credential"),
+        Section("It can call", [(tool.name, _tool(tool)) for tool in radius.tools], "no tool"),
+        Section("The most that it can spend", list(_spending(radius))),
+        Section(
+            "It waits for a person",
+            [*((each, "") for each in radius.approvals), *[("", f"({who})")] * bool(radius.approvals)],
+            "never",
+        ),
+        Section("Rules take away", [(rule.name, " ".join(rule.text.split())) for rule in radius.rules]),
+        Section("The policy runs on the host", [(each.key, shlex.join(each.argv)) for each in radius.host_commands]),
+    ]
+
+
+def _joined(*parts: object) -> str:
+    return "; ".join(str(part) for part in parts if part)
+
+
+def _flow(labels: tuple[str, ...], accepts: tuple[str, ...] = ()) -> str:
+    return _joined(labels and f"labelled {', '.join(labels)}", accepts and f"accepts {', '.join(accepts)}")
+
+
+def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
+    yield "wall", f"{radius.isolation}, on this machine, as the agent `{radius.agent}`"
+    shown = []
+    for name, amount in radius.limits.items():
+        is_size = name in ("memory", "disk", "output")
+        unit = "s" * (name == "time")
+        shown.append(
+            f"{name} {'unlimited' if amount is None else text.size(amount) if is_size else f'{amount:g}{unit}'}"
+        )
+    yield "limits", ", ".join(shown)
+    if radius.ceiling:
+        yield "ceiling", radius.ceiling
+    if radius.quarantine_after:
+        yield "quarantine", f"after {radius.quarantine_after} denials"
+
+
+def _place(place: Place, files: Files) -> tuple[str, str]:
+    return place.path, _joined(place.why, _flow(place.labels), place.path in files.missing and "not on this machine")
+
+
+def _readable(radius: Radius) -> Iterator[tuple[str, str]]:
+    files = radius.files
+    yield from (_place(place, files) for place in (*files.write, *files.read))
+    yield from (
+        (f"not {path}", "hidden")
+        for path in files.hidden
+        if any(files.level(each) for each in [path.rpartition("/")[0]])
+    )
+    if folders := [path for path in files.system if not path.startswith("/etc/")]:
+        yield "programs", f"{', '.join(folders)}, and the harmless parts of /etc"
+    yield from ((f"${name}", "the caller's value") for name in radius.variables)
+
+
+def _writable(files: Files) -> Iterator[tuple[str, str]]:
+    yield from (_place(place, files) for place in files.write if files.level(place.path) == 2)
+    inside = {place.path for place in files.read if any(place.path.startswith(f"{each.path}/") for each in files.write)}
+    yield from ((f"not {path}", "read-only") for path in sorted({*files.guarded, *inside}))
+    if files.kept_home:
+        yield f"the kept home `{files.kept_home}`", "later tasks with that home get whatever it leaves"
+
+
+def _requests(host: Host) -> str:
+    if host.allow is None:
+        return "any request" if host.secrets or host.most_requests is not None else "anything"
+    return _joined(", ".join(host.allow), host.ask and f"with approval: {', '.join(host.ask)}") or "no request"
+
+
+def _at(host: Host) -> str:
+    return f"{host.host}:{','.join(map(str, host.ports))}"
+
+
+def _destinations(radius: Radius) -> Iterator[tuple[str, str]]:
+    for host in radius.network:
+        where = _joined(host.host == "*" and "every public host", host.address and f"dials {host.address}")
+        private = host.private_addresses and "private addresses too"
+        ceiling = host.ceiling is not None and f"within the ceiling's {', '.join(host.ceiling)}"
+        yield _at(host), _joined(where, private, _requests(host), ceiling, _flow(host.labels, host.accepts))
+    if radius.asks_about_hosts:
+        yield "any other public host", "with approval"
+    for port in radius.publish:
+        yield (
+            f"localhost:{port.host_port}",
+            _joined(f"whoever visits port {port.port}", _flow(port.labels, port.accepts)),
+        )
+
+
+def _credentials(radius: Radius) -> Iterator[tuple[str, str]]:
+    for secret in radius.credentials:
+        uses = [f"at {_at(host)} for {_requests(host)}" for host in radius.network if secret.name in host.secrets]
+        yield secret.name, _joined(f"from {secret.source}", f"for {secret.ttl:g} s" if secret.ttl else None, *uses)
+
+
+def _tool(tool: Function) -> str:
+    checks = (f"{name}: {check}" for name, check in tool.checks.items())
+    return _joined(
+        tool.operation, *checks, _flow(tool.labels, tool.accepts), tool.vouches and "vouches", tool.asks and "asks"
+    )
+
+
+def _spending(radius: Radius) -> Iterator[tuple[str, str]]:
+    for tool in radius.tools:
+        if tool.operation != "read" or tool.most_calls is not None or tool.rates:
+            totals = (
+                f"{name}: {'no limit' if most is None else f'{most:.15g}'}" for name, most in tool.most_spent.items()
+            )
+            calls = "any number of calls" if tool.most_calls is None else f"{tool.most_calls} calls"
+            yield tool.name, _joined(*totals, calls, *(f"at {rate}" for rate in tool.rates))
+    for host in radius.network:
+        requests = "any number of requests" if host.most_requests is None else f"{host.most_requests} requests"
+        yield (
+            _at(host),
+            _joined(requests, "any upload" if host.most_upload is None else f"{text.size(host.most_upload)} of upload"),
+        )

@@ -1,0 +1,203 @@
+"""Every way in which one policy allows what another did not. What cannot be shown to be no wider counts as wider."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from immure.policy import NetworkGrant, Policy, hosts
+from immure.policy.network import deciding, matching
+from immure.policy.tools import Argument, Tool
+from immure.radius import files, hazards, model
+
+_LEVELS = ("out of reach", "readable", "writable")
+_TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|\w+|\S', re.DOTALL)
+
+
+def widenings(new: Policy, old: Policy) -> list[str]:
+    parts = (_files, _network, _published, _secrets, _tools, _others)
+    return list(dict.fromkeys(line for part in parts for line in part(new, old)))
+
+
+def _rises(new: float | None, old: float | None) -> bool:
+    """None is no bound."""
+    return (math.inf if new is None else new) > (math.inf if old is None else old)
+
+
+def _gives(policy: Policy, label: str) -> bool:
+    grants = (policy.workspace, *policy.files.read, *policy.files.write, *policy.network, *policy.publish)
+    return any(each and label in each.labels for each in (*grants, *policy.tools.values()))
+
+
+def _flow(
+    what: str, gives: tuple[Sequence[str], ...], accepts: tuple[Sequence[str], ...], old: Policy
+) -> Iterator[str]:
+    """Each pair is the new and the old. What gives private data accepts it too, from any source."""
+    for label in sorted(set(gives[1]) - set(gives[0])):
+        yield f"{what} is no longer labelled {label}"
+    now, before = ({*accepted, *({"private"} & set(given))} for accepted, given in zip(accepts, gives, strict=True))
+    for label in sorted(now - before):
+        if label in accepts[0] or _gives(old, label):
+            yield f"{what} now accepts {label} data"
+
+
+def _files(new: Policy, old: Policy) -> Iterator[str]:
+    now, before = files.as_written(new), files.as_written(old)
+    places = [place.path for reach in (now, before) for place in (*reach.write, *reach.read)]
+    for path in dict.fromkeys((*places, *before.hidden)):
+        if now.level(path) > before.level(path):
+            yield f"{path} is now {_LEVELS[now.level(path)]}; it was {_LEVELS[before.level(path)]}"
+    for path in before.hidden:
+        if not any(files.within(path, each) for each in now.hidden) and any(
+            files.within(path, each) for each in hazards.SYSTEM
+        ):
+            yield f"{path} is no longer hidden"
+    lifted = {place.path for place in now.write} - {place.path for place in before.write}
+    yield from (
+        f"{path} is named, which lifts its guard" for path in sorted(lifted) if hazards.is_trusted_by_name(path)
+    )
+    labels = {label for place in (*now.write, *now.read) for label in place.labels}
+    for place in (*before.write, *before.read):
+        is_reached = now.level(place.path) or any(
+            files.within(each.path, place.path) for each in (*now.write, *now.read)
+        )
+        yield from (
+            f"{place.path} is no longer labelled {each}" for each in place.labels if is_reached and each not in labels
+        )
+    if now.kept_home not in (None, before.kept_home):
+        yield f"it has the kept home `{now.kept_home}`"
+
+
+def _network(new: Policy, old: Policy) -> Iterator[str]:
+    """Whether a grant decides can only change at a pattern that one of the two policies has."""
+    for host, port in dict.fromkeys((each.host, port) for each in (*new.network, *old.network) for port in each.ports):
+        now, before, place = (
+            deciding(new.network, host, port),
+            deciding(old.network, host, port),
+            hosts.with_port(host, port),
+        )
+        if now and (not before or (before.host == "*" and now.host == host and hosts.as_address(host))):
+            yield f"{place} can now be reached"
+        elif now and before:
+            given = (
+                [label for each in matching(policy.network, host, port) for label in each.labels]
+                for policy in (new, old)
+            )
+            yield from _flow(host, tuple(given), (now.accepts, before.accepts), old)
+            yield from (f"{host}: {change}" for change in _grant(now, before))
+    if new.asks_about_hosts and not old.asks_about_hosts:
+        yield "a person can now approve any other public host"
+
+
+def _grant(now: NetworkGrant, before: NetworkGrant) -> Iterator[str]:
+    yield from (f"the secret {name} now works there" for name in now.secret if name not in before.secret)
+    if now.address != before.address:
+        yield f"it now leads to {now.address or 'whatever its name resolves to'}"
+    if now.ca not in (None, before.ca):
+        yield f"the authority {now.ca} is now trusted"
+    for key in ("private_addresses", "allow_foreign_credentials"):
+        yield from [f"`{key}` is now set"] * (getattr(now, key) and not getattr(before, key))
+    for name in ("requests", "upload"):
+        yield from [f"its {name} budget is larger, or gone"] * _rises(
+            getattr(now.budget, name), getattr(before.budget, name)
+        )
+    if before.has_rules and not now.has_rules:
+        yield "every request is now allowed"
+    elif before.has_rules:
+        allowed, asked = before.allow or (), before.ask or ()
+        for rule in now.allow or ():
+            is_asked = any(each.covers(rule) for each in now.ask or ())
+            if not any(each.covers(rule) for each in (*allowed, *(asked if is_asked else ()))):
+                yield f'"{rule}" is now allowed'
+        for rule in now.ask or ():
+            yield from [f'"{rule}" can now be approved'] * (not any(each.covers(rule) for each in (*allowed, *asked)))
+        for rule in asked:
+            still = any(each.covers(rule) for each in now.ask or ())
+            yield from [f'"{rule}" no longer asks'] * (not still and any(map(rule.may_overlap, now.allow or ())))
+
+
+def _published(new: Policy, old: Policy) -> Iterator[str]:
+    earlier = {each.ports: each for each in old.publish}
+    for now in new.publish:
+        if before := earlier.get(now.ports):
+            yield from _flow(f"port {now.port}", (now.labels, before.labels), (now.accepts, before.accepts), old)
+        else:
+            yield f"port {now.port} is now published"
+
+
+def _secrets(new: Policy, old: Policy) -> Iterator[str]:
+    for name, now in new.secrets.items():
+        if (before := old.secrets.get(name)) is None:
+            yield f"it has the secret {name}, from {now.source}"
+            continue
+        for key in ("source", "header", "access_key_id", "session_token"):
+            yield from [f"the secret {name} has another {key}"] * (getattr(now, key) != getattr(before, key))
+        yield from [f"the secret {name} lasts longer"] * _rises(now.ttl, before.ttl)
+
+
+def _tools(new: Policy, old: Policy) -> Iterator[str]:
+    for name, now in new.tools.items():
+        if (before := old.tools.get(name)) is None:
+            yield f"it has the tool {name} ({now.operation})"
+            continue
+        yield from _flow(name, (now.labels, before.labels), (now.accepts, before.accepts), old)
+        yield from (f"{name}: {change}" for change in _tool(now, before))
+        was_held = before.operation != "read" and "untrusted" not in before.accepts and _gives(old, "untrusted")
+        if was_held and _is_vetted(now) and not _is_vetted(before) and not now.ask:
+            yield f"{name}: with its trusted arguments, it no longer asks after untrusted content"
+    if new.purpose not in ("", old.purpose) and any(map(_is_vetted, new.tools.values())):
+        yield "the purpose has changed, and with it what counts as trusted"
+
+
+def _is_vetted(tool: Tool) -> bool:
+    return any(check.trusted for check in tool.args.values())
+
+
+def _tool(now: Tool, before: Tool) -> Iterator[str]:
+    yield from [f"its operation is now {now.operation}"] * (now.operation != before.operation)
+    yield from ["it no longer asks"] * (before.ask and not now.ask)
+    yield from ["it now vouches"] * (now.vouches and not before.vouches)
+    yield from ["its budget of calls is larger, or gone"] * _rises(now.budget.calls, before.budget.calls)
+    if limit := before.budget.rate:
+        rate = now.budget.rate
+        yield from ["its rate is higher, or gone"] * (
+            not rate or rate.calls * math.ceil(limit.seconds / rate.seconds) > limit.calls
+        )
+    for name, most in before.budget.sum.items():
+        yield from [f"its budget for `{name}` is larger, or gone"] * _rises(now.budget.sum.get(name), most)
+    for name, check in before.args.items():
+        yield from (f"`{name}` has a looser `{key}`" for key in _loosened(now.args.get(name, Argument()), check))
+
+
+def _loosened(now: Argument, before: Argument) -> Iterator[str]:
+    signs = {
+        "type": before.type and now.type != before.type and (before.type, now.type) != ("number", "integer"),
+        "min": before.min is not None and (now.min is None or now.min < before.min),
+        **{key: _rises(getattr(now, key), getattr(before, key)) for key in ("max", "max_length", "max_items")},
+        "choices": before.choices is not None
+        and (now.choices is None or {*map(repr, now.choices)} - {*map(repr, before.choices)}),
+        "pattern": before.pattern not in (None, now.pattern),
+        "beneath": before.beneath and not (now.beneath and files.within(now.beneath, before.beneath)),
+        "optional": now.optional and not before.optional and before != Argument(),
+        **{key: getattr(before, key) and not getattr(now, key) for key in ("trusted", "hashed")},
+    }
+    return (key for key, is_looser in signs.items() if is_looser)
+
+
+def _others(new: Policy, old: Policy) -> Iterator[str]:
+    yield from (f"the variable {name} is now passed in" for name in new.env.passed if name not in old.env.passed)
+    now, before = model.limits(new.limits), model.limits(old.limits)
+    yield from (f"the {name} limit is higher, or gone" for name in now if _rises(now[name], before[name]))
+    kept = {_essence(rule.text) for rule in model.rules(new)}
+    yield from (
+        f"the rule {rule.name} is changed or gone" for rule in model.rules(old) if _essence(rule.text) not in kept
+    )
+    if new.agent != old.agent and any("Agent::" in _essence(rule.text) for rule in model.rules(old)):
+        yield "the agent has changed, and a rule names one"
+    for command in set(model.host_commands(new)) - set(model.host_commands(old)):
+        yield f"`{command.key}` runs a new command on the host"
+    yield from ["the record is no longer forwarded"] * bool(old.record.forward and not new.record.forward)
+    yield from ["it takes more denials to quarantine it"] * _rises(new.quarantine.denials, old.quarantine.denials)
+
+
+def _essence(rule: str) -> str:
+    return "".join(token for token in _TOKEN.findall(rule) if not token.startswith("//"))
