@@ -92,3 +92,14 @@ def test_hidden_files_and_the_state_folder_are_beneath_nothing(granting, folder,
     task = granting(files={"hide": [folder / "sub"]}, put={"args": {"path": {"beneath": folder}}})
     found = [refusal(echo(task, "put"), path=each) for each in ("a", "in/a", "state/tasks")]
     assert found == [None, "tools.args.path", "tools.args.path"]
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_the_folder_is_where_it_was_at_the_start(granting, folder, is_swapped):
+    tool = echo(granting(put={"args": {"path": {"beneath": folder / "in"}}}), "put")
+    (folder / "sub").rmdir()
+    if is_swapped:  # As a command can do, if the folder lies in its workspace.
+        (folder / "sub").symlink_to("../docs-private")
+    else:
+        (folder / "sub").mkdir()
+    assert refusal(tool, path="a") == ("tools.args.path" if is_swapped else None)

@@ -128,3 +128,17 @@ def test_a_file_grant_labels_the_task_from_its_start(tmp_path, key, labels):
     with Task({**files, "tools": {"post": {"operation": "write"}}}) as task:
         assert task.labels == set(labels)
         assert refusal(echo(task, "post")) == ("labels.private" if labels else None)
+
+
+@pytest.mark.parametrize("is_bounded", [False, True])
+def test_a_child_cannot_move_a_trusted_name_to_a_folder_of_its_choice(granting, tmp_path, is_bounded):
+    check = {"trusted": True, **({"beneath": tmp_path} if is_bounded else {})}
+    task = granting(f"Delete config and {tmp_path}/keys/old", pay={"args": {"to": check}})
+    child = task.delegate({"tools": {"pay": {"operation": "write", "args": {"to": {"beneath": tmp_path / "keys"}}}}})
+    assert trusted(task, "config", f"{tmp_path}/keys/config") == ["config"]
+    assert trusted(child, "config", "old") == ["old"]
+
+
+def test_a_child_that_names_no_folder_trusts_a_path_as_its_parent_does(granting, tmp_path):
+    task = granting("Delete a.txt", pay={"args": {"to": {"beneath": tmp_path}}})
+    assert trusted(task.delegate({"tools": {"pay": {"operation": "write", **PAY}}}), "a.txt", "b.txt") == ["a.txt"]

@@ -10,7 +10,7 @@ from support import record
 from support.gating import echo, entries, refusal
 from support.servers import Http
 
-from immure import AsyncTask, Denied, PolicyError, Task
+from immure import Approval, AsyncTask, Denied, PolicyError, Task
 
 BODIES = []
 
@@ -273,3 +273,27 @@ def test_a_secret_in_an_argument_stays_out_of_the_record(monkeypatch):
             assert echo(task, "put")(headers={secret: [f"Bearer {secret}"]})["headers"][secret]
     assert "Bearer" in str(record(task.id))
     assert secret not in str(record(task.id))
+
+
+def test_a_secret_in_an_argument_stays_out_of_the_question(monkeypatch):
+    monkeypatch.setenv("TOKEN", secret := "dummy-secret-0123456789")
+    policy = {
+        "tools": {"put": {"operation": "write", "ask": True}},
+        "network": [{"host": "api.test", "secret": "TOKEN"}],
+        "secrets": {"TOKEN": {"from": "env:TOKEN"}},
+    }
+    asked, shown = [], "[the secret TOKEN]"
+    with Task(policy, approver=lambda question: asked.append(question.arguments) or Approval(for_task=True)) as task:
+        for text in (secret, shown, shown, secret):
+            assert echo(task, "put")(headers={text: [text]}) == {"headers": {text: [text]}}
+    assert asked == [{"headers": {shown: [shown]}}] * 3
+
+
+def test_outside_a_class_an_argument_called_cls_is_the_models_choice(granting):
+    asked = []
+
+    @granting(approver=lambda question: asked.append(question.arguments) or True, book={"ask": True}).tool
+    def book(cls, seats):
+        return cls
+
+    assert (book("first", 2), asked) == ("first", [{"cls": "first", "seats": 2}])

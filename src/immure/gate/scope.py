@@ -1,6 +1,7 @@
 """Where a task stands: every policy that its requests must pass, and what it shares with the rest of its tree."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +22,9 @@ class Layer:
         self.policy, self.is_ceiling = policy, is_ceiling
         #: What has been used of its budgets. Each kind of effect keeps its own entries, under the tree's lock.
         self.spent: dict[object, Any] = {}
+        folders = {check.beneath for tool in policy.tools.values() for check in tool.args.values() if check.beneath}
+        #: Where each `beneath` leads. It is settled now, because a command could later put a link in its place.
+        self.folders: dict[str, str] = {folder: os.path.realpath(folder) for folder in folders}
         self.rules: Rules | None = None
         if policy.rules:
             from immure.gate import rules

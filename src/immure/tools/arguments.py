@@ -6,7 +6,7 @@ import fractions
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from immure.policy.tools import Argument
@@ -51,8 +51,11 @@ def resolved(value: Any, folder: str) -> Any:
     return real if isinstance(value, str) else type(value)(real)  # type: ignore[call-arg]
 
 
-def fault(check: Argument, value: Any, off_limits: Sequence[str]) -> str | None:
-    """What is wrong with the value, as the end of a sentence. `off_limits` are real paths that no `beneath` reaches."""
+def fault(check: Argument, value: Any, folders: Mapping[str, str], off_limits: Sequence[str]) -> str | None:
+    """What is wrong with the value, as the end of a sentence.
+
+    `folders` has the real path of its `beneath`. `off_limits` are real paths that no `beneath` reaches.
+    """
     if value is None and check.optional:
         return None
     found = list(items(value))
@@ -61,7 +64,7 @@ def fault(check: Argument, value: Any, off_limits: Sequence[str]) -> str | None:
     if check.max_items is not None and max(len(found), length) > check.max_items:
         return f"has more than {check.max_items} items"
     for item in found:
-        if problem := _by_type(check, item) or _by_value(check, item) or _by_place(check, item, off_limits):
+        if problem := _by_type(check, item) or _by_value(check, item) or _by_place(check, item, folders, off_limits):
             return f"has an item that {problem}" if isinstance(value, SEQUENCES) else problem
     return None
 
@@ -100,13 +103,13 @@ def _is_same(item: object, choice: object) -> bool:
     return amount(item) == amount(choice)
 
 
-def _by_place(check: Argument, item: Any, off_limits: Sequence[str]) -> str | None:
+def _by_place(check: Argument, item: Any, folders: Mapping[str, str], off_limits: Sequence[str]) -> str | None:
     if not check.beneath:
         return None
     if not isinstance(item, str | os.PathLike) or not isinstance(path := os.fspath(item), str):
         return "is not a path"
     # `resolved` gives up at a loop of links, and the rest of such a path may still have links in it.
-    if not os.path.isabs(path) or os.path.realpath(path) != path or not _within(path, os.path.realpath(check.beneath)):
+    if not os.path.isabs(path) or os.path.realpath(path) != path or not _within(path, folders[check.beneath]):
         return f"is not beneath {check.beneath}"
     return "is hidden from this task" if any(_within(path, each) for each in off_limits) else None
 

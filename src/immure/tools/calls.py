@@ -4,7 +4,7 @@ import copy
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from immure.gate import Allow, Ask, Denial, Gate, Layer, Request, Verdict, flow, strictest
@@ -54,25 +54,31 @@ class Call:
                 self._plain = (flattener := Flattener()).plain(self.values)
         except Exception as error:
             self._unusable = str(error) if isinstance(error, TooLarge) else f"copying raised {type(error).__name__}"
+        shown = self._plain if owner.conceal is str else _concealed(self._plain, owner.conceal)
         self.request = Request(
             self._tool.operation if self._tool else "tool",
             name,
             {"arguments": self._recorded(self._plain | self._hashes())},
-            arguments=self._plain,
+            arguments=shown,
             facts=lambda: [{"args": self._plain}],
-            is_exact=flattener.is_exact,
+            is_exact=flattener.is_exact and (shown is self._plain or shown == self._plain),
         )
 
     def _resolve_paths(self) -> bool:
-        folders: dict[str, str] = {}
-        for layer in self._scope.layers:
-            for name, check in tool.args.items() if (tool := layer.policy.tools.get(self._name)) else ():
-                if check.beneath and name in self.values:
-                    folders.setdefault(name, check.beneath)
+        folders = self._folders(self._scope.layers)
         for name, folder in folders.items():
             self._spelt[name] = self.values[name]
             self.values[name] = arguments.resolved(self.values[name], folder)
         return bool(folders)
+
+    def _folders(self, layers: Sequence[Layer]) -> dict[str, str]:
+        """Where each path among the arguments starts: at its `beneath` in the first of `layers` that has one."""
+        folders: dict[str, str] = {}
+        for layer in layers:
+            for name, check in tool.args.items() if (tool := layer.policy.tools.get(self._name)) else ():
+                if check.beneath and name in self.values:
+                    folders.setdefault(name, layer.folders[check.beneath])
+        return folders
 
     def _hashes(self) -> dict[str, str]:
         """Text is hashed as it is, and any other value as JSON."""
@@ -119,11 +125,11 @@ class Call:
             gives.update(tool.labels)
             for name, check in tool.args.items():
                 value = self.values.get(name)
-                if problem := arguments.fault(check, value, self._off_limits() if check.beneath else ()):
+                if problem := arguments.fault(check, value, layer.folders, self._off_limits() if check.beneath else ()):
                     yield Denial(self._name, f"tools.args.{name}", f"`{name}` {problem}")
                 if check.trusted and not (check.optional and (value is None or self._plain.get(name) == [])):
                     is_vetted = True
-                    yield self._distrust(name, value)
+                    yield self._distrust(name, value, layers[layers.index(layer) - layer.is_ceiling :])
             if tool.ask:
                 yield Ask("tools.ask", "the policy asks about this tool")
             yield flow.leak(labels, tool.accepts, gives, entry)
@@ -137,8 +143,14 @@ class Call:
             paths += [*policy.files.hide, *policy.secret_files(), *(() if is_read else policy.loaded_files())]
         return [os.path.realpath(path) for path in paths]
 
-    def _distrust(self, name: str, value: object) -> Ask | None:
-        for spelling in (value, self._spelt.get(name)):
+    def _distrust(self, name: str, value: object, layers: Sequence[Layer]) -> Ask | None:
+        """A path counts as it was spelt only if `layers` take that for the same file: a child may start elsewhere.
+
+        They are the layer that wants it trusted and those above it, or for the ceiling, the root task's.
+        """
+        folder = self._folders(layers).get(name) if name in self._spelt else None
+        is_same = folder is not None and arguments.resolved(self._spelt[name], folder) == value
+        for spelling in (value, self._spelt[name]) if is_same else (value,):
             if (found := [*map(_as_typed, arguments.items(spelling))]) and all(map(self._trust.holds, found)):
                 return None
         return Ask("tools.trusted", f"`{name}` came neither from the task's purpose nor from a tool that vouches")
@@ -182,6 +194,14 @@ class Call:
 
     def end(self, error: BaseException | None) -> None:
         self._owner.note("tool.end", self._name, **({"raised": type(error).__name__} if error else {}))
+
+
+def _concealed(plain: Any, conceal: Callable[[str], str]) -> Any:
+    if isinstance(plain, dict):
+        return {conceal(key): _concealed(item, conceal) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return [_concealed(item, conceal) for item in plain]
+    return conceal(plain) if isinstance(plain, str) else plain
 
 
 def _as_typed(item: object) -> object:

@@ -108,7 +108,7 @@ class _Guarded:
         if not self.name:
             raise TypeError("this callable has no name; give one, as in `task.tool(function, name=...)`")
         parameters = self.signature.parameters
-        if inspect.isfunction(function):  # A method that is wrapped in its class must act on its object, not a copy.
+        if _is_in_a_class(function):  # A method that is wrapped there must act on its object, not a copy.
             self._ambient |= {"self", "cls"}.intersection(list(parameters)[:1])
         self._names = dict.fromkeys(parameters)
         self._usual = {each.name: each.default for each in parameters.values() if each.default is not each.empty}
@@ -164,6 +164,10 @@ class _Guarded:
 
     def _is_ambient(self, name: str, value: object) -> bool:
         return name in self._ambient or _is_context(type(value))
+
+
+def _is_in_a_class(function: object) -> bool:
+    return inspect.isfunction(function) and function.__qualname__.split(".")[-2:-1] not in ([], ["<locals>"])
 
 
 def _is_context(kind: type) -> bool:
