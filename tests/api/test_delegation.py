@@ -220,3 +220,31 @@ def test_a_link_that_is_planted_after_delegating_leads_nowhere(with_files, proje
     assert with_files.sandbox().run("rmdir later && ln -s ../outside later").exit_code == 0
     with pytest.raises(PolicyError, match="does not grant"):
         child.sandbox()
+
+
+def test_a_child_cannot_keep_an_argument_out_of_the_record(task):
+    hashing = {"tools": {"pay": {**WRITE, "args": {"amount": {"hashed": True}}}}}
+    for change in (task.delegate, task.narrow):
+        with pytest.raises(PolicyError, match=r"tools\.pay\.args\.amount\.hashed"):
+            change(hashing)
+    with Task(hashing) as root:
+        root.delegate(hashing)
+
+
+@pytest.mark.parametrize("name", ["diary", "link.cedar", "diaryy", "folder.cedar"])
+@pytest.mark.parametrize("is_filed", [False, True])
+def test_a_childs_rules_cannot_make_an_error_quote_another_file(task, tmp_path, name, is_filed):
+    (tmp_path / "diary").write_text("confidential;")
+    (tmp_path / "link.cedar").symlink_to("diary")
+    (tmp_path / "folder.cedar").mkdir()
+    (tmp_path / "own.cedar").write_text('forbid(principal, action == Action::"write", resource);')
+
+    def naming(file):
+        (tmp_path / "child.toml").write_text(f'rules = ["{file}"]')
+        return tmp_path / "child.toml" if is_filed else {"rules": [tmp_path / file]}
+
+    assert task.delegate(naming("own.cedar")).policy.rules
+    with pytest.raises(PolicyError, match=r"rules\[0\]: .* is not a `.cedar` file") as raised:
+        task.delegate(naming(name))
+    assert "confidential" not in str(raised.value)
+    assert "did you mean" not in str(raised.value)

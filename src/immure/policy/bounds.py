@@ -45,6 +45,11 @@ def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = No
     found += [
         (f"secrets.{name}", "a secret") for name, each in inner.secrets.items() if outer.secrets.get(name) != each
     ]
+    for name, tool in inner.tools.items():
+        checks = outer.tools[name].args.items() if name in outer.tools else ()
+        hidden = {each for each, check in checks if check.hashed}
+        for each in sorted({each for each, check in tool.args.items() if check.hashed} - hidden):
+            found.append((f"tools.{name}.args.{each}.hashed", "what the record leaves out"))
     for key, what in found:
         raise PolicyError(
             f"{inner.source or 'policy'}: {key}: only a root task can define {what}",

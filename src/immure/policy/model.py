@@ -9,7 +9,7 @@ import msgspec
 from immure.errors import PolicyError
 from immure.policy import document, schema
 from immure.policy.network import NetworkGrant, Published, check_claims
-from immure.policy.rules import RuleFile
+from immure.policy.rules import RuleFile, require_cedar_files
 from immure.policy.schema import Section
 from immure.policy.secrets import Argv, Secrets, check_secrets
 from immure.policy.tools import Tools
@@ -200,15 +200,16 @@ def as_policy(source: PolicySource) -> Policy:
 def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = False) -> Policy:
     """A policy for a child, or for what remains of a task. It has the agent of `above`, and can name its secrets."""
 
-    def inheriting(data: Mapping[str, Any], origin: str) -> Mapping[str, Any]:
+    def inheriting(data: Mapping[str, Any], base: str, origin: str) -> Mapping[str, Any]:
+        require_cedar_files(data.get("rules"), above.rules, base, origin)
         return data if may_repeat and data.get("secrets") else _inheriting(data, above, origin)
 
     if isinstance(source, str | os.PathLike):
         name = os.path.expanduser(source)
         path = os.path.abspath(name)
-        data = inheriting(document.read(name), name)
+        data = inheriting(document.read(name), os.path.dirname(path), name)
         source = msgspec.structs.replace(Policy._read(data, base=os.path.dirname(path), origin=name), source=path)
-    policy = as_policy(inheriting(source, "policy") if isinstance(source, Mapping) else source)
+    policy = as_policy(inheriting(source, os.getcwd(), "policy") if isinstance(source, Mapping) else source)
     return msgspec.structs.replace(policy, agent=above.agent) if policy.agent == Policy().agent else policy
 
 

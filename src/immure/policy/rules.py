@@ -1,7 +1,8 @@
 """`rules`: files of Cedar policies, and the schema that they are written against."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, Self, get_args
 
 from immure.errors import PolicyError
@@ -60,6 +61,19 @@ def schema(argument_types: Mapping[str, str]) -> str:
         applies = f"principal: Agent, resource: {action.resource}, context: {{{context}}}"
         lines.append(f'action "{name}" appliesTo {{{applies}}};')
     return "\n".join(lines)
+
+
+def require_cedar_files(names: object, known: Collection[str], base: str, origin: str) -> None:
+    """Call before reading a policy that a model may have written: an error in a rules file quotes that file."""
+    for number, name in enumerate(names if isinstance(names, list | tuple) else ()):
+        try:
+            path = HostPath.read(name, base)
+        except ValueError:  # Reading the policy will say so.
+            continue
+        if path not in known and not (os.path.realpath(path).endswith(".cedar") and os.path.isfile(path)):
+            raise PolicyError(
+                f"{origin}: rules[{number}]: {path} is not a `.cedar` file, and only a root task can name another kind"
+            )
 
 
 class RuleFile(str):
