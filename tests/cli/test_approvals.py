@@ -232,3 +232,12 @@ def test_publishing_a_labelled_port_again_keeps_its_label(policy, elsewhere):
         assert run.stdout.readline(), run.stderr.read()
         with urllib.request.urlopen(f"http://127.0.0.1:{outside}/", timeout=20) as response:
             assert (response.status, labels()) == (200, {"untrusted"})
+
+
+@on_an_island
+@pytest.mark.parametrize(("reached", "expected"), [("a.example.test", {"private"}), ("b.example.test", set())])
+def test_a_wildcard_flag_keeps_the_labels_of_a_host_beneath_it_for_that_host_alone(policy, reached, expected):
+    flags = [*policy('[[network]]\nhost = "a.example.test"\nlabels = ["private"]\n'), "--allow", "*.example.test:8080"]
+    immure("run", *flags, "--", "curl", "-s", "--max-time", "2", f"http://{reached}:8080/")
+    assert [each["decision"] for each in record() if each["operation"] == "network.connect"][:1] == ["allow"]
+    assert labels() == expected

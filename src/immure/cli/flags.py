@@ -9,6 +9,7 @@ import msgspec
 from immure.cli import secret_flags
 from immure.errors import PolicyError
 from immure.policy import NetworkGrant, Policy, hosts
+from immure.policy.hosts import HostPattern
 from immure.policy.network import deciding
 from immure.walls.paths import within
 
@@ -29,8 +30,10 @@ def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> P
     data["publish"] = [*data.get("publish", ()), *_new_ports(filed, options.publish)]
     for text in options.secret:
         secret_flags.attach(data, text, filed)
-    for table in data["network"][len(filed.network) :]:
+    added = data["network"][len(filed.network) :]
+    for table in added:
         _keep_labels(filed, table)
+    data["network"] += _labelled_beneath(filed, added)
     if options.workspace:
         data["workspace"]["mode"] = options.workspace
     if options.ask_hosts:
@@ -90,6 +93,32 @@ def _keep_labels(filed: Policy, table: dict[str, Any]) -> None:
     if not all(deciding(filed.network, host, port) for port in table["ports"]):
         labels = {label for grant in filed.network if grant.host.covers(host) for label in grant.labels}
         table["labels"] = sorted(labels.union(table.get("labels", ())))
+
+
+def _labelled_beneath(filed: Policy, added: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An entry for each labelled host that a flag's wildcard opens on another port.
+
+    The wildcard cannot bear the labels itself: what gives private data also accepts it.
+    """
+    tables = {NetworkGrant(HostPattern(table["host"]), tuple(table["ports"])): table for table in added}
+    entries = []
+    for host in dict.fromkeys(grant.host for grant in filed.network if grant.labels and _is_public(grant.host)):
+        labels = {label for grant in filed.network if grant.host == host for label in grant.labels}
+        for wider, table in tables.items():
+            ports = [port for port in wider.ports if deciding([*filed.network, *tables], host, port) is wider]
+            if ports and wider.host != host:
+                entry = {"host": str(host), "ports": ports, "labels": sorted(labels.union(table.get("labels", ())))}
+                entries.append(table | entry)
+    return entries
+
+
+def _is_public(host: str) -> bool:
+    """No wildcard reaches any other address, and an entry that spelt one out would."""
+    if not hosts.as_address(host):
+        return True
+    from immure.egress.addresses import classify
+
+    return classify(host) == "public"
 
 
 def _new_ports(filed: Policy, published: list[str]) -> list[dict[str, Any]]:
