@@ -33,24 +33,36 @@ class Forwarder:
             )
         except sources.Unavailable as error:
             raise PolicyError(f"{policy.source or 'policy'}: record.forward: {error.message}", fix=error.fix) from None
-        #: The files that it executes. An argument that names the file to which it appends is then read-only too.
-        self.programs = sources.files_of(located, folder)
+        self._command = located, folder
         self._pipe = self._child.stdin.fileno() if self._child.stdin else -1
         os.set_blocking(self._pipe, False)
         _running.add(self)
+
+    @property
+    def programs(self) -> list[str]:
+        """The files that it executes. An argument that names a file that it has made by now is read-only too."""
+        return sources.files_of(*self._command)
 
     def send(self, line: bytes) -> None:
         """Once a line is lost, `fault` says so for good."""
         with self._lock:
             rest = memoryview(line)
-            while rest and not self.fault:
-                try:
-                    rest = rest[os.write(self._pipe, rest) :]
-                except BlockingIOError:
-                    if not ready_now(Wait(write=(self._pipe,), until=time.monotonic() + PATIENCE)):
-                        self.fault = f"the `forward` command has read nothing for {PATIENCE:g} s"
-                except OSError:
-                    self.fault = "the `forward` command has ended"
+            try:
+                while rest and not self.fault:
+                    rest = rest[self._write(rest) :]
+            finally:
+                if rest and not self.fault:
+                    self.fault = "a line for the `forward` command was interrupted"
+
+    def _write(self, data: memoryview) -> int:
+        try:
+            return os.write(self._pipe, data)
+        except BlockingIOError:
+            if not ready_now(Wait(write=(self._pipe,), until=time.monotonic() + PATIENCE)):
+                self.fault = f"the `forward` command has read nothing for {PATIENCE:g} s"
+        except OSError:
+            self.fault = "the `forward` command has ended"
+        return 0
 
     def _hang_up(self) -> None:
         self._pipe = -1

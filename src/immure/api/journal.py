@@ -32,10 +32,13 @@ class Journal:
             undo.callback(self._end_copies)
             if self._is_root:
                 self._begin_copies()
-            signers = above.record.signers if above else signers
-            self.record: Record = Record(scope.policy.agent, name, signers, self.forwarders)
+            using = above.record.signers if above else signers
+            self.record: Record = Record(scope.policy.agent, name, using, self.forwarders)
             undo.callback(self.record.close)
             self._begin()
+            if signers is not None:  # One that does not work is found before the first effect.
+                undo.callback(scope.tree.unwatch, self._note_labels)
+                self.record.checkpoint()
             undo.pop_all()
 
     def _begin_copies(self) -> None:

@@ -62,8 +62,12 @@ def _is_wanted(entry: reader.Entry, options: argparse.Namespace) -> bool:
         and (
             not options.operation or any(f"{entry['operation']}.".startswith(f"{each}.") for each in options.operation)
         )
-        and (not options.grep or options.grep.casefold() in json.dumps(entry, ensure_ascii=False).casefold())
+        and (not options.grep or _searchable(options.grep)[1:-1] in _searchable(entry))
     )
+
+
+def _searchable(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False).casefold()
 
 
 def _line(entry: reader.Entry) -> str:

@@ -13,6 +13,7 @@ from immure.record import checkpoints, keys, proofs, verify
 from immure.record.checkpoints import Forged, UnknownSigner
 from immure.record.signing import PublicKey
 from immure.record.tasks import LOG_NAME, find_task, log_path
+from immure.record.writer import is_task_id
 from immure.text import harmless
 
 _LONGEST_PROOF = 64 << 20
@@ -22,18 +23,20 @@ def main(options: argparse.Namespace) -> int:
     path = _locate(options.task)
     if not os.path.isdir(path):
         return _check_proof(path, options)
-    kept = options.checkpoint and proofs.kept_checkpoint(options.checkpoint, _claimed_task(path))
-    found = verify.verify(path, _trusted(options.key, path), kept or None)
+    compares = options.checkpoint is not None
+    kept = proofs.kept_checkpoints(options.checkpoint, _claimed_task(path)) if compares else ()
+    found = verify.verify(path, _trusted(options.key, path), kept)
+    is_sound = found.state in ("sealed", "running", "crashed")
     if options.proof is not None:
-        if found.state not in ("sealed", "running", "crashed"):
+        if not is_sound:
             raise ImmureError(f"the record is {found.state}: {found.detail}")
         sys.stdout.buffer.write(proofs.export(path, options.proof).encode())  # UTF-8, whatever the locale.
         return 0
     if options.json:
         print_json(msgspec.to_builtins(found))
     else:
-        agrees = ", and it agrees with the checkpoint that was kept" if kept and found.signed else ""
-        print(harmless(f"{found.state}: {found.detail}{agrees if found.state != 'tampered' else ''}"))
+        agrees = ", and it agrees with the checkpoint that was kept" if compares and is_sound else ""
+        print(harmless(f"{found.state}: {found.detail}{agrees}"))
     return int(found.state != "sealed")
 
 
@@ -51,12 +54,14 @@ def _locate(name: str) -> str:
     return os.path.dirname(path) if os.path.basename(path) in (LOG_NAME, checkpoints.NAME) else path
 
 
-def _claimed_task(folder: str) -> str | None:
+def _claimed_task(folder: str) -> str:
+    if is_task_id(name := os.path.basename(folder)):
+        return name
     try:
         with verify.open_plain(os.path.join(folder, LOG_NAME)) as file:
             return str(json.loads(file.readline(_LONGEST_PROOF))["task"])
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return os.path.basename(folder)
+        return name
 
 
 def _trusted(given: list[str], folder: str | None) -> set[PublicKey]:
@@ -71,11 +76,14 @@ def _trusted(given: list[str], folder: str | None) -> set[PublicKey]:
 
 
 def _check_proof(path: str, options: argparse.Namespace) -> int:
-    if options.checkpoint or options.proof is not None:
+    if options.checkpoint is not None or options.proof is not None:
         raise ImmureError(f"{path} is a file, and `--checkpoint` and `--proof` need a record's folder")
     try:
         with open(path, "rb") as file:
-            proven = proofs.check(file.read(_LONGEST_PROOF), _trusted(options.key, None))
+            data = file.read(_LONGEST_PROOF)
+        if not proofs.is_meant_as_one(data):
+            raise ImmureError(f"{path} is neither a record's folder nor the proof of an entry")
+        proven = proofs.check(data, _trusted(options.key, None))
     except OSError as error:
         raise ImmureError(f"cannot read {path}: {error.strerror}") from None
     except Forged as error:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from immure.record.merkle import HASH_BYTES
-from immure.record.signing import PublicKey, Signer, decode, encode
+from immure.record.signing import PublicKey, Signer, SoftwareSigner, decode, encode
 
 NAME = "checkpoint"
 #: A checkpoint is written under this name first. It is there from before a task's last line until that is signed.
@@ -14,7 +14,7 @@ DRAFT = "checkpoint.next"
 #: Bytes. There is room for sixteen post-quantum signatures.
 LONGEST = 128 << 10
 
-_NOTE = re.compile(r"immure/([0-9a-z]{1,64})\n([1-9][0-9]{0,18})\n(\S+)\n\n((?:\u2014 [^\s+]+ \S+\n)+)")
+_NOTE = re.compile(r"immure/([0-9a-z]{1,64})\n([1-9][0-9]{0,18})\n(\S+)\n\n((?:\u2014 [^\s\0-\x1f+]+ \S+\n)+)")
 
 
 class Checkpoint(NamedTuple):
@@ -31,11 +31,15 @@ class Checkpoint(NamedTuple):
         return f"{self.origin}\n{self.size}\n{encode(self.root)}\n"
 
     def signed(self, signers: Sequence[Signer]) -> str:
+        """Raises `Forged` if a signer is at fault, whose work would otherwise make the record look tampered with."""
         lines = []
         for signer in signers:
             key = PublicKey.of(signer)
             stamp = b"" if key.algorithm == "Ed25519" else int(time.time()).to_bytes(8)
-            lines.append(f"\u2014 {key.name} {encode(key.id + stamp + signer.sign(self._message(key, stamp)))}\n")
+            signature = stamp + signer.sign(self._message(key, stamp))
+            if type(signer) is not SoftwareSigner and not self.is_signed_by(key, signature):
+                raise Forged(f"was given a false {key.algorithm} signature by {key.name}")
+            lines.append(f"\u2014 {key.name} {encode(key.id + signature)}\n")
         return f"{self.text}\n{''.join(lines)}"
 
     def _message(self, key: PublicKey, stamp: bytes) -> bytes:
@@ -79,7 +83,10 @@ class Note(NamedTuple):
         return cls(checkpoint, [(name, blob[:4], blob[4:]) for name, blob in lines], text)
 
     def signer(self, trusted: Collection[PublicKey]) -> str:
-        """Every trusted key with that name has signed, so the weaker algorithm alone is not enough. Raises `Forged`."""
+        """A name that has signed with every algorithm for which it is trusted. Raises `Forged`."""
+        return min(key.name for key in self.signing_keys(trusted))
+
+    def signing_keys(self, trusted: Collection[PublicKey]) -> set[PublicKey]:
         known = {(key.name, key.id): key for key in trusted}
         signed = set()
         for name, number, signature in self.signatures:
@@ -89,8 +96,9 @@ class Note(NamedTuple):
                 signed.add(key)
         if not signed:
             raise UnknownSigner(f"is signed by {self.signatures[0][0][:255]}, which is not a key that you trust")
-        names = sorted({key.name for key in signed})
+        # By algorithm and not by key: a name may have had other keys, and the weaker algorithm alone is not enough.
+        names, used = {key.name for key in signed}, {(key.name, key.algorithm) for key in signed}
         for key in trusted:
-            if key.name in names and key not in signed:
+            if key.name in names and (key.name, key.algorithm) not in used:
                 raise Forged(f"lacks its {key.algorithm} signature")
-        return names[0]
+        return signed

@@ -25,12 +25,14 @@ class Tree:
         self._peaks: list[bytes] = []
 
     def add(self, leaf: bytes) -> None:
-        carries = self.size
+        """An interruption leaves it added, or not at all."""
+        peaks, carries = self._peaks, self.size
+        kept = len(peaks)
         while carries & 1:
-            leaf = _node(self._peaks.pop(), leaf)
+            kept -= 1
+            leaf = _node(peaks[kept], leaf)
             carries >>= 1
-        self._peaks.append(leaf)
-        self.size += 1
+        peaks[kept:], self.size = (leaf,), self.size + 1
 
     def root(self) -> bytes:
         if not self._peaks:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 #: Seconds for which a line may stay unsigned, on a disk that keeps up.
 INTERVAL = 0.5
+#: Seconds after which one checkpoint's signer or disk counts as stuck.
+PATIENCE = 30.0
 
 
 class _Notary:
@@ -17,6 +19,7 @@ class _Notary:
         self._news = threading.Event()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+        self.busy_since: float | None = None
 
     def soon(self, sign: Callable[[], None]) -> None:
         self._due.append((time.monotonic() + INTERVAL, sign))
@@ -34,7 +37,9 @@ class _Notary:
             while self._due:
                 when, sign = self._due.popleft()
                 time.sleep(max(when - time.monotonic(), 0))
+                self.busy_since = time.monotonic()
                 sign()
+                self.busy_since = None
                 del sign
             self._news.clear()
             if self._due:
@@ -47,6 +52,11 @@ _notary = _Notary()
 def soon(sign: Callable[[], None]) -> None:
     """`sign` must not raise."""
     _notary.soon(sign)
+
+
+def is_stuck() -> bool:
+    """No record in this process is being signed meanwhile."""
+    return (since := _notary.busy_since) is not None and time.monotonic() - since > PATIENCE
 
 
 def _forget_after_fork() -> None:

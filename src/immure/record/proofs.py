@@ -1,13 +1,15 @@
 """The proof of one entry, as a C2SP tlog-proof. It discloses no other entry."""
 
+import codecs
+import io
 import itertools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from immure.errors import ImmureError
-from immure.record import checkpoints, merkle
+from immure.record import merkle
 from immure.record.checkpoints import Forged, Note
 from immure.record.signing import PublicKey, decode, encode
 from immure.record.verify import Log, note_in, open_plain
@@ -27,7 +29,10 @@ class Proven(NamedTuple):
 
 def export(folder: str, seq: int) -> str:
     """Of a record that has been verified."""
-    note, log = note_in(folder), Log(folder)
+    try:
+        note, log = note_in(folder), Log(folder)
+    except Forged as error:
+        raise ImmureError(f"the checkpoint in {folder} {error}") from None
     if note is None or not 0 <= seq < note.checkpoint.size:
         signed = f"entries 0 to {note.checkpoint.size - 1} are" if note else "none is"
         raise ImmureError(f"entry {seq} is not signed: {signed}")
@@ -35,6 +40,10 @@ def export(folder: str, seq: int) -> str:
     with open_plain(log.path) as file:
         line = next(itertools.islice(file, seq, None)).removesuffix(b"\n")
     return "\n".join([HEADER, f"extra {encode(line)}", f"index {seq}", *map(encode, path), "", note.text])
+
+
+def is_meant_as_one(data: bytes) -> bool:
+    return any(HEADER.encode(encoding) in data[:4096] for encoding in ("utf-8", "utf-16-le"))
 
 
 def check(data: bytes, trusted: Collection[PublicKey]) -> Proven:
@@ -58,21 +67,36 @@ def _as_written(data: bytes) -> str:
     return "\n".join(line.strip() for line in text.strip().splitlines()) + "\n"
 
 
-def kept_checkpoint(path: str, task: str | None) -> Note:
-    """From a copy of a checkpoint, or the newest of that task's in what a `forward` command was given."""
-    newest = None
+def kept_checkpoints(path: str, task: str) -> Iterator[Note]:
+    """A copy of a checkpoint, or all of that task's in what a `forward` command was given.
+
+    The last alone would not do: whoever can add to the copy could repeat an early one, or sign a rewritten history.
+    """
     try:
         with open(path, "rb") as file:
-            if not file.peek(1).startswith(b"{"):
-                return Note.read(_as_written(file.read(2 * checkpoints.LONGEST)).encode())
-            for line in file:
-                if line.startswith(b'{"checkpoint":') and line.endswith(b"\n"):
-                    note = Note.read(json.loads(line)["checkpoint"].encode())
-                    newest = note if note.checkpoint.task == task else newest
+            encoding = "utf-16" if file.peek(2).startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig"
+            lines = filter(None, map(str.strip, io.TextIOWrapper(file, encoding, errors="replace")))
+            first = next(lines, "")
+            if first.startswith("{"):
+                yield from _forwarded(itertools.chain([first], lines), path, task)
+            else:
+                yield _copied([first, *itertools.islice(lines, 1000)])
     except OSError as error:
         raise ImmureError(f"cannot read the checkpoint {path}: {error.strerror}") from None
-    except (ValueError, AttributeError):
+    except ValueError:
         raise ImmureError(f"{path} is not a checkpoint, or is damaged") from None
-    if newest is None:
+
+
+def _copied(lines: list[str]) -> Note:
+    return Note.read("\n".join([*lines[:3], "", *lines[3:], ""]).encode())
+
+
+def _forwarded(lines: Iterator[str], path: str, task: str) -> Iterator[Note]:
+    """A line may have been cut short by a crash, and the next task's first line may follow directly."""
+    start, is_found = f'{{"checkpoint":"immure/{task}\\n', False
+    for line in lines:
+        if line.startswith(start) and line.endswith(f'"task":"{task}"}}'):
+            is_found = True
+            yield Note.read(json.loads(line)["checkpoint"].encode())
+    if not is_found:
         raise ImmureError(f"{path} has no checkpoint of task {task}")
-    return newest

@@ -46,16 +46,19 @@ def entries(task: str, *, follows: bool = False) -> Iterator[Entry]:
 
 
 def _following(file: IO[bytes], task: str) -> Iterator[bytes]:
-    line, may_grow = b"", True
+    place, may_grow = 0, True
     while True:
-        line += file.readline()
-        if line.endswith(b"\n"):
+        if (line := file.readline()).endswith(b"\n"):
+            place += len(line)
             yield line
-            line = b""
-        elif not may_grow:
+            continue
+        if not may_grow:
             return
-        elif may_grow := is_running(task):
+        if may_grow := is_running(task):
             time.sleep(0.05)
+        # Half a line may have been taken back, for lack of room. Going to the end first empties the buffer.
+        file.seek(0, os.SEEK_END)
+        file.seek(place)
 
 
 def _parse(line: bytes, place: str) -> Entry:

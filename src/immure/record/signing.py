@@ -13,7 +13,7 @@ _NAME = re.compile(r"[!-*,-~]{1,255}")
 
 
 class Signer(Protocol):
-    """One private key, wherever it is kept. Signers that share a name must all sign for a checkpoint to count."""
+    """One private key, wherever it is kept. Each algorithm under a name must sign for that name to count."""
 
     @property
     def name(self) -> str:
@@ -71,8 +71,12 @@ class PublicKey(NamedTuple):
     def id(self) -> bytes:
         return sha256(b"%s\n%s%s" % (self.name.encode(), _KINDS[self.algorithm][0], self.material)).digest()[:4]
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}+{self.id.hex()}"
+
     def __str__(self) -> str:
-        return f"{self.name}+{self.id.hex()}+{encode(_KINDS[self.algorithm][0] + self.material)}"
+        return f"{self.label}+{encode(_KINDS[self.algorithm][0] + self.material)}"
 
     def verifies(self, signature: bytes, message: bytes) -> bool:
         from cryptography.exceptions import InvalidSignature

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any, Literal
 
 import msgspec
@@ -76,43 +76,58 @@ def note_in(folder: str) -> Note | None:
     return Note.read(data) if data else None
 
 
-def verify(folder: str, trusted: Collection[PublicKey], kept: Note | None = None) -> Finding:
-    """`kept` is a checkpoint of the same task that was kept elsewhere."""
+def verify(folder: str, trusted: Collection[PublicKey], kept: Iterable[Note] = ()) -> Finding:
+    """`kept` are checkpoints of the same task that were kept elsewhere. The record must agree with every one."""
+    elsewhere = [_believed(note, trusted) for note in kept]
     try:
-        return _Examination(folder).finding(trusted, kept)
+        return _Examination(folder, elsewhere).finding(trusted)
     except OSError as error:
         raise ImmureError(f"cannot read {error.filename or folder}: {error.strerror}") from None
 
 
+def _believed(kept: Note, trusted: Collection[PublicKey]) -> Checkpoint:
+    try:
+        kept.signer(trusted)
+    except Forged as error:
+        raise ImmureError(f"the checkpoint to compare with {error}") from None
+    return kept.checkpoint
+
+
 class _Examination:
-    def __init__(self, folder: str) -> None:
-        self._folder, self._log = folder, Log(folder)
+    def __init__(self, folder: str, kept: list[Checkpoint]) -> None:
+        self._folder, self._log, self._kept = folder, Log(folder), kept
+        #: The log's root at each size for which a checkpoint was kept.
+        self._roots: dict[int, bytes | None] = dict.fromkeys(each.size for each in kept)
+        #: The trusted keys that have not signed its checkpoint.
+        self._absent: set[str] = set()
         self._tree = merkle.Tree()
         self._first: dict[str, Any] = {}
         self._signed: Checkpoint | None = None
         self._key: str | None = None
         self._is_covered = self._signed_the_end = False
 
-    def finding(self, trusted: Collection[PublicKey], kept: Note | None) -> Finding:
+    def finding(self, trusted: Collection[PublicKey]) -> Finding:
         if not os.path.lexists(self._log.path):
-            return self._without_log(kept)
+            return self._without_log()
         # In this order: whatever a running task does meanwhile only adds to what has been looked at.
         is_running = is_locked(self._log.path)
         try:
             note = note_in(self._folder)
             if note:
-                self._key, self._signed = note.signer(trusted), note.checkpoint
+                keys = note.signing_keys(trusted)
+                self._key, self._signed = min(key.name for key in keys), note.checkpoint
+                self._absent = {key.label for key in trusted if key not in keys}
         except Forged as error:
             return self._found(
                 "untrusted" if isinstance(error, UnknownSigner) else "tampered", f"its checkpoint {error}"
             )
         self._read()
-        if problem := self._contradiction(is_running=is_running) or (kept and self._disagreement(kept, trusted)):
+        if problem := self._contradiction(is_running=is_running) or self._disagreement():
             return self._found("tampered", problem)
         return self._standing(is_running=is_running)
 
-    def _without_log(self, kept: Note | None) -> Finding:
-        if kept or os.path.lexists(os.path.join(self._folder, checkpoints.NAME)):
+    def _without_log(self) -> Finding:
+        if self._kept or os.path.lexists(os.path.join(self._folder, checkpoints.NAME)):
             return self._found("tampered", f"it has a checkpoint, and no {LOG_NAME}")
         if is_task_id(os.path.basename(self._folder)):
             return self._found("crashed", "it has no entries")
@@ -124,6 +139,8 @@ class _Examination:
             tree.add(leaf)
             if tree.size == 1:
                 self._first = _fields(log.line)
+            if tree.size in self._roots:
+                self._roots[tree.size] = tree.root()
             if tree.size == size and self._signed:
                 self._is_covered = tree.root() == self._signed.root
                 self._signed_the_end = _fields(log.line).get("operation") == LAST_OPERATION
@@ -136,9 +153,13 @@ class _Examination:
             return f"its first {signed.size} entries are not those that were signed"
         if signed and is_task_id(name) and name != signed.task:
             return f"this is the record of task {signed.task}, in the folder of another"
+        if isinstance(keys := self._first.get("keys"), list) and (absent := self._absent.intersection(map(str, keys))):
+            return f"its checkpoint lacks the signature of {min(absent)}"
         if signed and self._signed_the_end:
             return "something was added after its end" if count > signed.size or self._log.is_torn else None
-        is_sealing = is_running or os.path.lexists(os.path.join(self._folder, checkpoints.DRAFT))
+        # A checkpoint that is there and signs nothing is an empty file, as a power cut leaves it.
+        traces = (checkpoints.DRAFT,) if signed else (checkpoints.DRAFT, checkpoints.NAME)
+        is_sealing = is_running or any(os.path.lexists(os.path.join(self._folder, each)) for each in traces)
         if _fields(self._log.line).get("operation") == LAST_OPERATION and not is_sealing and not self._is_old:
             return "it has an end, and the checkpoint that sealed it is gone"
         return None
@@ -147,19 +168,14 @@ class _Examination:
     def _is_old(self) -> bool:
         return not self._signed and self._first.get("format") == 1
 
-    def _disagreement(self, kept: Note, trusted: Collection[PublicKey]) -> str | None:
-        old, count = kept.checkpoint, self._tree.size
-        try:
-            kept.signer(trusted)
-        except Forged as error:
-            raise ImmureError(f"the checkpoint to compare with {error}") from None
-        if old.task != (self._task or old.task):
-            return f"the checkpoint that was kept is that of task {old.task}"
-        if old.size > count:
-            return f"the checkpoint that was kept has {old.size} entries, and only {count} are there"
-        proof = merkle.roots_of(merkle.consistency_spans(old.size, count), Log(self._folder).leaves())
-        if not merkle.proves_consistency(old.size, count, old.root, self._tree.root(), proof):
-            return f"its first {old.size} entries are not those of the checkpoint that was kept"
+    def _disagreement(self) -> str | None:
+        for old in self._kept:
+            if old.task != (self._task or old.task):
+                return f"the checkpoint that was kept is that of task {old.task}"
+            if old.size > self._tree.size:
+                return f"the checkpoint that was kept has {old.size} entries, and only {self._tree.size} are there"
+            if old.root != self._roots[old.size]:
+                return f"its first {old.size} entries are not those of the checkpoint that was kept"
         return None
 
     def _standing(self, *, is_running: bool) -> Finding:
@@ -167,7 +183,7 @@ class _Examination:
         if signed and isinstance(version := self._first.get("format"), int) and version > FORMAT_VERSION:
             raise ImmureError(f"{self._log.path}: unknown record format {version}", fix="upgrade immure")
         if self._signed_the_end:
-            return self._found("sealed", f"{count} entries, signed by {self._key}")
+            return self._found("sealed", f"{count} entries of task {self._task}, signed by {self._key}")
         if self._is_old:
             return self._found("unsigned", "it is in format 1, which has no signatures")
         if is_running:

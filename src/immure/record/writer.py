@@ -79,6 +79,8 @@ class Record:
     @property
     def fault(self) -> str | None:
         """Why lines, although written, are not being signed or copied. No effect may happen meanwhile."""
+        if notary.is_stuck():
+            return f"cannot sign the record: a signer or the disk has not answered for {notary.PATIENCE:g} s"
         return self._unsigned or (
             next(filter(None, (each.fault for each in self.copies)), None) if self.copies else None
         )
@@ -91,7 +93,7 @@ class Record:
             format=FORMAT_VERSION,
             user=os.geteuid() if hasattr(os, "geteuid") else None,
             pid=os.getpid(),
-            keys=[f"{key.name}+{key.id.hex()}" for key in self._keys],
+            keys=[key.label for key in self._keys],
             **details,
         )
 
@@ -107,7 +109,6 @@ class Record:
                 "resource": resource,
             }
             self._write(line := _line(entry, details))
-            self._tree.add(merkle.leaf_hash(line[:-1]))
             for copy in self.copies:
                 copy.send(line)
             if not self._is_due:
@@ -118,17 +119,25 @@ class Record:
     def _write(self, line: bytes) -> None:
         if self._file < 0 or self._is_over:
             raise ImmureError(f"the record of task {self.task} is closed")
+        size, end = self._tree.size, self._length + len(line)
         try:
             rest = line
             while rest:
                 rest = rest[os.write(self._file, rest) :]
+            self._tree.add(merkle.leaf_hash(line[:-1]))
         except OSError as error:
-            try:
-                os.ftruncate(self._file, self._length)
-            except OSError:  # Nothing may follow half a line.
-                self._is_over = True
             raise self._failure(error) from None
-        self._length += len(line)
+        finally:  # Ctrl-C can land anywhere, and a line that is in the file but not the tree would pass for a forgery.
+            if self._tree.size > size:
+                self._length = end
+            else:
+                self._take_back()
+
+    def _take_back(self) -> None:
+        try:
+            os.ftruncate(self._file, self._length)
+        except OSError:  # Nothing may follow half a line.
+            self._is_over = True
 
     def _failure(self, error: OSError) -> ImmureError:
         return ImmureError(
@@ -145,6 +154,8 @@ class Record:
                 self._is_due, reached = False, checkpoints.Checkpoint(self.task, self._tree.size, self._tree.root())
             try:
                 note = reached.signed(self.signers)
+            except checkpoints.Forged as error:
+                raise ImmureError(f"cannot sign the record: its checkpoint {error}") from None
             except Exception as error:
                 raise ImmureError(f"cannot sign the record: the signer raised {type(error).__name__}") from error
             try:

@@ -24,9 +24,10 @@ def layers() -> dict[str, object] | None:
 
 
 def of_plan(plan: Plan) -> dict[str, object]:
-    """All that init is told, but for the values of variables. Long texts are given by their SHA-256."""
+    """What init is told to allow and to forbid. Long texts are given by their SHA-256."""
     return {
         "mounts": _mounts(plan.mounts),
+        "pinned": {step.target: step.pinned for step in plan.mounts if isinstance(step, Bind) and step.pinned},
         "doors": msgspec.to_builtins(plan.doors),
         "scratch_bytes": plan.scratch_bytes,
         "landlock": msgspec.to_builtins(plan.landlock),
@@ -49,7 +50,8 @@ def _mounts(steps: tuple[Step, ...]) -> list[list[str]]:
 
 def _step(step: Step) -> list[str]:
     if isinstance(step, Bind):
-        return ["write" if step.writable else "read", step.target, *[step.source] * (step.source != step.target)]
+        kind = "device" if step.devices else "write" if step.writable else "read"
+        return [kind, step.target, *[step.source] * (step.source != step.target)]
     more = [step.to] if isinstance(step, Link | Redirect) else [_digest(step.content)] if isinstance(step, File) else []
     return ["private" if isinstance(step, Scratch) else type(step).__name__.lower(), step.target, *more]
 
