@@ -1,10 +1,12 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from support import IMMURE, immure, record
+from support.gating import echo, refusal
 
 from immure import Sandbox, Task
 
@@ -110,3 +112,49 @@ def test_a_state_folder_that_cannot_be_read_is_named(monkeypatch, home):
     done = immure("tasks")
     assert done.returncode == 1
     assert done.stderr.startswith(f"immure: cannot read {home}/.gitconfig")
+
+
+@pytest.mark.parametrize(
+    ("filters", "shown"),
+    [
+        (["--denied"], [4]),
+        (["--decision", "ask", "--decision", "deny"], [1, 4]),
+        (["--operation", "task"], [0, 5]),
+        (["--operation", "tool"], [3, 4]),
+        (["--operation", "too"], []),
+        (["--operation", "write", "--decision", "allow"], [2]),
+        (["--grep", 'SAY "\u00c9" C:\\'], [1, 2]),
+    ],
+)
+def test_log_shows_what_passes_every_filter(filters, shown):
+    with Task({"tools": {"send": {"operation": "write", "ask": True}}}, approver=lambda _: True) as task:
+        echo(task, "send")(text='say "\u00e9" c:\\')
+        refusal(echo(task, "unlisted"))
+    assert [each["seq"] for each in lines_of(immure("log", "last", "--json", *filters))] == shown
+
+
+def following(task):
+    return subprocess.Popen([*IMMURE, "log", task, "--follow", "--json"], stdout=subprocess.PIPE)
+
+
+def test_follow_shows_each_entry_as_it_comes_and_ends_with_the_task():
+    with Task() as task:
+        follower = following(task.id)
+        seen = [follower.stdout.readline()]
+        refusal(echo(task, "unlisted"))
+        seen.append(follower.stdout.readline())
+    with follower:
+        seen += follower.stdout
+    assert (follower.returncode, [*map(json.loads, seen)]) == (0, record())
+
+
+def test_follow_ends_when_the_supervisor_is_killed():
+    source = "import immure; task = immure.Task(); print(task.id, flush=True); input()"
+    with (
+        subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as supervisor,
+        following(supervisor.stdout.readline().decode().strip()) as follower,
+    ):
+        assert json.loads(follower.stdout.readline())["operation"] == "task.start"
+        assert follower.poll() is None
+        supervisor.kill()
+        assert follower.wait(20) == 0
