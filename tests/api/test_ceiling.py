@@ -108,3 +108,14 @@ def test_neither_a_grant_nor_an_approval_gets_a_request_past_it(ceiling):
             found = [[each.rule for each in box.run([need("curl"), "-s", url]).denials] for url in urls]
     assert found == [[], ["network.allow"], ["network.unlisted"]]
     assert [each.target for each in server.requests] == ["/ok"]
+
+
+def test_a_path_that_it_wants_trusted_starts_at_the_root_tasks_folder(ceiling, tmp_path):
+    ceiling.write_text(f'{GRANTS_PAY}args.path = {{ trusted = true, beneath = "{tmp_path}" }}')
+
+    def beneath(folder):
+        return {"tools": {"pay": {"operation": "write", "args": {"path": {"beneath": folder}}}}}
+
+    with Task({"purpose": "Pay a.txt", **beneath("bills")}) as task:
+        assert [refusal(echo(task, "pay"), path=each) for each in ("a.txt", "b.txt")] == [None, "tools.trusted"]
+        assert refusal(echo(task.delegate(beneath("bills/old")), "pay"), path="a.txt") == "tools.trusted"

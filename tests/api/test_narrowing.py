@@ -161,3 +161,12 @@ def test_a_dropped_secrets_placeholder_stops_working(monkeypatch, by_policy):
             assert box.run(f'{fetch} -H "Authorization: Bearer $KEY"').denials
             assert box.run(fetch).text == "hello\n"
     assert [each.headers.get("authorization") for each in server.requests] == [f"Bearer {secret}", None]
+
+
+def test_what_remains_may_repeat_the_rules_and_hashes_of_the_root(tmp_path):
+    (tmp_path / "rules.txt").write_text('forbid(principal, action, resource == Tool::"post");')
+    tools = {"pay": {**WRITE, "args": {"card": {"hashed": True}}}, "post": WRITE}
+    policy = {"tools": tools, "rules": [tmp_path / "rules.txt"]}
+    with Task({**policy, "env": {"pass": ["EDITOR"]}}) as task:
+        task.narrow(policy)
+        assert refusals(task) == [None, "rules.rules.txt:1"]
