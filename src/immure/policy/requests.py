@@ -74,16 +74,21 @@ class RequestRule(str):
         return len(theirs) in reached
 
     def may_overlap(self, other: "RequestRule") -> bool:
-        """False only if no request matches both, in any case of letters."""
-        (wanted, patterns), (method, theirs) = _compiled(self.lower()), _compiled(other.lower())
+        """False only if no request matches both, in any case of letters, and with or without a final slash."""
+        (wanted, patterns), (method, theirs) = _compiled(self), _compiled(other)
         if "*" not in (wanted, method) and wanted != method:
             return False
         for ours, their in zip(patterns, theirs, strict=False):
             if ours is None or their is None:
-                break
-            if len(ours) == len(their) == 1 and ours != their:
+                return True
+            if len(ours) == len(their) == 1 and _folded(ours[0]) != _folded(their[0]):
                 return False
-        return True
+        beyond = patterns[len(theirs) :] + theirs[len(patterns) :]
+        return all(parts in (None, [b""]) for parts in beyond)
+
+
+def _folded(literal: bytes) -> str:
+    return literal.decode(errors="replace").lower()
 
 
 def _holds(parts: list[bytes], other: list[bytes] | None) -> bool:

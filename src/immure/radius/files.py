@@ -45,6 +45,10 @@ def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
 
 
+def overlap(one: str, other: str) -> bool:
+    return within(one, other) or within(other, one)
+
+
 def _project(policy: Policy) -> str | None:
     if not policy.workspace or policy.workspace.mode == "empty":
         return None
@@ -103,4 +107,4 @@ def on_this_machine(policy: Policy, above: Sequence[Layer], programs: Sequence[s
 
 def _is_in_sight(files: Files, path: str) -> bool:
     shown = [*files.system, *(each.path for each in (*files.read, *files.write))]
-    return any(within(path, folder) or within(folder, path) for folder in shown)
+    return any(overlap(path, folder) for folder in shown)

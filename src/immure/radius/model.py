@@ -128,7 +128,7 @@ def measure(policy: Policy) -> Radius:
         isolation=policy.isolation,
         limits=limits(lineage.limits_of([policy], scope.ceiling)),
         files=_with_labels(reach, given) if scope.ceiling else reach,
-        variables=tuple(policy.env.passed),
+        variables=variables(policy),
         network=[host for grant in policy.network for host in _hosts(scope, grant)],
         asks_about_hosts=policy.asks_about_hosts,
         publish=[Port(*each.ports, each.labels, _accepted(each.accepts, each.labels)) for each in policy.publish],
@@ -148,7 +148,7 @@ def _with_labels(reach: Files, given: Mapping[str, Sequence[str]]) -> Files:
                 label
                 for path, labels in given.items()
                 for label in labels
-                if files.within(real := os.path.realpath(path), place.path) or files.within(place.path, real)
+                if files.overlap(os.path.realpath(path), place.path)
             ]
             places[number] = msgspec.structs.replace(place, labels=tuple(sorted({*place.labels, *overlapping})))
     return reach
@@ -158,6 +158,10 @@ def limits(asked: msgspec.Struct) -> dict[str, float | None]:
     usual = usual_limits() if sys.platform != "win32" else {}
     found = {name: value or usual.get(name) for name, value in msgspec.structs.asdict(asked).items()}
     return {name: value and (int(value) if isinstance(value, int) else float(value)) for name, value in found.items()}
+
+
+def variables(policy: Policy) -> tuple[str, ...]:
+    return tuple(name for name in policy.env.passed if name not in policy.env.set)
 
 
 def host_commands(policy: Policy) -> Iterator[HostCommand]:

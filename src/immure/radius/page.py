@@ -48,9 +48,15 @@ def page(radius: Radius, wider: list[str] | None) -> str:
     ]
     for section in report.sections(radius):
         rows = section.rows or [(section.otherwise, "")]
-        cells = "\n".join(f"<tr><td>{_safe(thing)}</td><td>{_safe(detail)}</td></tr>" for thing, detail in rows)
+        cells = "\n".join(_row(thing, detail) for thing, detail in rows)
         parts.append(f"<h2>{section.title}</h2><table>\n{cells}\n</table>")
     return "\n".join([*parts, "</html>\n"])
+
+
+def _row(thing: str, detail: str) -> str:
+    if thing and detail:
+        return f"<tr><td>{_safe(thing)}</td><td>{_safe(detail)}</td></tr>"
+    return f'<tr><td colspan="2">{_safe(thing or detail)}</td></tr>'
 
 
 def _listed(title: str, lines: list[tuple[str, bool]]) -> Iterator[str]:
@@ -63,11 +69,11 @@ def _boxes(radius: Radius) -> tuple[list[_Box], list[_Box]]:
     """What flows in, and what can be changed or sent to."""
     private = hazards.sources_of(radius, "private")
     unasked = hazards.ways_out(radius, for_private=bool(private))
-    paths = [place.path for place in (*radius.files.write, *radius.files.read)]
+    paths = [place.path for place in (*radius.files.write, *radius.files.read) if radius.files.level(place.path)]
     remote = [*(host.host for host in radius.network), *(f"port {port.port}" for port in radius.publish)]
     reading = [tool.name for tool in radius.tools if tool.operation == "read" or tool.labels]
     sources = [_Box(name, "hot" * (name in private)) for name in dict.fromkeys((*paths, *remote, *reading))]
-    sinks = [_Box(place.path) for place in radius.files.write]
+    sinks = [_Box(place.path) for place in radius.files.write if radius.files.level(place.path) == 2]
     for name in dict.fromkeys((*remote, *(tool.name for tool in radius.tools if tool.operation != "read"))):
         secrets = sorted({secret for host in radius.network if host.host == name for secret in host.secrets})
         shown = f"{name} with {', '.join(secrets)}" if secrets else name

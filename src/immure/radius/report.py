@@ -1,5 +1,6 @@
 """A radius in words, for a terminal and for a page alike. The text is not yet made safe for either."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -52,7 +53,7 @@ def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
         is_size = name in ("memory", "disk", "output")
         unit = "s" * (name == "time")
         shown.append(
-            f"{name} {'unlimited' if amount is None else text.size(amount) if is_size else f'{amount:g}{unit}'}"
+            f"{name} {'unlimited' if amount is None else text.size(amount) if is_size else f'{amount:.15g}{unit}'}"
         )
     yield "limits", ", ".join(shown)
     if radius.ceiling:
@@ -67,12 +68,8 @@ def _place(place: Place, files: Files) -> tuple[str, str]:
 
 def _readable(radius: Radius) -> Iterator[tuple[str, str]]:
     files = radius.files
-    yield from (_place(place, files) for place in (*files.write, *files.read))
-    yield from (
-        (f"not {path}", "hidden")
-        for path in files.hidden
-        if any(files.level(each) for each in [path.rpartition("/")[0]])
-    )
+    yield from (_place(place, files) for place in (*files.write, *files.read) if files.level(place.path))
+    yield from ((f"not {path}", "hidden") for path in files.hidden if files.level(os.path.dirname(path)))
     if folders := [path for path in files.system if not path.startswith("/etc/")]:
         yield "programs", f"{', '.join(folders)}, and the harmless parts of /etc"
     yield from ((f"${name}", "the caller's value") for name in radius.variables)

@@ -1,20 +1,25 @@
 """Every way in which one policy allows what another did not. What cannot be shown to be no wider counts as wider."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 
+from immure.errors import PolicyError
 from immure.policy import NetworkGrant, Policy, hosts
-from immure.policy.network import deciding, matching
+from immure.policy.network import Published, deciding, matching
 from immure.policy.tools import Argument, Tool
 from immure.radius import files, hazards, model
+from immure.tools.arguments import LONGEST_MATCHED
+
+_Labelled = NetworkGrant | Published | Tool
 
 _LEVELS = ("out of reach", "readable", "writable")
 _TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|\w+|\S', re.DOTALL)
 
 
 def widenings(new: Policy, old: Policy) -> list[str]:
-    parts = (_files, _network, _published, _secrets, _tools, _others)
+    parts = (_files, _file_labels, _network, _shared_budgets, _published, _secrets, _tools, _others)
     return list(dict.fromkeys(line for part in parts for line in part(new, old)))
 
 
@@ -24,8 +29,14 @@ def _rises(new: float | None, old: float | None) -> bool:
 
 
 def _gives(policy: Policy, label: str) -> bool:
-    grants = (policy.workspace, *policy.files.read, *policy.files.write, *policy.network, *policy.publish)
-    return any(each and label in each.labels for each in (*grants, *policy.tools.values()))
+    """A kept home has whatever labels earlier tasks left in it."""
+    grants: list[_Labelled] = [*policy.network, *policy.publish, *policy.tools.values()]
+    return bool(policy.files.home) or label in _at_the_start(policy) or any(label in each.labels for each in grants)
+
+
+def _at_the_start(policy: Policy) -> set[str]:
+    grants = (policy.workspace, *policy.files.read, *policy.files.write)
+    return {label for each in grants if each for label in each.labels}
 
 
 def _flow(
@@ -40,41 +51,68 @@ def _flow(
             yield f"{what} now accepts {label} data"
 
 
+def _reach(policy: Policy) -> files.Files:
+    """An old policy may no longer start on this machine."""
+    try:
+        return files.on_this_machine(policy, (), ())
+    except PolicyError:
+        return files.as_written(policy)
+
+
 def _files(new: Policy, old: Policy) -> Iterator[str]:
-    now, before = files.as_written(new), files.as_written(old)
+    now, before = _reach(new), _reach(old)
     places = [place.path for reach in (now, before) for place in (*reach.write, *reach.read)]
-    for path in dict.fromkeys((*places, *before.hidden)):
+    loaded = {os.path.realpath(path) for path in old.loaded_files()}
+    for path in dict.fromkeys((*places, *before.hidden, *(each for each in before.guarded if each not in loaded))):
         if now.level(path) > before.level(path):
             yield f"{path} is now {_LEVELS[now.level(path)]}; it was {_LEVELS[before.level(path)]}"
-    for path in before.hidden:
-        if not any(files.within(path, each) for each in now.hidden) and any(
-            files.within(path, each) for each in hazards.SYSTEM
-        ):
+    # Another machine may show what this one does not, and `hide` binds a tool's `beneath` too.
+    beneath = [str(check.beneath) for tool in new.tools.values() for check in tool.args.values() if check.beneath]
+    shown, hidden = [*hazards.SYSTEM, *map(os.path.realpath, beneath)], files.as_written(new).hidden
+    for path in files.as_written(old).hidden:
+        is_hidden = any(files.within(path, each) for each in hidden)
+        if not (is_hidden or now.level(path)) and any(files.overlap(path, each) for each in shown):
             yield f"{path} is no longer hidden"
-    lifted = {place.path for place in now.write} - {place.path for place in before.write}
-    yield from (
-        f"{path} is named, which lifts its guard" for path in sorted(lifted) if hazards.is_trusted_by_name(path)
-    )
-    labels = {label for place in (*now.write, *now.read) for label in place.labels}
-    for place in (*before.write, *before.read):
-        is_reached = now.level(place.path) or any(
-            files.within(each.path, place.path) for each in (*now.write, *now.read)
-        )
-        yield from (
-            f"{place.path} is no longer labelled {each}" for each in place.labels if is_reached and each not in labels
-        )
+    for path in sorted({place.path for place in now.write} - {place.path for place in before.write}):
+        if hazards.is_trusted_by_name(path) and before.level(path) == 2:
+            yield f"{path} is named, which lifts its guard"
     if now.kept_home not in (None, before.kept_home):
         yield f"it has the kept home `{now.kept_home}`"
 
 
-def _network(new: Policy, old: Policy) -> Iterator[str]:
+def _file_labels(new: Policy, old: Policy) -> Iterator[str]:
+    """These hold from the start, over all that the task has. So even to drop a labelled grant can spare a question."""
+    now, before = files.as_written(new), files.as_written(old)
+    paths = [place.path for place in (*now.write, *now.read)]
+    for label in sorted(_at_the_start(old) - _at_the_start(new)):
+        labelled = [place.path for place in (*before.write, *before.read) if label in place.labels]
+        kept = [path for path in labelled if any(files.overlap(path, each) for each in paths)]
+        yield from (f"{path} is no longer labelled {label}" for path in kept)
+        freed = [*_held_by(label, new), *(rule.name for rule in model.rules(new) if f'"{label}"' in rule.text)]
+        if freed and not kept:
+            yield f"the task no longer starts labelled {label}, which frees {', '.join(freed)}"
+
+
+def _held_by(label: str, policy: Policy) -> list[str]:
+    named: list[tuple[str, _Labelled]]
+    if label == "private":
+        named = [(each.host, each) for each in policy.network]
+        named += [*((f"port {each.port}", each) for each in policy.publish), *policy.tools.items()]
+        return [name for name, each in named if label not in (*each.accepts, *each.labels)]
+    named = [(each.host, each) for each in policy.network if each.secret]
+    named += [(name, tool) for name, tool in policy.tools.items() if tool.operation != "read"]
+    return [name for name, each in named if label not in each.accepts]
+
+
+def _destinations(new: Policy, old: Policy) -> Iterator[tuple[str, int, NetworkGrant | None, NetworkGrant | None]]:
     """Whether a grant decides can only change at a pattern that one of the two policies has."""
     for host, port in dict.fromkeys((each.host, port) for each in (*new.network, *old.network) for port in each.ports):
-        now, before, place = (
-            deciding(new.network, host, port),
-            deciding(old.network, host, port),
-            hosts.with_port(host, port),
-        )
+        yield host, port, deciding(new.network, host, port), deciding(old.network, host, port)
+
+
+def _network(new: Policy, old: Policy) -> Iterator[str]:
+    for host, port, now, before in _destinations(new, old):
+        place = hosts.with_port(host, port)
         if now and (not before or (before.host == "*" and now.host == host and hosts.as_address(host))):
             yield f"{place} can now be reached"
         elif now and before:
@@ -84,8 +122,27 @@ def _network(new: Policy, old: Policy) -> Iterator[str]:
             )
             yield from _flow(host, tuple(given), (now.accepts, before.accepts), old)
             yield from (f"{host}: {change}" for change in _grant(now, before))
+        elif before and new.asks_about_hosts and _restricts(before) and not hosts.is_loopback(host):
+            yield f"{place} can now be approved, without the rules, budget and labels that it had"
     if new.asks_about_hosts and not old.asks_about_hosts:
         yield "a person can now approve any other public host"
+
+
+def _restricts(grant: NetworkGrant) -> bool:
+    return bool(grant.is_opened or grant.labels or grant.budget.upload is not None)
+
+
+def _shared_budgets(new: Policy, old: Policy) -> Iterator[str]:
+    """Each entry has its own budget, so two that take the place of one can spend both."""
+    heirs: dict[NetworkGrant, set[NetworkGrant]] = {}
+    for _, _, now, before in _destinations(new, old):
+        if now and before:
+            heirs.setdefault(before, set()).add(now)
+    for before, grants in heirs.items():
+        for name in ("requests", "upload"):
+            amounts = [getattr(grant.budget, name) for grant in grants]
+            if _rises(None if None in amounts else sum(amounts), getattr(before.budget, name)):
+                yield f"{before.host}: its {name} budget is larger, or gone"
 
 
 def _grant(now: NetworkGrant, before: NetworkGrant) -> Iterator[str]:
@@ -96,10 +153,8 @@ def _grant(now: NetworkGrant, before: NetworkGrant) -> Iterator[str]:
         yield f"the authority {now.ca} is now trusted"
     for key in ("private_addresses", "allow_foreign_credentials"):
         yield from [f"`{key}` is now set"] * (getattr(now, key) and not getattr(before, key))
-    for name in ("requests", "upload"):
-        yield from [f"its {name} budget is larger, or gone"] * _rises(
-            getattr(now.budget, name), getattr(before.budget, name)
-        )
+    if before.secret and not now.secret and not (before.allow_foreign_credentials and now.is_opened):
+        yield "without a secret of its own, it takes anybody's credentials"
     if before.has_rules and not now.has_rules:
         yield "every request is now allowed"
     elif before.has_rules:
@@ -142,14 +197,15 @@ def _tools(new: Policy, old: Policy) -> Iterator[str]:
         yield from _flow(name, (now.labels, before.labels), (now.accepts, before.accepts), old)
         yield from (f"{name}: {change}" for change in _tool(now, before))
         was_held = before.operation != "read" and "untrusted" not in before.accepts and _gives(old, "untrusted")
-        if was_held and _is_vetted(now) and not _is_vetted(before) and not now.ask:
+        was_vetted = any(check.trusted and not check.optional for check in before.args.values())
+        if was_held and _trusted(now) - _trusted(before) and not was_vetted and not now.ask:
             yield f"{name}: with its trusted arguments, it no longer asks after untrusted content"
-    if new.purpose not in ("", old.purpose) and any(map(_is_vetted, new.tools.values())):
+    if new.purpose not in ("", old.purpose) and any(map(_trusted, new.tools.values())):
         yield "the purpose has changed, and with it what counts as trusted"
 
 
-def _is_vetted(tool: Tool) -> bool:
-    return any(check.trusted for check in tool.args.values())
+def _trusted(tool: Tool) -> set[str]:
+    return {name for name, check in tool.args.items() if check.trusted}
 
 
 def _tool(now: Tool, before: Tool) -> Iterator[str]:
@@ -172,19 +228,27 @@ def _loosened(now: Argument, before: Argument) -> Iterator[str]:
     signs = {
         "type": before.type and now.type != before.type and (before.type, now.type) != ("number", "integer"),
         "min": before.min is not None and (now.min is None or now.min < before.min),
-        **{key: _rises(getattr(now, key), getattr(before, key)) for key in ("max", "max_length", "max_items")},
+        **{key: _rises(getattr(now, key), getattr(before, key)) for key in ("max", "max_items")},
+        "max_length": _rises(_longest(now), _longest(before)) and (now.max_length, before.max_length) != (None, None),
         "choices": before.choices is not None
         and (now.choices is None or {*map(repr, now.choices)} - {*map(repr, before.choices)}),
         "pattern": before.pattern not in (None, now.pattern),
-        "beneath": before.beneath and not (now.beneath and files.within(now.beneath, before.beneath)),
+        "beneath": before.beneath
+        and not (now.beneath and files.within(os.path.realpath(now.beneath), os.path.realpath(before.beneath))),
         "optional": now.optional and not before.optional and before != Argument(),
         **{key: getattr(before, key) and not getattr(now, key) for key in ("trusted", "hashed")},
     }
     return (key for key, is_looser in signs.items() if is_looser)
 
 
+def _longest(check: Argument) -> int | None:
+    return LONGEST_MATCHED if check.max_length is None and check.pattern is not None else check.max_length
+
+
 def _others(new: Policy, old: Policy) -> Iterator[str]:
-    yield from (f"the variable {name} is now passed in" for name in new.env.passed if name not in old.env.passed)
+    yield from (
+        f"the variable {name} is now passed in" for name in model.variables(new) if name not in model.variables(old)
+    )
     now, before = model.limits(new.limits), model.limits(old.limits)
     yield from (f"the {name} limit is higher, or gone" for name in now if _rises(now[name], before[name]))
     kept = {_essence(rule.text) for rule in model.rules(new)}
@@ -193,7 +257,7 @@ def _others(new: Policy, old: Policy) -> Iterator[str]:
     )
     if new.agent != old.agent and any("Agent::" in _essence(rule.text) for rule in model.rules(old)):
         yield "the agent has changed, and a rule names one"
-    for command in set(model.host_commands(new)) - set(model.host_commands(old)):
+    for command in (each for each in model.host_commands(new) if each not in model.host_commands(old)):
         yield f"`{command.key}` runs a new command on the host"
     yield from ["the record is no longer forwarded"] * bool(old.record.forward and not new.record.forward)
     yield from ["it takes more denials to quarantine it"] * _rises(new.quarantine.denials, old.quarantine.denials)
