@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from immure.api import lineage
 from immure.cli.speech import print_json, say
 from immure.egress.addresses import classify
 from immure.policy import hosts
@@ -22,12 +23,15 @@ from immure.text import clipped, harmless
 
 _EDITS = ("network.allow", "network.budget.", "tools.budget.", "tools.args.", "network.certificate")
 _MISSING_RULE = re.compile(r'add "([^"]+)" to `allow` in the \[\[network\]\] entry for (\S+)')
+_GIVEN_UP = "the policy grants it, and the task had given it up"
 _MOST_COMMENTS = 50
 
 
 class _Suggestion:
-    def __init__(self, policy: dict[str, Any]) -> None:
-        self._granted = [grant for grant in policy.get("network", ()) if isinstance(grant, dict)]
+    def __init__(self, start: reader.Entry, refused: set[str]) -> None:
+        """`start` is the record's first entry, and `refused` are the subjects to which somebody said no."""
+        self._policy, self._refused = start.get("policy", {}), refused
+        self._ceiling = start.get("ceiling", {}).get("policy")
         #: Each host's ports. A look-up has none.
         self.hosts: dict[str, set[int]] = {}
         self.tools: dict[str, None] = {}
@@ -39,14 +43,16 @@ class _Suggestion:
     def add(self, denial: reader.Entry) -> None:
         resource, rule, fix = denial["resource"], str(denial.get("rule")), str(denial.get("fix") or "")
         try:
-            if "said no" in str(denial.get("reason")):
+            if _subject(denial) in self._refused and (rule.endswith(".unlisted") or _is_refusal(denial)):
                 raise ValueError("it was refused when it was asked about")
-            if "/etc/immure" in fix or (rule == "network.unlisted" and not fix):
-                raise ValueError(denial.get("reason"))
-            if rule == "network.unlisted" and fix.startswith("--allow"):
+            if fix.endswith(lineage.CEILING) or (rule == "network.unlisted" and not fix):
+                raise ValueError(f"{denial.get('reason')}, and that is the site's ceiling")
+            if rule == "network.unlisted" and fix == "--allow ADDRESS:PORT":
+                self.edits[f"{denial.get('reason')}: add a [[network]] entry for it, if it is meant"] = None
+            elif rule == "network.unlisted" and fix.startswith("--allow"):
                 self._add_host(resource)
             elif rule == "tools.unlisted":
-                self.tools[read_name(resource)] = None
+                self._add_tool(read_name(resource))
             elif rule == "network.allow" and (match := _MISSING_RULE.fullmatch(fix)):
                 self.rules.setdefault(HostPattern.read(match[2]), {})[RequestRule.read(match[1])] = None
             elif rule.startswith(_EDITS) or rule == "network.unlisted":
@@ -61,10 +67,26 @@ class _Suggestion:
         host = hosts.normalise(name)
         if hosts.as_address(host) and (kind := classify(host)) != "public":
             raise ValueError(f"it is a {kind} address")
-        if port and any(grant.get("host") == host for grant in self._granted):
-            self.edits[f"{resource}: add {port} to `ports` in the [[network]] entry for {host}"] = None
+        if host == hosts.LOCALHOST:
+            raise ValueError("it is this machine")
+        ports = {port} if port else set(WEB_PORTS)
+        if self._ceiling is not None and not (ports := ports & _ports(_covering(self._ceiling, host))):
+            raise ValueError("the site's ceiling does not grant it")
+        granted = _covering(self._policy, host)
+        if ports & _ports(granted) or (granted and not port):
+            raise ValueError(_GIVEN_UP)
+        # An entry of its own would have none of the other's labels, budget or address.
+        if fuller := [grant["host"] for grant in granted if grant.keys() - {"host", "ports"}]:
+            self.edits[f"{resource}: add {port} to `ports` in the [[network]] entry for {max(fuller, key=len)}"] = None
         else:
-            self.hosts.setdefault(host, set()).update([port] if port else WEB_PORTS)
+            self.hosts.setdefault(host, set()).update(ports)
+
+    def _add_tool(self, name: str) -> None:
+        if name in self._policy.get("tools", ()):
+            raise ValueError(_GIVEN_UP)
+        if self._ceiling is not None and name not in self._ceiling.get("tools", ()):
+            raise ValueError("the site's ceiling does not grant it")
+        self.tools[name] = None
 
     def data(self) -> dict[str, object]:
         return {
@@ -88,6 +110,24 @@ class _Suggestion:
         yield from _comments("Denied, and not suggested", list(self.left_out))
 
 
+def _covering(policy: dict[str, Any], host: str) -> list[dict[str, Any]]:
+    return [grant for grant in policy.get("network", ()) if HostPattern(grant["host"]).covers(host)]
+
+
+def _ports(grants: list[dict[str, Any]]) -> set[int]:
+    return {port for grant in grants for port in grant.get("ports", WEB_PORTS)}
+
+
+def _is_refusal(entry: reader.Entry) -> bool:
+    return entry.get("decision") == "deny" and str(entry.get("reason")).endswith(" said no")
+
+
+def _subject(denial: reader.Entry) -> str:
+    """A no to a host covers its other ports, and its later attempts that nobody answered."""
+    resource: str = denial["resource"]
+    return re.sub(r":\d+$", "", resource) if denial["operation"] == "network.connect" else resource
+
+
 def _comments(heading: str, lines: list[str]) -> Iterator[str]:
     if lines:
         yield from ("", f"# {heading}:")
@@ -97,8 +137,9 @@ def _comments(heading: str, lines: list[str]) -> Iterator[str]:
 
 def main(options: argparse.Namespace) -> int:
     task = find_task(options.task)
+    refused = {_subject(entry) for entry in reader.entries(task) if _is_refusal(entry)}
     entries = reader.entries(task)
-    suggestion = _Suggestion(next(entries, {}).get("policy", {}))
+    suggestion = _Suggestion(next(entries, {}), refused)
     for entry in entries:
         if entry.get("decision") == "deny":
             suggestion.add(entry)
