@@ -7,14 +7,17 @@ import os
 import stat
 from collections.abc import Iterator
 
+from immure.api.housekeeping import remove_tree
+from immure.errors import ImmureError
 from immure.record import state
 from immure.walls.disk import open_readable
 
 FOLDER = "evidence"
 MANIFEST = "manifest.jsonl"
 
+_ORIGINAL = "original"
 _DEEPEST, _MOST_PROCESSES = 200, 10_000
-_BLOCK = 1 << 20
+_BLOCK, _SMALL_HOLE = 1 << 20, 1 << 16
 
 
 def processes(proc: int) -> list[dict[str, object]]:
@@ -34,7 +37,7 @@ def _start_of(folder: int, path: str) -> str:
 
 
 class Evidence(contextlib.AbstractContextManager["Evidence"]):
-    """One folder of copies, and the manifest that lists the originals. Nothing may still be writing to those."""
+    """One folder of copies, and the manifest that lists the originals."""
 
     def __init__(self, folder: str) -> None:
         os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
@@ -57,12 +60,11 @@ class Evidence(contextlib.AbstractContextManager["Evidence"]):
         self._manifest.write(line)
         self._digest.update(line)
 
-    def take(self, parent: int | None, name: str, path: str, *, copies: bool) -> None:
-        """`path` is what the manifest calls it. Without `copies` it is only listed."""
+    def take(self, parent: int, name: str) -> None:
         with _opened(os.open(self.folder, os.O_DIRECTORY)) as target:
-            self._take(parent, name, path, target if copies else None, 0)
+            self._take(parent, name, name, target, 0)
 
-    def _take(self, parent: int | None, name: str, path: str, target: int | None, depth: int) -> None:
+    def _take(self, parent: int, name: str, path: str, target: int, depth: int) -> None:
         try:
             status = os.lstat(name, dir_fd=parent)
             facts: dict[str, object] = {"mode": stat.filemode(status.st_mode), "modified": status.st_mtime}
@@ -77,41 +79,46 @@ class Evidence(contextlib.AbstractContextManager["Evidence"]):
             self._missed += 1
             self.list(path=path, missed=error.strerror)
 
-    def _folder(self, parent: int | None, name: str, path: str, target: int | None, depth: int) -> None:
+    def _folder(self, parent: int, name: str, path: str, target: int, depth: int) -> None:
         if depth > _DEEPEST:
             raise OSError(0, f"it is more than {_DEEPEST} folders deep")
         with contextlib.ExitStack() as stack:
             source = stack.enter_context(_opened(open_readable(parent, name)))
-            if target is not None:
-                os.mkdir(name, 0o700, dir_fd=target)
-                target = stack.enter_context(_opened(os.open(name, os.O_DIRECTORY, dir_fd=target)))
+            os.mkdir(name, 0o700, dir_fd=target)
+            target = stack.enter_context(_opened(os.open(name, os.O_DIRECTORY, dir_fd=target)))
             for child in sorted(os.listdir(source)):
                 self._take(source, child, f"{path}/{child}", target, depth + 1)
 
-    def _file(
-        self, parent: int | None, name: str, path: str, status: os.stat_result, target: int | None
-    ) -> dict[str, object]:
-        """Neither holes nor hard links let a small folder fill the host's disk."""
+    def _file(self, parent: int, name: str, path: str, status: os.stat_result, target: int) -> dict[str, object]:
+        """Neither holes nor hard links let a small folder fill the host's disk, or take long to hash."""
         if status.st_nlink > 1 and (first := self._linked.setdefault(status.st_ino, path)) != path:
             return {"same_as": first}
-        if target is not None and not status.st_mode & stat.S_IRUSR:
-            os.chmod(name, 0o400, dir_fd=parent)
-        with contextlib.ExitStack() as stack:
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            source = stack.enter_context(_opened(os.open(name, flags, dir_fd=parent)))
-            if target is not None:
-                new = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=target)
-                copy = stack.enter_context(open(new, "wb"))
-                for offset, block in _blocks(source, status.st_size):
-                    copy.seek(offset)
-                    copy.write(block)
-                copy.truncate(status.st_size)
+        with (
+            _opened(_open_file(parent, name)) as source,
+            open(os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=target), "r+b") as copy,
+        ):
+            data, without_zeros = 0, hashlib.sha256()
+            for offset, block in _blocks(source, status.st_size):
+                copy.seek(offset)
+                data += copy.write(block)
+                without_zeros.update(block.replace(b"\0", b""))
+            copy.truncate(status.st_size)
             self._files += 1
-            if status.st_size > status.st_blocks * 512 + _BLOCK:
-                return {"size": status.st_size, "sparse": True}
-            os.lseek(source, 0, os.SEEK_SET)
-            with open(source, "rb", closefd=False) as file:
-                return {"size": status.st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+            if status.st_size > 2 * data + _SMALL_HOLE:
+                return {"size": status.st_size, "sha256_without_zeros": without_zeros.hexdigest()}
+            copy.seek(0)
+            return {"size": status.st_size, "sha256": hashlib.file_digest(copy, "sha256").hexdigest()}
+
+
+def _open_file(parent: int, name: str) -> int:
+    """Whatever its mode. In a kept home, another task can put a link in its place at any moment."""
+    with _opened(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as handle:
+        mode = os.fstat(handle).st_mode
+        if not stat.S_ISREG(mode):
+            raise OSError(0, "it was replaced while it was being copied")
+        if not mode & stat.S_IRUSR:
+            os.chmod(f"/proc/self/fd/{handle}", 0o400)
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
 
 
 @contextlib.contextmanager
@@ -137,8 +144,17 @@ def _blocks(file: int, size: int) -> Iterator[tuple[int, bytes]]:
 
 
 def take_home(name: str, folder: str) -> dict[str, object]:
-    """Move a kept home into a new folder, so that the next task with that name starts with an empty one."""
+    """Take a kept home away, so that the next task with that name starts with an empty one.
+
+    The original goes once it is all copied: its links and programs are live, and another task may have it mounted.
+    """
+    original = f"{folder}/{_ORIGINAL}"
     with Evidence(folder) as kept:
-        os.rename(os.path.join(state.folder(), "homes", name), f"{folder}/home")
-        kept.take(None, f"{folder}/home", "home", copies=False)
-    return kept.summary()
+        os.mkdir(original, 0o700)
+        os.rename(os.path.join(state.folder(), "homes", name), f"{original}/home")
+        with _opened(os.open(original, os.O_DIRECTORY)) as parent:
+            kept.take(parent, "home")
+    if not (summary := kept.summary())["missed"]:
+        with contextlib.suppress(ImmureError):  # Another task is still writing there. `immure prune` tries again.
+            remove_tree(original)
+    return summary

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -104,25 +105,52 @@ def _forget_leases(tasks: set[str]) -> None:
 def remove_tree(path: str) -> None:
     """It may be a workload's: of any depth, with any modes, and with links, none of which is followed."""
     try:
-        _empty(path)
-        os.rmdir(path)
+        if os.path.islink(path):
+            os.unlink(path)
+        elif sys.platform == "linux":
+            _empty(path)
+            os.rmdir(path)
+        else:  # There are no workloads.
+            import shutil
+
+            shutil.rmtree(path)
     except FileNotFoundError:
         return
     except OSError as error:
         raise ImmureError(f"cannot remove {path}: {error.strerror}") from None
 
 
-def _empty(top: str) -> None:
-    """Each subfolder's own subfolders are moved up to the top, so that no path grows long."""
-    folders = [top]
-    while folders:
-        os.chmod(folder := folders.pop(), 0o700)
-        for entry in list(os.scandir(folder)):
-            if entry.is_dir(follow_symlinks=False):
-                os.chmod(entry.path, 0o700)
-                os.rename(entry.path, moved := os.path.join(top, f".{os.urandom(8).hex()}"))
-                folders.append(moved)
-            else:
-                os.unlink(entry.path)
-        if folder != top:
-            os.rmdir(folder)
+def _empty(path: str) -> None:
+    """Every folder is moved up to the top before it is emptied, so that no path grows long."""
+    with _unlocked(None, path) as top:
+        waiting = ["."]
+        while waiting:
+            with _unlocked(top, name := waiting.pop()) as folder:
+                for child in os.listdir(folder):
+                    with contextlib.suppress(FileNotFoundError):
+                        waiting += _remove_or_lift(folder, child, top)
+            if name != ".":
+                os.rmdir(name, dir_fd=top)
+
+
+def _remove_or_lift(folder: int, name: str, top: int) -> list[str]:
+    try:
+        os.unlink(name, dir_fd=folder)
+    except IsADirectoryError:
+        with _unlocked(folder, name):  # To move a folder is to write its `..`.
+            os.rename(name, lifted := f".{os.urandom(8).hex()}", src_dir_fd=folder, dst_dir_fd=top)
+        return [lifted]
+    return []
+
+
+@contextlib.contextmanager
+def _unlocked(parent: int | None, name: str) -> Iterator[int]:
+    """By descriptor, because a task that shares a kept home can swap a folder for a link meanwhile."""
+    from immure.walls.disk import open_readable
+
+    folder = open_readable(parent, name)
+    try:
+        os.fchmod(folder, 0o700)
+        yield folder
+    finally:
+        os.close(folder)

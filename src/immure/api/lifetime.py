@@ -282,9 +282,11 @@ class Lifetime:
         return self._order.outcome if self._order else self.parent.stopped if self.parent else None
 
     def _count_denial(self) -> None:
+        if self.stopped:  # What a stopped child is denied says nothing against its parent.
+            return
         self._denials += 1
         own = self.scope.layers[: -len(self.parent.scope.layers)] if self.parent else self.scope.layers
-        if any(self._denials >= (layer.policy.quarantine.denials or math.inf) for layer in own) and not self.stopped:
+        if any(self._denials >= (layer.policy.quarantine.denials or math.inf) for layer in own):
             self.order_stop(StopOrder("quarantined", f"its policy, after {self._denials} denials"))
             self.abandon()
         if self.parent:

@@ -219,7 +219,7 @@ class Session:
                     kept.list(**process)
                 for step in self.cell.plan.mounts:
                     if isinstance(step, Scratch):
-                        kept.take(self.cell.handles["scratch"], step.name, step.name, copies=True)
+                        kept.take(self.cell.handles["scratch"], step.name)
             self.task.note("evidence", name, sandbox=self.number, processes=len(suspects), **kept.summary())
         except OSError as error:
             self.task.notify(Notice("evidence", name, f"is incomplete: {error.strerror}"))

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterator
 
 from immure.api import control
 from immure.cli.speech import say
@@ -17,6 +18,27 @@ def main(options: argparse.Namespace) -> int:
         say(f"task {task} has ended already")
         return 0
     control.stop(task, quarantine=options.quarantine)
-    if os.path.isdir(evidence := os.path.join(os.path.dirname(log_path(task)), "evidence")):
-        say(f"the evidence is in {evidence}")
+    if options.quarantine:
+        _report_quarantine(task)
     return 0
+
+
+def _report_quarantine(task: str) -> None:
+    from immure.record import reader
+
+    for member in _family(task):
+        if os.path.isdir(evidence := os.path.join(os.path.dirname(log_path(member)), "evidence")):
+            say(f"the evidence is in {evidence}")
+    if reader.summarise(task).state != "quarantined":
+        raise ImmureError(f"task {task} ended before it could be quarantined")
+
+
+def _family(task: str) -> Iterator[str]:
+    """Each child has its evidence beside its own record."""
+    from immure.record import reader
+
+    if os.path.exists(log_path(task)):
+        yield task
+        for entry in reader.entries(task):
+            if entry["operation"] == "task.delegate" and entry.get("decision") == "allow":
+                yield from _family(entry["resource"])
