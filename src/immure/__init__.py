@@ -6,19 +6,25 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from immure.api.aio import AsyncProcess, AsyncSandbox, AsyncTask
+    from immure.api.cells import CodeError, CodeResult, Rich
+    from immure.api.marks import Checkpoint
     from immure.api.result import Chunk, FileInfo, Notice, Result, Usage
     from immure.api.sync import Process, Sandbox, Task
-    from immure.errors import Denied, HostUnsupported, ImmureError, PolicyError, SandboxGone
+    from immure.errors import Conflict, Denied, HostUnsupported, ImmureError, PolicyError, SandboxGone
     from immure.gate import Denial
     from immure.gate.questions import Approval, Question
     from immure.policy import Policy
     from immure.record.signing import Signer
+    from immure.workspace.review import Applied, Change
 
 _HOMES = {
     "api.aio": ("AsyncProcess", "AsyncSandbox", "AsyncTask"),
     "api.result": ("Chunk", "FileInfo", "Notice", "Result", "Usage"),
     "api.sync": ("Process", "Sandbox", "Task"),
-    "errors": ("Denied", "HostUnsupported", "ImmureError", "PolicyError", "SandboxGone"),
+    "api.cells": ("CodeError", "CodeResult", "Rich"),
+    "api.marks": ("Checkpoint",),
+    "workspace.review": ("Applied", "Change"),
+    "errors": ("Conflict", "Denied", "HostUnsupported", "ImmureError", "PolicyError", "SandboxGone"),
     "gate": ("Denial",),
     "gate.questions": ("Approval", "Question"),
     "policy": ("Policy",),
@@ -26,11 +32,17 @@ _HOMES = {
 }
 
 __all__ = [
+    "Applied",
     "Approval",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTask",
+    "Change",
+    "Checkpoint",
     "Chunk",
+    "CodeError",
+    "CodeResult",
+    "Conflict",
     "Denial",
     "Denied",
     "FileInfo",
@@ -42,6 +54,7 @@ __all__ = [
     "Process",
     "Question",
     "Result",
+    "Rich",
     "Sandbox",
     "SandboxGone",
     "Signer",

@@ -33,3 +33,11 @@ class Denied(ImmureError):
         self.resource = resource
         self.rule = rule
         self.reason = reason
+
+
+class Conflict(ImmureError):
+    """A file has changed outside the review workspace as well, so nothing was applied or undone."""
+
+    def __init__(self, message: str = "", *, fix: str | None = None, paths: tuple[str, ...] = ()) -> None:
+        super().__init__(message, fix=fix)
+        self.paths = paths

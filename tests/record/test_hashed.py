@@ -32,7 +32,7 @@ def is_on_disk():
 
 @pytest.mark.parametrize("value", [NAME, "x" * 5000, 42, [NAME, {"born": 1970}]], ids=["text", "long", "int", "list"])
 def test_a_hashed_argument_is_the_hmac_of_its_whole_value(value):
-    found, text = recorded(value), value if isinstance(value, str) else json.dumps(value)
+    found, text = recorded(value), value if isinstance(value, str) else json.dumps(value, sort_keys=True)
     [secret] = json.loads(Path(os.environ["IMMURE_HOME"], "keys", "hashing.json").read_text())["secrets"]
     assert found == "hmac-sha256:" + hmac.new(base64.b64decode(secret), text.encode(), "sha256").hexdigest()
 

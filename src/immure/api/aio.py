@@ -14,11 +14,14 @@ from immure.policy import PolicySource
 from immure.steps import await_on
 
 if TYPE_CHECKING:
+    from immure.api.cells import CodeResult
     from immure.api.job import Command, StrPath
-    from immure.api.operations import Operations, Variables
+    from immure.api.marks import Checkpoint
+    from immure.api.operations import Operations, Paths, Variables
     from immure.api.pipes import Data
     from immure.api.running import Spawned
     from immure.gate.questions import Approver
+    from immure.workspace.review import Applied, Change
 
 T = TypeVar("T")
 
@@ -109,6 +112,43 @@ class AsyncSandbox:
         self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
     ) -> AsyncProcess:
         return AsyncProcess(await await_on((await self._started()).spawn(command, timeout, env, cwd)), self.task)
+
+    async def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
+        return await await_on((await self._started()).run_code(code, timeout))
+
+    async def _apart(self, work: Callable[[Operations], T]) -> T:
+        operations = await self._started()
+        return await _to_the_end(lambda: work(operations))
+
+    async def checkpoint(self) -> Checkpoint:
+        return await self._apart(lambda box: box.checkpoint())
+
+    async def rollback(self, checkpoint: Checkpoint) -> None:
+        await self._apart(lambda box: box.rollback(checkpoint))
+
+    async def fork(self, checkpoint: Checkpoint | None = None) -> AsyncSandbox:
+        twin = self.task.sandbox()
+        try:
+            await self._apart(lambda box: setattr(twin, "_operations", box.fork(checkpoint)))
+        except BaseException:
+            await twin.close()
+            raise
+        return twin
+
+    async def changes(self, paths: Paths = None) -> list[Change]:
+        return await self._apart(lambda box: box.changes(paths))
+
+    async def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
+        return await self._apart(lambda box: box.diff(paths, raw=raw))
+
+    async def apply(self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False) -> Applied:
+        return await self._apart(lambda box: box.apply(paths, guarded=guarded, overwrite=overwrite))
+
+    async def undo(self, *, overwrite: bool = False) -> tuple[Change, ...]:
+        return await self._apart(lambda box: box.undo(overwrite=overwrite))
+
+    async def discard(self) -> None:
+        await self._apart(lambda box: box.discard())
 
     async def close(self) -> None:
         self._closed = True

@@ -37,12 +37,12 @@ class Asking:
         """With `logs`, the line that says that a question is waiting goes to the `immure` logger."""
         if approver is not None and not callable(approver):
             raise TypeError("`approver` is a function that takes a Question")
-        self._root, self._approver, self._logs = root, approver, logs
+        self._root, self.approver, self._logs = root, approver, logs
         self._has_section = policy.approvals is not None
         self._notifier = _notifier(policy)
         self._desk: Desk | None = None
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
 
     @property
     def programs(self) -> list[str]:
@@ -50,11 +50,11 @@ class Asking:
 
     def adopt_loop(self) -> None:
         """An async approver runs on an `AsyncTask`'s loop. Not on a `Task`'s, which its calls may be blocking."""
-        if self._approver and "asyncio" in sys.modules:
-            self._loop = sys.modules["asyncio"]._get_running_loop() or self._loop
+        if "asyncio" in sys.modules:
+            self.loop = sys.modules["asyncio"]._get_running_loop() or self.loop
 
     def desk(self) -> "Desk | None":
-        if not (self._approver or self._has_section or screen.is_free() or screen.turn.locked()):
+        if not (self.approver or self._has_section or screen.is_free() or screen.turn.locked()):
             return None
         from immure.gate.desk import Desk
 
@@ -67,17 +67,17 @@ class Asking:
 
     def _channels(self, desk: "Desk") -> list["Channel"]:
         channels: list[Channel] = []
-        if self._has_section or not self._approver:
+        if self._has_section or not self.approver:
             from immure.api.alarm import Alarm
             from immure.api.board import Board
 
             board = Board(desk, self._root.record.task)
             self._root.listen("answer", board.hear)
             channels += [board, Alarm(self._say, self._notifier, self._notify_failed)]
-        if self._approver:
+        if self.approver:
             from immure.gate.approver import Callback
 
-            channels.append(Callback(self._approver, desk, lambda: self._loop))
+            channels.append(Callback(self.approver, desk, lambda: self.loop))
         elif os.name == "posix" and os.isatty(2):
             from immure.api.prompt import Prompt
 

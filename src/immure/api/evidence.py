@@ -11,6 +11,7 @@ from immure.api.housekeeping import remove_tree
 from immure.errors import ImmureError
 from immure.record import state
 from immure.walls.disk import open_readable
+from immure.workspace.trees import closing
 
 FOLDER = "evidence"
 MANIFEST = "manifest.jsonl"
@@ -61,7 +62,7 @@ class Evidence(contextlib.AbstractContextManager["Evidence"]):
         self._digest.update(line)
 
     def take(self, parent: int, name: str) -> None:
-        with _opened(os.open(self.folder, os.O_DIRECTORY)) as target:
+        with closing(os.open(self.folder, os.O_DIRECTORY)) as target:
             self._take(parent, name, name, target, 0)
 
     def _take(self, parent: int, name: str, path: str, target: int, depth: int) -> None:
@@ -83,9 +84,9 @@ class Evidence(contextlib.AbstractContextManager["Evidence"]):
         if depth > _DEEPEST:
             raise OSError(0, f"it is more than {_DEEPEST} folders deep")
         with contextlib.ExitStack() as stack:
-            source = stack.enter_context(_opened(open_readable(parent, name)))
+            source = stack.enter_context(closing(open_readable(parent, name)))
             os.mkdir(name, 0o700, dir_fd=target)
-            target = stack.enter_context(_opened(os.open(name, os.O_DIRECTORY, dir_fd=target)))
+            target = stack.enter_context(closing(os.open(name, os.O_DIRECTORY, dir_fd=target)))
             for child in sorted(os.listdir(source)):
                 self._take(source, child, f"{path}/{child}", target, depth + 1)
 
@@ -94,7 +95,7 @@ class Evidence(contextlib.AbstractContextManager["Evidence"]):
         if status.st_nlink > 1 and (first := self._linked.setdefault(status.st_ino, path)) != path:
             return {"same_as": first}
         with (
-            _opened(_open_file(parent, name)) as source,
+            closing(_open_file(parent, name)) as source,
             open(os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=target), "r+b") as copy,
         ):
             data, without_zeros = 0, hashlib.sha256()
@@ -112,21 +113,13 @@ class Evidence(contextlib.AbstractContextManager["Evidence"]):
 
 def _open_file(parent: int, name: str) -> int:
     """Whatever its mode. In a kept home, another task can put a link in its place at any moment."""
-    with _opened(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as handle:
+    with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as handle:
         mode = os.fstat(handle).st_mode
         if not stat.S_ISREG(mode):
             raise OSError(0, "it was replaced while it was being copied")
         if not mode & stat.S_IRUSR:
             os.chmod(f"/proc/self/fd/{handle}", 0o400)
         return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-
-
-@contextlib.contextmanager
-def _opened(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _blocks(file: int, size: int) -> Iterator[tuple[int, bytes]]:
@@ -152,7 +145,7 @@ def take_home(name: str, folder: str) -> dict[str, object]:
     with Evidence(folder) as kept:
         os.mkdir(original, 0o700)
         os.rename(os.path.join(state.folder(), "homes", name), f"{original}/home")
-        with _opened(os.open(original, os.O_DIRECTORY)) as parent:
+        with closing(os.open(original, os.O_DIRECTORY)) as parent:
             kept.take(parent, "home")
     if not (summary := kept.summary())["missed"]:
         with contextlib.suppress(ImmureError):  # Another task is still writing there. `immure prune` tries again.

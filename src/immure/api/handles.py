@@ -42,6 +42,7 @@ class TaskHandle:
     def _hold(self, lifetime: Lifetime, parent: Self | None) -> None:
         self._lifetime = lifetime
         self._parent = parent  # A task ends when nothing refers to it.
+        self._tools: dict[str, object] = {}
         weakref.finalize(self, lifetime.abandon)
 
     @overload
@@ -60,15 +61,11 @@ class TaskHandle:
         """
         if function is None:
             return functools.partial(self.tool, name=name, ambient=ambient)
-        from immure.tools.calls import Owner
-        from immure.tools.guard import guard
+        from immure.tools.guard import Offered, guard
 
-        task = self._lifetime
-        owner = Owner(task.gate, task.note, task.vault.conceal if task.vault else str, self._require_ours)
-        return guard(function, owner, name, ambient)
-
-    def _require_ours(self) -> None:
-        self._lifetime.require_ours()
+        guarded = guard(function, self._lifetime.tool_owner(keeps=self), name, ambient)
+        self._lifetime.tools[guarded.__name__] = self._tools[guarded.__name__] = Offered(function, ambient)
+        return guarded
 
     def delegate(self, policy: PolicySource = None) -> Self:
         """A child task with only the grants that `policy` lists, under all of this one's restrictions and labels."""

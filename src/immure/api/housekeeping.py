@@ -35,7 +35,15 @@ def recover(*, at_once: bool = False) -> Iterator[str]:
     for task in crashed:
         with contextlib.suppress(OSError):  # Another start has seen to it.
             os.unlink(os.path.join(folder, task))
+            remove_checkpoints(task)
             yield task
+
+
+def remove_checkpoints(task: str) -> None:
+    folder = os.path.join(state.folder(), state.HELD, task)
+    with contextlib.suppress(ImmureError, OSError):
+        remove_tree(f"{folder}/checkpoints")
+        os.rmdir(folder)
 
 
 class Old(NamedTuple):
@@ -57,8 +65,21 @@ def old_tasks(seconds: float, *, with_evidence: bool) -> Iterator[Old]:
             continue
         if not first and time.time() - os.path.getmtime(folder) < 2:  # It may be just starting.
             continue
-        has_evidence = os.path.isdir(f"{folder}/evidence") and not with_evidence
-        yield Old(task, "it holds evidence, which `--evidence` removes too" if has_evidence else None)
+        if os.path.isdir(f"{folder}/evidence"):
+            yield Old(task, None if with_evidence else "it holds evidence, which `--evidence` removes too")
+        else:
+            yield Old(task, "it holds changes; apply or discard them first" if _holds_changes(task) else None)
+
+
+def _holds_changes(task: str) -> bool:
+    if not os.path.isdir(os.path.join(state.folder(), state.HELD, task)):
+        return False
+    from immure.workspace import held, review
+
+    try:
+        return any(review.is_interrupted(each) or review.Review(each).changes() for each in held.Held.of(task))
+    except ImmureError:
+        return True
 
 
 def _first(task: str) -> reader.Entry:
@@ -86,6 +107,7 @@ def prune(tasks: list[str]) -> str:
             record.append("task.prune", task, **facts)
         record.checkpoint()
         for task in tasks:
+            remove_tree(os.path.join(state.folder(), state.HELD, task))
             remove_tree(os.path.dirname(log_path(task)))
         _forget_leases(set(tasks))
     finally:
@@ -108,8 +130,9 @@ def remove_tree(path: str) -> None:
         if os.path.islink(path):
             os.unlink(path)
         elif sys.platform == "linux":
-            _empty(path)
-            os.rmdir(path)
+            from immure.workspace import trees
+
+            trees.remove(path)
         else:  # There are no workloads.
             import shutil
 
@@ -118,39 +141,3 @@ def remove_tree(path: str) -> None:
         return
     except OSError as error:
         raise ImmureError(f"cannot remove {path}: {error.strerror}") from None
-
-
-def _empty(path: str) -> None:
-    """Every folder is moved up to the top before it is emptied, so that no path grows long."""
-    with _unlocked(None, path) as top:
-        waiting = ["."]
-        while waiting:
-            with _unlocked(top, name := waiting.pop()) as folder:
-                for child in os.listdir(folder):
-                    with contextlib.suppress(FileNotFoundError):
-                        waiting += _remove_or_lift(folder, child, top)
-            if name != ".":
-                os.rmdir(name, dir_fd=top)
-
-
-def _remove_or_lift(folder: int, name: str, top: int) -> list[str]:
-    try:
-        os.unlink(name, dir_fd=folder)
-    except IsADirectoryError:
-        with _unlocked(folder, name):  # To move a folder is to write its `..`.
-            os.rename(name, lifted := f".{os.urandom(8).hex()}", src_dir_fd=folder, dst_dir_fd=top)
-        return [lifted]
-    return []
-
-
-@contextlib.contextmanager
-def _unlocked(parent: int | None, name: str) -> Iterator[int]:
-    """By descriptor, because a task that shares a kept home can swap a folder for a link meanwhile."""
-    from immure.walls.disk import open_readable
-
-    folder = open_readable(parent, name)
-    try:
-        os.fchmod(folder, 0o700)
-        yield folder
-    finally:
-        os.close(folder)

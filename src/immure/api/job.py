@@ -79,7 +79,7 @@ class Job:
         streams: Sequence[int],
         terminal: dict[str, Any] | None = None,
     ) -> None:
-        """`number` is from the session's `permit_command`."""
+        """`number` is from the session's `permit_command`. The interpreter for `run_code` has a fourth stream."""
         self._session, self._cell = session, session.cell
         self._number = number
         self._before = self._cell.meter.read()
@@ -87,7 +87,7 @@ class Job:
         self._began = time.monotonic()
         self.wake_at = self._began + launch.timeout
         order = {"op": "start", "argv": launch.argv, "env": launch.env, "cwd": launch.cwd, "terminal": terminal}
-        self._channel = self._cell.ask(order, streams)
+        self._channel = self._cell.ask({**order, "is_interpreter": len(streams) > 3}, streams)
         self._cell.meter.wake()
         self._wants_terminal = terminal is not None
         self._killed_for: str | None = None

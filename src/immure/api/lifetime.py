@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from immure.egress.network import TaskNetwork
     from immure.gate.questions import Approver
     from immure.record.signing import Signer
+    from immure.tools.calls import Owner
+    from immure.tools.guard import Offered
 
 _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
 
@@ -84,6 +87,10 @@ class Lifetime:
         self._handlers: dict[str, Handler] = {"stop": self._hear_stop}
         #: What is undone at the end, once every member has ended.
         self._possessions = contextlib.ExitStack()
+        #: Its handle keeps them alive: a function may refer to the handle, whose collection ends the task.
+        self.tools: weakref.WeakValueDictionary[str, Offered] = weakref.WeakValueDictionary()
+        self._has_checkpoints = False
+        self._home = policy.files.home  # It may be given up later.
         self._order: StopOrder | None = None
         self._ended: str | None = None
         self._closed = False
@@ -158,12 +165,15 @@ class Lifetime:
         self.require_running()
         if len(self._journal.chain) + 1 >= lineage.DEEPEST:
             raise PolicyError(f"a chain of delegation has at most {lineage.DEEPEST} tasks")
+        standing = self.scope.standing
         policy, name = lineage.under(self.scope, source), new_task_id()
         described = lineage.described(policy)
         self.gate.require(Request("task.delegate", name, described, arguments=described), _WITHIN)
         child = Lifetime(policy, logs=self._logs, parent=self, name=name)
         try:
             self.adopt(child)
+            if self.scope.standing != standing:  # It was narrowed meanwhile.
+                lineage.under(self.scope, policy)
         except BaseException:
             child.close()
             raise
@@ -222,6 +232,27 @@ class Lifetime:
     def forget_network(self) -> None:
         """Later sandboxes are furnished anew."""
         self._network = None
+
+    def keep_checkpoints(self) -> None:
+        """Until the task ends."""
+        with self._lock:
+            if not self._has_checkpoints:
+                self._has_checkpoints = True
+                self._possessions.callback(housekeeping.remove_checkpoints, self.record.task)
+
+    def offered(self, name: str) -> "Offered | None":
+        """The function that this task or its nearest ancestor has wrapped under that name."""
+        return self.tools.get(name) or (self.parent.offered(name) if self.parent else None)
+
+    def tool_owner(self, *, keeps: object = None, gone: Callable[[], object] | None = None) -> "Owner":
+        """For calls by the task's caller; or with `gone`, for those from inside a sandbox."""
+        from immure.tools.calls import Owner
+
+        return Owner(self.gate, self.note, self.vault.conceal if self.vault else str, self.require_ours, gone, keeps)
+
+    @property
+    def is_running(self) -> bool:
+        return not (self._ended or self.stopped) and time.monotonic() < self.deadline
 
     def adopt(self, member: Member) -> None:
         """From now on it ends with the task."""
@@ -320,7 +351,7 @@ class Lifetime:
         self._journal.tell(Notice("stopped", f"task {self.record.task}", f"was {order.outcome} by {order.by}"))
 
     def _quarantine_home(self) -> None:
-        if self._order and self._ended == "quarantined" and (name := self.policy.files.home):
+        if self._order and self._ended == "quarantined" and (name := self._home):
             from immure.api import evidence
 
             place = f"{evidence.FOLDER}/home-{name}"

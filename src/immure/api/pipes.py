@@ -46,11 +46,13 @@ def last_of(pipe: int, session: Session) -> Iterator[bytes]:
 
 
 class Pipes:
-    def __init__(self, session: Session, launch: Launch, number: int) -> None:
+    def __init__(self, session: Session, launch: Launch, number: int, channel: int | None = None) -> None:
+        """It takes `channel`, which the command gets as descriptor 3."""
         self._session = session
         self.stdin: int | None = None
         self.outputs: dict[int, Source] = {}
         theirs: list[int] = []
+        extra = [] if channel is None else [channel]
         _open_pipes.add(self)
         try:
             reader, self.stdin = os.pipe()
@@ -62,13 +64,13 @@ class Pipes:
                 theirs.append(writer)
             for ours in (self.stdin, *self.outputs):
                 os.set_blocking(ours, False)
-            self.job = Job(session, launch, number, theirs)
+            self.job = Job(session, launch, number, theirs + extra)
         except BaseException:
             self.close_stdin()
             self.close_outputs()
             raise
         finally:
-            wire.close_all(theirs)
+            wire.close_all(theirs + extra)
 
     def feed(self, data: memoryview) -> memoryview:
         """Write what fits, and return the rest. Raises BrokenPipeError once nothing reads it."""

@@ -58,6 +58,16 @@ class Prompt:
                 talk.show("\nimmure: that question is no longer waiting\n")
 
 
+def ask_plainly(question: str) -> str:
+    """For when no workload is left. One may have left the terminal in any state, and made it type."""
+    with open(_open_terminal(), "r+b", 0) as terminal:
+        talk = _Talk(terminal.fileno(), lambda: True)
+        time.sleep(_SETTLING)
+        termios.tcflush(terminal, termios.TCIFLUSH)
+        talk.show(_PLAIN + question)
+        return talk.line() or ""
+
+
 def _open_terminal() -> int:
     """Anew, so that its flags are ours alone."""
     flags = os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK
@@ -79,7 +89,7 @@ class _Talk:
             self.show("".join(f"{line}\n" for line in (f"immure: approval needed ({question.id})", *lines)))
             choices = "y = yes, t = yes for the rest of the task" if lines == whole else "s = show all of it first"
             self.show(f"Allow? {choices}, n = no [n]: ")
-            if (word := self._line()) is None:
+            if (word := self.line()) is None:
                 return None
             if word in ("y", "yes", "t") and lines == whole:
                 return Answer(True, who, for_task=word == "t")
@@ -95,7 +105,7 @@ class _Talk:
             with contextlib.suppress(BlockingIOError):
                 data = data[os.write(self._terminal, data) :]
 
-    def _line(self) -> str | None:
+    def line(self) -> str | None:
         while self._is_waiting():
             if ready_now(Wait((self._terminal,), until=time.monotonic() + _LOOK_AGAIN)):
                 with contextlib.suppress(BlockingIOError):

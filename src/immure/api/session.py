@@ -7,15 +7,18 @@ import threading
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
 from immure.egress.network import SandboxNetwork
-from immure.errors import HostUnsupported, ImmureError
+from immure.errors import HostUnsupported, ImmureError, PolicyError
 from immure.gate import Allow, Denial, Request
+from immure.policy import Policy
+from immure.policy.values import HostPath
 from immure.record import state
 from immure.steps import Steps
 from immure.text import clipped
@@ -25,17 +28,38 @@ from immure.walls.limits import CGROUP_FIX
 from immure.walls.plan import Scratch
 from immure.workspace.layout import Finding, Layout
 
+if TYPE_CHECKING:
+    from immure.api.holding import Holding
+    from immure.api.marks import Checkpoint
+    from immure.workspace.held import Held
+
 _RECORDED_LENGTH = 4096
 _GRANTED = Allow("policy", "the policy's grants, and nothing else")
 _CONFINED = Allow("wall", "it stays within the wall")
 
 
+class Origin(NamedTuple):
+    """For a sandbox that follows another, after a rollback or as its fork."""
+
+    session: "Session"
+    mark: "Checkpoint"
+    #: The held changes that it takes over.
+    holding: "Holding | None" = None
+    is_fork: bool = False
+    #: For a fork, those of its original.
+    like: "Held | None" = None
+
+
 class Session:
     @classmethod
-    def open(cls, task: Lifetime, start: str | None = None) -> "Session":
+    def open(cls, task: Lifetime, start: str | None = None, origin: Origin | None = None) -> "Session":
         """`start` is a real folder that commands should start in, if it lies in the workspace."""
-        with task.starting() as number:
-            session = cls(task, number, start)
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as undo:
+            if origin and origin.holding:
+                undo.callback(origin.holding.release)
+            number = stack.enter_context(task.starting())
+            undo.pop_all()
+            session = cls(task, number, start, origin)
             try:
                 task.adopt(session)
             except BaseException:
@@ -43,7 +67,7 @@ class Session:
                 raise
         return session
 
-    def __init__(self, task: Lifetime, number: int, start: str | None) -> None:
+    def __init__(self, task: Lifetime, number: int, start: str | None, origin: Origin | None) -> None:
         self.task = task
         self.number = number
         self._commands = itertools.count(1)
@@ -55,8 +79,14 @@ class Session:
         self._recorded: Counter[str] = Counter()
         self._ending = threading.RLock()
         self._unfinished: dict[int, str] = {}
+        self._at_close = contextlib.ExitStack()
+        self.is_fork: bool = bool(origin and (origin.is_fork or origin.session.is_fork))
+        self.holding = origin.holding if origin else None
+        #: Its held changes, also once it has ended.
+        self.held: Held | None = None
+        self.python = task.policy.python
         try:
-            self._start(start)
+            self._start(start, origin)
         except OSError as error:
             task.note("sandbox.failed", task.policy.isolation, sandbox=number, reason=str(error))
             raise HostUnsupported(f"cannot start a sandbox: {error}", fix="run `immure doctor`") from error
@@ -64,23 +94,40 @@ class Session:
             task.note("sandbox.failed", task.policy.isolation, sandbox=number, reason=error.message)
             raise
 
-    def _start(self, start: str | None) -> None:
-        task = self.task
-        self.cell = cell = Cell()
+    def _start(self, start: str | None, origin: Origin | None) -> None:
+        task, began = self.task, time.time_ns()
+        policy = _with_workspace_of(origin.session, task.policy) if origin else task.policy
         with contextlib.ExitStack() as undo:
+            undo.callback(self._release_held)
+            self.cell = cell = Cell(is_warm=bool(self.python.preload))
             undo.callback(cell.release)
             undo.callback(cell.end, "stopped")
-            self.layout = layout = Layout(task.policy, start, task.programs, above=task.scope.layers[1:])
+            self.layout = layout = Layout(policy, start, task.programs, above=task.scope.layers[1:])
             undo.callback(layout.guards.close)
-            self.network = SandboxNetwork(task.network, self.number)
+            self.network = SandboxNetwork(task.network, self.number, publishes=not self.is_fork)
             undo.callback(self.network.close)
             layout.configure_git(task.network.git_settings(layout.remotes))
+            if layout.access.held:
+                self._hold(began, origin)
+            if task.policy.tools:
+                from immure.api import toolbox
+
+                layout.access.files.update(toolbox.client_files())
             cell.draw(task.policy, task.limits, layout.access, task.network.furnishing, task.deadline)
             if task.vault:
                 task.vault.refuse_leaks(cell.plan.environment)
-            described = self._description()
+            described = self._description() | ({"follows": origin.session.number} if origin else {})
             task.gate.require(Request("sandbox.start", task.policy.isolation, described, arguments=described), _GRANTED)
+            if self.python.preload:
+                cell.fork_from_parent(task.policy, layout.access)
             cell.confine()
+            if origin:
+                from immure.api import marks
+
+                marks.restore_private(origin.mark, cell)
+            if task.policy.tools:
+                self.at_close(toolbox.Toolbox(task, cell).close)
+                undo.callback(self._at_close.close)
             self.takes_granted_ports = cell.takes_granted_ports
             self.network.start(cell.handles, cell.lend_socket)
             undo.pop_all()
@@ -89,6 +136,35 @@ class Session:
             # Every record has it. The user hears of it once, and again whenever it touches a limit that they set.
             aloud = state.first_time(f"{zlib.crc32(str(notice).encode()):08x}") or asked_for
             self.task.notify(notice, aloud=aloud)
+
+    def _hold(self, began: int, origin: Origin | None) -> None:
+        from immure.api import marks
+        from immure.api.holding import Holding
+
+        access = self.layout.access
+        if self.holding is None:
+            self.holding = Holding(self.task, self.number, self.layout, began, origin.like if origin else None)
+            if origin:
+                marks.restore_held(origin.mark, self.holding.held.folder, "")
+        self.held = self.holding.held
+        if list(access.held) != self.holding.roots:
+            raise PolicyError("the workspace is no longer the one whose changes are held")
+        access.overlays = self.held.overlays(self.holding.roots, self.number)
+
+    def _release_held(self) -> None:
+        holding, self.holding = self.holding, None
+        if holding:
+            holding.release()
+
+    def at_close(self, callback: Callable[[], None]) -> None:
+        self._at_close.callback(callback)
+
+    def end_for_another(self) -> "Holding | None":
+        """Close, and hand over the held changes, which stay locked."""
+        with self._lock:
+            holding, self.holding = self.holding, None
+            self.close()
+        return holding
 
     def _description(self) -> dict[str, object]:
         access = self.layout.access
@@ -101,6 +177,7 @@ class Session:
             "environment": sorted(self.cell.plan.environment),
             "layers": account.layers(),
             "plan": account.of_plan(self.cell.plan),
+            **({"preload": self.python.preload} if self.python.preload else {}),
             "limits": msgspec.to_builtins(self.cell.limits),
         }
 
@@ -166,6 +243,24 @@ class Session:
         )
         self._unfinished[number] = resource
         return number
+
+    def permit_code(self, code: str, number: int) -> Steps[str]:
+        """Returns the cell as the record has it."""
+        concealed = self._concealed(code, {})
+        resource, details = clipped(concealed, _RECORDED_LENGTH), {"sandbox": self.number, "cell": number}
+        yield from self._permit(
+            Request("code.run", resource, details, None, {"code": concealed}, lambda: [{"command": code}])
+        )
+        return resource
+
+    def permit_wall(self, operation: str, **details: object) -> Steps[None]:
+        """A rollback may also revive a sandbox that has ended at a limit."""
+        request = Request(operation, self.task.policy.isolation, {"sandbox": self.number, **details})
+        if operation == "sandbox.rollback" and not self._closed:
+            self.task.require_running()
+            self.task.gate.require(request, _CONFINED)
+        else:
+            yield from self._permit(request)
 
     def _concealed(self, line: str, env: Mapping[str, str]) -> str:
         """The command line for the record. `-- curl -H "$TOKEN"` is expanded outside, to the real value."""
@@ -239,6 +334,8 @@ class Session:
                 self._finish()
             finally:
                 self.cell.release()
+                self._at_close.close()
+                self._release_held()
                 self.task.forget(self)
 
     def _finish(self) -> None:
@@ -260,3 +357,10 @@ class Session:
                 for name, hits in limits:
                     self.record_limit(name, hits, command=command)
                 self.task.note("command.end", resource, sandbox=self.number, command=command, **details)
+
+
+def _with_workspace_of(earlier: Session, policy: Policy) -> Policy:
+    """The current folder may have changed since that one started."""
+    if not (policy.workspace and (path := earlier.layout.access.workspace)) or policy.workspace.path:
+        return policy
+    return msgspec.structs.replace(policy, workspace=msgspec.structs.replace(policy.workspace, path=HostPath(path)))

@@ -12,11 +12,14 @@ from immure.policy import PolicySource
 from immure.steps import block_on
 
 if TYPE_CHECKING:
+    from immure.api.cells import CodeResult
     from immure.api.job import Command, StrPath
-    from immure.api.operations import Operations, Variables
+    from immure.api.marks import Checkpoint
+    from immure.api.operations import Operations, Paths, Variables
     from immure.api.pipes import Data
     from immure.api.running import Spawned
     from immure.gate.questions import Approver
+    from immure.workspace.review import Applied, Change
 
 
 class Task(TaskHandle):
@@ -57,9 +60,12 @@ class Sandbox:
             raise
 
     def _start(self, task: Task, *, owns_task: bool) -> None:
+        self._take(task, operations_of(task._lifetime), owns_task=owns_task)
+
+    def _take(self, task: Task, operations: Operations, *, owns_task: bool) -> None:
         self.task = task
         self._owns_task = owns_task
-        self._operations = operations_of(task._lifetime)
+        self._operations = operations
         self.files = Files(self._operations, task)
 
     @property
@@ -83,6 +89,47 @@ class Sandbox:
     ) -> Process:
         """Start a command and return at once."""
         return Process(block_on(self._operations.spawn(command, timeout, env, cwd)), self.task)
+
+    def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
+        """Run Python, with the variables of earlier cells. A time-out interrupts the cell and keeps them."""
+        return block_on(self._operations.run_code(code, timeout))
+
+    def checkpoint(self) -> Checkpoint:
+        """Copy its private files and its held changes, for `rollback` or `fork`."""
+        return self._operations.checkpoint()
+
+    def rollback(self, checkpoint: Checkpoint) -> None:
+        """End every process, and put the files back as they were."""
+        self._operations.rollback(checkpoint)
+
+    def fork(self, checkpoint: Checkpoint | None = None) -> Sandbox:
+        """Another sandbox of the same task, with a copy of these files: as they are, or as they were."""
+        twin = Sandbox.__new__(Sandbox)
+        twin._take(self.task, self._operations.fork(checkpoint), owns_task=False)
+        return twin
+
+    def changes(self, paths: Paths = None) -> list[Change]:
+        """What a review workspace holds. This and the next four also work once the sandbox has ended."""
+        return self._operations.changes(paths)
+
+    def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
+        """As git would show it. Unless it is `raw`, control characters are spelt out."""
+        return self._operations.diff(paths, raw=raw)
+
+    def apply(self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False) -> Applied:
+        """Make the held changes in the real folder. In an open sandbox, this first ends every process.
+
+        Guarded paths need `guarded`, or an approval. Raises `Conflict` if a file has also changed outside.
+        """
+        return self._operations.apply(paths, guarded=guarded, overwrite=overwrite)
+
+    def undo(self, *, overwrite: bool = False) -> tuple[Change, ...]:
+        """Take back the latest apply. Its changes are held again."""
+        return self._operations.undo(overwrite=overwrite)
+
+    def discard(self) -> None:
+        """Drop the held changes."""
+        self._operations.discard()
 
     def close(self) -> None:
         """End every process, discard the private files, and check the guarded paths."""

@@ -43,6 +43,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             verb.set_defaults(handler=handler)
             add_options(verb)
     options, unknown = top.parse_known_args(arguments)
+    if hasattr(options, "paths"):  # argparse takes no more of them after an option.
+        options.paths = [*options.paths, *(each for each in unknown if not each.startswith("-"))]
+        unknown = [each for each in unknown if each.startswith("-") and each != "--"]
     if unknown:
         flag = unknown[0].partition("=")[0]
         verb.error(f"`{flag}` is not an option{did_you_mean(flag, verb.flags())}")
@@ -60,7 +63,7 @@ def _policy_options(verb: _Parser) -> None:
     verb.add_argument("-p", "--policy", metavar="FILE", help="a policy file; none is loaded unless it is named here")
     verb.add_argument("--isolation", metavar="WALL", help="container (the default)")
     files = verb.add_argument_group("files and variables")
-    files.add_argument("--workspace", metavar="MODE", help="live (the default), readonly or empty")
+    files.add_argument("--workspace", metavar="MODE", help="live (the default), review, readonly or empty")
     many(files, "--read", "PATH", "show a file or folder, read-only")
     many(files, "--write", "PATH", "show a file or folder, writable")
     many(files, "--hide", "PATH", "hide a file or folder, whatever is granted")
@@ -125,6 +128,31 @@ def _keys_options(verb: _Parser) -> None:
     _json_option(verb)
 
 
+def _held_options(verb: _Parser) -> None:
+    _task_argument(verb)
+    verb.add_argument("--sandbox", metavar="N", type=int, help="which one, where the task had several with changes")
+
+
+def _diff_options(verb: _Parser) -> None:
+    _held_options(verb)
+    verb.add_argument("paths", metavar="PATH", nargs="*", help="only these files and folders")
+    verb.add_argument("--stat", action="store_true", help="only the names")
+    verb.add_argument("--all", action="store_true", help="git's own data too")
+    verb.add_argument("--raw", action="store_true", help="into a pipe or a file, leave control characters as they are")
+    _json_option(verb)
+
+
+def _undo_options(verb: _Parser) -> None:
+    _held_options(verb)
+    verb.add_argument("--overwrite", action="store_true", help="even where a file has also changed outside")
+
+
+def _apply_options(verb: _Parser) -> None:
+    _undo_options(verb)
+    verb.add_argument("paths", metavar="PATH", nargs="*", help="only these files and folders")
+    verb.add_argument("--guarded", action="store_true", help="say yes to paths that this machine runs or trusts")
+
+
 def _stop_options(verb: _Parser) -> None:
     _task_argument(verb)
     verb.add_argument("--quarantine", action="store_true", help="freeze it first, and keep its private files")
@@ -186,6 +214,15 @@ _VERBS = {
     ),
     "tasks": ("records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", _json_option),
     "log": ("records:log", "Show a task's record.", "immure log last", _log_options),
+    "diff": ("review:diff", "Show the changes that a task holds for review.", "immure diff last", _diff_options),
+    "apply": (
+        "review:apply",
+        "Make a task's held changes in the real folder.",
+        "immure apply last src",
+        _apply_options,
+    ),
+    "undo": ("review:undo", "Take back the latest apply of a task.", "immure undo last", _undo_options),
+    "discard": ("review:discard", "Drop a task's held changes.", "immure discard last", _held_options),
     "verify": ("verify:main", "Check a record's signatures, offline.", "immure verify last", _verify_options),
     "keys": ("verify:show_keys", "Print the public keys that verify records.", "immure keys > site.pub", _keys_options),
     "suggest": ("suggest:main", "Print what would allow a task's denials.", "immure suggest last", _task_options),

@@ -28,10 +28,10 @@ def main(options: argparse.Namespace) -> int:
 
     with report_to(options.report) as report:
         task = Lifetime(policy, logs=False)
-        said, failed = 0, True
+        said, failed, held = 0, True, None
         try:
             session = Session.open(task, start=_current_folder())
-            said = len(task.notices)
+            said, held = len(task.notices), session.held
             for notice in task.notices:
                 if notice.kind != "installation":
                     say(str(notice))
@@ -54,6 +54,10 @@ def main(options: argparse.Namespace) -> int:
                 if failed if notice.kind == "installation" else number >= said:
                     say(str(notice))
         report({"task": task.record.task, **result.report(), "notices": msgspec.to_builtins(task.notices)})
+    if held:
+        from immure.cli.review import offer
+
+        offer(held)
     return result.exit_code
 
 

@@ -77,7 +77,7 @@ class TaskNetwork:
 
 
 class SandboxNetwork:
-    def __init__(self, task: TaskNetwork, number: int) -> None:
+    def __init__(self, task: TaskNetwork, number: int, *, publishes: bool = True) -> None:
         """It takes the published ports at once, so that a clash stops the start."""
         self._task = task
         self.judge = Judge(task.gate, number, task.leases)
@@ -87,7 +87,7 @@ class SandboxNetwork:
         self._is_over = False
         self._published: dict[socket.socket, Published] = {}
         try:
-            for each in task.policy.publish:
+            for each in task.policy.publish if publishes else ():
                 from immure.egress import publish
 
                 self._published[publish.listen(each)] = each

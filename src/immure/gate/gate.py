@@ -203,7 +203,9 @@ class Gate:
             return None, Answer(False, _NOBODY)
         self._desk = desk
         merges_as = (self, request.resource, asked) if request.operation == "network.connect" else None
-        new = Pending(self._question(request, asked), merges_as, from_inside=request.coarse is not None)
+        new = Pending(
+            self._question(request, asked), merges_as, from_inside=request.is_from_inside or request.coarse is not None
+        )
         was_put = []
 
         def begin(question: "Question") -> None:

@@ -23,6 +23,8 @@ class Request(msgspec.Struct, frozen=True):
     facts: Callable[[], Facts] | None = None
     #: False if `arguments` leaves something out, so that no other request can be known to be identical.
     is_exact: bool = True
+    #: True if a workload has made it, although it has no `coarse`.
+    is_from_inside: bool = False
 
 
 class Allow(msgspec.Struct, frozen=True):

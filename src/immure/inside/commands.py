@@ -10,7 +10,7 @@ import signal
 import socket
 import time
 
-from immure.inside import terminal, wire
+from immure.inside import linux, terminal, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ _MARK = 10
 
 
 class Commands:
-    def __init__(self, environment: dict[str, str], oom_score: int) -> None:
+    def __init__(self, environment: dict[str, str], oom_score: int, interpreter: Callable[[], object] | None) -> None:
+        self._interpreter = interpreter
         self._environment = environment
         self._oom_score = oom_score
         self._usual_score = os.pread(oom_score, 16, 0)
@@ -69,10 +70,13 @@ class Commands:
         try:
             if order["terminal"] is not None:
                 return terminal.start(
-                    order["terminal"], channel, streams, lambda: _execute(argv, environment, os.execve)
+                    order["terminal"], channel, streams, lambda: execute(argv, environment, os.execve)
                 )
+            if order["is_interpreter"] and self._interpreter:
+                child = _fork(self._interpreter, environment, streams)
+                return child, child
             actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
-            child = _execute(
+            child = execute(
                 argv, environment, lambda *what: os.posix_spawn(*what, file_actions=actions, setpgroup=0, setsigmask=())
             )
             return child, child
@@ -112,6 +116,25 @@ class Commands:
             time.sleep(0.001)
 
 
+def _fork(work: Callable[[], object], environment: dict[str, str], streams: list[int]) -> int:
+    """A command that starts with init's memory, and with nothing else of init's."""
+    if child := os.fork():
+        return child
+    try:
+        os.setpgid(0, 0)
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+        linux.close_range(len(streams))
+        linux.prctl(linux.PR_SET_DUMPABLE, 1)
+        linux.set_name(b"python")
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.environ.clear()
+        os.environ.update(environment)
+        work()
+    finally:
+        os._exit(1)
+
+
 def signal_all(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
     _signal(-1, order["number"])
     wire.send(channel, {"kind": "done"})
@@ -140,7 +163,7 @@ def _living() -> dict[int, int]:
     return marks
 
 
-def _execute(argv: list[str], environment: dict[str, str], run: Callable[[str, list[str], dict[str, str]], int]) -> int:
+def execute(argv: list[str], environment: dict[str, str], run: Callable[[str, list[str], dict[str, str]], int]) -> int:
     """Find and run a program as a shell would."""
     name = argv[0]
     path = name if "/" in name else _search(name, environment.get("PATH", ""))

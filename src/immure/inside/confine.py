@@ -44,14 +44,12 @@ class Confinement:
         self.handles: dict[str, int] = {}
         self.oom_score = -1
 
-    def prepare(self, user: int, group: int) -> None:
+    def prepare(self, user: int, group: int, *, is_forked: bool) -> None:
         """What needs no plan, and so runs while the supervisor is still making one."""
-        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        if not is_forked:  # A warm parent's forks end with its PID namespace.
+            linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         linux.set_name(b"immure-init")
-        _write("/proc/self/setgroups", "deny")
-        _write("/proc/self/uid_map", f"{user} {user} 1")
-        _write("/proc/self/gid_map", f"{group} {group} 1")
-        os.setsid()
+        map_ids(user, (user or 1) if is_forked else user, group)
         # Through the host's /proc, because the one inside is read-only.
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self.handles["init"] = linux.pidfd_open(os.getpid())
@@ -63,6 +61,8 @@ class Confinement:
         socket.sethostname(plan["hostname"])
         self.layer = "network"
         self.handles |= network.open_doors(plan["doors"])
+        self.layer = "review"
+        mounts.cover(plan["overlays"])
         self.layer = "mounts"
         self.handles["scratch"] = mounts.enter_root(plan["mounts"], plan["scratch_bytes"])
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
@@ -85,6 +85,31 @@ class Confinement:
         _landlock(plan["landlock"])
         self.layer = "seccomp"
         linux.seccomp(bytes.fromhex(plan["seccomp"]))
+
+    def apply_to_parent(self, plan: Message) -> None:
+        """No Landlock: its forks would inherit that, and could then mount nothing."""
+        socket.sethostname("immure")
+        self.layer = "mounts"
+        os.close(mounts.enter_root(plan["mounts"], plan["scratch_bytes"]))
+        self.layer = "capabilities"
+        _drop_capabilities()
+        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+        self.layer = "seccomp"
+        linux.seccomp(bytes.fromhex(plan["seccomp"]))
+
+
+def map_ids(user: int, outer_user: int, group: int) -> None:
+    _write("/proc/self/setgroups", "deny")
+    _write("/proc/self/uid_map", f"{user} {outer_user} 1")
+    _write("/proc/self/gid_map", f"{group} {group} 1")
+    os.setsid()
+
+
+def reset_signals() -> None:
+    """Python ignores SIGPIPE and SIGXFSZ and handles SIGINT. PID 1 is deaf only to signals that it does not handle."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ})
 
 
 def _write(path: str, text: str) -> None:

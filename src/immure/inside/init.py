@@ -24,10 +24,11 @@ if TYPE_CHECKING:
     Handler = Callable[[Message, socket.socket, list[int]], Waits]
 
 
-def main(control: socket.socket, user: int, group: int) -> None:
+def main(control: socket.socket, user: int, group: int, interpreter: Callable[[], object] | None = None) -> None:
+    """`interpreter` runs cells, in a fork. Only the fork of a warm parent has one."""
     confinement = confine.Confinement()
     try:
-        confinement.prepare(user, group)
+        confinement.prepare(user, group, is_forked=interpreter is not None)
         plan, _ = wire.read_order(control)
         if plan is None:
             return
@@ -38,21 +39,22 @@ def main(control: socket.socket, user: int, group: int) -> None:
     handles = confinement.handles
     wire.send(control, {"kind": "ready", "handles": list(handles)}, list(handles.values()))
     wire.close_all(list(handles.values()))
-    _Init(control, plan, confinement.oom_score).serve()
+    _Init(control, plan, commands.Commands(plan["environment"], confinement.oom_score, interpreter)).serve()
 
 
 class _Init:
-    def __init__(self, control: socket.socket, plan: Message, oom_score: int) -> None:
+    def __init__(self, control: socket.socket, plan: Message, runner: commands.Commands) -> None:
         self._control = control
         self._folder: str = plan["folder"]
         # The supervisor keeps the time limit. This copy of it holds while the supervisor is suspended.
         self._deadline = None if plan["seconds"] is None else time.monotonic() + plan["seconds"]
-        self._commands = commands.Commands(plan["environment"], oom_score)
+        self._commands = runner
         self._handlers: dict[str, Handler] = {
             "start": self._commands.start,
             "signal_all": commands.signal_all,
             "drain": _drain,
             "socket": network.lend_socket,
+            "listen": network.lend_listener,
             **files.HANDLERS,
         }
         self._poll = select.poll()

@@ -13,10 +13,21 @@ import signal
 import socket
 import time
 
-from immure.inside import confine, init, linux, wire
+from immure.inside import confine, init, linux, parent, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 SUPERVISOR_SOCKET = 3
 SUPERVISOR_PROCESS = 4
+
+#: For each order that makes a clone: its namespaces, and what it does.
+_CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None]]] = {
+    "start": (confine.NAMESPACES, init.main),
+    "parent": (confine.NAMESPACES, parent.build),
+    "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: parent.lend_mounts(control)),
+}
 
 
 def main() -> None:
@@ -40,10 +51,7 @@ def main() -> None:
 def _inherit_nothing() -> None:
     linux.close_range(SUPERVISOR_PROCESS + 1)
     os.chdir("/")
-    # Python ignores SIGPIPE and SIGXFSZ and handles SIGINT. PID 1 is deaf only to signals that it does not handle.
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ})
+    confine.reset_signals()
     with contextlib.suppress(PermissionError):  # Only root can; an ordinary user's groups are their own to keep.
         os.setgroups([])
 
@@ -60,8 +68,8 @@ def _serve(supervisor: socket.socket, inits: set[int], cgroups: list[str]) -> No
             order, descriptors = wire.read_order(supervisor)
             if order is None:
                 return
-            if order["op"] == "start":
-                _start(wire.adopt(descriptors[0]), supervisor, inits)
+            if order["op"] in _CLONES:
+                _start(order["op"], wire.adopt(descriptors[0]), supervisor, inits)
             elif order["op"] == "tidy":
                 cgroups += order["cgroups"]
             else:
@@ -70,11 +78,12 @@ def _serve(supervisor: socket.socket, inits: set[int], cgroups: list[str]) -> No
             return
 
 
-def _start(control: socket.socket, supervisor: socket.socket, inits: set[int]) -> None:
+def _start(op: str, control: socket.socket, supervisor: socket.socket, inits: set[int]) -> None:
     with control:
         user, group = os.geteuid(), os.getegid()
+        namespaces, run = _CLONES[op]
         try:
-            pid = linux.clone(confine.NAMESPACES)
+            pid = linux.clone(namespaces)
         except OSError as error:
             confine.report_failure(control, "namespaces", error)
             return
@@ -83,7 +92,7 @@ def _start(control: socket.socket, supervisor: socket.socket, inits: set[int]) -
                 supervisor.detach()
                 linux.close_range(3, control.fileno() - 1)
                 linux.close_range(control.fileno() + 1)
-                init.main(control, user, group)
+                run(control, user, group)
             finally:
                 os._exit(1)
         inits.add(pid)

@@ -3,6 +3,8 @@
 Some are in `os` only where Python was built against a recent C library, which conda's was not.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import struct
@@ -38,6 +40,7 @@ _number = NUMBERS.get(os.uname().machine, {})
 
 # PyDLL keeps the interpreter lock across a call, which `clone` relies on.
 _libc = ctypes.PyDLL(None, use_errno=True)
+_patient_libc = ctypes.CDLL(None, use_errno=True)
 _long, _text = ctypes.c_long, ctypes.c_char_p
 _libc.syscall.restype = _long
 _libc.mount.argtypes = [_text, _text, _text, ctypes.c_ulong, _text]
@@ -143,6 +146,10 @@ def signalfd(number: int) -> int:
 def tee(source: int, sink: int, count: int) -> int:
     """Copy from one pipe to another without consuming and without blocking."""
     return _syscall("tee", _number["tee"], source, sink, count, os.SPLICE_F_NONBLOCK)
+
+
+def syncfs(file: int) -> None:
+    _checked("syncfs", _patient_libc.syncfs(file))
 
 
 def disconnect(sock: int) -> None:

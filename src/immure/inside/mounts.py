@@ -21,6 +21,22 @@ _ROOT = f"{_STAGE}/root"
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
+def cover(overlays: list[Message]) -> None:
+    """Put each copy-on-write view over its real folder, so that every later bind from there takes the view."""
+    for overlay in overlays:
+        try:
+            paths = (overlay[name] for name in ("real", "upper", "work"))
+            folders = [linux.openat2(linux.AT_FDCWD, path, os.O_PATH, linux.RESOLVE_NO_SYMLINKS) for path in paths]
+            # By descriptor, so that no name needs escaping. Without `volatile`, its end would sync a whole disk.
+            lower, upper, work = (f"/proc/self/fd/{folder}" for folder in folders)
+            options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile,index=off,xino=off"
+            linux.mount("overlay", lower, NOSUID | NODEV, options)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, overlay["real"]) from None
+        for folder in folders:
+            os.close(folder)
+
+
 def enter_root(steps: list[Message], scratch_bytes: int) -> int:
     """Returns a descriptor for the scratch file system, which holds every private writable folder."""
     linux.mount("", "/", linux.MS_REC | linux.MS_PRIVATE)

@@ -73,6 +73,15 @@ def lend_socket(order: Message, channel: socket.socket, descriptors: list[int]) 
     return iter(())
 
 
+def lend_listener(order: Message, channel: socket.socket, descriptors: list[int]) -> Iterator[tuple[int, int]]:
+    """One with an abstract name, on which the supervisor serves the task's tools."""
+    with socket.socket(socket.AF_UNIX) as made:
+        made.bind(order["name"])
+        made.listen(128)
+        wire.send(channel, {"kind": "socket"}, [made.fileno()])
+    return iter(())
+
+
 def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 

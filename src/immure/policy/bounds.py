@@ -37,6 +37,10 @@ def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = No
     notify = inner.approvals.notify if inner.approvals else ()
     is_new = notify and notify != (said.approvals.notify if said.approvals else ())
     found = [("approvals.notify", "a command")] if is_new else []
+    is_own = inner.python.preload and (
+        inner.python.executable != outer.python.executable or {*inner.python.preload} - {*outer.python.preload}
+    )
+    found += [("python.preload", "what is imported ahead")] * bool(is_own)
     found += [("record.forward", "a command")] * (inner.record.forward not in ((), said.record.forward))
     for number, grant in enumerate(inner.network):
         for key, port in itertools.product(("address", "ca"), grant.ports):

@@ -23,7 +23,7 @@ class Workspace(Section, frozen=True):
     """The folder that commands start in. Without a path it is the current project."""
 
     path: HostPath | None = None
-    mode: Literal["live", "readonly", "empty"] = "live"
+    mode: Literal["live", "review", "readonly", "empty"] = "live"
     labels: Labels = ()
 
 
@@ -107,6 +107,15 @@ class Quarantine(Section, frozen=True):
     denials: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
+class Python(Section, frozen=True):
+    """The interpreter for `run_code`."""
+
+    #: A name on the sandbox's PATH, or a path inside.
+    executable: Annotated[str, msgspec.Meta(pattern=r"^[^\x00]{1,4096}\Z")] = "python3"
+    #: Sandboxes are forked from a parent that has imported these.
+    preload: tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\W\d]\w{0,99}(\.\w{1,100}){0,20}\Z")], ...] = ()
+
+
 class Policy(Section, frozen=True):
     """Everything that a task may do. An empty policy grants nothing."""
 
@@ -128,6 +137,7 @@ class Policy(Section, frozen=True):
     approvals: Approvals | None = None
     record: Recording = Recording()
     quarantine: Quarantine = Quarantine()
+    python: Python = Python()
 
     internal = ("source",)
 

@@ -40,7 +40,9 @@ ACTIONS = {
     "secret.lease": Action("Secret"),
     "secret.use": Action("Secret", "secret", {**_AT_A_HOST, "secret": "String"}),
     "sandbox.start": Action("Wall"),
-    "command.start": Action("Command", "command", {"command": "String"}),
+    **dict.fromkeys(("sandbox.checkpoint", "sandbox.rollback", "sandbox.fork"), Action("Wall")),
+    **dict.fromkeys(("command.start", "code.run"), Action("Command", "command", {"command": "String"})),
+    **{f"workspace.{name}": Action("File", "path", {"path": "String"}) for name in ("apply", "undo", "discard")},
     **{
         f"files.{name}": Action("File", "path", {"path": "String"})
         for name in ("read", "write", "list", "stat", "remove")

@@ -32,6 +32,11 @@ class Files(msgspec.Struct):
     kept_home: str | None = None
     #: Granted, and not on this machine.
     missing: list[str] = []
+    #: Within `write`, and changed only by `immure apply`.
+    held: list[str] = []
+
+    def holds(self, path: str) -> bool:
+        return any(within(path, folder) for folder in self.held)
 
     def level(self, path: str) -> int:
         """0 for out of reach, 1 for readable, 2 for writable."""
@@ -66,6 +71,7 @@ def as_written(policy: Policy) -> Files:
     if (project := _project(policy)) and policy.workspace:
         place = Place(real(project), f"the workspace, {policy.workspace.mode}", policy.workspace.labels)
         (found.read if policy.workspace.mode == "readonly" else found.write).append(place)
+        found.held = [place.path] * (policy.workspace.mode == "review")
     found.read += [Place(real(grant.path), "granted", grant.labels) for grant in files.read]
     found.write += [Place(real(grant.path), "granted", grant.labels) for grant in files.write]
     found.missing = [each.path for each in (*found.write, *found.read) if not os.path.exists(each.path)]
@@ -85,6 +91,7 @@ def on_this_machine(policy: Policy, above: Sequence[Layer], programs: Sequence[s
     layout = Layout(present_part(policy), None, programs, above)
     layout.guards.close()
     access, caller = layout.access, user.current()
+    found.held = list(access.held) or found.held
     named = {each.path for each in (*found.write, *found.read)}
     for path, writable in sorted(access.grants.items()):
         if not writable and found.level(path) == 2:

@@ -92,7 +92,7 @@ def _executed(radius: Radius) -> Iterator[Flag]:
     known = dict.fromkeys([*SYSTEM, *(f"{home}/{name}" for name in IN_HOME)], "the host runs what it finds there")
     known |= dict.fromkeys(on_path, "it is on PATH")
     for place in reach.write:
-        if reach.level(place.path) < 2:
+        if reach.level(place.path) < 2 or reach.holds(place.path):
             continue
         hits = {path: why for path, why in known.items() if within(path, place.path) and reach.level(path) == 2}
         hits.update((place.path, why) for path, why in known.items() if within(place.path, path))
@@ -116,6 +116,7 @@ def approvals(radius: Radius) -> list[str]:
             f"{tool.name}, when `{name}` came from neither the purpose nor a tool that vouches" for name in tool.trusted
         ]
     found += [f"{rule} at {host.host}" for host in radius.network for rule in host.ask]
+    found += [f"every change to {path}, until `immure apply`" for path in radius.files.held]
     found += ["a connection to any other public host"] * radius.asks_about_hosts
     found += [f"whatever the rule {rule.name} matches" for rule in radius.rules if rule.asks]
     if sources_of(radius, "private"):

@@ -76,7 +76,8 @@ def _readable(radius: Radius) -> Iterator[tuple[str, str]]:
 
 
 def _writable(files: Files) -> Iterator[tuple[str, str]]:
-    yield from (_place(place, files) for place in files.write if files.level(place.path) == 2)
+    for place in (each for each in files.write if files.level(each.path) == 2):
+        yield (f"a view of {place.path}", "held until applied") if files.holds(place.path) else _place(place, files)
     inside = {place.path for place in files.read if any(place.path.startswith(f"{each.path}/") for each in files.write)}
     yield from ((f"not {path}", "read-only") for path in sorted({*files.guarded, *inside}))
     if files.kept_home:

@@ -66,6 +66,8 @@ def _files(new: Policy, old: Policy) -> Iterator[str]:
     for path in dict.fromkeys((*places, *before.hidden, *(each for each in before.guarded if each not in loaded))):
         if now.level(path) > before.level(path):
             yield f"{path} is now {_LEVELS[now.level(path)]}; it was {_LEVELS[before.level(path)]}"
+        elif now.level(path) == 2 and before.holds(path) and not now.holds(path):
+            yield f"changes to {path} are no longer held for review"
     # Another machine may show what this one does not, and `hide` binds a tool's `beneath` too.
     beneath = [str(check.beneath) for tool in new.tools.values() for check in tool.args.values() if check.beneath]
     shown, hidden = [*hazards.SYSTEM, *map(os.path.realpath, beneath)], files.as_written(new).hidden

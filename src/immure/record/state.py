@@ -9,6 +9,8 @@ from immure.errors import HostUnsupported
 OWED = "owed"
 #: The folder of the sockets on which running tasks listen.
 RUNNING = "running"
+#: The folder of each task's held changes and checkpoints.
+HELD = "held"
 
 
 def usual_folder() -> str:

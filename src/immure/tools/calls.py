@@ -31,6 +31,10 @@ class Owner(NamedTuple):
     conceal: Callable[[str], str]
     #: Raises unless this process may use the task.
     require_ours: Callable[[], None]
+    #: Only for calls from inside a sandbox: whether that has ended.
+    gone: Callable[[], object] | None = None
+    #: What must live for as long as the tool does.
+    keeps: object = None
 
 
 class Call:
@@ -58,10 +62,11 @@ class Call:
         self.request = Request(
             self._tool.operation if self._tool else "tool",
             name,
-            {"arguments": self._recorded(self._plain | self._hashes())},
+            {"arguments": self._recorded(self._plain | self._hashes()), **({"from": "inside"} if owner.gone else {})},
             arguments=shown,
             facts=lambda: [{"args": self._plain}],
             is_exact=flattener.is_exact and (shown is self._plain or shown == self._plain),
+            is_from_inside=owner.gone is not None,
         )
 
     def _resolve_paths(self) -> bool:
@@ -86,7 +91,8 @@ class Call:
         names = {name for tool in tools if tool for name, check in tool.args.items() if check.hashed}
         found = {name: self._plain[name] for name in names & self._plain.keys()}
         return {
-            name: keys.keyed_hash(each if isinstance(each, str) else json.dumps(each)) for name, each in found.items()
+            name: keys.keyed_hash(each if isinstance(each, str) else json.dumps(each, sort_keys=True))
+            for name, each in found.items()
         }
 
     def _recorded(self, plain: Any) -> Any:

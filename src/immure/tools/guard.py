@@ -25,13 +25,20 @@ CONTEXTS = {
 }
 
 
+class Offered:
+    """A function as it was given to `task.tool`, so that code inside the wall can call it too."""
+
+    def __init__(self, function: Callable[..., Any], ambient: Collection[str]) -> None:
+        self.function, self.ambient = function, (ambient,) if isinstance(ambient, str) else tuple(ambient)
+
+
 def guard(function: F, owner: Owner, name: str | None, ambient: Collection[str]) -> F:
     guarded = _Guarded(function, owner, name, [ambient] if isinstance(ambient, str) else ambient)
     inner = function if inspect.isroutine(function) or isinstance(function, functools.partial) else function.__call__  # type: ignore[operator]
 
     def admit(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
         call, run = guarded.prepare(args, options)
-        call.begin(owner.gate.decide(call.request, call.verdict, call.charge))
+        call.begin(owner.gate.decide(call.request, call.verdict, call.charge, owner.gone or bool))
         return call, run
 
     def blocking(*args: Any, **options: Any) -> Any:
@@ -47,7 +54,7 @@ def guard(function: F, owner: Owner, name: str | None, ambient: Collection[str])
 
     async def admitted(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
         call, run = guarded.prepare(args, options)
-        call.begin(await await_on(owner.gate.deciding(call.request, call.verdict, call.charge)))
+        call.begin(await await_on(owner.gate.deciding(call.request, call.verdict, call.charge, owner.gone or bool)))
         return call, run
 
     async def awaiting(*args: Any, **options: Any) -> Any:
@@ -131,6 +138,11 @@ class _Guarded:
     def prepare(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Callable[[], Any]]:
         """The call, and what runs the function on its checked values."""
         self._owner.require_ours()
+        if self._owner.gone and (
+            given_names := self._ambient & self.signature.bind_partial(*args, **options).arguments.keys()
+            | self._ambient & options.keys()
+        ):
+            raise TypeError(f"`{min(given_names)}` is not checked, so it cannot be given from inside the wall")
         if self._is_simple and len(args) <= len(self._positional):
             given = dict(zip(self._positional, args, strict=False), **options)
             if len(given) == len(args) + len(options) and (given := self._usual | given).keys() == self._names.keys():

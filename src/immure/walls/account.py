@@ -28,6 +28,7 @@ def of_plan(plan: Plan) -> dict[str, object]:
     return {
         "mounts": _mounts(plan.mounts),
         "pinned": {step.target: step.pinned for step in plan.mounts if isinstance(step, Bind) and step.pinned},
+        "held": [overlay.real for overlay in plan.overlays],
         "doors": msgspec.to_builtins(plan.doors),
         "scratch_bytes": plan.scratch_bytes,
         "landlock": msgspec.to_builtins(plan.landlock),

@@ -57,8 +57,11 @@ class Census:
             names = os.listdir(threads)[-1:]
         yield from (f"{pid}/task/{name}" for name in names)
 
-    def unnamed_files(self, members: list[Member], *, on_device: int | None) -> dict[str, int]:
-        """For each process, the bytes in open files that have no name: memory files, or those on one device."""
+    def unnamed_files(self, members: list[Member], *, scratch: int | None) -> dict[str, int]:
+        """For each process, the bytes in open files that have no name: memory files, or else those on a disk.
+
+        For the second, `scratch` is the device of the private folders, which count their own.
+        """
         sizes: dict[str, int] = {}
         seen: set[tuple[int, int]] = set()
         budget = _MOST_DESCRIPTORS
@@ -66,7 +69,7 @@ class Census:
             with contextlib.suppress(OSError), self._folder(f"{member.pid}/fd") as folder:
                 names = os.listdir(folder)[:budget]
                 budget -= len(names)
-                for status in _unnamed(folder, names, on_device):
+                for status in _unnamed(folder, names, scratch):
                     if (status.st_dev, status.st_ino) not in seen:
                         seen.add((status.st_dev, status.st_ino))
                         sizes[member.pid] = sizes.get(member.pid, 0) + status.st_blocks * 512
@@ -104,15 +107,15 @@ class Census:
             return b""
 
 
-def _unnamed(folder: int, names: list[str], device: int | None) -> Iterator[os.stat_result]:
+def _unnamed(folder: int, names: list[str], scratch: int | None) -> Iterator[os.stat_result]:
     for name in names:
         try:
-            if device is None and not os.readlink(name, dir_fd=folder).startswith("/memfd:"):
+            if (scratch is None) != os.readlink(name, dir_fd=folder).startswith("/memfd:"):
                 continue
             status = os.stat(name, dir_fd=folder)
         except OSError:
             continue
-        if status.st_nlink == 0 and device in (None, status.st_dev):
+        if status.st_nlink == 0 and status.st_dev != scratch:
             yield status
 
 

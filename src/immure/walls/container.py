@@ -10,7 +10,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from immure import steps
@@ -35,36 +35,50 @@ class Cell:
     limits: limits.Settled
     meter: Meter
 
-    def __init__(self) -> None:
-        """Ask for the clone now, so that the kernel makes its namespaces while the plan is being made."""
+    def __init__(self, *, is_warm: bool = False) -> None:
+        """Ask for the clone now, so that the kernel makes its namespaces while the plan is being made.
+
+        A warm one is forked later, since the plan decides from which parent.
+        """
         self._lock = threading.RLock()
         self.handles: dict[str, int] = {}
         self._group: Group | None = None
         #: Why the supervisor ended it, once it has.
         self.cause: str | None = None
         self._launcher = launcher.current()
+        self._control = socket.socket(socket.AF_UNIX) if is_warm else self._start(launcher.Launcher.start_init)
+        _open_cells.add(self)
+
+    def _start(self, start: Callable[[launcher.Launcher], socket.socket]) -> socket.socket:
         try:
-            self._control = self._launcher.start_init()
+            control = start(self._launcher)
         except ConnectionError:
             self._launcher = launcher.current(unless=self._launcher)
-            self._control = self._launcher.start_init()
-        _open_cells.add(self)
-        leave_room_above(self._control.fileno())
+            control = start(self._launcher)
+        leave_room_above(control.fileno())
+        return control
+
+    def fork_from_parent(self, policy: Policy, access: view.Access) -> None:
+        """For a warm one, after `draw`."""
+        from immure.walls import warm
+
+        wanted = warm.recipe(policy.python, policy.env, access, self.plan.mounts)
+        unused, self._control = self._control, self._start(lambda made_by: warm.start_init(made_by, wanted))
+        unused.close()
 
     def draw(self, policy: Policy, asked: Limits, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """Make the plan."""
         user, caller = users.current(), os.environ
-        self.limits = limits.settle(
-            asked, self._launcher.nest.place, kept_home=bool(access.kept_home), is_root=user.uid == 0
-        )
+        #: What it writes to the host's disk, other than through a grant.
+        self._kept = [*filter(None, [access.kept_home]), *(overlay.upper for overlay in access.overlays)]
+        self.limits = limits.settle(asked, self._launcher.nest.place, kept_home=bool(self._kept), is_root=user.uid == 0)
         writable = [path for path, writes in access.grants.items() if writes]
         tools = toolchains.find(caller, user.home, [*writable, *access.distrusted], {access.folder, *writable})
         access.files.update(furnishing.files)
         access.replaced.update(furnishing.replaced)
         mounts, cores = view.build(access, tools, user), self.limits.cores()
-        situations = {"root": user.uid == 0, "cores": cores, "kept home": access.kept_home}
+        situations = {"root": user.uid == 0, "cores": cores, "kept home": self._kept}
         shown = [step.target for step in mounts if isinstance(step, Bind)]
-        self._kept_home = access.kept_home
         self.plan = Plan(
             mounts=mounts,
             doors=furnishing.doors,
@@ -79,6 +93,7 @@ class Cell:
             environment=_with(environment.build(policy.env, caller, user, shown), furnishing.variables),
             # A little late, so that the supervisor, which can say why, is normally first.
             seconds=None if deadline == math.inf else deadline - time.monotonic() + 1,
+            overlays=access.overlays,
         )
 
     def confine(self) -> None:
@@ -98,7 +113,7 @@ class Cell:
             self.limits,
             self._group,
             self.handles,
-            self._kept_home,
+            self._kept,
             kill_workload=lambda: self.signal_workload(signal.SIGKILL),
             end_sandbox=self.kill,
         )
@@ -152,8 +167,15 @@ class Cell:
 
     def lend_socket(self, ipv6: bool) -> socket.socket:
         """A new TCP socket in the sandbox's network namespace. Raises OSError if init gives none."""
+        return self._borrow({"op": "socket", "ipv6": ipv6}, (socket.AF_INET, socket.AF_INET6))
+
+    def lend_listener(self, name: str) -> socket.socket:
+        """One with this abstract name inside."""
+        return self._borrow({"op": "listen", "name": name}, (socket.AF_UNIX,))
+
+    def _borrow(self, order: dict[str, Any], families: tuple[int, ...]) -> socket.socket:
         try:
-            with self.ask({"op": "socket", "ipv6": ipv6}) as channel:
+            with self.ask(order) as channel:
                 channel.settimeout(10)
                 reply, descriptors = self.hear(channel)
         except SandboxGone:
@@ -164,7 +186,7 @@ class Cell:
             lent = None
         if lent is None:
             wire.close_all(descriptors)
-        elif lent.family in (socket.AF_INET, socket.AF_INET6) and lent.type == socket.SOCK_STREAM:
+        elif lent.family in families and lent.type == socket.SOCK_STREAM:
             return lent
         raise ConnectionAbortedError("the sandbox gave no socket")
 
@@ -186,6 +208,15 @@ class Cell:
             steps.ready_now(steps.Wait([channel.fileno()], until=time.monotonic() + 1))
 
     @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a consistent copy, and not for safety: a hostile process can arrange to be woken."""
+        self.freeze()
+        try:
+            yield
+        finally:
+            self.signal_workload(signal.SIGCONT)
+
+    @contextlib.contextmanager
     def handle(self, name: str) -> Iterator[int | None]:
         """One of init's descriptors, which stays valid even if the sandbox is released meanwhile."""
         with self._lock:
@@ -200,7 +231,7 @@ class Cell:
         reasons = {
             "stopped": "it was closed",
             "time": "its task reached its time limit",
-            "disk": "its kept home passed the disk limit",
+            "disk": "its kept home or its held changes passed the disk limit",
             "lost": "its init died",
             "garbled": "its init broke the protocol",
             "unwatched": "its limits could no longer be watched",

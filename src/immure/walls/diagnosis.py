@@ -42,6 +42,11 @@ def explain(layer: str, code: int, detail: str, read: Callable[[str], str | None
             f"{message}; parts of this host's /proc are masked, so the kernel gives no new one",
             fix="start the container with `--security-opt systempaths=unconfined`",
         )
+    if layer == "review":
+        return HostUnsupported(
+            f"cannot make a copy-on-write view of {detail}",
+            fix="it needs overlayfs, no other mount within the workspace, and IMMURE_HOME on ext4, XFS or btrfs",
+        )
     if layer == "mounts" and code in (errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENOENT):
         return HostUnsupported(message, fix="that path changed during the start, or is in the way in a kept home")
     return HostUnsupported(message, fix=_FIXES.get(layer, "run `immure doctor`"))

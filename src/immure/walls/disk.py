@@ -1,4 +1,4 @@
-"""Keep count of a kept home's size. The folder is hostile: no link in it is followed."""
+"""Keep count of the size of a kept home and of held changes. They are hostile: no link in them is followed."""
 
 import contextlib
 import math
@@ -16,9 +16,9 @@ _LEAST_COST = 1024
 class KeptFolder:
     """A walk is slow and a file system's free space is quick, so the second decides when the first is due."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self.device = os.stat(path).st_dev
+    def __init__(self, path: str, *more: str) -> None:
+        """They are counted together, and are on one file system."""
+        self._path, self._paths = path, (path, *more)
         self._lock = threading.Lock()
         self._size = 0.0
         self._free = 0
@@ -52,7 +52,7 @@ class KeptFolder:
         return space.f_bfree * space.f_frsize + space.f_ffree * _LEAST_COST
 
     def _walk(self) -> float:
-        return self._beneath(None, self._path, 0, set())
+        return sum(self._beneath(None, path, 0, set()) for path in self._paths)
 
     def _beneath(self, parent: int | None, name: str, depth: int, linked: set[int]) -> float:
         if depth > _DEEPEST:

@@ -41,13 +41,13 @@ class Launcher:
         finally:
             self._socket.settimeout(None)
 
-    def start_init(self) -> socket.socket:
-        """Ask for a new init, and return its control socket without waiting for it."""
+    def start_init(self, *, op: str = "start") -> socket.socket:
+        """Ask for a new init or another kind of clone, and return its control socket without waiting for it."""
         self.nest.make_room()
         ours, theirs = wire.pair()
         with theirs:
             try:
-                wire.send(self._socket, {"op": "start"}, [theirs.fileno()])
+                wire.send(self._socket, {"op": op}, [theirs.fileno()])
             except OSError:
                 ours.close()
                 raise

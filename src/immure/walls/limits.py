@@ -67,7 +67,9 @@ def settle(asked: Limits, place: Callable[[str], Place | None], *, kept_home: bo
     return Settled(
         memory=held("memory", int(asked.memory or usual["memory"]), _watched_memory),
         processes=held("pids", asked.processes or usual["processes"], _watched_processes if is_root else _rlimit),
-        disk=Limit(disk, "tmpfs size and a watcher", "what the kept home gains between two checks, 0.1 s apart")
+        disk=Limit(
+            disk, "tmpfs size and a watcher", "what a kept home or held changes gain between two checks, 0.1 s apart"
+        )
         if kept_home
         else Limit(disk, "tmpfs size"),
         output=Limit(int(asked.output or usual["output"]), "supervisor"),

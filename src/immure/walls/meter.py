@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from immure import steps
@@ -37,7 +37,7 @@ class Meter:
         limits: Settled,
         group: Group,
         handles: dict[str, int],
-        kept_home: str | None,
+        kept: Sequence[str],
         *,
         kill_workload: Callable[[], None],
         end_sandbox: Callable[[str], None],
@@ -46,7 +46,7 @@ class Meter:
         self._group = group
         self._scratch = handles["scratch"]
         self._census = Census(handles["proc"], handles.get("segments"))
-        self._kept = KeptFolder(kept_home) if kept_home else None
+        self._kept = KeptFolder(*kept) if kept else None
         self._kill_workload = kill_workload
         self._end_sandbox = end_sandbox
         self._holds = not all(limit.by_cgroup for limit in (limits.memory, limits.processes, limits.cpus) if limit)
@@ -170,7 +170,7 @@ class Meter:
         resident = sum(member.resident for member in members)
         if not members or resident + host_shared_memory() <= room:
             return
-        held = Counter(self._census.unnamed_files(members, on_device=None))
+        held = Counter(self._census.unnamed_files(members, scratch=None))
         if resident + held.total() <= room:
             return
         held.update({member.pid: self._census.share_of(member) for member in members})
@@ -202,7 +202,7 @@ class Meter:
         with self._lock:
             if self._closed or self._kept is None:
                 return
-            unnamed = self._census.unnamed_files(self._census.members(), on_device=self._kept.device)
+            unnamed = self._census.unnamed_files(self._census.members(), scratch=os.fstat(self._scratch).st_dev)
             elsewhere = self._check_scratch() + sum(unnamed.values())
         size = self._kept.size(enough=(self._disk_ceiling or limit) - elsewhere, wait=wait)
         with self._lock:

@@ -60,6 +60,14 @@ class Terminals(Step, frozen=True):
     pass
 
 
+class Overlay(msgspec.Struct, frozen=True):
+    """A copy-on-write view, which covers a real folder before any step is taken."""
+
+    real: str
+    upper: str
+    work: str
+
+
 class LandlockRules(msgspec.Struct, frozen=True):
     abi: int
     handled: int
@@ -103,6 +111,7 @@ class Plan(msgspec.Struct, frozen=True):
     folder: str
     environment: dict[str, str]
     seconds: float | None
+    overlays: tuple[Overlay, ...] = ()
 
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = msgspec.to_builtins(self)

@@ -23,15 +23,24 @@ _Rule = tuple[str, int, tuple[syscalls.Bits | syscalls.Above, ...]]
 @functools.cache
 def program(situations: frozenset[str] = frozenset()) -> bytes:
     refusals = [*syscalls.REFUSED, *(each for name in sorted(situations) for each in syscalls.SITUATIONAL[name])]
-    first = _compile(
-        _ALLOW, ((call, _ERRNO | each.errno, each.when) for each in refusals for call in each.calls.split())
-    )
-    return _chained(first, _allowlist())
+    return _chained(_refusing(refusals, ()), _allowlist())
+
+
+def for_parents() -> bytes:
+    """A sandbox's, and the calls that build a wall. Each fork adds its own filter to this one."""
+    more = tuple(syscalls.BUILDING.split())
+    return _chained(_refusing(syscalls.REFUSED, more), _allowlist(more))
+
+
+def _refusing(refusals: Iterable[syscalls.Refusal], spared: tuple[str, ...]) -> bytes:
+    calls = ((call, each) for each in refusals for call in each.calls.split() if call not in spared)
+    return _compile(_ALLOW, ((call, _ERRNO | each.errno, each.when) for call, each in calls))
 
 
 @functools.cache
-def _allowlist() -> bytes:
-    return _compile(_ERRNO | errno.ENOSYS, ((call, _ALLOW, ()) for call in " ".join(syscalls.ALLOWED.values()).split()))
+def _allowlist(more: tuple[str, ...] = ()) -> bytes:
+    calls = dict.fromkeys((*" ".join(syscalls.ALLOWED.values()).split(), *more))
+    return _compile(_ERRNO | errno.ENOSYS, ((call, _ALLOW, ()) for call in calls))
 
 
 def _chained(first: bytes, second: bytes) -> bytes:

@@ -47,8 +47,12 @@ ALLOWED = {
         landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp""",
 }
 
+#: A warm parent also has these, with which its forks build their walls.
+BUILDING = "unshare mount umount2 pivot_root sethostname open_tree move_mount mount_setattr"
+
 #: Calls that are newer than some libseccomp releases. These numbers are the same on every architecture.
 RECENT = {
+    "mount_setattr": 442,
     "futex_waitv": 449,
     "fchmodat2": 452,
     "map_shadow_stack": 453,

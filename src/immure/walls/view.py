@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from immure.walls import paths, system
-from immure.walls.plan import Bind, File, Link, Mask, Redirect, Scratch, Step
+from immure.walls.plan import Bind, File, Link, Mask, Overlay, Redirect, Scratch, Step
 from immure.walls.toolchains import Toolchains
 from immure.walls.user import User
 
@@ -41,12 +41,19 @@ class Access(msgspec.Struct):
     #: Host files that are covered by a link to one of those, wherever they are shown.
     replaced: dict[str, str] = {}
     kept_home: str | None = None
+    workspace: str | None = None
+    #: Folders whose changes are held for review, and the views that hold them.
+    held: tuple[str, ...] = ()
+    overlays: tuple[Overlay, ...] = ()
     #: Folders that other sandboxes of the task tree can write, so that nothing in them is believed.
     distrusted: tuple[str, ...] = ()
 
     def writes(self, path: str) -> bool:
         grant = paths.enclosing(path, self.grants)
         return grant is not None and self.grants[grant] and not paths.enclosing(path, self.hidden)
+
+    def holds(self, path: str) -> bool:
+        return paths.enclosing(path, self.held) is not None
 
     def copy_name(self, path: str) -> str:
         return str(list(self.copies).index(path))
@@ -64,6 +71,10 @@ def build(access: Access, tools: Toolchains, user: User) -> tuple[Step, ...]:
     if latest[0] != (access, granted, tools, user, host):
         latest = _latest = (copy.deepcopy(access), granted, tools, user, host), _build(access, granted, tools, user)
     return latest[1]
+
+
+def build_anew(access: Access, tools: Toolchains, user: User) -> tuple[Step, ...]:
+    return _build(access, _granted(access), tools, user)
 
 
 def _build(access: Access, granted: dict[str, bool], tools: Toolchains, user: User) -> tuple[Step, ...]:

@@ -33,6 +33,9 @@ def confine(access: Access, outer: Access, origin: str, name: str) -> None:
         is_read_only = not outer.writes(path) or path in outer.copies
         if writable and is_read_only and not paths.enclosing(path, outer.hidden):
             raise PolicyError(f"{origin}: {name} has {path} read-only")
+        reaches = [root for root in outer.held if paths.within(path, root) or paths.within(root, path)]
+        if writable and any(not paths.enclosing(max(path, root, key=len), access.held) for root in reaches):
+            raise PolicyError(f"{origin}: {name} holds changes to {reaches[0]} for review", fix='use `mode = "review"`')
         if path in outer.copies and not paths.enclosing(os.path.dirname(path), access.grants):
             raise PolicyError(f"{origin}: {name} has only a private copy of {path}", fix="grant its folder")
     own = Access(grants=dict(access.grants))

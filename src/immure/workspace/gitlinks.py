@@ -4,6 +4,7 @@
 workload can plant a command with `git init` and `git add`. The index names them all, and no tree is walked.
 """
 
+import contextlib
 import os
 import stat
 import struct
@@ -83,7 +84,28 @@ def _read(path: str) -> bytes:
 
 
 def listed(index: bytes, hash_length: int) -> Iterator[bytes]:
-    """The names of the submodule entries in an index of version 2, 3 or 4."""
+    """The names of the submodule entries."""
+    for mode, name, _ in _entries(index, hash_length):
+        if stat.S_IFMT(mode & 0xFFFF) == _GITLINK:
+            yield name.partition(b"\0")[0]
+
+
+def staged(file: int) -> str | None:
+    """A digest of what an open index has staged, which `git status` does not change. None if it is unreadable."""
+    import hashlib
+
+    index = os.pread(file, min(os.fstat(file).st_size, LARGEST_INDEX), 0)
+    for hash_length in (20, 32):
+        with contextlib.suppress(ValueError):
+            total = hashlib.sha256()
+            for mode, name, rest in _entries(index, hash_length):
+                total.update(b"%d %s\0%s" % (mode, name, rest))
+            return total.hexdigest()
+    return None
+
+
+def _entries(index: bytes, hash_length: int) -> Iterator[tuple[int, bytes, bytes]]:
+    """In an index of version 2, 3 or 4: each mode and name, and its hash and flags."""
     if not index:
         return
     try:
@@ -95,6 +117,7 @@ def listed(index: bytes, hash_length: int) -> Iterator[bytes]:
         for _ in range(count):
             mode, flags = fields.unpack_from(index, place)
             start, kept = place + fields.size + (2 if flags & _EXTENDED else 0), b""
+            rest = index[place + _HASH_AT : start]
             if version == 4:
                 dropped, start = _varint(index, start)
                 kept = name[: max(len(name) - dropped, 0)]
@@ -104,8 +127,7 @@ def listed(index: bytes, hash_length: int) -> Iterator[bytes]:
             if len(name) > 1 << 16:
                 raise ValueError("it has an overlong name")
             place = end + 1 if version == 4 else place + (end - place + 8 & ~7)
-            if stat.S_IFMT(mode & 0xFFFF) == _GITLINK:
-                yield name.partition(b"\0")[0]
+            yield mode, name, rest
         _refuse_split(index, place, hash_length)
     except (struct.error, IndexError):
         raise ValueError("it is cut short") from None

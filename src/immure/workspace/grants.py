@@ -44,7 +44,7 @@ def resolve(policy: Policy, workspace: str | None) -> Access:
     named = [(f"files.write[{n}]", grant.path, True) for n, grant in enumerate(policy.files.write)]
     named += [(f"files.read[{n}]", grant.path, False) for n, grant in enumerate(policy.files.read)]
     if workspace and policy.workspace:
-        named.insert(0, ("workspace.path", workspace, policy.workspace.mode == "live"))  # type: ignore[arg-type]
+        named.insert(0, ("workspace.path", workspace, policy.workspace.mode != "readonly"))  # type: ignore[arg-type]
     access, traces = Access(), {}
     for key, path, writable in named:
         traced = traces[key] = _trace(policy, key, path, writable=writable)
@@ -54,6 +54,7 @@ def resolve(policy: Policy, workspace: str | None) -> Access:
     for key, traced in traces.items():
         _refuse_planted_links(policy, key, traced, access)
     access.folder = traces["workspace.path"].real if "workspace.path" in traces else EMPTY_WORKSPACE
+    access.workspace = access.folder if "workspace.path" in traces else None
     if "workspace.path" in traces and not os.path.isdir(access.folder):
         raise PolicyError(f"{_origin(policy)}: workspace.path: {workspace} is not a folder")
     return access

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from immure.errors import PolicyError
 from immure.gate import Allow, Denial, Gate, Layer, Request
@@ -16,6 +16,9 @@ from immure.workspace import bounds, gitconfig, gitlinks, gitsync, grants, impor
 from immure.workspace.guards import Guards
 from immure.workspace.identity import UserConfig
 from immure.workspace.trusted import Survey
+
+if TYPE_CHECKING:
+    from immure.workspace.held import Notes
 
 _HARMLESS = Allow("git.harmless", "only branch upstreams and new remotes")
 
@@ -41,7 +44,10 @@ class Layout:
         named = set(access.grants)
         self._root = access.folder if access.folder in access.grants else None
         found = _with_repository(access, self.findings)
-        hidden = grants.hide(policy, access)
+        if self._root and policy.workspace and policy.workspace.mode == "review":
+            outside = [found.common] if found and not paths.within(found.common, self._root) else []
+            access.held = tuple(path for path in (self._root, *outside) if access.writes(path))
+        self._hidden = hidden = grants.hide(policy, access)
         for path in grants.protect(policy, access, programs):
             self._note("installation", path, "is read-only inside because immure itself runs from it")
         if self._root and start and paths.within(start, self._root):
@@ -54,10 +60,13 @@ class Layout:
         config = UserConfig(user.home, found.git_folder if found else None, remotes)
         #: The URLs of the repository's remotes.
         self.remotes = remotes
+        self._index = f"{found.git_folder}/index" if found else None
         self._etc = view.OWN_ETC if paths.enclosing("/etc", access.grants) else "/etc"
         access.files.update(config.files(self._etc))
-        self.guards = self._guard(named, hidden, gitconfig.last(config.settings, "core.hookspath"))
-        self._nested = gitlinks.Watch(self._root, found) if self._root and found and access.writes(self._root) else None
+        self._hooks_path = gitconfig.last(config.settings, "core.hookspath")
+        self.guards = self._guard(named, hidden, self._hooks_path)
+        is_live = self._root and access.writes(self._root) and not access.held
+        self._nested = gitlinks.Watch(self._root, found) if self._root and found and is_live else None
         if found:
             self._copy_config(f"{found.common}/config", named)
         try:
@@ -88,10 +97,30 @@ class Layout:
             workspace = None
         access = grants.resolve(ceiling, workspace)
         _with_repository(access, [])
+        if access.workspace and ceiling.workspace and ceiling.workspace.mode == "review":
+            access.held = (access.workspace,)
         access.folder = view.EMPTY_WORKSPACE
         grants.hide(ceiling, access)
         grants.protect(ceiling, access, ())
         return access
+
+    def notes(self, began: int) -> "Notes":
+        """What is kept beside held changes."""
+        from immure.workspace.held import Notes
+
+        access, roots = self.access, list(self.access.held)
+        fixed = [path for path, writable in access.grants.items() if not writable]
+        return Notes(
+            roots=roots,
+            began=began,
+            index=self._index,
+            home=self._home,
+            hooks_path=self._hooks_path,
+            surveyed=sorted({*roots, *(path for path in paths.lineage(access.folder) if paths.enclosing(path, roots))}),
+            protected=sorted(
+                path for path in {*self._hidden, *access.hidden, *fixed, *access.copies} if paths.enclosing(path, roots)
+            ),
+        )
 
     def configure_git(self, settings: Iterable[tuple[str, str, str, str]]) -> None:
         """Add to the sandbox's system-wide git configuration."""
@@ -108,7 +137,8 @@ class Layout:
 
     def _guard(self, named: set[str], hidden: list[str], hooks_path: str | None) -> Guards:
         access = self.access
-        unguarded = view.Access(grants=dict(access.grants), hidden=access.hidden)
+        # What is held needs no mount to guard it: that is done when it is applied.
+        unguarded = view.Access(grants=dict(access.grants), hidden={*access.hidden, *access.held})
         folders = {path for path, writable in access.grants.items() if writable}
         folders.update(path for path in paths.lineage(access.folder) if unguarded.writes(path))
         guards = Guards(lambda: Survey(unguarded.writes, self._home, hooks_path).look(sorted(folders)), hidden)

@@ -53,6 +53,8 @@ class Survey:
         self.pinned: set[str] = set()
         self.checked: set[str] = set()
         self.git_folders: set[str] = set()
+        #: Trusted paths that do not exist yet, as they were named.
+        self._lacking: list[str] = []
         #: Folders whose mode hid their contents from the survey, and that a command could open.
         self.closed: set[str] = set()
         self._entered: set[str] = set()
@@ -65,6 +67,11 @@ class Survey:
             for name in _names(IN_HOME):
                 self._guard(self._home, name)
         return self
+
+    @property
+    def absent(self) -> set[str]:
+        """Where each trusted path that does not exist would really be."""
+        return {real for path in self._lacking if self._writes(real := os.path.realpath(path))}
 
     def _project(self, folder: str) -> None:
         for name in _names(IN_PROJECT):
@@ -145,12 +152,14 @@ class Survey:
     def _guard(self, folder: str, name: str, *, pin_only: bool = False) -> None:
         path = os.path.join(folder, name) if name.startswith("/") else f"{folder}/{name}"
         if not paths.exists(path):
+            self._lacking.append(path)
             if (parent := os.path.dirname(path)) not in self._entered:
                 self._entered.add(parent)
                 self._note_if_closed(path)
             return
         traced = paths.trace_if_there(name, folder)
         if traced is None:  # A link that leads nowhere yet.
+            self._lacking.append(path)
             self._note_if_closed(path)
             traced = paths.Traced(
                 "", {os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)): ""}

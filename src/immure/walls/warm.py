@@ -1,0 +1,176 @@
+"""`[python] preload`: plan, start and keep the warm parents from which sandboxes are forked."""
+
+import contextlib
+import os
+import shutil
+import socket
+import threading
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from immure.errors import HostUnsupported, PolicyError
+from immure.inside import linux, wire
+from immure.policy import Env
+from immure.policy.model import Python
+from immure.steps import Wait, ready_now
+from immure.text import clipped
+from immure.walls import diagnosis, environment, launcher, paths, replies, seccomp, toolchains, view
+from immure.walls import user as users
+from immure.walls.plan import Bind, Step
+
+#: Kept at once. One that makes way stays until its sandboxes have ended.
+MOST_PARENTS = 4
+#: Seconds to import the modules.
+PATIENCE = 300
+
+_LIBRARY = f"{view.OWN_FOLDER}/lib"
+_PROGRAM = f"""import sys
+sys.version_info < (3, 9) and sys.exit("`preload` needs Python 3.9 or later")
+sys.path[:] = [*filter(None, sys.path), {_LIBRARY!r}]
+import importlib.machinery, importlib.util
+spec = importlib.machinery.PathFinder.find_spec("immure", sys.path[-1:])
+sys.modules["immure"] = importlib.util.module_from_spec(spec)
+from immure.inside.parent import main
+main(sys.argv[1:])"""
+# Libraries read these once, on import. They hold no secret.
+_TUNING = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS", "MPLBACKEND")
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """All that a parent is. Sandboxes with equal recipes share one."""
+
+    mounts: tuple[Step, ...]
+    argv: list[str]
+    environment: dict[str, str]
+    scratch_bytes: int = 256 << 20
+
+
+_latest: tuple[object, object, Recipe] | None = None
+
+
+def recipe(python: Python, env: Env, access: view.Access, shown: Sequence[Step]) -> Recipe:
+    """`access` and `shown` are the sandbox's. The latest answer stands for as long as those very steps do."""
+    global _latest
+    inputs, latest = (python, env, dict(os.environ)), _latest
+    if latest is None or latest[0] is not shown or latest[1] != inputs:
+        latest = _latest = shown, inputs, _recipe(python, env, access, shown)
+    return latest[2]
+
+
+def _recipe(python: Python, env: Env, access: view.Access, shown: Sequence[Step]) -> Recipe:
+    """The parent sees only programs that the sandbox sees too, and cannot change."""
+    user = users.current()
+    distrusted = [*access.distrusted, *filter(access.grants.get, access.grants), *filter(None, [access.workspace])]
+    search_path = env.set.get("PATH") or os.environ.get("PATH") or os.defpath
+    program = _locate(python.executable, search_path, distrusted, access, shown)
+    folders = os.pathsep.join([*filter(None, [os.path.dirname(program) * ("/" in python.executable)]), search_path])
+    tools = toolchains.find({**os.environ, "PATH": folders}, user.home, distrusted, ())
+    in_sight = tuple(path for path in tools.shown if _is_shown(path, shown) and not paths.enclosing(path, distrusted))
+    own = view.Access(hidden={*access.hidden, *filter(paths.exists, distrusted)})
+    package = Bind(f"{_LIBRARY}/immure", os.path.realpath(f"{launcher.IMPORT_ROOT}/immure"))
+    mounts = (*view.build_anew(own, tools._replace(shown=in_sight), user), package)
+    variables = environment.build(Env(), {**os.environ, "PATH": folders}, user, in_sight)
+    variables |= {name: env.set[name] for name in _TUNING if name in env.set}
+    return Recipe(mounts, [program, "-s", "-c", _PROGRAM, *python.preload], variables)
+
+
+def _is_shown(path: str, steps: Sequence[Step]) -> bool:
+    return any(
+        isinstance(step, Bind) and step.source == step.target and paths.within(path, step.target) for step in steps
+    )
+
+
+def _locate(name: str, search_path: str, distrusted: list[str], access: view.Access, shown: Sequence[Step]) -> str:
+    """The one that the sandbox would find."""
+    for folder in [""] if "/" in name else search_path.split(os.pathsep):
+        found = shutil.which(os.path.join(access.folder, folder, name))
+        if found and (traced := paths.trace_if_there(found)) and _is_shown(traced.real, shown):
+            places = (traced.real, os.path.realpath(os.path.dirname(found)), *traced.links)
+            if holder := next(filter(None, (paths.enclosing(each, distrusted) for each in places)), None):
+                raise PolicyError(
+                    f"python.preload: {found} lies in {holder}, which a workload can change",
+                    fix="set `executable` under [python] to an interpreter elsewhere that has those modules",
+                )
+            return found
+    raise PolicyError(f"python.executable: a sandbox has no {name}", fix="put it on PATH, or grant it under `read`")
+
+
+class Parent:
+    def __init__(self, made_by: launcher.Launcher, wanted: Recipe) -> None:
+        self.recipe, self.launcher = wanted, made_by
+        self._socket = made_by.start_init(op="parent")
+        try:
+            with open(linux.memfd_create("immure-errors"), "rb") as errors:
+                plan = msgspec.to_builtins(wanted) | {"seccomp": seccomp.for_parents().hex()}
+                with contextlib.suppress(ConnectionError):  # It has failed already, and its report is waiting.
+                    wire.send(self._socket, plan, [errors.fileno()])
+                self._await_imports(errors.fileno())
+        except BaseException:
+            self.close()
+            raise
+
+    def _await_imports(self, errors: int) -> None:
+        if not ready_now(Wait([self._socket.fileno()], until=time.monotonic() + PATIENCE)):
+            raise HostUnsupported(f"python.preload: the imports took more than {PATIENCE} s")
+        reply, descriptors = replies.receive(self._socket)
+        wire.close_all(descriptors)
+        if isinstance(reply, replies.Done):
+            return
+        program = self.recipe.argv[0]
+        if isinstance(reply, replies.Failed) and reply.layer == "preload":
+            fix = f"install it for {program}, outside every folder that a workload can change"
+            raise PolicyError(f"python.preload: {reply.detail}", fix=fix)
+        if isinstance(reply, replies.Failed) and reply.layer != "python":
+            raise diagnosis.explain(reply.layer, reply.errno, reply.detail)
+        said = os.pread(errors, 2000, max(os.fstat(errors).st_size - 2000, 0)).decode(errors="replace").strip()
+        why = reply.detail if isinstance(reply, replies.Failed) else said.rpartition("\n")[2] or "it ended at once"
+        raise HostUnsupported(f"python.preload: cannot run {program}: {clipped(why, 300)}")
+
+    def start_init(self) -> socket.socket:
+        """As the launcher's. Raises ConnectionError if the parent has died."""
+        ours, theirs = wire.pair()
+        try:
+            with theirs, self.launcher.start_init(op="mounts") as mounts:
+                order = {"user": os.geteuid(), "group": os.getegid()}
+                wire.send(self._socket, order, [theirs.fileno(), mounts.fileno()])
+        except BaseException:
+            ours.close()
+            raise
+        return ours
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+#: The one that was used last is last.
+_parents: list[Parent] = []
+_lock = threading.Lock()
+
+
+def start_init(made_by: launcher.Launcher, wanted: Recipe) -> socket.socket:
+    """The first sandbox with this recipe waits for the imports."""
+    with _lock:
+        for parent in [each for each in _parents if each.recipe == wanted]:
+            _parents.remove(parent)
+            with contextlib.suppress(ConnectionError):
+                if parent.launcher is made_by:
+                    control = parent.start_init()
+                    _parents.append(parent)
+                    return control
+            parent.close()
+        _parents.append(parent := Parent(made_by, wanted))
+        while len(_parents) > MOST_PARENTS:
+            _parents.pop(0).close()
+        return parent.start_init()
+
+
+def _forget_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    while _parents:
+        _parents.pop().close()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
