@@ -1,6 +1,5 @@
 """`run_code`: a Python in the sandbox that keeps its state. It is part of the workload, and so is all that it says."""
 
-import base64
 import functools
 import json
 import math
@@ -9,8 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Mapping
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
 
@@ -21,6 +19,7 @@ from immure.api.result import Result
 from immure.api.session import Session
 from immure.errors import HostUnsupported
 from immure.gate import Denial
+from immure.guest.cells import MOST_RESULTS
 from immure.steps import Steps, Wait
 from immure.text import clipped, harmless
 
@@ -40,7 +39,6 @@ while len(text) < int(sys.argv[1]): text += os.read(3, int(sys.argv[1]) - len(te
 names = {}
 exec(compile(text, "<immure>", "exec"), names)
 names["main"]()"""
-_BINARY = ("image/png", "image/jpeg")
 
 
 class CodeError(str):
@@ -101,10 +99,22 @@ class _Raised(msgspec.Struct, forbid_unknown_fields=True):
     traceback: str
 
 
+class _Forms(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """With a field that is required, a line of empty ones cannot swell to many times its size."""
+
+    text: str = msgspec.field(name="text/plain")
+    html: str | None = msgspec.field(name="text/html", default=None)
+    markdown: str | None = msgspec.field(name="text/markdown", default=None)
+    latex: str | None = msgspec.field(name="text/latex", default=None)
+    svg: str | None = msgspec.field(name="image/svg+xml", default=None)
+    png: bytes | None = msgspec.field(name="image/png", default=None)
+    jpeg: bytes | None = msgspec.field(name="image/jpeg", default=None)
+
+
 class _Reply(msgspec.Struct, forbid_unknown_fields=True):
     value: str | None = None
     error: _Raised | None = None
-    results: list[dict[str, str]] = []
+    results: Annotated[list[_Forms], msgspec.Meta(max_length=MOST_RESULTS)] = []
     truncated: bool = False
 
 
@@ -241,17 +251,22 @@ class Interpreter:
                     self._bell.hush(rung)
         try:
             self._count += 1
-            resource = yield from self._session.permit_code(code, self._count)
-            result = yield from self._run(code, timeout or math.inf)
-            raised = {"raised": clipped(result.error.name, 200)} if result.error else {}
-            self._session.task.note(
-                "code.end", resource[:80], sandbox=self._session.number, cell=self._count, ended=result.ended, **raised
-            )
+            return (yield from self._recorded(code, timeout or math.inf))
+        finally:
+            self._pass_turn()
+            if self._session.cell.cause:  # Only now: a close that found the turn taken has left this to us.
+                self._close_if_idle()
+
+    def _recorded(self, code: str, timeout: float) -> Steps[CodeResult]:
+        session = self._session
+        resource = yield from session.permit_code(code, self._count)
+        outcome = {"ended": "stopped"}
+        try:
+            result = yield from self._run(code, timeout)
+            outcome = {"ended": result.ended} | ({"raised": clipped(result.error.name, 200)} if result.error else {})
             return result
         finally:
-            if self._session.cell.cause:
-                self._drop()
-            self._pass_turn()
+            session.task.note("code.end", resource[:80], sandbox=session.number, cell=self._count, **outcome)
 
     def _run(self, code: str, timeout: float) -> Steps[CodeResult]:
         session = self._session
@@ -278,7 +293,7 @@ class Interpreter:
         )
         if reply is None and self._process:
             self._process, self._has_lost_state = None, True
-            ended, error = _crash((yield from process.end(capture)))
+            ended, error = _crash((yield from process.end(capture)), session.cell.cause)
         if is_late:
             said = f"the cell was {'interrupted' if reply else 'killed'} after {timeout:g} s"
             error = CodeError.of(
@@ -348,22 +363,21 @@ class Interpreter:
 
 def _parsed(line: bytes | None) -> _Reply | None:
     try:
-        return None if line is None else msgspec.convert(json.loads(line), _Reply)
-    except (ValueError, RecursionError):
+        return None if line is None else msgspec.json.decode(line, type=_Reply)
+    except ValueError:
         return None
 
 
-def _rich(forms: Mapping[str, str]) -> Rich:
-    found = Rich(forms)
-    for kind in forms.keys() & _BINARY:
-        try:
-            found[kind] = base64.b64decode(forms[kind])
-        except ValueError:
-            del found[kind]
-    return found
+def _rich(forms: _Forms) -> Rich:
+    return Rich(msgspec.to_builtins(forms, builtin_types=(bytes,)))
 
 
-def _crash(result: Result) -> tuple[str, CodeError]:
+def _crash(result: Result, cause: str | None) -> tuple[str, CodeError]:
+    """`cause` is why the whole sandbox has ended, if it has."""
+    if cause == "stopped":
+        return cause, CodeError.of("Stopped", "the sandbox was closed or rolled back")
+    if cause == "time":
+        return cause, CodeError.of("TimeoutError", "the task reached its time limit")
     if result.ended in ("memory", "disk", "processes"):
         return result.ended, CodeError.of("Crashed", f"the interpreter was killed at the {result.ended} limit")
     how = f"died of signal {result.exit_code - 128}" if result.ended == "signal" else f"exited with {result.exit_code}"

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 TOOLS_FOLDER = "/run/immure/python"
+#: Displayed values in one reply.
+MOST_RESULTS = 1000
 
 _FORMS = {
     "text/html": "_repr_html_",
@@ -84,6 +86,7 @@ class Cells:
             finally:
                 self._is_running = False
         except BaseException as error:
+            self._is_running = False  # The interruption may have landed in the `finally`.
             reply["error"] = _described(error)
         if os.getpid() != self._pid:  # The cell has forked.
             self._flush()
@@ -162,13 +165,20 @@ def _forms(value: Any) -> dict[str, str]:
             with contextlib.suppress(Exception):
                 form = getattr(value, method)()
                 found[kind] = form[0] if isinstance(form, tuple) else form
-    return {kind: _as_text(form) for kind, form in found.items() if isinstance(form, (str, bytes))}
+    texts = {kind: _as_text(form, kind) for kind, form in found.items() if isinstance(form, (str, bytes))}
+    return {kind: text for kind, text in texts.items() if text is not None}
 
 
-def _as_text(form: str | bytes) -> str:
+def _as_text(form: str | bytes, kind: str) -> str | None:
     import binascii
 
-    return form if isinstance(form, str) else binascii.b2a_base64(form, newline=False).decode()
+    if kind not in ("image/png", "image/jpeg"):
+        return form if isinstance(form, str) else form.decode(errors="replace")
+    try:  # As in IPython, an image that is given as text is in base64 already.
+        image = binascii.a2b_base64(form) if isinstance(form, str) else form
+    except ValueError:
+        return None
+    return binascii.b2a_base64(image, newline=False).decode()
 
 
 def _described(error: BaseException) -> dict[str, str]:
@@ -187,20 +197,27 @@ def _described(error: BaseException) -> dict[str, str]:
     return {"name": type(error).__name__, "message": message, "traceback": "".join(report.format())}
 
 
+def _encoded(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+
+
 def _fitted(reply: dict[str, Any], room: int) -> bytes:
-    line = json.dumps(reply).encode()
-    while len(line) > room:
-        reply["truncated"] = True
-        if len(json.dumps(reply["results"])) > room // 2:
-            reply["results"].pop()
-        else:
-            most = room // 100  # Four texts, in which a character takes up to twelve bytes, fit in half of it.
-            reply.update({"value": reply["value"][:most]} if "value" in reply else {})
-            reply.get("error", {}).update({key: text[-most:] for key, text in reply.get("error", {}).items()})
-            if len(json.dumps(reply)) > room:
-                reply["results"].clear()
-        line = json.dumps(reply).encode()
-    return line
+    line = _encoded(reply)
+    if len(line) <= room and len(reply["results"]) <= MOST_RESULTS:
+        return line
+    results, reply = reply["results"][:MOST_RESULTS], {**reply, "results": [], "truncated": True}
+    if len(_encoded(reply)) > room // 2:
+        most = room // 50  # Four texts, in which a character takes up to six bytes, fit in half of it.
+        reply.update({"value": reply["value"][:most]} if "value" in reply else {})
+        error = reply.get("error", {})
+        error.update({key: text[-most:] if key == "traceback" else text[:most] for key, text in error.items()})
+    room -= len(_encoded(reply))
+    for result in results:
+        size = len(_encoded(result)) + len(", ")
+        if size <= room:
+            reply["results"].append(result)
+            room -= size
+    return _encoded(reply)
 
 
 class _Pyplot:

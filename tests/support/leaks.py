@@ -1,0 +1,39 @@
+"""What this process holds, to compare before and after some work."""
+
+import contextlib
+import gc
+import os
+import threading
+from pathlib import Path
+
+from support import eventually
+
+
+def _descendants():
+    parents = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            parents[int(name)] = int(Path("/proc", name, "stat").read_text().rpartition(")")[2].split()[1])
+    found = [os.getpid()]
+    for pid in found:
+        found += [child for child, parent in parents.items() if parent == pid]
+    return len(found) - 1
+
+
+def _holdings():
+    return len(os.listdir("/proc/self/fd")), threading.active_count(), _descendants()
+
+
+def require_no_leak(work, rounds=10):
+    """The collector is off, so that it cannot hide a leak. What the first round starts for good does not count."""
+    work()
+    gc.collect()
+    gc.disable()
+    try:
+        before = _holdings()
+        for _ in range(rounds):
+            work()
+        # A warm parent's spare fork may not have been made yet when they were first counted.
+        eventually(lambda: all(now <= then + 2 for now, then in zip(_holdings(), before, strict=True)))
+    finally:
+        gc.enable()
