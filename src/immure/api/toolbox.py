@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import itertools
 import json
 import os
+import select
 import socket
 import threading
 import time
@@ -21,7 +23,7 @@ from immure.guest.cells import TOOLS_FOLDER
 from immure.guest.immure_tools import ADDRESS
 from immure.text import clipped
 from immure.tools.guard import guard
-from immure.tools.plain import Flattener
+from immure.tools.plain import MOST_VALUES, Flattener
 from immure.walls.container import Cell
 
 #: Bytes in one call, and calls at once. Further ones wait.
@@ -78,7 +80,9 @@ class Toolbox:
                 line.settimeout(_PATIENCE)
                 request = requests.readline(LONGEST)
                 self._pay(len(request))
-                line.sendall(json.dumps(self._answer(request)).encode() + b"\n", socket.MSG_NOSIGNAL)
+                if self._cell.cause or _has_hung_up(line):  # Nobody wants it any more.
+                    return
+                line.sendall(json.dumps(self._answer(request, line)).encode() + b"\n", socket.MSG_NOSIGNAL)
         finally:
             with self._lock:
                 self._open.discard(line)
@@ -92,7 +96,7 @@ class Toolbox:
         while not self._is_over and time.monotonic() < due:
             time.sleep(0.01)
 
-    def _answer(self, request: bytes) -> dict[str, object]:
+    def _answer(self, request: bytes, line: socket.socket) -> dict[str, object]:
         try:
             if not request.endswith(b"\n"):
                 raise ValueError
@@ -101,12 +105,13 @@ class Toolbox:
             return {"error": f"a call is one line of JSON, of less than {LONGEST >> 20} MiB"}
         conceal = self._task.vault.conceal if self._task.vault else str
         try:
-            result = self._listing() if call.tool is None else self._call(call.tool, call)
+            result = self._listing() if call.tool is None else self._call(call.tool, call, line)
             return {"value": _concealed(Flattener().plain(result), conceal)}
         except Denied as denied:
-            return {"error": denied.message, "rule": denied.rule}
-        except Exception as error:
-            return {"error": conceal(clipped(f"{type(error).__name__}: {error}", 10_000))}
+            return {"error": conceal(denied.message), "rule": denied.rule}
+        except BaseException as error:  # Even SystemExit: this thread is the call's alone.
+            # Concealed first, because a secret that is cut in two would not be found.
+            return {"error": clipped(conceal(f"{type(error).__name__}: {error}"), 10_000)}
 
     def _listing(self) -> dict[str, str]:
         found = {
@@ -114,14 +119,15 @@ class Toolbox:
         }
         return {name: _about(each.function, each.ambient) for name, each in sorted(found.items()) if each}
 
-    def _call(self, name: str, call: _Call) -> object:
+    def _call(self, name: str, call: _Call, line: socket.socket) -> object:
         is_granted = name in self._task.policy.tools
         offered = self._task.offered(name) if is_granted else None
         if is_granted and not offered:
             raise LookupError(f"{name} is granted, but was never given to `task.tool`")
         # What is not granted is denied and recorded like any other call.
         function, ambient = (offered.function, offered.ambient) if offered else (_nothing, ())
-        tool = guard(function, self._task.tool_owner(gone=lambda: self._cell.cause), clipped(name, 200) or "?", ambient)
+        owner = self._task.tool_owner(gone=lambda: self._cell.cause or _has_hung_up(line))
+        tool = guard(function, owner, clipped(name, 200) or "?", ambient)
         result = tool(*call.args, **call.options)
         if inspect.isasyncgen(result):
             result = _gathered(result)
@@ -131,7 +137,10 @@ class Toolbox:
             return (
                 asyncio.run_coroutine_threadsafe(result, loop).result() if loop and is_usable else asyncio.run(result)
             )
-        return list(result) if inspect.isgenerator(result) else result
+        if inspect.isgenerator(result):
+            with contextlib.closing(result):
+                return list(itertools.islice(result, MOST_VALUES))  # With the list itself, one too many to send.
+        return result
 
     def close(self) -> None:
         self._is_over = True
@@ -142,12 +151,25 @@ class Toolbox:
                     line.shutdown(socket.SHUT_RDWR)
 
 
+def _has_hung_up(line: socket.socket) -> bool:
+    """A caller that has only finished writing has not."""
+    poll = select.poll()
+    poll.register(line, select.POLLHUP)
+    return bool(poll.poll(0))
+
+
 def _nothing(*args: object, **options: object) -> None:
     raise LookupError("there is no such tool")
 
 
 async def _gathered(results: Any) -> list[object]:
-    return [each async for each in results]
+    found = []
+    async with contextlib.aclosing(results):
+        async for each in results:
+            found.append(each)
+            if len(found) == MOST_VALUES:
+                break
+    return found
 
 
 def _about(function: Callable[..., Any], ambient: tuple[str, ...]) -> str:

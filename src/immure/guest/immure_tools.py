@@ -38,7 +38,7 @@ def _ask(request: dict[str, Any]) -> Any:
         line.connect(ADDRESS)
         try:
             line.sendall(message)
-        except BrokenPipeError:  # It has been refused already, and the reply says why.
+        except ConnectionError:  # It has been refused already, and the reply says why.
             message = b""
         with line.makefile("rb") as replies:
             reply = json.loads(replies.readline() or b'{"error": "the task has ended"}')
