@@ -6,7 +6,6 @@ fork makes new namespaces, is handed a copy of the host's mounts, and from then 
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import select
@@ -60,12 +59,15 @@ def main(modules: list[str]) -> None:
     control = wire.adopt(_CONTROL)
     control.set_inheritable(False)
     _forget_immure()
-    for name in (*modules, "binascii", "fcntl", "linecache", "traceback"):
+    for name in ("binascii", "fcntl", "linecache", "traceback", *modules):
         try:
             __import__(name)
         except BaseException as error:
             detail = f"{name}: {type(error).__name__}: {error}"[:1000]
             wire.send(control, {"kind": "failed", "layer": "preload", "errno": 0, "detail": detail})
+            return
+        if name in modules and _has_shared_memory():
+            wire.send(control, {"kind": "failed", "layer": "sharing", "errno": 0, "detail": name})
             return
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
@@ -74,6 +76,12 @@ def main(modules: list[str]) -> None:
     gc.freeze()
     wire.send(control, {"kind": "done"})
     _serve(control, lambda: (_start_afresh(), cells.main()))  # type: ignore[func-returns-value]
+
+
+def _has_shared_memory() -> bool:
+    """A fork does not copy that. The flag `sh` marks each shared mapping that is writable, or could be made so."""
+    with open("/proc/self/smaps", "rb") as mappings:
+        return any(line.startswith(b"VmFlags:") and b"sh" in line.split() for line in mappings)
 
 
 def _forget_immure() -> None:
@@ -87,21 +95,36 @@ def _serve(control: socket.socket, interpreter: Any) -> None:
     """Each fork is made ahead if there is time, and serves one sandbox alone."""
     while True:
         select.select([control], [], [], _PAUSE)  # The last sandbox is still starting, and needs the cores.
-        spare, theirs = wire.pair()
-        with spare:
-            with theirs:
-                if os.fork() == 0:
-                    _fork_init(theirs, (control, spare), interpreter)
+        with _make_spare(control, interpreter) as spare:
             order, descriptors = wire.read_order(control)
             if order is None:
                 break
-            with contextlib.suppress(OSError):  # It has died, which the supervisor will see.
-                wire.send(spare, order, descriptors)
-            wire.close_all(descriptors)
+            is_taken = _hand_over(spare, order, descriptors)
+        if not is_taken:  # It died while it waited. If this one does too, the supervisor will see that.
+            with _make_spare(control, interpreter, descriptors) as spare:
+                _hand_over(spare, order, descriptors)
+        wire.close_all(descriptors)
     try:
         os.wait()  # With SIGCHLD ignored, this lasts until every fork has ended. Leaving sooner would end them.
     finally:
         os._exit(0)
+
+
+def _make_spare(control: socket.socket, interpreter: Any, in_hand: list[int] | None = None) -> socket.socket:
+    spare, theirs = wire.pair()
+    with theirs:
+        if os.fork() == 0:
+            wire.close_all(in_hand or [])
+            _fork_init(theirs, (control, spare), interpreter)
+    return spare
+
+
+def _hand_over(spare: socket.socket, order: Message, descriptors: list[int]) -> bool:
+    try:
+        wire.send(spare, order, descriptors)
+    except OSError:
+        return False
+    return True
 
 
 def _fork_init(orders: socket.socket, others: tuple[socket.socket, ...], interpreter: Any) -> None:

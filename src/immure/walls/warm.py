@@ -122,6 +122,9 @@ class Parent:
         if isinstance(reply, replies.Failed) and reply.layer == "preload":
             fix = f"install it for {program}, outside every folder that a workload can change"
             raise PolicyError(f"python.preload: {reply.detail}", fix=fix)
+        if isinstance(reply, replies.Failed) and reply.layer == "sharing":
+            problem = f"{reply.detail} maps shared memory, in which one sandbox would see what another writes"
+            raise PolicyError(f"python.preload: {problem}", fix="import it in a cell instead")
         if isinstance(reply, replies.Failed) and reply.layer != "python":
             raise diagnosis.explain(reply.layer, reply.errno, reply.detail)
         said = os.pread(errors, 2000, max(os.fstat(errors).st_size - 2000, 0)).decode(errors="replace").strip()
