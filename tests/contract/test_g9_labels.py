@@ -1,4 +1,4 @@
-"""G9: labels only accumulate, and follow data through children and kept homes."""
+"""G9: labels only accumulate, and follow data through children, forks and kept homes."""
 
 import contextlib
 import os
@@ -387,3 +387,41 @@ def test_a_home_whose_labels_are_damaged_is_refused(task):
     Path(os.environ["IMMURE_HOME"], "home-labels", "kept", "private.json").write_text("{")
     with pytest.raises(ImmureError, match="damaged"):
         task(files={"home": "kept"})
+
+
+@pytest.mark.parametrize("reader", [0, 1], ids=["original", "fork"])
+def test_forks_share_their_labels(task, server, url, reader):
+    root = task(network=[server.grant("out.test"), server.grant("db.test", labels=["private"])])
+    box = root.sandbox()
+    boxes = [box, box.fork()]
+    assert [fetch(each, url) for each in boxes] == [HELLO, HELLO]
+    assert fetch(boxes[reader], server.url("db.test")) == HELLO
+    assert [fetch(each, url) for each in (*boxes, box.fork())] == [LEAK] * 3
+
+
+def test_a_rollback_takes_no_label_away(task, server, url):
+    root = task(network=[server.grant("out.test")])
+    box = root.sandbox()
+    mark = box.checkpoint()
+    box.rollback(mark)
+    assert fetch(box, url) == HELLO
+    call(root, "records")
+    box.rollback(mark)
+    assert (fetch(box, url), fetch(box.fork(mark), url), root.labels) == (LEAK, LEAK, {"private"})
+
+
+def test_forks_draw_on_the_same_budgets_and_a_rollback_refunds_nothing(task, server, url):
+    root = task(
+        network=[server.grant("out.test", budget={"requests": 2}, **OPENED)],
+        tools={"search": {"operation": "read", "budget": {"calls": 2}}},
+    )
+    root.tool(lambda: 1, name="search")
+
+    def spend(box):
+        return fetch(box, url) == HELLO, box.run_code("tools.search()").error is None
+
+    box = root.sandbox()
+    mark = box.checkpoint()
+    assert [spend(box), spend(box.fork())] == [(True, True)] * 2
+    box.rollback(mark)
+    assert [spend(box), spend(box.fork(mark))] == [(False, False)] * 2
