@@ -93,7 +93,11 @@ class Holding:
 @contextlib.contextmanager
 def later_gate(held: Held, approver: "Approver | None", *, logs: bool) -> Iterator[Gate]:
     """That of a new task, with the rules and labels of the one that has ended. Its record names that one."""
-    policies = [Policy.from_dict(each, base=held.folder) for each in held.read().policies] or [Policy()]
+    notes = held.read()
+    if not notes.is_quarantined and _was_quarantined(held.task):  # After this sandbox of its had ended.
+        notes.is_quarantined = True
+        held.write(notes)
+    policies = [Policy.from_dict(each, base=held.folder) for each in notes.policies] or [Policy()]
     root = msgspec.structs.replace(policies[0], purpose=f"{PURPOSE}{held.task}")
     with contextlib.closing(Lifetime(root, approver=approver, logs=logs)) as task:
         for policy in policies[1:]:
@@ -106,6 +110,14 @@ def later_gate(held: Held, approver: "Approver | None", *, logs: bool) -> Iterat
 
 #: How the purpose of such a task begins.
 PURPOSE = "review the changes of task "
+
+
+def _was_quarantined(task: str) -> bool:
+    with contextlib.suppress(ImmureError):  # A crash can cut a record short, and the changes are still wanted.
+        return any(
+            each["operation"] == "task.stop" and each.get("outcome") == "quarantined" for each in reader.entries(task)
+        )
+    return False
 
 
 def _labels_of(task: str) -> set[str]:

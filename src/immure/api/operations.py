@@ -152,28 +152,40 @@ class Operations(FileOperations):
                 return ""
             found = review.Review(held)
             shown = found.changes(_listed(paths))
-            return "".join(f"{line}\n" for line in found.diff(shown if paths else review.worth_showing(shown), raw=raw))
+            lines = found.diff(shown if paths else review.worth_showing(shown), raw=raw)
+            text, is_whole = review.joined(lines, review.LONGEST_DIFF)
+            if not is_whole:
+                raise ImmureError("the diff is too long to return", fix="choose paths, or use `immure diff`")
+            return text
 
     def apply(self, paths: Paths, *, guarded: bool, overwrite: bool) -> "Applied":
         from immure.workspace.review import Applied, Review
 
         chosen, by = _listed(paths), "the caller" if guarded else None
-        if not self._held().exists:
+        if not self._settled().exists:
             return Applied()
         return self._settle(lambda held, gate: Review(held).apply(gate, chosen, guarded_by=by, overwrite=overwrite))
 
     def undo(self, *, overwrite: bool) -> "tuple[Change, ...]":
         from immure.workspace import review
 
-        if not (self._held().exists and review.can_undo(self._held())):
+        if not (self._settled().exists and review.can_undo(self._held())):
             raise ImmureError("nothing of this sandbox has been applied")
         return self._settle(lambda held, gate: review.Review(held).undo(gate, overwrite=overwrite))
 
     def discard(self) -> None:
         from immure.workspace import review
 
-        if self._held().exists:
+        if self._settled().exists:
             self._settle(review.discard)
+
+    def _settled(self) -> "Held":
+        """A sandbox that has ended at a limit is closed first, which removes what it holds if that is nothing."""
+        with self._changing:
+            held = self._held()
+            if self._session.cell.cause:
+                self._session.close()
+            return held
 
     def _settle(self, work: "Callable[[Held, Gate], T]") -> T:
         """A view must not be mounted while the real folder changes, and no workload may touch what is being applied."""

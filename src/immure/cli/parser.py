@@ -138,7 +138,7 @@ def _diff_options(verb: _Parser) -> None:
     verb.add_argument("paths", metavar="PATH", nargs="*", help="only these files and folders")
     verb.add_argument("--stat", action="store_true", help="only the names")
     verb.add_argument("--all", action="store_true", help="git's own data too")
-    verb.add_argument("--raw", action="store_true", help="into a pipe or a file, leave control characters as they are")
+    verb.add_argument("--raw", action="store_true", help="into a pipe or a file, write an exact patch for `git apply`")
     _json_option(verb)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -11,7 +11,7 @@ import msgspec
 from immure.errors import ImmureError
 from immure.walls.disk import open_readable
 from immure.workspace import gitlinks, trees
-from immure.workspace.held import Held, Notes
+from immure.workspace.held import CHANGED, DELETED, Held, Notes
 
 MOST_CHANGES = 1_000_000
 #: Bytes in a changed path, from the top of the workspace.
@@ -80,6 +80,17 @@ def differences(held: Held, notes: Notes, *, reads: bool = True) -> list[Differe
     return found
 
 
+def standing(notes: Notes, found: Iterable[Difference]) -> dict[str, int | str | None]:
+    """`notes.seen`, with how each other real path stands now, so that any later change to one is known exactly."""
+    now = {
+        f"{notes.roots[each.root]}/{each.path}": (CHANGED if each.before else DELETED)
+        if each.is_conflict
+        else each.changed
+        for each in found
+    }
+    return now | notes.seen
+
+
 def is_only_refreshed(notes: Notes, whole: str, parent: int | None, entry: Entry | None) -> bool:
     """`git status` rewrites the index, inside and outside. That is no change while the same things are staged."""
     if whole != notes.index or not notes.staged or parent is None or not entry or entry.kind != "file":
@@ -98,6 +109,9 @@ def _attribute(file: int, name: str) -> bytes | None:
 class _Walk:
     def __init__(self, index: int, root: str, notes: Notes, *, reads: bool) -> None:
         self._index, self._root, self._notes, self._reads = index, root, notes, reads
+        #: Paths that end with a slash, of the folders that have been moved into place, or deleted, outside.
+        self._moved: set[str] = set()
+        self._lost: set[str] = set()
 
     def folder(self, upper: int | None, real: int | None, prefix: str, *, is_opaque: bool) -> Iterator[Difference]:
         """In an opaque folder, the real names that the upper layer lacks have been deleted."""
@@ -130,6 +144,8 @@ class _Walk:
         stamp = f"{new.st_ino}:{new.st_mode}:{new.st_size}:{new.st_ctime_ns}" if new and after else "deleted"
         stamp = f"folder:{after.mode}" if after and after.kind == "folder" else stamp
         left_out = "it is a pipe, a socket or a device" if after and after.kind == "other" else None
+        if before and (stat.S_ISCHR(before.mode) or stat.S_ISBLK(before.mode)):
+            left_out = "the real one is a device, which an undo could not make again"
         if path.count("/") >= trees.DEEPEST or len(os.fsencode(path)) > LONGEST_PATH:
             left_out = "it is too deep, or its path is too long"
         is_settled = self._notes.applied.get(whole) == stamp or is_only_refreshed(self._notes, whole, upper, after)
@@ -138,7 +154,7 @@ class _Walk:
             is_conflict = self._is_conflict(upper, real, name, whole, changed, before, after)
             is_conflict = is_conflict and not is_only_refreshed(self._notes, whole, real, before)
             yield Difference(self._index, path, before, after, stamp, changed, is_conflict, left_out)
-        if left_out:
+        if left_out or (is_settled and not after):
             return
         with contextlib.ExitStack() as stack:
             above = below = None
@@ -147,8 +163,19 @@ class _Walk:
             if before and before.kind == "folder" and real is not None:
                 below = stack.enter_context(trees.opened(real, name, stat.S_IFDIR))
             if above is not None or below is not None:
+                self._note_folder(whole, above, old if below is not None else None)
                 is_opaque = is_opaque or above is None or _attribute(above, "opaque") == b"y"
                 yield from self.folder(above, below, f"{path}/", is_opaque=is_opaque)
+
+    def _note_folder(self, whole: str, upper: int | None, real: os.stat_result | None) -> None:
+        if real is None:
+            if upper is not None and _attribute(upper, "origin") is not None:
+                self._lost.add(f"{whole}/")
+            return
+        # The files in a folder that has been moved keep their times. Its own two differ until its contents change.
+        is_moved = self._notes.began < real.st_ctime_ns not in (real.st_mtime_ns, self._notes.seen.get(whole))
+        if is_moved or _folder_of(whole) in self._moved:
+            self._moved.add(f"{whole}/")
 
     def _differs(
         self, upper: int | None, real: int | None, name: str, before: Entry | None, after: Entry | None
@@ -176,12 +203,16 @@ class _Walk:
     ) -> bool:
         """By change times, which nobody can set. A folder's moves with its contents, which are judged too."""
         seen, began = self._notes.seen, self._notes.began
-        if before and before.kind == "folder":
+        if before and before.kind == "folder" and not (after and after.kind == "folder"):
             return False
+        if seen.get(whole) == CHANGED:
+            return before is not None
         if whole in seen:
             return seen[whole] not in (changed, before.signature if before else changed)
         if changed is not None:
-            return changed > began
+            return changed > began or _folder_of(whole) in self._moved
+        if _folder_of(whole) in self._lost:
+            return True
         if upper is None or not after or after.kind != "file":
             return False
         # It began as a copy of a real file. That has been deleted outside, or else this was renamed inside.
@@ -191,7 +222,15 @@ class _Walk:
         return was_real and holder is not None and began < holder != seen.get(os.path.dirname(whole))
 
 
+def _folder_of(whole: str) -> str:
+    return whole[: whole.rindex("/") + 1]
+
+
 def _as_applied(entry: Entry, before: Entry | None) -> Entry:
-    """No file is ever made set-user-id or set-group-id."""
+    """No file is ever made set-user-id or set-group-id, and no folder is closed to its owner."""
     mode = entry.mode & trees.FILE_BITS if entry.kind == "file" else entry.mode
+    if entry.kind == "folder":  # The watch on disk use opens held folders, so these bits are not the workload's.
+        mode = (
+            before.mode if before and before.kind == "folder" and before.mode | 0o500 == mode | 0o500 else mode | 0o500
+        )
     return msgspec.structs.replace(entry, mode=mode, owner=before.owner if before else (-1, -1))

@@ -17,6 +17,8 @@ from immure.workspace import trees
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+#: In `Notes.seen`, for a path that is known to have changed outside.
+CHANGED, DELETED = "changed", "deleted"
 
 
 class Notes(msgspec.Struct, kw_only=True):

@@ -172,9 +172,18 @@ class Layout:
             for path in self.access.copies:
                 if scratch is not None and path in self.guards.at_start.read_only:
                     findings += self._carry_back(path, scratch, gate)
+                elif scratch is not None and self.access.holds(path) and self._was_edited(path, scratch):
+                    why = "has credentials, so it was a private copy inside, and the changes to that are not held"
+                    findings.append(Finding("git", path, why))
             return findings
         finally:
             self.guards.close()
+
+    def _was_edited(self, path: str, scratch: int) -> bool:
+        try:
+            return _read_copy(scratch, self.access.copy_name(path)) != self.access.copies[path]
+        except (OSError, ValueError):
+            return True
 
     def _carry_back(self, path: str, scratch: int, gate: Gate) -> Iterator[Finding]:
         try:

@@ -1,12 +1,14 @@
 """Look at held changes, and apply, undo or discard them. Each effect asks the gate first."""
 
+import io
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
 
-from immure.errors import Conflict, ImmureError
+from immure.errors import ImmureError
 from immure.gate import Allow, Ask, Denial, Gate, Request
 from immure.text import clipped, did_you_mean
 from immure.walls import paths
@@ -14,13 +16,16 @@ from immure.workspace import changes, patch
 from immure.workspace.changes import Difference
 from immure.workspace.held import Held
 from immure.workspace.suspects import Suspects
-from immure.workspace.transaction import Transaction
+from immure.workspace.transaction import Transaction, refuse_conflicts
 
 #: The rule under which the separate yes is asked for.
 GUARDED = "workspace.guarded"
 
+#: Characters in a diff that is returned as one string.
+LONGEST_DIFF = 256 << 20
+
 _CHOSEN = Allow("workspace.review", "the caller chose to")
-_MOST_NAMED, _MOST_RECORDED, _LONGEST_SHOWN = 10, 1000, 1 << 20
+_MOST_RECORDED, _LONGEST_SHOWN = 1000, 1 << 20
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -82,11 +87,12 @@ class Review:
 
     def diff(self, shown: Iterable[Change], *, raw: bool = False) -> Iterator[str]:
         """Lines, without their ends."""
+        writer = patch.Writer(raw=raw)
         for change in shown:
             each = self._all[change]
             try:
                 real, upper = self._notes.roots[each.root], self._held.upper(each.root)
-                yield from () if change.left_out else patch.lines(each, change.path.lstrip("/"), real, upper, raw=raw)
+                yield from () if change.left_out else writer.lines(each, change.path.lstrip("/"), real, upper)
             except OSError as error:
                 raise ImmureError(f"cannot read {change.path}: {error.strerror}") from None
 
@@ -104,18 +110,20 @@ class Review:
         plain = self._workable(each for each in wanted if not each.guarded and not each.left_out)
         whole = self._workable((each for each in wanted if not each.left_out), with_guarded=True)
         if not overwrite:
-            _refuse_conflicts([each.path for each in plain if each.conflict])
+            refuse_conflicts([each.path for each in plain if each.conflict])
         if guarded := [each for each in whole if each.guarded]:
             request = self._request("workspace.apply", guarded, shows=not guarded_by)
             if guarded_by:
                 gate.require(request, Allow(GUARDED, f"{guarded_by} said yes to these guarded paths"))
             plain = whole if guarded_by or not isinstance(gate.decide(request, _ask_about_guarded), Denial) else plain
         if not overwrite:
-            _refuse_conflicts([each.path for each in plain if each.conflict])
+            refuse_conflicts([each.path for each in plain if each.conflict])
         if rest := [each for each in plain if not each.guarded]:
             gate.require(self._request("workspace.apply", rest), _CHOSEN)
         if plain:
-            Transaction.begin(self._held, self._notes, [self._all[each] for each in plain]).finish()
+            self._notes.seen = changes.standing(self._notes, self._all.values())
+            apart = {self._all[each] for each in guarded}
+            Transaction.begin(self._held, self._notes, [self._all[each] for each in plain], apart).finish()
         done = set(plain)
         return Applied(tuple(plain), tuple(each for each in wanted if each not in done))
 
@@ -155,7 +163,8 @@ class Review:
         }
         arguments: dict[str, object] = {"changes": named}
         if shows:
-            arguments["diff"] = clipped("\n".join(self.diff(listed, raw=True)), _LONGEST_SHOWN)
+            text, is_whole = joined(self.diff(listed), _LONGEST_SHOWN)
+            arguments["diff"] = text if is_whole else f"{text}... (there is more, which `immure diff` shows)"
         return Request(
             operation,
             top,
@@ -175,12 +184,13 @@ class Review:
         self, gate: Gate, work: Transaction, operation: str, act: Callable[[], None], *, overwrite: bool
     ) -> tuple[Change, ...]:
         if not overwrite:
-            _refuse_conflicts([os.path.relpath(path, self._notes.roots[0]) for path in work.disturbed()])
+            refuse_conflicts([os.path.relpath(path, self._notes.roots[0]) for path in work.disturbed()])
         listed = tuple(
             Change(
                 self._name(step.root, step.path),
                 "added" if not step.before else "modified" if step.after else "deleted",
                 entry.kind,
+                guarded=step.is_guarded,
             )
             for step in work.plan.steps
             if step.stamp and (entry := step.after or step.before)
@@ -190,6 +200,16 @@ class Review:
         return listed
 
 
+def joined(lines: Iterable[str], most: int) -> tuple[str, bool]:
+    """At most so many characters, and whether that is all of them. The rest is never made."""
+    text = io.StringIO(newline="")
+    for line in lines:
+        text.write(f"{line}\n")
+        if text.tell() > most:
+            return text.getvalue()[:most], False
+    return text.getvalue(), True
+
+
 def _ask_about_guarded() -> Ask:
     return Ask(GUARDED, "this machine runs or trusts these paths")
 
@@ -197,13 +217,6 @@ def _ask_about_guarded() -> Ask:
 def _above(path: str) -> Iterator[str]:
     while (path := os.path.dirname(path)) not in ("", "/"):
         yield path
-
-
-def _refuse_conflicts(names: Sequence[str]) -> None:
-    if names:
-        listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-        fix = "merge by hand, choose other paths, or say `--overwrite` (`overwrite=True`)"
-        raise Conflict(f"nothing was done, because of changes made outside to {listed}", fix=fix, paths=tuple(names))
 
 
 def worth_showing(listed: Iterable[Change]) -> list[Change]:
@@ -235,6 +248,9 @@ def discard(held: Held, gate: Gate) -> None:
         Request("workspace.discard", notes.roots[0], details, facts=lambda: [{"path": notes.roots[0]}]), _CHOSEN
     )
     held.clear("upper-", "work-", "next-", "last-")
+    # An open sandbox goes on from the real folder as it is now.
+    notes.began, notes.seen, notes.applied = time.time_ns(), {}, {}
+    held.write(notes)
 
 
 def settle(held: Held, *, is_quarantined: bool) -> None:
@@ -245,6 +261,5 @@ def settle(held: Held, *, is_quarantined: bool) -> None:
     if not found and not can_undo(held):
         held.remove()
         return
-    known = {f"{notes.roots[each.root]}/{each.path}": each.changed for each in found if not each.is_conflict}
-    notes.seen, notes.is_quarantined = known | notes.seen, is_quarantined
+    notes.seen, notes.is_quarantined = changes.standing(notes, found), is_quarantined
     held.write(notes)

@@ -1,10 +1,10 @@
 """Which held changes touch what this machine runs or trusts. Git is never run, and the changes are hostile."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from immure.walls import paths
-from immure.workspace import gitconfig, gitsync, trees, trusted
+from immure.workspace import gitconfig, gitsync, repository, trees, trusted
 from immure.workspace.changes import Difference
 from immure.workspace.held import Held, Notes
 
@@ -19,6 +19,7 @@ _INERT = {
     *("core.repositoryformatversion", "core.filemode", "core.logallrefupdates", "core.ignorecase", "core.symlinks"),
     *("core.precomposeunicode", "extensions.objectformat"),
 }
+_WOKEN = ("config", "hooks", "commondir")
 _LONGEST_CONFIG = 1 << 20
 
 
@@ -26,20 +27,35 @@ class Suspects:
     def __init__(self, held: Held, notes: Notes, changes: Sequence[Difference]) -> None:
         self._held, self._roots = held, notes.roots
         survey = trusted.Survey(lambda path: bool(paths.enclosing(path, notes.roots)), notes.home, notes.hooks_path)
-        survey.look(notes.surveyed)
+        added = {self._whole(each) for each in changes if each.after}
+        folders = _holders(map(self._whole, changes), notes.roots)
+        nested = [each for each in folders if paths.exists(f"{each}/.git") or repository.is_git_folder(each)]
+        survey.look(sorted({*notes.surveyed, *nested}))
         # Some file systems take `.GIT` for `.git`.
         guarded = (*survey.read_only, *survey.absent, *survey.checked, *survey.closed, *notes.protected)
+        if notes.hooks_path:  # A relative one holds in each new repository too.
+            guarded += tuple(
+                os.path.normpath(os.path.join(each, notes.hooks_path)) for each in folders if f"{each}/.git" in added
+            )
         self._trees = {path.casefold() for path in guarded}
         self._names = {above.casefold() for path in (*guarded, *survey.pinned) for above in paths.lineage(path)}
         self._git_folders = {path.casefold() for path in survey.git_folders}
-        added = {self._whole(each) for each in changes if each.after}
-        for folder in {
-            os.path.dirname(path) for path in added if os.path.basename(path).casefold() in ("head", "config")
-        }:
-            if any(
-                f"{folder}/{name}" in added or paths.exists(f"{folder}/{name}") for name in ("objects", "commondir")
-            ):
-                self._git_folders.add(folder.casefold())
+        #: Each new HEAD that would make git obey files that are there already.
+        self._wakers: set[str] = set()
+        for folder in sorted(folders):
+            self._note_bare(folder, added)
+
+    def _note_bare(self, folder: str, added: set[str]) -> None:
+        """A repository can be planted over several applies, so HEAD is enough. The rest of it is empty folders."""
+
+        def has(*names: str) -> bool:
+            return any(f"{folder}/{name}" in added or paths.exists(f"{folder}/{name}") for name in names)
+
+        is_in_git = ".git" in folder.split("/") or paths.enclosing(folder.casefold(), self._git_folders)
+        if (has("objects", "commondir") and has("HEAD", "head")) or (has("HEAD") and not is_in_git):
+            self._git_folders.add(folder.casefold())
+            if not paths.exists(f"{folder}/HEAD") and any(paths.exists(f"{folder}/{name}") for name in _WOKEN):
+                self._wakers.add(f"{folder}/head".casefold())
 
     def _whole(self, change: Difference) -> str:
         return f"{self._roots[change.root]}/{change.path}"
@@ -47,7 +63,10 @@ class Suspects:
     def is_guarded(self, change: Difference) -> bool:
         path, kinds = self._whole(change).casefold(), {each.kind for each in (change.before, change.after) if each}
         if kinds == {"folder"} and (change.before is None or change.after):
-            return bool(change.before and paths.enclosing(path, self._trees))  # An empty folder does nothing.
+            # An empty folder does nothing. A new mode can let other users in.
+            return bool(change.before and (paths.enclosing(path, self._trees) or path in self._names))
+        if path in self._wakers:
+            return True
         if (in_git := self._in_git(path, change.path.casefold())) is not None:
             name = os.path.basename(path)
             if kinds == {"file"} and in_git[-2:] == ("hooks", name) and name.endswith(".sample"):
@@ -78,6 +97,15 @@ class Suspects:
             return not refused - (set() if before else _INERT)
         except (OSError, ValueError):
             return False
+
+
+def _holders(changed: Iterable[str], roots: Sequence[str]) -> set[str]:
+    """Each folder that has a change beneath it, up to the roots."""
+    found = set(roots)
+    for path in changed:
+        while (path := os.path.dirname(path)) not in found:
+            found.add(path)
+    return found
 
 
 def _names_a_trusted_file(parts: tuple[str, ...]) -> bool:

@@ -7,18 +7,19 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, Self
 
 import msgspec
 
-from immure.errors import ImmureError
+from immure.errors import Conflict, ImmureError
 from immure.inside import linux
 from immure.workspace import gitlinks, trees
 from immure.workspace.changes import Difference, Entry, is_only_refreshed
-from immure.workspace.held import FORMAT_VERSION, Held, Notes, load, save
+from immure.workspace.held import CHANGED, DELETED, FORMAT_VERSION, Held, Notes, load, save
 
 _KEPT_ATTRIBUTES = ("user.", "system.posix_acl_access")
+_MOST_NAMED = 10
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -27,6 +28,9 @@ class Step(msgspec.Struct, frozen=True):
     before: Entry | None
     after: Entry | None
     stamp: str = ""
+    is_guarded: bool = False
+    #: It overwrites a change that was made outside.
+    is_conflict: bool = False
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -41,8 +45,8 @@ class Transaction:
     def __init__(self, held: Held, notes: Notes, folder: str, plan: Plan) -> None:
         self._held, self._notes, self._folder, self.plan = held, notes, folder, plan
         self._reals: list[int] = []
-        #: For each held file with several names, where the first has been put.
-        self._linked: dict[tuple[int, int], str] = {}
+        #: For each held file or backup with several names, where the first has been put.
+        self._linked: dict[tuple[int, int, bool], str] = {}
 
     @staticmethod
     def _folders(held: Held) -> list[str]:
@@ -56,19 +60,43 @@ class Transaction:
         return cls(held, notes, folder, load(f"{folder}/plan.json", Plan)) if folder else None
 
     @classmethod
-    def begin(cls, held: Held, notes: Notes, changes: Sequence[Difference]) -> Self:
-        """The real folder is as yet untouched."""
+    def begin(cls, held: Held, notes: Notes, changes: Sequence[Difference], guarded: Collection[Difference]) -> Self:
+        """The real folder is as yet untouched. Raises `Conflict` if it is no longer as `changes` found it."""
         folder = f"{held.folder}/apply-{len(cls._folders(held)) + 1}"
         trees.remove(folder)  # One that crashed before it had a plan.
         begun = cls(held, notes, folder, Plan(state="applying", draft=f".immure-{os.urandom(6).hex()}", steps=[]))
         with begun._working("prepare for"):
             os.mkdir(folder, 0o700)
-            begun.plan.steps = begun._steps(changes)
-            notes.seen |= {begun.whole(step): step.before.signature for step in begun.plan.steps if step.before}
-            held.write(notes)
+            begun.plan.steps = begun._steps(changes, guarded)
+            begun._refuse_latecomers()  # A person may have taken minutes to answer.
+            begun._note_originals()
             begun._back_up()
+            begun._refuse_latecomers()
             begun._save("applying")
         return begun
+
+    def _refuse_latecomers(self) -> None:
+        late = [self.whole(step) for _, step in self._each() if not self._is_as_before(step)]
+        refuse_conflicts([os.path.relpath(path, self._notes.roots[0]) for path in late])
+
+    def _is_as_before(self, step: Step) -> bool:
+        real, before = self._reals[step.root], step.before
+        if (status := trees.status_beneath(real, step.path)) is None or before is None:
+            return status is None and before is None
+        with trees.open_parent(real, step.path) as parent:
+            now = Entry.of(parent, os.path.basename(step.path), status)
+            if now.kind == before.kind == "folder":
+                return now.mode == before.mode
+            return now == before or is_only_refreshed(self._notes, self.whole(step), parent, now)
+
+    def _note_originals(self) -> None:
+        """In a way that outlasts the making and removing of backups, which moves a file's change time."""
+        for step in self.plan.steps:
+            if step.is_conflict:
+                self._notes.seen[self.whole(step)] = CHANGED if step.before else DELETED
+            elif step.before and step.before.kind == "file":
+                self._notes.seen[self.whole(step)] = step.before.signature
+        self._held.write(self._notes)
 
     @contextlib.contextmanager
     def _working(self, verb: str) -> Iterator[None]:
@@ -95,7 +123,7 @@ class Transaction:
             self._at = self.whole(step)
             yield number, step
 
-    def _steps(self, changes: Sequence[Difference]) -> list[Step]:
+    def _steps(self, changes: Sequence[Difference], guarded: Collection[Difference]) -> list[Step]:
         steps: dict[tuple[int, str], Step] = {}
         digests: dict[str, str] = {}
         for change in changes:
@@ -105,7 +133,9 @@ class Transaction:
                     with trees.file_beneath(self._held.upper(change.root), change.path) as file:
                         digests[change.stamp] = trees.digest(file)
                 after = msgspec.structs.replace(after, digest=digests[change.stamp])
-            steps[change.root, change.path] = Step(change.root, change.path, change.before, after, change.stamp)
+            steps[change.root, change.path] = Step(
+                change.root, change.path, change.before, after, change.stamp, change in guarded, change.is_conflict
+            )
         for root, folder in {(root, os.path.dirname(path)) for root, path in steps} - steps.keys():
             status = trees.status_beneath(self._reals[root], folder) if folder else None
             if status and status.st_mode & 0o700 != 0o700:  # It must be opened for a while, so its mode is in the plan.
@@ -115,11 +145,15 @@ class Transaction:
 
     def _back_up(self) -> None:
         """By another name for the same file where that is possible: it costs nothing, and loses nothing."""
+        first: dict[tuple[int, int], str] = {}
         with trees.open_real(self._folder) as backups:
             for number, step in self._each():
                 if step.before and step.before.kind == "file":
                     with trees.open_parent(self._reals[step.root], step.path) as parent:
-                        _duplicate(parent, os.path.basename(step.path), backups, str(number), step.before)
+                        status = os.lstat(name := os.path.basename(step.path), dir_fd=parent)
+                        twin = first.setdefault((status.st_dev, status.st_ino), str(number))
+                        source = (parent, name) if twin == str(number) else (backups, twin)
+                        _duplicate(*source, backups, str(number), step.before)
             linux.syncfs(backups)
 
     def _save(self, phase: Literal["applying", "applied", "undoing"]) -> None:
@@ -156,7 +190,8 @@ class Transaction:
             self._save("applying")
             self._move(forward=True)
             self._notes.applied |= {self.whole(step): step.stamp for step in self.plan.steps if step.stamp}
-            self._note_times()
+            self._note_times(forward=True)
+            self._held.write(self._notes)
             self._save("applied")
 
     def take_back(self) -> None:
@@ -165,27 +200,30 @@ class Transaction:
             self._move(forward=False)
             for step in self.plan.steps:
                 self._notes.applied.pop(self.whole(step), None)
-            self._notes.seen |= {
-                self.whole(step): step.before.signature if step.before else None for step in self.plan.steps
-            }
-            self._held.write(self._notes)
+            self._note_times(forward=False)
+            self._note_originals()
             os.unlink(f"{self._folder}/plan.json")
             trees.remove(self._folder)
-            self._note_times()
+            self._note_times(forward=False)
+            self._held.write(self._notes)
 
-    def _note_times(self) -> None:
-        """So that these changes are not later taken for somebody else's."""
+    def _note_times(self, *, forward: bool) -> None:
+        """So that these changes are not later taken for somebody else's, nor somebody else's forgotten."""
+        seen = self._notes.seen
         for _, step in self._each():
-            if self.whole(step) == self._notes.index:
+            if self.whole(step) == self._notes.index and (forward or not step.is_conflict):
                 self._notes.staged = None
                 with contextlib.suppress(OSError), trees.file_beneath(self._notes.roots[step.root], step.path) as index:
                     self._notes.staged = gitlinks.staged(index)
             for path in (step.path, os.path.dirname(step.path)):
                 status = trees.status_beneath(self._reals[step.root], path or ".")
                 whole = f"{self._notes.roots[step.root]}/{path}".removesuffix("/")
-                if path == step.path or (status and stat.S_ISDIR(status.st_mode)):
-                    self._notes.seen[whole] = status.st_ctime_ns if status else None
-        self._held.write(self._notes)
+                if path == step.path and (forward or not step.is_conflict):
+                    seen[whole] = status.st_ctime_ns if status else None
+                elif path != step.path and status and stat.S_ISDIR(status.st_mode) and seen.get(whole) != CHANGED:
+                    seen[whole] = status.st_ctime_ns
+            if step.is_conflict and not forward and self.whole(step) == self._notes.index:
+                self._notes.staged = None
 
     def _move(self, *, forward: bool) -> None:
         """Open the folders, remove from the leaves up, make from the top down, and then close the folders again."""
@@ -243,21 +281,27 @@ class Transaction:
                 self._write(step, wanted, parent)
             else:
                 with trees.open_real(self._folder) as backups:
-                    _duplicate(backups, str(number), parent, draft, wanted)
+                    if not self._links(step, os.lstat(str(number), dir_fd=backups), parent, is_apart=False):
+                        _duplicate(backups, str(number), parent, draft, wanted)
             os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
             with contextlib.suppress(FileNotFoundError):  # A rename between two names of one file does nothing.
                 os.unlink(draft, dir_fd=parent)
 
+    def _links(self, step: Step, source: os.stat_result, parent: int, *, is_apart: bool) -> bool:
+        """Make the draft another name for a file that has been put in place already, if there is one."""
+        key = step.root, source.st_ino, is_apart
+        if source.st_nlink == 1 or (first := self._linked.setdefault(key, step.path)) == step.path:
+            return False
+        with trees.open_parent(self._reals[step.root], first) as holder:
+            name = os.path.basename(first)
+            os.link(name, self.plan.draft, src_dir_fd=holder, dst_dir_fd=parent, follow_symlinks=False)
+        return True
+
     def _write(self, step: Step, wanted: Entry, parent: int) -> None:
         draft = self.plan.draft
         with trees.file_beneath(self._held.upper(step.root), step.path) as source:
-            status = os.fstat(source)
-            if (
-                status.st_nlink > 1
-                and (first := self._linked.setdefault((step.root, status.st_ino), step.path)) != step.path
-            ):
-                with trees.open_parent(self._reals[step.root], first) as holder:
-                    os.link(os.path.basename(first), draft, src_dir_fd=holder, dst_dir_fd=parent, follow_symlinks=False)
+            # An unguarded name for a guarded file would be a way round its guard in a later run.
+            if self._links(step, os.fstat(source), parent, is_apart=step.is_guarded):
                 return
             with _created(parent, draft, wanted) as target:
                 trees.copy_content(source, target)
@@ -269,6 +313,13 @@ class Transaction:
                         trees.opened(parent, os.path.basename(step.path), stat.S_IFREG) as old,
                     ):
                         trees.copy_attributes(old, target, _KEPT_ATTRIBUTES)
+
+
+def refuse_conflicts(names: Sequence[str]) -> None:
+    if names:
+        listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        fix = "merge by hand, choose other paths, or say `--overwrite` (`overwrite=True`)"
+        raise Conflict(f"nothing was done, because of changes made outside to {listed}", fix=fix, paths=tuple(names))
 
 
 @contextlib.contextmanager

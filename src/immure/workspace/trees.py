@@ -15,7 +15,7 @@ DEEPEST = 200
 #: The bits of a file's mode that a copy has: all but set-user-id and set-group-id.
 FILE_BITS = 0o1777
 
-_BLOCK = 1 << 16
+_BLOCK, _PAGE = 1 << 16, 1 << 12
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -117,11 +117,16 @@ def digest(file: int) -> str:
 
 
 def copy_content(source: int, target: int) -> None:
-    os.ftruncate(target, os.fstat(source).st_size)
-    for offset, block in blocks(source):
-        while block:
-            count = os.pwrite(target, block, offset)
-            offset, block = offset + count, block[count:]
+    """The copy takes no more room than the source."""
+    status = os.fstat(source)
+    os.ftruncate(target, status.st_size)
+    step = _PAGE if status.st_blocks * 512 < status.st_size else _BLOCK
+    for start, block in blocks(source):
+        for offset in range(start, start + len(block), step):
+            piece = block[offset - start : offset - start + step].rstrip(b"\0")
+            while piece:
+                count = os.pwrite(target, piece, offset)
+                offset, piece = offset + count, piece[count:]
 
 
 def copy_attributes(source: int, target: int, prefixes: tuple[str, ...]) -> None:
