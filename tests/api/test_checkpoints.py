@@ -348,7 +348,7 @@ def test_a_cancelled_fork_leaves_no_sandbox_behind():
             forking = asyncio.ensure_future(box.fork())
             with pytest.raises(asyncio.CancelledError):
                 await forking
-            return [(each["operation"], each["sandbox"]) for each in record(box.task.id)[-2:]]
+            return [(each["operation"], each.get("sandbox")) for each in record(box.task.id)]
 
     rules = Path.home() / "rules.cedar"
     rules.write_text('@ask("to be sure") forbid(principal, action == Action::"sandbox.fork", resource);')
