@@ -88,6 +88,7 @@ RUNSC = FromSystem("runsc", "runsc")
 NONO = FromPyPI("nono-py", "nono_py")
 SANDLOCK = FromPyPI("sandlock", "sandlock")
 AGENTDOJO = FromPyPI("agentdojo", "agentdojo.task_suite.load_suites", "0.1.35")
+PANDAS = FromPyPI("pandas", "pandas")
 SRT = FromNpm("@anthropic-ai/sandbox-runtime", "srt")
 SRT_NEEDS = (BUBBLEWRAP, FromSystem("socat", "socat"), FromSystem("ripgrep", "rg"))
 
