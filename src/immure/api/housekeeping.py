@@ -36,6 +36,7 @@ def recover(*, at_once: bool = False) -> Iterator[str]:
         with contextlib.suppress(OSError):  # Another start has seen to it.
             os.unlink(os.path.join(folder, task))
             remove_checkpoints(task)
+            _remove_layers(task)
             yield task
 
 
@@ -44,6 +45,14 @@ def remove_checkpoints(task: str) -> None:
     with contextlib.suppress(ImmureError, OSError):
         remove_tree(f"{folder}/checkpoints")
         os.rmdir(folder)
+
+
+def _remove_layers(task: str) -> None:
+    folder = os.path.join(state.folder(), state.LAYERS)
+    with contextlib.suppress(ImmureError, OSError):
+        for name in os.listdir(folder):
+            if name.partition(".")[0] == task:
+                remove_tree(f"{folder}/{name}")
 
 
 class Old(NamedTuple):

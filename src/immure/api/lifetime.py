@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 from immure import steps
 from immure.api import housekeeping, lineage
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
     from immure.tools.guard import Offered
 
 _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closable)
 
 
 class Member(Protocol):
@@ -90,6 +97,7 @@ class Lifetime:
         #: Its handle keeps them alive: a function may refer to the handle, whose collection ends the task.
         self.tools: weakref.WeakValueDictionary[str, Offered] = weakref.WeakValueDictionary()
         self._has_checkpoints = False
+        self._image: Closable | None = None
         self._home = policy.files.home  # It may be given up later.
         self._order: StopOrder | None = None
         self._ended: str | None = None
@@ -239,6 +247,14 @@ class Lifetime:
             if not self._has_checkpoints:
                 self._has_checkpoints = True
                 self._possessions.callback(housekeeping.remove_checkpoints, self.record.task)
+
+    def tree_image(self, make: Callable[[], C]) -> C:
+        """The one for the whole task tree, which is made on first use and closed when the root task ends."""
+        with self.root._lock:
+            if self.root._image is None:
+                self.root._image = make()
+                self.root._possessions.callback(self.root._image.close)
+            return cast(C, self.root._image)
 
     def offered(self, name: str) -> "Offered | None":
         """The function that this task or its nearest ancestor has wrapped under that name."""

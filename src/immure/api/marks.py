@@ -1,4 +1,4 @@
-"""Checkpoints: copies of all that a sandbox has written to its private folders and its review workspace."""
+"""Checkpoints: copies of all that a sandbox has written to its private folders, its image and its review workspace."""
 
 import contextlib
 import os
@@ -12,6 +12,8 @@ from immure.walls.view import COPIES
 from immure.workspace import trees
 
 FOLDER = "checkpoints"
+#: The name of what a sandbox has written over its image.
+LAYER = "layer"
 
 
 class Checkpoint:
@@ -65,6 +67,9 @@ def take(mark: Checkpoint, cell: Cell, *, with_held: bool = True) -> None:
             for index, overlay in enumerate(overlays):
                 with trees.open_real(os.path.dirname(overlay.upper)) as holder:
                     trees.Copier(target).copy_one(holder, os.path.basename(overlay.upper), f"upper-{index}")
+            if cell.plan.image:
+                with trees.open_real(os.path.dirname(cell.plan.image.upper)) as holder:
+                    trees.Copier(target).copy_one(holder, LAYER, LAYER)
         undo.pop_all()
 
 
@@ -86,6 +91,11 @@ def restore_held(mark: Checkpoint, folder: str, prefix: str) -> None:
     ):
         for index in range(len(mark._roots)):
             trees.Copier(target).copy_one(source, f"upper-{index}", f"{prefix}upper-{index}")
+
+
+def restore_layer(mark: Checkpoint, folder: str) -> None:
+    with _copying("restore the image's layer"), trees.open_real(mark._folder) as source, trees.open_real(folder) as to:
+        trees.Copier(to).copy_one(source, LAYER, LAYER)
 
 
 def restore_private(mark: Checkpoint, cell: Cell) -> None:

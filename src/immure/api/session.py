@@ -99,7 +99,8 @@ class Session:
         policy = _with_workspace_of(origin.session, task.policy) if origin else task.policy
         with contextlib.ExitStack() as undo:
             undo.callback(self._release_held)
-            self.cell = cell = Cell(is_warm=bool(self.python.preload))
+            undo.callback(self._at_close.close)
+            self.cell = cell = self._new_cell(origin)
             undo.callback(cell.release)
             undo.callback(cell.end, "stopped")
             self.layout = layout = Layout(policy, start, task.programs, above=task.scope.layers[1:])
@@ -127,7 +128,6 @@ class Session:
                 marks.restore_private(origin.mark, cell)
             if task.policy.tools:
                 self.at_close(toolbox.Toolbox(task, cell).close)
-                undo.callback(self._at_close.close)
             self.takes_granted_ports = cell.takes_granted_ports
             self.network.start(cell.handles, cell.lend_socket)
             undo.pop_all()
@@ -136,6 +136,13 @@ class Session:
             # Every record has it. The user hears of it once, and again whenever it touches a limit that they set.
             aloud = state.first_time(f"{zlib.crc32(str(notice).encode()):08x}") or asked_for
             self.task.notify(notice, aloud=aloud)
+
+    def _new_cell(self, origin: Origin | None) -> Cell:
+        if name := self.task.policy.image:
+            from immure.api import imaging
+
+            return imaging.new_cell(self.task, name, self.number, origin.mark if origin else None, self._at_close)
+        return Cell(is_warm=bool(self.python.preload))
 
     def _hold(self, began: int, origin: Origin | None) -> None:
         from immure.api import marks
@@ -175,6 +182,7 @@ class Session:
             "read": sorted(path for path, writable in access.grants.items() if not writable),
             "hide": sorted(access.hidden),
             "environment": sorted(self.cell.plan.environment),
+            **self.cell.described(),
             "layers": account.layers(),
             "plan": account.of_plan(self.cell.plan),
             **({"preload": self.python.preload} if self.python.preload else {}),
@@ -315,6 +323,8 @@ class Session:
                 for step in self.cell.plan.mounts:
                     if isinstance(step, Scratch):
                         kept.take(self.cell.handles["scratch"], step.name)
+                if self.cell.plan.image:
+                    kept.take_folder(self.cell.plan.image.upper)
             self.task.note("evidence", name, sandbox=self.number, processes=len(suspects), **kept.summary())
         except OSError as error:
             self.task.notify(Notice("evidence", name, f"is incomplete: {error.strerror}"))

@@ -20,7 +20,7 @@ def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> P
     flagged = _flags_alone(options)
     _refuse_loosening(filed, flagged)
     data = filed.to_dict()
-    if has_workspace or options.workspace:
+    if (has_workspace and not (filed.image or flagged.image)) or options.workspace:
         data.setdefault("workspace", {})
     narrowed = {grant.path for grant in flagged.files.read}
     for grant, written in zip(filed.files.write, data.get("files", {}).pop("write", ()), strict=True):
@@ -46,6 +46,7 @@ def _flags_alone(options: argparse.Namespace) -> Policy:
     variables = dict(each.split("=", 1) for each in options.env if "=" in each)
     given = [
         ("--isolation", "isolation", options.isolation),
+        ("--image", "image", options.image),
         ("--workspace", "workspace.mode", options.workspace),
         *((f"--{name}", f"files.{name}", getattr(options, name)) for name in ("read", "write", "hide", "home")),
         ("--env", "env.pass", passed),

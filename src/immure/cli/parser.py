@@ -62,6 +62,7 @@ def _policy_options(verb: _Parser) -> None:
 
     verb.add_argument("-p", "--policy", metavar="FILE", help="a policy file; none is loaded unless it is named here")
     verb.add_argument("--isolation", metavar="WALL", help="container (the default)")
+    verb.add_argument("--image", metavar="REF", help="use this image's programs, and by default an empty workspace")
     files = verb.add_argument_group("files and variables")
     files.add_argument("--workspace", metavar="MODE", help="live (the default), review, readonly or empty")
     many(files, "--read", "PATH", "show a file or folder, read-only")
@@ -165,6 +166,22 @@ def _prune_options(verb: _Parser) -> None:
     _json_option(verb)
 
 
+def _image_options(verb: _Parser) -> None:
+    actions = verb.add_subparsers(dest="action", metavar="ACTION", required=True)
+
+    def action(name: str, handler: str, summary: str) -> _Parser:
+        added = actions.add_parser(name, help=summary, description=summary)
+        added.set_defaults(handler=handler)
+        _json_option(added)
+        return added
+
+    pull = action("pull", "image:pull", "Fetch an image, or the present one of its tag, and print its digest.")
+    pull.add_argument("name", metavar="REF", help="REGISTRY/NAME[:TAG][@DIGEST], oci:FOLDER or docker-archive:FILE")
+    action("list", "image:show", "List the images in the cache, the longest unused first.")
+    prune = action("prune", "image:prune", "Remove images that are not in use, the longest unused first.")
+    prune.add_argument("--size", metavar="SIZE", default="0", help="stop once the rest fit in this; by default 0")
+
+
 def _radius_options(verb: _Parser) -> None:
     verb.add_argument("file", metavar="POLICY", nargs="?", help="a policy file; the same as -p")
     verb.add_argument("--against", metavar="OLD", help="exit with 1 if the policy is in any way wider than this one")
@@ -228,6 +245,12 @@ _VERBS = {
     "suggest": ("suggest:main", "Print what would allow a task's denials.", "immure suggest last", _task_options),
     "stop": ("stop:main", "End a task and its children now.", "immure stop last --quarantine", _stop_options),
     "prune": ("prune:main", "Remove old tasks, and record that.", "immure prune --older-than 90d", _prune_options),
+    "image": (
+        "image:show",
+        "Pull, list and prune images.",
+        "immure image pull registry.example.com/python:3.12",
+        _image_options,
+    ),
     "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", _json_option),
     "approve": ("approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", _approve_options),
     "deny": ("approvals:answer", "Refuse what a question asks.", "immure deny 3f9c01ab7e", _deny_options),

@@ -38,7 +38,7 @@ def main(options: argparse.Namespace) -> int:
         print("".join(f"  {harmless(line)}\n" for line in wider), end="")
     else:
         _print(radius)
-    if policy.workspace is None and wider is None:
+    if policy.workspace is None and not policy.image and wider is None:
         say("there is no [workspace]; `immure run` would add the current project, as `--workspace live` shows")
     return int(bool(wider))
 

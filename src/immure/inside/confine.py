@@ -44,12 +44,13 @@ class Confinement:
         self.handles: dict[str, int] = {}
         self.oom_score = -1
 
-    def prepare(self, user: int, group: int, *, is_forked: bool) -> None:
+    def prepare(self, user: int, group: int, *, is_forked: bool, shown: list[int] | None = None) -> None:
         """What needs no plan, and so runs while the supervisor is still making one."""
         if not is_forked:  # A warm parent's forks end with its PID namespace.
             linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         linux.set_name(b"immure-init")
-        map_ids(user, (user or 1) if is_forked else user, group)
+        inner_user, inner_group = shown or (user, group)
+        map_ids(inner_user, (user or 1) if is_forked else user, inner_group, group)
         # Through the host's /proc, because the one inside is read-only.
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self.handles["init"] = linux.pidfd_open(os.getpid())
@@ -64,7 +65,7 @@ class Confinement:
         self.layer = "review"
         mounts.cover(plan["overlays"])
         self.layer = "mounts"
-        self.handles["scratch"] = mounts.enter_root(plan["mounts"], plan["scratch_bytes"])
+        self.handles["scratch"] = mounts.enter_root(plan["mounts"], plan["scratch_bytes"], plan["image"])
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         if plan["watched"] and os.path.exists("/proc/sysvipc/shm"):
             self.handles["segments"] = os.open("/proc/sysvipc/shm", os.O_RDONLY)
@@ -98,10 +99,10 @@ class Confinement:
         linux.seccomp(bytes.fromhex(plan["seccomp"]))
 
 
-def map_ids(user: int, outer_user: int, group: int) -> None:
+def map_ids(user: int, outer_user: int, group: int, outer_group: int) -> None:
     _write("/proc/self/setgroups", "deny")
     _write("/proc/self/uid_map", f"{user} {outer_user} 1")
-    _write("/proc/self/gid_map", f"{group} {group} 1")
+    _write("/proc/self/gid_map", f"{group} {outer_group} 1")
     os.setsid()
 
 

@@ -24,11 +24,25 @@ if TYPE_CHECKING:
     Handler = Callable[[Message, socket.socket, list[int]], Waits]
 
 
-def main(control: socket.socket, user: int, group: int, interpreter: Callable[[], object] | None = None) -> None:
+def main_as_asked(control: socket.socket, user: int, group: int) -> None:
+    """The first order says under which numbers the caller's ids are shown."""
+    order, _ = wire.read_order(control)
+    if order is not None:
+        main(control, user, group, shown=order["ids"])
+
+
+def main(
+    control: socket.socket,
+    user: int,
+    group: int,
+    interpreter: Callable[[], object] | None = None,
+    *,
+    shown: list[int] | None = None,
+) -> None:
     """`interpreter` runs cells, in a fork. Only the fork of a warm parent has one."""
     confinement = confine.Confinement()
     try:
-        confinement.prepare(user, group, is_forked=interpreter is not None)
+        confinement.prepare(user, group, is_forked=interpreter is not None, shown=shown)
         plan, _ = wire.read_order(control)
         if plan is None:
             return

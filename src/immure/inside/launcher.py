@@ -25,6 +25,7 @@ SUPERVISOR_PROCESS = 4
 #: For each order that makes a clone: its namespaces, and what it does.
 _CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None]]] = {
     "start": (confine.NAMESPACES, init.main),
+    "image": (confine.NAMESPACES, init.main_as_asked),
     "parent": (confine.NAMESPACES, parent.build),
     "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: parent.lend_mounts(control)),
 }

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import stat
 
-from immure.inside import linux
+from immure.inside import layer, linux
 from immure.inside.linux import NODEV, NOEXEC, NOSUID, RDONLY
 
 TYPE_CHECKING = False
@@ -24,24 +24,31 @@ _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 def cover(overlays: list[Message]) -> None:
     """Put each copy-on-write view over its real folder, so that every later bind from there takes the view."""
     for overlay in overlays:
-        try:
-            paths = (overlay[name] for name in ("real", "upper", "work"))
-            folders = [linux.openat2(linux.AT_FDCWD, path, os.O_PATH, linux.RESOLVE_NO_SYMLINKS) for path in paths]
-            # By descriptor, so that no name needs escaping. Without `volatile`, its end would sync a whole disk.
-            lower, upper, work = (f"/proc/self/fd/{folder}" for folder in folders)
-            options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile,index=off,xino=off"
-            linux.mount("overlay", lower, NOSUID | NODEV, options)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, overlay["real"]) from None
-        for folder in folders:
-            os.close(folder)
+        _mount_overlay(overlay, None)
 
 
-def enter_root(steps: list[Message], scratch_bytes: int) -> int:
+def _mount_overlay(overlay: Message, target: str | None) -> None:
+    try:
+        paths = (overlay[name] for name in ("real", "upper", "work"))
+        folders = [linux.openat2(linux.AT_FDCWD, path, os.O_PATH, linux.RESOLVE_NO_SYMLINKS) for path in paths]
+        # By descriptor, so that no name needs escaping. Without `volatile`, its end would sync a whole disk.
+        lower, upper, work = (f"/proc/self/fd/{folder}" for folder in folders)
+        options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile,index=off,xino=off"
+        linux.mount("overlay", target or lower, NOSUID | NODEV, options)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, overlay["real"]) from None
+    for folder in folders:
+        os.close(folder)
+
+
+def enter_root(steps: list[Message], scratch_bytes: int, image: Message | None = None) -> int:
     """Returns a descriptor for the scratch file system, which holds every private writable folder."""
     linux.mount("", "/", linux.MS_REC | linux.MS_PRIVATE)
     umask = os.umask(0)
-    root = _Root(scratch_bytes)
+    root = _Root(scratch_bytes, image)
+    if image:
+        layer.forget_imports()
+        layer.clear_way(root.top, steps)
     for step in steps:
         try:
             getattr(root, step["kind"])(step)
@@ -55,20 +62,25 @@ def enter_root(steps: list[Message], scratch_bytes: int) -> int:
 class _Root:
     """A root under construction. Each public method but `enter` applies one kind of step."""
 
-    def __init__(self, scratch_bytes: int) -> None:
+    def __init__(self, scratch_bytes: int, image: Message | None) -> None:
         inodes = max(scratch_bytes // 4096, 4096)
         linux.mount("tmpfs", _STAGE, NOSUID | NODEV, f"mode=700,size={scratch_bytes},nr_inodes={inodes}")
         os.mkdir(_ROOT)
         os.mkdir(f"{_STAGE}/empty", 0o555)
-        linux.mount("tmpfs", _ROOT, NOSUID | NODEV, "mode=755")
+        if image:
+            _mount_overlay(image, _ROOT)
+        else:
+            linux.mount("tmpfs", _ROOT, NOSUID | NODEV, "mode=755")
+        self._is_writable = bool(image)
         self.scratch_folder = os.open(_STAGE, _FOLDER)
-        self._folders = {"": os.open(_ROOT, _FOLDER)}
+        self.top = os.open(_ROOT, _FOLDER)
+        self._folders = {"": self.top}
         self._names = 0
 
     def enter(self) -> None:
-        root = self._folders[""]
-        linux.mount_setattr(root, RDONLY, recursive=False)
-        os.fchdir(root)
+        if not self._is_writable:
+            linux.mount_setattr(self.top, RDONLY, recursive=False)
+        os.fchdir(self.top)
         linux.pivot_root(".", ".")
         linux.umount2(".", linux.MNT_DETACH)
         os.chdir("/")

@@ -31,7 +31,7 @@ def build(control: socket.socket, user: int, group: int) -> None:
     try:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         # Never 0: without a capability, a fork could not map that id again.
-        confine.map_ids(user or 1, user, group)
+        confine.map_ids(user or 1, user, group, group)
         plan, (errors,) = wire.read_order(control)
         if plan is not None:
             confinement.apply_to_parent(plan)

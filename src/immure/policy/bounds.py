@@ -137,6 +137,8 @@ def _secrets(inner: Policy, outer: Policy) -> Iterator[Excess]:
 
 
 def _others(inner: Policy, outer: Policy) -> Iterator[Excess]:
+    if inner.image not in (None, outer.image):
+        yield "image", "{} does not have this image"
     for variable in inner.env.passed:
         if variable not in outer.env.passed or variable in outer.env.set:
             yield "env.pass", f"{{}} does not pass {variable}"

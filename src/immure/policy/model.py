@@ -8,6 +8,7 @@ import msgspec
 
 from immure.errors import PolicyError
 from immure.policy import document, schema
+from immure.policy.image import ImageName, ImagePath, ImageUser
 from immure.policy.network import NetworkGrant, Published, check_claims
 from immure.policy.rules import RuleFile, require_cedar_files
 from immure.policy.schema import Section
@@ -138,12 +139,25 @@ class Policy(Section, frozen=True):
     record: Recording = Recording()
     quarantine: Quarantine = Quarantine()
     python: Python = Python()
+    #: Without one, a sandbox has the host's programs.
+    image: ImageName | None = None
+    workdir: ImagePath | None = None
+    user: ImageUser | None = None
 
     internal = ("source",)
 
     def __post_init__(self) -> None:
         check_claims(self.network, self.publish)
         check_secrets(self.secrets, self.network, self.env.passed, tuple(self.env.set))
+        self._check_image()
+
+    def _check_image(self) -> None:
+        if self.image is None and (self.workdir or self.user):
+            raise ValueError("`workdir` and `user` are those within an image, so they need `image`")
+        if self.image and self.isolation != "container":
+            raise ValueError(f"`image` needs the container wall, and `isolation` is `{self.isolation}`")
+        if self.image and self.python.preload:
+            raise ValueError("`python.preload` forks the host's Python, so it cannot be used with `image`")
 
     @property
     def asks_about_hosts(self) -> bool:
@@ -156,7 +170,8 @@ class Policy(Section, frozen=True):
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""
         authorities = [*(grant.ca for grant in self.network), *(each.source.ca for each in self.secrets.values())]
-        return [str(path) for path in (self.source, *self.rules, *authorities) if path]
+        image = self.image and self.image.path
+        return [str(path) for path in (self.source, *self.rules, *authorities, image) if path]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -212,6 +227,7 @@ def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = F
 
     def inheriting(data: Mapping[str, Any], base: str, origin: str) -> Mapping[str, Any]:
         require_cedar_files(data.get("rules"), above.rules, base, origin)
+        data = {"image": str(above.image), **data} if above.image else data
         return data if may_repeat and data.get("secrets") else _inheriting(data, above, origin)
 
     if isinstance(source, str | os.PathLike):
@@ -220,7 +236,21 @@ def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = F
         data = inheriting(document.read(name), os.path.dirname(path), name)
         source = msgspec.structs.replace(Policy._read(data, base=os.path.dirname(path), origin=name), source=path)
     policy = as_policy(inheriting(source, os.getcwd(), "policy") if isinstance(source, Mapping) else source)
+    policy = _in_image_of(above, policy)
     return msgspec.structs.replace(policy, agent=above.agent) if policy.agent == Policy().agent else policy
+
+
+def _in_image_of(above: Policy, policy: Policy) -> Policy:
+    """Without the image, it would have the host's programs, which `above` lacks."""
+    if not above.image:
+        return policy
+    inherited = {key: getattr(policy, key) or getattr(above, key) for key in ("image", "workdir", "user")}
+    try:
+        policy = msgspec.structs.replace(policy, **inherited)
+        policy._check_image()
+    except ValueError as error:
+        raise PolicyError(f"{policy.source or 'policy'}: {error}") from None
+    return policy
 
 
 def _inheriting(data: Mapping[str, Any], above: Policy, origin: str) -> dict[str, Any]:

@@ -39,6 +39,7 @@ ACTIONS = {
     "network.accept": Action("Host", "host", _AT_A_HOST),
     "secret.lease": Action("Secret"),
     "secret.use": Action("Secret", "secret", {**_AT_A_HOST, "secret": "String"}),
+    "image.load": Action("Image"),
     "sandbox.start": Action("Wall"),
     **dict.fromkeys(("sandbox.checkpoint", "sandbox.rollback", "sandbox.fork"), Action("Wall")),
     **dict.fromkeys(("command.start", "code.run"), Action("Command", "command", {"command": "String"})),

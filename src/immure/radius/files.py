@@ -83,7 +83,7 @@ def on_this_machine(policy: Policy, above: Sequence[Layer], programs: Sequence[s
     found = as_written(policy)
     if sys.platform != "linux":
         return found
-    from immure.walls import toolchains, user, view
+    from immure.walls import system, toolchains, user, view
     from immure.walls.plan import Bind, Mask, Scratch
     from immure.workspace.bounds import present_part
     from immure.workspace.layout import Layout
@@ -101,7 +101,7 @@ def on_this_machine(policy: Policy, above: Sequence[Layer], programs: Sequence[s
     found.guarded += [path for path in access.copies if found.level(path) == 2]
     writable_ones = [path for path, writable in access.grants.items() if writable]
     tools = toolchains.find(os.environ, caller.home, writable_ones, {access.folder, *writable_ones})
-    steps = view.build(access, tools, caller)
+    steps = view.build_over([*system.PRIVATE_FOLDERS], access) if policy.image else view.build(access, tools, caller)
     shown = [step.source for step in steps if isinstance(step, Bind) and not step.devices]
     found.system = [path for path in shown if not any(within(path, grant) for grant in access.grants)]
     found.private = [step.target for step in steps if isinstance(step, Scratch) and step.name != view.COPIES]

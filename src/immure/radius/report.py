@@ -48,6 +48,9 @@ def _flow(labels: tuple[str, ...], accepts: tuple[str, ...] = ()) -> str:
 
 def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
     yield "wall", f"{radius.isolation}, on this machine, as the agent `{radius.agent}`"
+    if radius.image:
+        can_move = "@sha256:" not in radius.image and "not pinned by a digest, so its content can change"
+        yield "image", _joined(radius.image, "changes to it are private", can_move)
     shown = []
     for name, amount in radius.limits.items():
         is_size = name in ("memory", "disk", "output")

@@ -19,8 +19,16 @@ _TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|\w+|\S', re.DOTALL)
 
 
 def widenings(new: Policy, old: Policy) -> list[str]:
-    parts = (_files, _file_labels, _network, _shared_budgets, _published, _secrets, _tools, _others)
+    parts = (_files, _file_labels, _network, _shared_budgets, _published, _secrets, _tools, _image, _others)
     return list(dict.fromkeys(line for part in parts for line in part(new, old)))
+
+
+def _image(new: Policy, old: Policy) -> Iterator[str]:
+    if new.image != old.image:
+        now, before = (f"the image {each.image}" if each.image else "the host's programs" for each in (new, old))
+        yield f"it has {now}; it had {before}"
+    elif new.user != old.user:
+        yield f"it runs as {new.user or 'the default user'}; it ran as {old.user or 'the default user'}"
 
 
 def _rises(new: float | None, old: float | None) -> bool:

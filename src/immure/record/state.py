@@ -11,6 +11,8 @@ OWED = "owed"
 RUNNING = "running"
 #: The folder of each task's held changes and checkpoints.
 HELD = "held"
+#: The folder of what running sandboxes have written over their images, each as TASK.SANDBOX.
+LAYERS = "layers"
 
 
 def usual_folder() -> str:

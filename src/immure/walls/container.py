@@ -90,11 +90,15 @@ class Cell:
             watched=not self.limits.memory.by_cgroup,
             hostname=system.HOSTNAME,
             folder=access.folder,
-            environment=_with(environment.build(policy.env, caller, user, shown), furnishing.variables),
+            environment=with_ours(environment.build(policy.env, caller, user, shown), furnishing.variables),
             # A little late, so that the supervisor, which can say why, is normally first.
             seconds=None if deadline == math.inf else deadline - time.monotonic() + 1,
             overlays=access.overlays,
         )
+
+    def described(self) -> dict[str, object]:
+        """What the record says of this kind of cell, beside its plan."""
+        return {}
 
     def confine(self) -> None:
         """Apply the plan. It returns only if every layer is in force."""
@@ -231,7 +235,7 @@ class Cell:
         reasons = {
             "stopped": "it was closed",
             "time": "its task reached its time limit",
-            "disk": "its kept home or its held changes passed the disk limit",
+            "disk": "its kept home, its held changes or its image's layer passed the disk limit",
             "lost": "its init died",
             "garbled": "its init broke the protocol",
             "unwatched": "its limits could no longer be watched",
@@ -270,7 +274,7 @@ class Cell:
             os.close(self.handles.popitem()[1])
 
 
-def _with(variables: dict[str, str], ours: dict[str, str]) -> dict[str, str]:
+def with_ours(variables: dict[str, str], ours: dict[str, str]) -> dict[str, str]:
     """Ours win, except that Java's options are a list to which the policy may add."""
     java = " ".join(each["JAVA_TOOL_OPTIONS"] for each in (ours, variables) if "JAVA_TOOL_OPTIONS" in each)
     return variables | ours | ({"JAVA_TOOL_OPTIONS": java} if java else {})

@@ -68,7 +68,7 @@ def settle(asked: Limits, place: Callable[[str], Place | None], *, kept_home: bo
         memory=held("memory", int(asked.memory or usual["memory"]), _watched_memory),
         processes=held("pids", asked.processes or usual["processes"], _watched_processes if is_root else _rlimit),
         disk=Limit(
-            disk, "tmpfs size and a watcher", "what a kept home or held changes gain between two checks, 0.1 s apart"
+            disk, "tmpfs size and a watcher", "what its folders on the disk gain between two checks, 0.1 s apart"
         )
         if kept_home
         else Limit(disk, "tmpfs size"),

@@ -112,6 +112,8 @@ class Plan(msgspec.Struct, frozen=True):
     environment: dict[str, str]
     seconds: float | None
     overlays: tuple[Overlay, ...] = ()
+    #: The root, where that is an image under a writable layer.
+    image: Overlay | None = None
 
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = msgspec.to_builtins(self)

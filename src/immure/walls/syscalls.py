@@ -124,6 +124,11 @@ SITUATIONAL = {
         ),
         Refusal("openat2", errno.ENOSYS, "its mode is in memory, where a filter cannot look"),
     ),
+    # An error number of 0 makes a call succeed without running.
+    "image's root": (
+        Refusal("chown fchown lchown fchownat", 0, "installers give files away, and there is no other id to give to"),
+        Refusal("setuid setgid setreuid setregid setresuid setresgid setgroups", 0, "they also run steps as others"),
+    ),
     "cores": (Refusal("sched_setaffinity", errno.EPERM, "affinity is what holds the CPU limit"),),
     "kept home": (Refusal("fallocate", errno.EOPNOTSUPP, "it would outrun the watch on disk use"),),
 }

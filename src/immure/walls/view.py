@@ -77,8 +77,16 @@ def build_anew(access: Access, tools: Toolchains, user: User) -> tuple[Step, ...
     return _build(access, _granted(access), tools, user)
 
 
+def build_over(defaults: list[Step], access: Access) -> tuple[Step, ...]:
+    """With these in the place of the host's system and toolchains."""
+    return _combine(defaults, access, _granted(access), Toolchains((), {}, (), {}))
+
+
 def _build(access: Access, granted: dict[str, bool], tools: Toolchains, user: User) -> tuple[Step, ...]:
-    defaults = _defaults(access, tools, user)
+    return _combine(_defaults(access, tools, user), access, granted, tools)
+
+
+def _combine(defaults: list[Step], access: Access, granted: dict[str, bool], tools: Toolchains) -> tuple[Step, ...]:
     steps = [step for step in defaults if not paths.enclosing(step.target, granted)]
     steps += _replacements(defaults, granted) + _copies(access)
     steps += [Bind(path, path, writable) for path, writable in granted.items()]

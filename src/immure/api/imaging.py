@@ -1,0 +1,72 @@
+"""An image's part in a task tree, which keeps one digest throughout, and in a sandbox, which has a layer of its own."""
+
+import contextlib
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from immure.api import marks
+from immure.api.lifetime import Lifetime
+from immure.errors import HostUnsupported
+from immure.gate import Allow, Request
+from immure.images import pull
+from immure.policy.image import ImageName
+from immure.record import state
+from immure.walls.image import ImageCell
+from immure.walls.plan import Overlay
+from immure.workspace import trees
+
+if TYPE_CHECKING:
+    from immure.api.marks import Checkpoint
+
+_NAMED = Allow("policy", "the policy names this image")
+
+
+class TreeImage:
+    """Pulled for the first sandbox of the tree, and kept from pruning until `close`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holds = contextlib.ExitStack()
+        self._image: pull.Image | None = None
+
+    def get(self, task: Lifetime, name: ImageName) -> pull.Image:
+        with self._lock:
+            if self._image is None:
+                task.gate.require(Request("image.load", str(name), {}), _NAMED)
+                self._image = self._holds.enter_context(pull.use(name, tick=task.require_running))
+            return self._image
+
+    def close(self) -> None:
+        self._holds.close()
+
+
+def new_cell(
+    task: Lifetime, name: ImageName, number: int, mark: "Checkpoint | None", at_end: contextlib.ExitStack
+) -> ImageCell:
+    """Its layer starts as that of `mark`, and is removed when `at_end` closes."""
+    from immure.egress.trust import SYSTEM_BUNDLES
+
+    image = task.tree_image(TreeImage).get(task, name)
+    folder = f"{os.path.realpath(state.ensure(state.LAYERS))}/{task.record.task}.{number}"
+    os.mkdir(folder, 0o700)
+    at_end.callback(trees.remove, folder)
+    _require_attributes(folder)
+    root = Overlay(image.root, f"{folder}/{marks.LAYER}", f"{folder}/work")
+    os.mkdir(root.work, 0o700)
+    if mark:
+        marks.restore_layer(mark, folder)
+    else:
+        os.mkdir(root.upper)
+        os.chmod(root.upper, 0o755)
+    return ImageCell(image, root, task.policy.user, SYSTEM_BUNDLES)
+
+
+def _require_attributes(folder: str) -> None:
+    try:
+        os.setxattr(folder, "user.immure", b"")
+    except OSError as error:
+        raise HostUnsupported(
+            f"a layer cannot be kept in {state.folder()}, which takes no extended attributes: {error.strerror}",
+            fix="set IMMURE_HOME to a folder on ext4, XFS or btrfs",
+        ) from None

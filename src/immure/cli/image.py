@@ -1,0 +1,68 @@
+"""`immure image`."""
+
+import argparse
+import os
+import time
+
+from immure import text
+from immure.cli.speech import print_json, print_table, say
+from immure.errors import ImmureError
+from immure.policy.image import ImageName
+from immure.policy.values import Size
+from immure.walls.diagnosis import require_linux
+
+
+def pull(options: argparse.Namespace) -> int:
+    require_linux()
+    from immure.images.pull import use
+
+    try:
+        name = ImageName.read(options.name, os.getcwd())
+    except ValueError as error:
+        raise ImmureError(str(error)) from None
+    with use(name, refresh=True) as image:
+        if options.json:
+            print_json({"name": image.name, "digest": image.digest, "id": image.id})
+        else:
+            print(image.digest)
+    return 0
+
+
+def show(options: argparse.Namespace) -> int:
+    require_linux()
+    from immure.images import cache
+
+    rows = []
+    for entry in cache.entries():
+        used = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.last_used))
+        names = {each.name: each.digest for each in entry.names}
+        if options.json:
+            print_json({"id": entry.id, "size": entry.size, "last_used": used, "names": names})
+        for name, digest in names.items() or [("(its name now stands for another)", "")]:
+            rows.append([_short(entry.id), _short(digest), text.size(entry.size), used, name])
+    if rows and not options.json:
+        print_table(("ID", "DIGEST", "SIZE", "LAST USED", "NAME"), rows)
+    elif not options.json:
+        say("no image is in the cache")
+    return 0
+
+
+def prune(options: argparse.Namespace) -> int:
+    require_linux()
+    from immure.images import cache
+
+    try:
+        size = 0 if options.size.strip() == "0" else Size.read(options.size)
+    except ValueError as error:
+        raise ImmureError(f"--size: {error}") from None
+    for entry, is_gone in cache.prune(size):
+        known_as = ", ".join(each.name for each in entry.names) or _short(entry.id)
+        if options.json:
+            print_json({"id": entry.id, "size": entry.size, "removed": is_gone})
+        else:
+            say(f"removed {known_as}, {text.size(entry.size)}" if is_gone else f"kept {known_as}: it is in use")
+    return 0
+
+
+def _short(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]

@@ -1,0 +1,1 @@
+"""Root file systems from container images: fetching, verifying, unpacking and keeping them."""

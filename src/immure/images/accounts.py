@@ -1,0 +1,45 @@
+"""Who a command runs as, by the image's own tables."""
+
+from typing import NamedTuple
+
+from immure.errors import PolicyError
+from immure.images import tree
+from immure.text import clipped, harmless
+
+_LARGEST_ID = 2**31 - 1
+
+
+class Account(NamedTuple):
+    uid: int
+    gid: int
+    name: str | None
+    home: str | None
+
+
+def look_up(root: str, wanted: str) -> Account:
+    """`wanted` is USER or USER:GROUP. A number needs no entry, and nor does root."""
+    user, _, group = wanted.partition(":")
+    entry = _row(tree.table(root, "/etc/passwd"), user or "0", fields=6)
+    uid = _id(entry[2] if entry else user or "0", "user")
+    if group:
+        named = _row(tree.table(root, "/etc/group"), group, fields=3)
+        gid = _id(named[2] if named else group, "group")
+    else:
+        gid = _id(entry[3], "group") if entry else 0
+    if entry:
+        return Account(uid, gid, entry[0], entry[5])
+    return Account(uid, gid, None, None) if uid else Account(0, gid, "root", "/root")
+
+
+def _row(rows: list[list[str]], key: str, *, fields: int) -> list[str] | None:
+    column = 2 if key.isdigit() else 0
+    return next((row for row in rows if len(row) >= fields and row[column] == key), None)
+
+
+def _id(text: str, noun: str) -> int:
+    if text == "root":
+        return 0
+    if not (text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _LARGEST_ID):
+        problem = f"user: the image has no {noun} `{harmless(clipped(text, 80))}`"
+        raise PolicyError(problem, fix='set `user` to one of its users, or to numbers such as "1000:1000"')
+    return int(text)

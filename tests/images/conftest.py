@@ -1,0 +1,49 @@
+import contextlib
+import itertools
+from pathlib import Path
+
+import pytest
+from support import images
+
+from immure import Sandbox
+from immure.images.pull import use
+from immure.policy.image import ImageName
+
+
+@pytest.fixture(autouse=True)
+def _away_from_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shell():
+    return images.busybox()
+
+
+@pytest.fixture
+def named(tmp_path, shell):
+    """Writes an image with a shell, these entries above it and these settings, and gives its name."""
+    numbers = itertools.count()
+
+    def write(*entries, **settings):
+        image = images.Image(shell, images.layer(*entries), compress=bytes, **settings)
+        return image.write(tmp_path / f"layout-{next(numbers)}")
+
+    return write
+
+
+@pytest.fixture
+def sandbox():
+    with contextlib.ExitStack() as stack:
+        yield lambda image, **sections: stack.enter_context(Sandbox({"image": image, **sections}))
+
+
+@pytest.fixture
+def pull():
+    """Gives the root of the image with this name."""
+
+    def root_of(name, **options):
+        with use(ImageName.read(name, "/"), **options) as image:
+            return Path(image.root)
+
+    return root_of
