@@ -92,10 +92,11 @@ def is_alive(pid):
         return False
 
 
-def test_the_disk_limit_counts_the_layer(named, sandbox):
+@pytest.mark.parametrize("first", ["true", "rm /large"], ids=["named", "open and deleted"])
+def test_the_disk_limit_counts_the_layer(named, sandbox, first):
     box = sandbox(named(), limits={"disk": "8M"})
     assert works(box, "dd if=/dev/zero of=/small bs=1M count=2")
-    assert "disk" in box.run("dd if=/dev/zero of=/large bs=1M count=32; sleep 20").limits_hit
+    assert "disk" in box.run(f"exec 3>/large; {first}; dd if=/dev/zero bs=1M count=32 >&3; sleep 20").limits_hit
 
 
 def test_only_grants_of_the_host_are_seen_and_only_writable_ones_change(named, sandbox, shared, tmp_path):

@@ -65,10 +65,6 @@ class Evidence(contextlib.AbstractContextManager["Evidence"]):
         with closing(os.open(self.folder, os.O_DIRECTORY)) as target:
             self._take(parent, name, name, target, 0)
 
-    def take_folder(self, path: str) -> None:
-        with closing(os.open(os.path.dirname(path), os.O_DIRECTORY)) as parent:
-            self.take(parent, os.path.basename(path))
-
     def _take(self, parent: int, name: str, path: str, target: int, depth: int) -> None:
         try:
             status = os.lstat(name, dir_fd=parent)

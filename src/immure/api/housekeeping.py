@@ -139,9 +139,9 @@ def remove_tree(path: str) -> None:
         if os.path.islink(path):
             os.unlink(path)
         elif sys.platform == "linux":
-            from immure.workspace import trees
+            from immure.workspace import steward
 
-            trees.remove(path)
+            steward.remove(path)
         else:  # There are no workloads.
             import shutil
 

@@ -12,11 +12,13 @@ from immure.gate import Allow, Request
 from immure.images import pull
 from immure.policy.image import ImageName
 from immure.record import state
-from immure.walls.image import ImageCell
+from immure.walls.container import Cell
+from immure.walls.image import ImageCell, Root
 from immure.walls.plan import Overlay
-from immure.workspace import trees
+from immure.workspace import steward, trees
 
 if TYPE_CHECKING:
+    from immure.api.evidence import Evidence
     from immure.api.marks import Checkpoint
 
 _NAMED = Allow("policy", "the policy names this image")
@@ -50,7 +52,7 @@ def new_cell(
     image = task.tree_image(TreeImage).get(task, name)
     folder = f"{os.path.realpath(state.ensure(state.LAYERS))}/{task.record.task}.{number}"
     os.mkdir(folder, 0o700)
-    at_end.callback(trees.remove, folder)
+    at_end.callback(steward.remove, folder)
     _require_attributes(folder)
     root = Overlay(image.root, f"{folder}/{marks.LAYER}", f"{folder}/work")
     os.mkdir(root.work, 0o700)
@@ -59,7 +61,16 @@ def new_cell(
     else:
         os.mkdir(root.upper)
         os.chmod(root.upper, 0o755)
-    return ImageCell(image, root, task.policy.user, SYSTEM_BUNDLES)
+    return ImageCell(Root(image, root, mark is None, SYSTEM_BUNDLES), task.policy.user, steward.find)
+
+
+def keep_layer(cell: Cell, kept: "Evidence") -> None:
+    """For a quarantine, once nothing is running. It also opens the private folders to the caller."""
+    if cell.plan.image:
+        with trees.open_real(os.path.dirname(cell.plan.image.upper)) as holder:
+            for folder in (holder, cell.handles["scratch"]) if cell.plan.capabilities else ():
+                steward.current().reclaim(folder)
+            kept.take(holder, marks.LAYER)
 
 
 def _require_attributes(folder: str) -> None:

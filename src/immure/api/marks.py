@@ -9,7 +9,7 @@ from immure.record import state
 from immure.walls.container import Cell
 from immure.walls.plan import Scratch
 from immure.walls.view import COPIES
-from immure.workspace import trees
+from immure.workspace import steward, trees
 
 FOLDER = "checkpoints"
 #: The name of what a sandbox has written over its image.
@@ -25,10 +25,18 @@ class Checkpoint:
         self._folder = os.path.join(os.path.realpath(state.ensure(state.HELD, task, FOLDER)), self.id)
         #: The real folders whose held changes it has.
         self._roots: tuple[str, ...] = ()
+        #: Whether its files may belong to subordinate ids.
+        self._has_owners = False
 
     def discard(self) -> None:
         """Free its room on the disk."""
-        trees.remove(self._folder)
+        steward.remove(self._folder)
+
+    def _copy(self, source: int, name: str, target: int) -> None:
+        if self._has_owners:
+            steward.current().copy(source, name, target)
+        else:
+            trees.Copier(target).copy_one(source, name, name)
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.id} of task {self._task}>"
@@ -51,6 +59,7 @@ def take(mark: Checkpoint, cell: Cell, *, with_held: bool = True) -> None:
     """The workload is paused meanwhile."""
     overlays = cell.plan.overlays if with_held else ()
     mark._roots = tuple(overlay.real for overlay in overlays)
+    mark._has_owners = bool(cell.plan.capabilities)
     with (
         _copying("copy the sandbox's files"),
         contextlib.ExitStack() as undo,
@@ -63,13 +72,13 @@ def take(mark: Checkpoint, cell: Cell, *, with_held: bool = True) -> None:
         undo.callback(mark.discard)
         with trees.open_real(mark._folder) as target:
             for name in _private_names(cell):
-                trees.Copier(target).copy_one(scratch, name, name)
+                mark._copy(scratch, name, target)
             for index, overlay in enumerate(overlays):
                 with trees.open_real(os.path.dirname(overlay.upper)) as holder:
                     trees.Copier(target).copy_one(holder, os.path.basename(overlay.upper), f"upper-{index}")
             if cell.plan.image:
                 with trees.open_real(os.path.dirname(cell.plan.image.upper)) as holder:
-                    trees.Copier(target).copy_one(holder, LAYER, LAYER)
+                    mark._copy(holder, LAYER, target)
         undo.pop_all()
 
 
@@ -95,11 +104,11 @@ def restore_held(mark: Checkpoint, folder: str, prefix: str) -> None:
 
 def restore_layer(mark: Checkpoint, folder: str) -> None:
     with _copying("restore the image's layer"), trees.open_real(mark._folder) as source, trees.open_real(folder) as to:
-        trees.Copier(to).copy_one(source, LAYER, LAYER)
+        mark._copy(source, LAYER, to)
 
 
 def restore_private(mark: Checkpoint, cell: Cell) -> None:
     """Into a sandbox in which nothing has run yet."""
     with _copying("restore the private files"), trees.open_real(mark._folder) as source:
         for name in set(_private_names(cell)).intersection(os.listdir(source)):
-            trees.Copier(cell.handles["scratch"]).copy_one(source, name, name)
+            mark._copy(source, name, cell.handles["scratch"])

@@ -182,11 +182,11 @@ class Session:
             "read": sorted(path for path, writable in access.grants.items() if not writable),
             "hide": sorted(access.hidden),
             "environment": sorted(self.cell.plan.environment),
-            **self.cell.described(),
             "layers": account.layers(),
             "plan": account.of_plan(self.cell.plan),
             **({"preload": self.python.preload} if self.python.preload else {}),
             "limits": msgspec.to_builtins(self.cell.limits),
+            **self.cell.described(),
         }
 
     def _weaknesses(self) -> Iterator[tuple[Notice, bool]]:
@@ -320,11 +320,13 @@ class Session:
             with evidence.Evidence(f"{self.task.record.folder}/{name}") as kept:
                 for process in suspects:
                     kept.list(**process)
+                if self.cell.plan.image:
+                    from immure.api import imaging
+
+                    imaging.keep_layer(self.cell, kept)
                 for step in self.cell.plan.mounts:
                     if isinstance(step, Scratch):
                         kept.take(self.cell.handles["scratch"], step.name)
-                if self.cell.plan.image:
-                    kept.take_folder(self.cell.plan.image.upper)
             self.task.note("evidence", name, sandbox=self.number, processes=len(suspects), **kept.summary())
         except OSError as error:
             self.task.notify(Notice("evidence", name, f"is incomplete: {error.strerror}"))

@@ -9,13 +9,14 @@ import fcntl
 import hashlib
 import os
 import shutil
+import stat
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from immure.images.formats import Digest, Settings
+from immure.images.formats import Digest, Owners, Settings
 from immure.inside import linux
 from immure.record import state, store
 
@@ -31,6 +32,8 @@ class Facts(msgspec.Struct, frozen=True):
     settings: Settings
     #: Bytes on the disk.
     size: int
+    #: None where they are too many to restore.
+    owners: Owners | None
 
 
 class Name(msgspec.Struct, frozen=True):
@@ -117,7 +120,7 @@ def touch(image: str) -> None:
     os.utime(_path("trees", image))
 
 
-def build(image: str, settings: Settings, fill: Callable[[str], None], waiting: Callable[[], None]) -> Facts:
+def build(image: str, settings: Settings, fill: Callable[[str], Owners | None], waiting: Callable[[], None]) -> Facts:
     """While it is `in_use`. Of all who ask at once, one fills a root, which appears whole or not at all."""
     with _locked(f"{image}.build", fcntl.LOCK_EX, waiting):
         if facts := facts_of(image):
@@ -126,8 +129,8 @@ def build(image: str, settings: Settings, fill: Callable[[str], None], waiting: 
         partial = _path("trees", image) + _PARTIAL
         try:
             os.makedirs(root := f"{partial}/root")
-            fill(root)
-            facts = Facts(settings, _size(root))
+            owners = fill(root)
+            facts = Facts(settings, _size(root), owners)
             store.write(f"{partial}/facts.json", msgspec.json.encode(facts), durable=False)
             with open(f"{partial}/facts.json", "rb") as file:
                 linux.syncfs(file.fileno())
@@ -139,7 +142,9 @@ def build(image: str, settings: Settings, fill: Callable[[str], None], waiting: 
 
 def _size(root: str) -> int:
     statuses = (os.lstat(f"{top}/{name}") for top, folders, files in os.walk(root) for name in (*folders, *files))
-    return sum(status.st_blocks * 512 // (1 if status.st_mode & 0o40000 else status.st_nlink) for status in statuses)
+    return sum(
+        status.st_blocks * 512 // (1 if stat.S_ISDIR(status.st_mode) else status.st_nlink) for status in statuses
+    )
 
 
 def _remove(path: str) -> None:

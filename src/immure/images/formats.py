@@ -15,6 +15,9 @@ T = TypeVar("T")
 Digest = Annotated[str, msgspec.Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 _Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z", max_length=100_000)]
 
+#: The paths that are not root's, each with its user and group.
+Owners = tuple[tuple[str, int, int], ...]
+
 LARGEST_DOCUMENT = 4 << 20
 MOST_LAYERS = 256
 MEDIA_TYPES = (

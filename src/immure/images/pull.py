@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from immure import text
 from immure.errors import ImmureError
 from immure.images import cache, formats
-from immure.images.formats import BadImage, Blob, Found, Settings
+from immure.images.formats import BadImage, Blob, Found, Owners, Settings
 from immure.images.progress import Progress
 from immure.policy.image import ImageName, Local
 
@@ -28,6 +28,7 @@ class Image(NamedTuple):
     id: str
     root: str
     settings: Settings
+    owners: Owners | None
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def use(
         except (BadImage, OSError) as error:
             problem = text.harmless(getattr(error, "strerror", None) or str(error))
             raise ImmureError(f"cannot use the image {name}: {problem}") from None
-        yield Image(str(name), named.digest, named.id, cache.root_of(named.id), facts.settings)
+        yield Image(str(name), named.digest, named.id, cache.root_of(named.id), facts.settings, facts.owners)
 
 
 def _cached(name: ImageName, holds: contextlib.ExitStack, progress: Progress) -> tuple[cache.Name, cache.Facts] | None:
@@ -65,8 +66,8 @@ def _fetched(
         named = cache.Name(text.harmless(str(name)), found.digest, formats.digest_of(found.config))
         holds.enter_context(cache.in_use(named.id, progress.waiting))
 
-        def fill(root: str) -> None:
-            _unpack(list(zip(found.layers, config.rootfs.diff_ids, strict=True)), root, progress, bounds)
+        def fill(root: str) -> Owners | None:
+            return _unpack(list(zip(found.layers, config.rootfs.diff_ids, strict=True)), root, progress, bounds)
 
         facts = cache.facts_of(named.id) or cache.build(named.id, config.config or Settings(), fill, progress.waiting)
     cache.remember(named)
@@ -83,7 +84,7 @@ def _find(name: ImageName) -> contextlib.AbstractContextManager[Found]:
     return contextlib.nullcontext(Repository(place).find())
 
 
-def _unpack(layers: list[tuple[Blob, str]], root: str, progress: Progress, bounds: "Bounds | None") -> None:
+def _unpack(layers: list[tuple[Blob, str]], root: str, progress: Progress, bounds: "Bounds | None") -> Owners | None:
     from immure.images.unpack import Bounds, Unpacker
 
     bounds = bounds or Bounds()
@@ -95,7 +96,7 @@ def _unpack(layers: list[tuple[Blob, str]], root: str, progress: Progress, bound
         with tempfile.TemporaryFile(dir=os.path.dirname(root)) as spool:
             _download(blob, spool, progress)
             unpacker.apply(spool, diff_id)
-    unpacker.finish()
+    return unpacker.finish()
 
 
 def _download(blob: Blob, spool: IO[bytes], progress: Progress) -> None:

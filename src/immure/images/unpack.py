@@ -12,13 +12,17 @@ from collections.abc import Callable
 from typing import IO, NamedTuple
 
 from immure.images import streams, tree
-from immure.images.formats import BadImage, require_digest
+from immure.images.formats import BadImage, Owners, require_digest
 from immure.text import clipped
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _DEEPEST = 128
 _LATEST_TIME = 2**33
 _DISK_BLOCK = 4096
+#: Paths are remembered, so their length in all is bounded too.
+_MOST_PATH_TEXT = 256 << 20
+#: What may be copied into each sandbox's layer to give it its owner.
+_MOST_OWNED, _MOST_OWNED_BYTES = 4000, 16 << 20
 
 
 class Bounds(NamedTuple):
@@ -32,10 +36,11 @@ class Unpacker:
     def __init__(self, root: str, bounds: Bounds, tick: Callable[[], None] = lambda: None) -> None:
         """`root` is an empty folder that nobody else can reach. `tick` is called often, and may raise."""
         self._root, self._bounds, self._tick = root, bounds, tick
-        self._entries = self._written = self._read = 0
+        self._entries = self._written = self._read = self._path_text = 0
         #: What the present layer has made, and the folders above that. Its whiteouts spare these.
         self._fresh: set[str] = set()
         self._folder_times: dict[str, float] = {}
+        self._owners: dict[str, tuple[int, int]] = {}
 
     def apply(self, layer: IO[bytes], diff_id: str) -> None:
         self._fresh.clear()
@@ -50,10 +55,28 @@ class Unpacker:
             require_digest(source.digest(), diff_id)
         self._read += source.count
 
-    def finish(self) -> None:
+    def finish(self) -> Owners | None:
+        """Gives the owners that were left out, unless they are too many to restore."""
         for path, time in self._folder_times.items():
-            if tree.resolve(self._root, path) == path and tree.kind_of(self._root + path):
-                os.utime(self._root + path, (time, time))
+            if self._is_there(path):
+                os.utime(self._root + path, (time, time), follow_symlinks=False)
+        owned = [path for path, owner in self._owners.items() if any(owner) and self._is_there(path)]
+        if len(owned) > _MOST_OWNED or not all(map(str.isprintable, owned)):
+            return None
+        size = sum(os.lstat(self._root + path).st_size for path in owned)
+        return tuple((path, *self._owners[path]) for path in owned) if size <= _MOST_OWNED_BYTES else None
+
+    def _is_there(self, path: str) -> bool:
+        """A later entry may have put a link in the place of a folder above it."""
+        folder = path.rpartition("/")[0] or "/"
+        return tree.resolve(self._root, folder) == folder and tree.kind_of(self._root + path) is not None
+
+    def _note(self, path: str, user: int, group: int) -> None:
+        self._fresh.add(path)
+        self._owners[path] = (user, group) if 0 <= user < 2**32 and 0 <= group < 2**32 else (0, 0)
+        self._path_text += len(path)
+        if self._path_text > _MOST_PATH_TEXT:
+            raise BadImage("its paths are too long in all")
 
     def _count(self, member: tarfile.TarInfo | None) -> None:
         """By the size that it claims, which for a sparse file is far more than the layer holds."""
@@ -76,7 +99,7 @@ class Unpacker:
         else:
             self._make_folders(folder)
             self._make(archive, member, f"{folder}/{name}")
-            self._fresh.add(f"{folder}/{name}")
+            self._note(f"{folder}/{name}", member.uid, member.gid)
 
     def _place(self, path: str) -> tuple[str, str]:
         """The real folder, which is empty for the root, and the last name."""
@@ -94,7 +117,8 @@ class Unpacker:
             self._count(None)
             os.mkdir(self._root + folder)
             os.chmod(self._root + folder, 0o755)
-        while folder and folder not in self._fresh:
+            self._note(folder, 0, 0)
+        while folder:
             self._fresh.add(folder)
             folder = folder.rpartition("/")[0]
 

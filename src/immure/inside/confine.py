@@ -13,6 +13,8 @@ from immure.inside import linux, mounts, network, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from immure.inside.wire import Message
 
 NAMESPACES = (
@@ -26,6 +28,7 @@ NAMESPACES = (
 
 # NOROOT and NO_SETUID_FIXUP, each locked, and KEEP_CAPS locked off: being uid 0 brings nothing back.
 _SECUREBITS = 0b101111
+_CAP_SYS_RESOURCE = 24
 
 
 def report_failure(control: socket.socket, layer: str, error: OSError) -> None:
@@ -49,8 +52,11 @@ class Confinement:
         if not is_forked:  # A warm parent's forks end with its PID namespace.
             linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         linux.set_name(b"immure-init")
-        inner_user, inner_group = shown or (user, group)
-        map_ids(inner_user, (user or 1) if is_forked else user, inner_group, group)
+        if shown == []:  # The supervisor has mapped a range.
+            os.setsid()
+        else:
+            inner_user, inner_group = shown or (user, group)
+            map_ids(inner_user, (user or 1) if is_forked else user, inner_group, group)
         # Through the host's /proc, because the one inside is read-only.
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self.handles["init"] = linux.pidfd_open(os.getpid())
@@ -65,7 +71,9 @@ class Confinement:
         self.layer = "review"
         mounts.cover(plan["overlays"])
         self.layer = "mounts"
-        self.handles["scratch"] = mounts.enter_root(plan["mounts"], plan["scratch_bytes"], plan["image"])
+        self.handles["scratch"] = mounts.enter_root(
+            plan["mounts"], plan["scratch_bytes"], plan["image"], plan["owners"]
+        )
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         if plan["watched"] and os.path.exists("/proc/sysvipc/shm"):
             self.handles["segments"] = os.open("/proc/sysvipc/shm", os.O_RDONLY)
@@ -77,7 +85,7 @@ class Confinement:
         self.layer = "limits"
         _limit(plan)
         self.layer = "capabilities"
-        _drop_capabilities()
+        _drop_capabilities(plan["capabilities"])
         self.layer = "no_new_privs"
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         # After uid_map: an undumpable process no longer owns its /proc files.
@@ -144,16 +152,18 @@ def _limit(plan: Message) -> None:
         os.sched_setaffinity(0, plan["cores"])
 
 
-def _drop_capabilities() -> None:
-    linux.prctl(linux.PR_SET_SECUREBITS, _SECUREBITS)
-    for capability in range(64):
+def _drop_capabilities(kept: Sequence[int] = ()) -> None:
+    """Where some are kept, root's programs get them as usual, and lose them on becoming another user."""
+    linux.prctl(linux.PR_SET_SECUREBITS, 0 if kept else _SECUREBITS)
+    for capability in (each for each in range(64) if each not in kept):
         try:
             linux.prctl(linux.PR_CAPBSET_DROP, capability)
         except OSError as error:
             if error.errno != errno.EINVAL or capability == 0:
                 raise
             break  # Past the last one that this kernel has.
-    linux.capset_none()
+    # init reads the marks of other users' processes. Outside the bounding set, that right reaches no program.
+    linux.capset(sum(1 << each for each in (*kept, _CAP_SYS_RESOURCE)) if kept else 0)
 
 
 def _landlock(rules: Message) -> None:

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 
 def main_as_asked(control: socket.socket, user: int, group: int) -> None:
-    """The first order says under which numbers the caller's ids are shown."""
+    """The first order says under which numbers the caller's ids are shown, or with none, that a range is mapped."""
+    wire.send(control, {"kind": "process", "pid": int(os.readlink("/proc/self"))})
     order, _ = wire.read_order(control)
     if order is not None:
         main(control, user, group, shown=order["ids"])

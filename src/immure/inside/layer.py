@@ -10,13 +10,26 @@ from immure.inside import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from immure.inside.wire import Message
+
+_CONFINED = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
 
 
 def forget_imports() -> None:
     """Once the root is the image's, a late import would run the image's code in init."""
     sys.meta_path.clear()
     sys.path.clear()
+
+
+def give(root: int, owners: Sequence[tuple[str, int, int]]) -> None:
+    """In the cache every file is the caller's, so those of the image's other users are copied up."""
+    for path, user, group in owners:
+        parent, _, name = path.rpartition("/")
+        folder = linux.openat2(root, f".{parent}", os.O_PATH, _CONFINED)
+        os.chown(name, user, group, dir_fd=folder, follow_symlinks=False)
+        os.close(folder)
 
 
 def clear_way(root: int, steps: list[Message]) -> None:
@@ -33,8 +46,7 @@ def clear_way(root: int, steps: list[Message]) -> None:
 
 def _clear(root: int, names: list[str]) -> None:
     for count in range(1, len(names) + 1):
-        confined = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
-        folder = linux.openat2(root, "/".join([".", *names[: count - 1]]), os.O_PATH, confined)
+        folder = linux.openat2(root, "/".join([".", *names[: count - 1]]), os.O_PATH, _CONFINED)
         try:
             if not stat.S_ISDIR(os.lstat(names[count - 1], dir_fd=folder).st_mode):
                 os.unlink(names[count - 1], dir_fd=folder)

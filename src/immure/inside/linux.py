@@ -111,8 +111,9 @@ def set_name(name: bytes) -> None:
     prctl(PR_SET_NAME, ctypes.addressof(buffer))
 
 
-def capset_none() -> None:
-    _syscall("capset", _number["capset"], struct.pack("Ii", 0x20080522, 0), bytes(24))
+def capset(held: int) -> None:
+    """`held` has a bit for each of the first 32. None is inheritable."""
+    _syscall("capset", _number["capset"], struct.pack("Ii", 0x20080522, 0), struct.pack("II16x", held, held))
 
 
 def seccomp(program: bytes) -> None:

@@ -13,6 +13,8 @@ from immure.inside.linux import NODEV, NOEXEC, NOSUID, RDONLY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from immure.inside.wire import Message
 
 # The root is assembled over a folder that every host has and no plan can need.
@@ -41,13 +43,16 @@ def _mount_overlay(overlay: Message, target: str | None) -> None:
         os.close(folder)
 
 
-def enter_root(steps: list[Message], scratch_bytes: int, image: Message | None = None) -> int:
+def enter_root(
+    steps: list[Message], scratch_bytes: int, image: Message | None = None, owners: Sequence[tuple[str, int, int]] = ()
+) -> int:
     """Returns a descriptor for the scratch file system, which holds every private writable folder."""
     linux.mount("", "/", linux.MS_REC | linux.MS_PRIVATE)
     umask = os.umask(0)
     root = _Root(scratch_bytes, image)
     if image:
         layer.forget_imports()
+        layer.give(root.top, owners)
         layer.clear_way(root.top, steps)
     for step in steps:
         try:

@@ -20,6 +20,7 @@ from immure.policy import Limits, Policy
 from immure.walls import diagnosis, environment, landlock, launcher, limits, replies, seccomp, system, toolchains, view
 from immure.walls import user as users
 from immure.walls.cgroups import Group
+from immure.walls.disk import Walker
 from immure.walls.meter import Meter
 from immure.walls.plan import Bind, Furnishing, Plan
 
@@ -34,6 +35,7 @@ class Cell:
     plan: Plan
     limits: limits.Settled
     meter: Meter
+    _walker: Walker | None = None
 
     def __init__(self, *, is_warm: bool = False) -> None:
         """Ask for the clone now, so that the kernel makes its namespaces while the plan is being made.
@@ -120,6 +122,7 @@ class Cell:
             self._kept,
             kill_workload=lambda: self.signal_workload(signal.SIGKILL),
             end_sandbox=self.kill,
+            walker=self._walker,
         )
 
     def _tell_init(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:

@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 import time
+from collections.abc import Callable, Sequence
 
 _DEEPEST = 256
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -13,11 +14,16 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _LEAST_COST = 1024
 
 
+#: Gives the size of some folders.
+Walker = Callable[[Sequence[str]], float]
+
+
 class KeptFolder:
     """A walk is slow and a file system's free space is quick, so the second decides when the first is due."""
 
-    def __init__(self, path: str, *more: str) -> None:
-        """They are counted together, and are on one file system."""
+    def __init__(self, path: str, *more: str, walker: Walker | None = None) -> None:
+        """They are counted together, and are on one file system. `walker` counts what this process cannot open."""
+        self._walker = walker
         self._path, self._paths = path, (path, *more)
         self._lock = threading.Lock()
         self._size = 0.0
@@ -36,7 +42,7 @@ class KeptFolder:
             estimate = self._size + max(self._free - free, 0)
             if self.initial is not None and estimate <= enough and (began < self._stale_at or not wait):
                 return estimate
-            self._size, self._free = self._walk(), free
+            self._size, self._free = self._walker(self._paths) if self._walker else self.walk(), free
             # Deletions elsewhere on the file system can hide growth here, so walk now and then regardless.
             self._stale_at = began + 20 * (time.monotonic() - began)
             self.initial = self._size if self.initial is None else self.initial
@@ -51,7 +57,7 @@ class KeptFolder:
         space = os.statvfs(self._path)
         return space.f_bfree * space.f_frsize + space.f_ffree * _LEAST_COST
 
-    def _walk(self) -> float:
+    def walk(self) -> float:
         return sum(self._beneath(None, path, 0, set()) for path in self._paths)
 
     def _beneath(self, parent: int | None, name: str, depth: int, linked: set[int]) -> float:

@@ -1,24 +1,29 @@
 """The container wall with an image as its root.
 
-It has one user id, as without an image, and no capability: that id is only shown under another number.
+It has one user id and no capability, as without an image: the id is only shown under another number. Where that
+can reach nothing of the host's, root has the caller's subordinate ids instead, and the capabilities to use them.
 """
 
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from immure.errors import PolicyError
+from immure.errors import HostUnsupported, PolicyError
 from immure.images import accounts, tree
 from immure.images.pull import Image
 from immure.inside import wire
 from immure.policy import Env, Limits, Policy
-from immure.walls import container, landlock, launcher, limits, paths, seccomp, system, view
+from immure.steps import Wait, ready_now
+from immure.walls import account, container, diagnosis, ids, landlock, launcher, limits, paths, seccomp, system, view
 from immure.walls import user as users
 from immure.walls.plan import Bind, File, Folder, Furnishing, Link, Overlay, Scratch, Step
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PATIENCE = 60
 _SPARE_HOME = "/home/user"
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 #: What an image is given of the usual root. The rest of /etc is its own.
@@ -28,58 +33,114 @@ _PRESENTATION = ("TZ", "TERM", "COLORTERM", "NO_COLOR")
 _APT_FOLDER = "/etc/apt/apt.conf.d"
 
 
+class Steward(Protocol):
+    """What reaches the files of subordinate ids."""
+
+    range: ids.Range
+
+    def size(self, folders: Sequence[str]) -> float: ...
+
+
+class Root(NamedTuple):
+    image: Image
+    layer: Overlay
+    #: False where the layer comes from a checkpoint, which has its owners already.
+    is_fresh: bool
+    #: The places where systems keep their certificate authorities, the most usual one first.
+    bundles: Sequence[str]
+
+
 class ImageCell(container.Cell):
-    def __init__(self, image: Image, root: Overlay, user: str | None, bundles: Sequence[str]) -> None:
-        """`bundles` are the places where systems keep their certificate authorities, the most usual one first."""
-        self.image, self._root, self._bundles = image, root, bundles
-        self.account = accounts.look_up(image.root, user or image.settings.user or "")
+    def __init__(self, root: Root, user: str | None, find_steward: Callable[[], Steward | None]) -> None:
+        self.image, self._root, self._find_steward = root.image, root, find_steward
+        self.account = accounts.look_up(root.image.root, user or root.image.settings.user or "")
+        self._steward: Steward | None = None
         super().__init__()
 
     def _start(self, start: Callable[[launcher.Launcher], socket.socket]) -> socket.socket:
-        def start_as_account(made_by: launcher.Launcher) -> socket.socket:
-            control = made_by.start_init(op="image")
-            try:  # noqa: SIM105
-                wire.send(control, {"ids": [self.account.uid, self.account.gid]})
-            except ConnectionError:  # It has failed already, and its report is waiting.
-                pass
-            return control
-
-        return super()._start(start_as_account)
+        return super()._start(lambda made_by: made_by.start_init(op="image"))
 
     def draw(self, policy: Policy, asked: Limits, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """The usual plan, with the image in the place of the host's programs."""
         super().draw(policy, asked, access, furnishing, deadline)
-        self._kept.append(self._root.upper)
-        self.limits = limits.settle(asked, self._launcher.nest.place, kept_home=True, is_root=os.geteuid() == 0)
+        self._settle_ids(policy, asked, access)
         variables = self._variables(policy.env)
         access.folder = self._folder(policy, access)
-        home = self._real(self._usable_home(variables["HOME"]))
-        # Of two steps for one place the later wins, so what the image asks for comes first.
-        own = [Folder(home), Folder(access.folder), *_kept_home(home, access), *self._system(furnishing)]
-        own += [File(path, content) for path, content in access.files.items()]
-        mounts = view.build_over([step for step in own if step.target != "/"], access)
+        mounts = self._mounts(self._real(self._usable_home(variables["HOME"])), access, furnishing)
         self.plan = msgspec.structs.replace(
             self.plan,
-            image=self._root,
+            image=self._root.layer,
+            capabilities=tuple(ids.CAPABILITIES.values()) if self._steward else (),
+            owners=(self.image.owners or ()) if self._steward and self._root.is_fresh else (),
             mounts=mounts,
             landlock=landlock.rules((Scratch("/", "layer"), *mounts), self.plan.landlock.abi),
-            seccomp=seccomp.program(self._situations(mounts)).hex(),
+            seccomp=seccomp.program(self._situations(access)).hex(),
             folder=access.folder,
             environment=container.with_ours(variables | _git_variables(access), furnishing.variables),
         )
 
-    def described(self) -> dict[str, object]:
-        image, ids = self.image, f"{self.account.uid}:{self.account.gid}"
-        return {"image": {"name": image.name, "digest": image.digest, "id": image.id, "user": ids}}
+    def confine(self) -> None:
+        """init waits for its ids, which the plan decides."""
+        reply = self._first_reply()
+        if self._steward:
+            ids.map_into(reply["pid"], self._steward.range)
+        self._tell_init({"ids": [] if self._steward else [self.account.uid, self.account.gid]})
+        super().confine()
 
-    def _situations(self, mounts: Sequence[Step]) -> frozenset[str]:
-        # A set-user-id file does no harm in the layer, which no other user can reach.
-        writes_host = any(isinstance(step, Bind) and step.writable for step in mounts)
+    def _first_reply(self) -> dict[str, Any]:
+        """No command has run yet, so init can be believed."""
+        has_spoken = ready_now(Wait([self._control.fileno()], until=time.monotonic() + _PATIENCE))
+        reply = wire.read_order(self._control)[0] if has_spoken else None
+        if reply is None:
+            raise HostUnsupported("the launcher or init died while the wall was being built", fix="run `immure doctor`")
+        if reply["kind"] == "failed":
+            raise diagnosis.explain(reply["layer"], reply["errno"], reply["detail"])
+        return reply
+
+    def described(self) -> dict[str, object]:
+        image, user = self.image, f"{self.account.uid}:{self.account.gid}"
+        found = {"name": image.name, "digest": image.digest, "id": image.id, "user": user}
+        if not self._steward:
+            return {"image": found | {"one_id": self._why_one_id}}
+        layers = (account.layers() or {}) | {"capabilities": list(ids.CAPABILITIES)}
+        return {"image": found | {"subordinate_ids": list(self._steward.range)}, "layers": layers}
+
+    def _settle_ids(self, policy: Policy, asked: Limits, access: view.Access) -> None:
+        obstacle = self._obstacle(policy, access)
+        self._steward = None if obstacle else self._find_steward()
+        self._why_one_id = obstacle or "the caller has no subordinate ids"
+        self._walker = self._steward.size if self._steward else None
+        self._kept.append(self._root.layer.upper)
+        # RLIMIT_NPROC counts each user apart, so it holds no more for many than it does for root.
+        is_exempt = os.geteuid() == 0 or bool(self._steward)
+        self.limits = limits.settle(asked, self._launcher.nest.place, kept_home=True, is_root=is_exempt)
+
+    def _obstacle(self, policy: Policy, access: view.Access) -> str | None:
+        """Why this sandbox may not have subordinate ids, and the capabilities that go with them."""
+        owners = self.image.owners
+        if (self.account.uid, self.account.gid) != (0, 0):
+            return "its user is not root"
+        if _writes_host(access):
+            return "it writes to a host folder, where files must stay the caller's"
+        if any(map(_is_out_of_reach, (*policy.files.hide, *policy.secret_files()))):
+            return "a hidden path lies in a closed folder, which a capability would open"
+        if owners is None or any(max(user, group) > ids.COUNT for _, user, group in owners):
+            return "the owners of the image's files cannot be restored"
+        return None
+
+    def _mounts(self, home: str, access: view.Access, furnishing: Furnishing) -> tuple[Step, ...]:
+        # Of two steps for one place the later wins, so what the image asks for comes first.
+        own = [Folder(home), Folder(access.folder), *_kept_home(home, access), *self._system(furnishing)]
+        own += [File(path, content) for path, content in access.files.items()]
+        return view.build_over([step for step in own if step.target != "/"], access)
+
+    def _situations(self, access: view.Access) -> frozenset[str]:
         applying = {
-            "root": os.geteuid() == 0 and writes_host,
+            # A set-user-id file does no harm in the layer, which no other user can reach.
+            "root": os.geteuid() == 0 and _writes_host(access),
             "cores": self.plan.cores,
             "kept home": True,
-            "image's root": self.account.uid == 0,
+            "image's root": self.account.uid == 0 and not self._steward,
         }
         return frozenset(name for name, applies in applying.items() if applies)
 
@@ -115,18 +176,32 @@ class ImageCell(container.Cell):
         bundle = furnishing.variables.get("SSL_CERT_FILE")
         yield from self._trust(bundle) if bundle in furnishing.files else ()
         if tree.has_folder(self.image.root, _APT_FOLDER) and self._real(_APT_FOLDER) == _APT_FOLDER:
-            # apt checks that it has become its own user, and there is no second id for that.
-            lines = ['APT::Sandbox::User "root";\n', *[f'Acquire::https::CaInfo "{bundle}";\n'] * bool(bundle)]
+            lines = [f'Acquire::https::CaInfo "{bundle}";\n'] if bundle else []
+            # apt checks that it has become its own user, which takes a second id.
+            lines += [] if self._steward else ['APT::Sandbox::User "root";\n']
             yield File(f"{_APT_FOLDER}/00immure", "".join(lines))
 
     def _trust(self, bundle: str) -> Iterator[Step]:
         """Links and not mounts, so that a package can still replace them."""
-        for path in self._bundles:
+        for path in self._root.bundles:
             real = self._real(path)
             if not paths.enclosing(real, ("/etc", "/usr", "/var/lib")):
                 continue
-            if path == self._bundles[0] or tree.kind_of(self.image.root + real):
+            if path == self._root.bundles[0] or tree.kind_of(self.image.root + real):
                 yield Link(real, bundle)
+
+
+def _writes_host(access: view.Access) -> bool:
+    return bool(access.kept_home) or any(access.grants.values())
+
+
+def _is_out_of_reach(path: str) -> bool:
+    """Then it could not be found, and so is not covered."""
+    try:
+        paths.trace(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def _kept_home(home: str, access: view.Access) -> list[Step]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from immure import steps
 from immure.walls.census import Census, Member, host_shared_memory
 from immure.walls.cgroups import Group
-from immure.walls.disk import KeptFolder
+from immure.walls.disk import KeptFolder, Walker
 from immure.walls.limits import Settled
 
 _POLICY_NAMES = {"memory": "memory", "pids": "processes", "cpu": "cpus"}
@@ -41,12 +41,13 @@ class Meter:
         *,
         kill_workload: Callable[[], None],
         end_sandbox: Callable[[str], None],
+        walker: Walker | None = None,
     ) -> None:
         self._limits = limits
         self._group = group
         self._scratch = handles["scratch"]
         self._census = Census(handles["proc"], handles.get("segments"))
-        self._kept = KeptFolder(*kept) if kept else None
+        self._kept = KeptFolder(*kept, walker=walker) if kept else None
         self._kill_workload = kill_workload
         self._end_sandbox = end_sandbox
         self._holds = not all(limit.by_cgroup for limit in (limits.memory, limits.processes, limits.cpus) if limit)

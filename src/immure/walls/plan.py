@@ -114,6 +114,10 @@ class Plan(msgspec.Struct, frozen=True):
     overlays: tuple[Overlay, ...] = ()
     #: The root, where that is an image under a writable layer.
     image: Overlay | None = None
+    #: By number. There are some only where the sandbox has subordinate ids.
+    capabilities: tuple[int, ...] = ()
+    #: Paths of the image, each with the user and the group that it is given to.
+    owners: tuple[tuple[str, int, int], ...] = ()
 
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = msgspec.to_builtins(self)

@@ -1,0 +1,117 @@
+"""Root and the image's other users. Each test holds for a caller with subordinate ids, and for one without."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import IMMURE, immure, record
+from support.images import file, folder
+
+from immure import Sandbox, Task
+from immure.walls import ids
+from immure.walls.cgroups import Nest
+
+HAS_RANGE = ids.find() is not None and os.path.exists("/usr/bin/newuidmap")
+#: The user and group of the image's account `app`, as they come out.
+APP = "1000:1001" if HAS_RANGE else "0:0"
+CLOSED = "mkdir -m 700 /closed /tmp/closed && chown app:app /closed /tmp/closed"
+FILL = f"{CLOSED} && su app -c 'umask 77; echo 1 > /closed/a; echo 2 > /tmp/closed/b; ln -s a /closed/link'"
+
+
+def said(box, script):
+    result = box.run(script, timeout=60)
+    assert result.exit_code == 0, result
+    return result.text.split()
+
+
+def state(pattern):
+    return list(Path(os.environ["IMMURE_HOME"]).glob(pattern))
+
+
+def capabilities(box, prefix=""):
+    return {int(word, 16) for word in said(box, f"{prefix} 'grep -E \"Cap(Eff|Prm)\" /proc/self/status'")[1::2]}
+
+
+def test_root_has_other_users_only_with_a_range(named, sandbox):
+    box = sandbox(named(folder("data", uid=1000, gid=1001), file("data/own", uid=1000, gid=1001)))
+    owners = said(box, "touch /new; chown app:app /new; stat -c %u:%g /new /data /data/own /etc/motd")
+    assert owners == [APP, APP, APP, "0:0"]
+    assert said(box, "su app -c 'echo 1 > /data/own; echo $(id -u):$(id -g)'") == [APP]
+    assert (box.run("su app -c 'echo 1 > /etc/motd'").exit_code != 0) == HAS_RANGE
+    assert capabilities(box, "sh -c") == {0b11111011 if HAS_RANGE else 0}
+    assert capabilities(box, "su app -c") == {0}
+    start = next(each for each in record() if each["operation"] == "sandbox.start")
+    assert start["layers"]["capabilities"] == (list(ids.CAPABILITIES) if HAS_RANGE else "none")
+    assert ("subordinate_ids" if HAS_RANGE else "one_id") in start["image"]
+
+
+def test_roots_capabilities_reach_nothing_of_the_walls(named, sandbox, tmp_path):
+    (tmp_path / "shown").mkdir()
+    box = sandbox(named(), files={"read": [str(tmp_path / "shown")]})
+    said(box, f"ls {tmp_path}/shown && cat /proc/self/environ && mkfifo /fifo")
+    for script in ("mknod /null c 1 3", "unshare -U true", "cat /proc/1/environ", "umount /proc/keys"):
+        assert box.run(script).exit_code, script
+    box.run(f"chown app {tmp_path}/shown; touch {tmp_path}/shown/new; kill -9 1")
+    assert (tmp_path / "shown").stat().st_uid == os.geteuid() and not os.listdir(tmp_path / "shown")
+    said(box, "true")
+
+
+def test_there_is_one_id_wherever_more_could_do_harm(named, sandbox, tmp_path):
+    for sections in ({"files": {"home": "kept"}}, {"workspace": {"path": ".", "mode": "review"}}, {"user": "app"}):
+        assert capabilities(sandbox(named(), **sections), "sh -c") == {0}
+    assert capabilities(sandbox(named(file("far", uid=70000))), "sh -c") == {0}
+
+
+def test_a_closed_folder_does_not_undo_a_hide(named, sandbox, tmp_path):
+    (closed := tmp_path / "shown/closed").mkdir(parents=True)
+    (closed / "note").write_text("private")
+    files = {"read": [str(closed.parent)]}
+    assert said(sandbox(named(), files=files), f"cat {closed}/note") == ["private"]
+    closed.chmod(0)
+    try:
+        assert sandbox(named(), files=files | {"hide": [str(closed / "note")]}).run(f"cat {closed}/note").exit_code
+    finally:
+        closed.chmod(0o700)
+
+
+def test_other_users_files_are_copied_and_then_removed(named):
+    with Sandbox({"image": named()}) as box:
+        said(box, FILL)
+        mark = box.checkpoint()
+        said(box, "rm -r /closed /tmp/closed")
+        box.rollback(mark)
+        for each in (box, box.fork()):
+            assert said(each, "cat /closed/link /tmp/closed/b") == ["1", "2"]
+            assert set(said(each, "stat -c %u:%g /closed /closed/* /tmp/closed /tmp/closed/b")) == {APP}
+    assert not state("layers/*") and not state("held/*")
+
+
+def test_other_users_files_go_after_a_crash(named):
+    command = [*IMMURE, "run", "--image", named(), "--", "sh", "-c", f"{FILL} && echo filled; sleep 100"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as supervisor:
+        assert supervisor.stdout.readline() == b"filled\n"
+        supervisor.kill()
+    assert state("layers/*")
+    assert immure("prune").returncode == 0
+    assert not state("layers/*")
+
+
+def test_other_users_files_are_kept_as_evidence(named):
+    with Task({"image": named()}) as task:
+        said(task.sandbox(), FILL)
+        assert immure("stop", task.id, "--quarantine").returncode == 0
+    assert sorted(path.read_text() for path in state("tasks/*/evidence/sandbox-1/*/closed/?")) == ["1\n", "2\n"]
+
+
+def test_the_disk_limit_counts_another_users_closed_folder(named, sandbox):
+    box = sandbox(named(), limits={"disk": "8M"})
+    said(box, f"{CLOSED} && su app -c 'dd if=/dev/zero of=/closed/small bs=1M count=2' && sleep 0.3")
+    assert "disk" in box.run("su app -c 'dd if=/dev/zero of=/closed/large bs=1M count=32'; sleep 20").limits_hit
+
+
+@pytest.mark.parametrize(("each", "is_over"), [(2, False), (15, True)])
+def test_the_process_limit_counts_every_user_together(named, sandbox, monkeypatch, each, is_over):
+    monkeypatch.setattr(Nest, "place", lambda *_: None)
+    box, crowd = sandbox(named(), limits={"processes": 24}), f"for n in $(seq {each}); do sleep 1 & done; wait"
+    assert ("processes" in box.run(f"su app -c '{crowd}' & {crowd}", timeout=60).limits_hit) == is_over
