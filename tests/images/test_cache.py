@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import IMMURE, immure
 from support.images import Image, file, layer
 
-from immure import Task
+from immure import SandboxGone, Task
 from immure.images import cache
 
 
@@ -55,6 +56,17 @@ def test_what_a_killed_pull_left_is_never_used_and_is_pruned(tmp_path, pull):
         finish()
         assert not partial.exists()
         assert os.listdir(pull(name)) == ["whole"]
+
+
+def test_a_pull_that_is_called_off_leaves_nothing(tmp_path, pull):
+    def tick():
+        raise SandboxGone("stopped")
+
+    name = Image(layer(file("whole"))).write(tmp_path)
+    with pytest.raises(SandboxGone):
+        pull(name, tick=tick)
+    assert not list(Path(os.environ["IMMURE_HOME"]).glob("images/*/trees/*"))
+    assert pull(name)
 
 
 def test_a_failed_pull_says_why_and_runs_nothing(tmp_path):

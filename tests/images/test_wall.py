@@ -1,12 +1,14 @@
 """A sandbox whose root is an image keeps every promise."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import IMMURE, eventually, immure, record
+from support import IMMURE, eventually, immure, need, record
 from support.images import Image, file, folder, layer, symlink
+from support.processes import finish
 from support.servers import Http
 
 from immure import Denied, ImmureError, PolicyError, Sandbox, Task
@@ -241,6 +243,17 @@ def test_a_quarantine_keeps_the_layer(named):
         assert immure("stop", task.id, "--quarantine").returncode == 0
     kept = Path(os.environ["IMMURE_HOME"], "tasks", task.id, "evidence/sandbox-1/layer/etc/planted")
     assert kept.read_text() == "planted\n"
+
+
+def test_a_command_gets_a_terminal(named):
+    line = shlex.join([*IMMURE, "run", "--image", named(), "--", "sh", "-c", "tty; exit 3"])
+    done = finish(need("script"), "-qec", line, "/dev/null")
+    assert done.returncode == 3 and "/dev/pts/0" in done.stdout
+
+
+def test_code_runs_where_there_is_a_python(named, sandbox):
+    links = [symlink(name, f"usr/{name}") for name in ("lib", "lib64")]
+    assert sandbox(named(*links), files={"read": ["/usr"]}).run_code("6 * 7").value == "42"
 
 
 def test_code_needs_a_python_in_the_image(named, sandbox):
