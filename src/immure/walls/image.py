@@ -7,30 +7,22 @@ can reach nothing of the host's, root has the caller's subordinate ids instead, 
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from immure.errors import HostUnsupported, PolicyError
-from immure.images import accounts, tree
+from immure.errors import HostUnsupported
+from immure.images import accounts
 from immure.images.pull import Image
 from immure.inside import wire
-from immure.policy import Env, Limits, Policy
+from immure.policy import Limits, Policy
 from immure.steps import Wait, ready_now
-from immure.walls import account, container, diagnosis, ids, landlock, launcher, limits, paths, seccomp, system, view
-from immure.walls import user as users
-from immure.walls.plan import Bind, File, Folder, Furnishing, Link, Overlay, Scratch, Step
+from immure.walls import account, container, diagnosis, ids, landlock, launcher, limits, paths, seccomp, view
+from immure.walls.image_view import ImageView
+from immure.walls.plan import Furnishing, Overlay, Scratch
 
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PATIENCE = 60
-_SPARE_HOME = "/home/user"
-_KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
-#: What an image is given of the usual root. The rest of /etc is its own.
-_KEPT = (*_KERNEL_FOLDERS, "/etc/hostname", "/etc/hosts", "/etc/mtab", "/run")
-#: Not the caller's language, for which an image seldom has the locale.
-_PRESENTATION = ("TZ", "TERM", "COLORTERM", "NO_COLOR")
-_APT_FOLDER = "/etc/apt/apt.conf.d"
 
 
 class Steward(Protocol):
@@ -64,9 +56,10 @@ class ImageCell(container.Cell):
         """The usual plan, with the image in the place of the host's programs."""
         super().draw(policy, asked, access, furnishing, deadline)
         self._settle_ids(policy, asked, access)
-        variables = self._variables(policy.env)
-        access.folder = self._folder(policy, access)
-        mounts = self._mounts(self._real(self._usable_home(variables["HOME"])), access, furnishing)
+        seen = ImageView(self.image, self.account, self._root.bundles, has_one_id=not self._steward)
+        variables = seen.variables(policy.env, access)
+        access.folder = seen.folder(policy, access)
+        mounts = seen.mounts(variables["HOME"], access, furnishing)
         self.plan = msgspec.structs.replace(
             self.plan,
             image=self._root.layer,
@@ -76,7 +69,7 @@ class ImageCell(container.Cell):
             landlock=landlock.rules((Scratch("/", "layer"), *mounts), self.plan.landlock.abi),
             seccomp=seccomp.program(self._situations(access)).hex(),
             folder=access.folder,
-            environment=container.with_ours(variables | _git_variables(access), furnishing.variables),
+            environment=container.with_ours(variables, furnishing.variables),
         )
 
     def confine(self) -> None:
@@ -128,12 +121,6 @@ class ImageCell(container.Cell):
             return "the owners of the image's files cannot be restored"
         return None
 
-    def _mounts(self, home: str, access: view.Access, furnishing: Furnishing) -> tuple[Step, ...]:
-        # Of two steps for one place the later wins, so what the image asks for comes first.
-        own = [Folder(home), Folder(access.folder), *_kept_home(home, access), *self._system(furnishing)]
-        own += [File(path, content) for path, content in access.files.items()]
-        return view.build_over([step for step in own if step.target != "/"], access)
-
     def _situations(self, access: view.Access) -> frozenset[str]:
         applying = {
             # A set-user-id file does no harm in the layer, which no other user can reach.
@@ -143,52 +130,6 @@ class ImageCell(container.Cell):
             "image's root": self.account.uid == 0 and not self._steward,
         }
         return frozenset(name for name, applies in applying.items() if applies)
-
-    def _variables(self, env: Env) -> dict[str, str]:
-        name, caller = self.account.name, os.environ
-        variables = {"PATH": _USUAL_PATH, "LANG": "C.UTF-8", **({"USER": name, "LOGNAME": name} if name else {})}
-        variables |= {key: caller[key] for key in _PRESENTATION if key in caller}
-        pairs = (line.partition("=") for line in self.image.settings.env or ())
-        variables |= {key: value for key, equals, value in pairs if key and equals}
-        variables["HOME"] = self._usable_home(variables.get("HOME") or self.account.home or "")
-        return variables | {str(key): caller[key] for key in env.passed if key in caller} | env.set
-
-    def _usable_home(self, home: str) -> str:
-        real = self._real(home)
-        return (
-            home if home.startswith("/") and real != "/" and not paths.enclosing(real, _KERNEL_FOLDERS) else _SPARE_HOME
-        )
-
-    def _real(self, path: str) -> str:
-        return tree.resolve(self.image.root, path)
-
-    def _folder(self, policy: Policy, access: view.Access) -> str:
-        if access.workspace and not policy.workdir:
-            return access.folder
-        wanted = policy.workdir or self.image.settings.working_dir or view.EMPTY_WORKSPACE
-        plain = os.path.normpath("/" + wanted.lstrip("/"))
-        return plain if paths.enclosing(plain, access.grants) else self._real(wanted)
-
-    def _system(self, furnishing: Furnishing) -> Iterator[Step]:
-        for step in system.steps(users.current()):
-            if isinstance(step, Scratch) or paths.enclosing(step.target, _KEPT):
-                yield step
-        bundle = furnishing.variables.get("SSL_CERT_FILE")
-        yield from self._trust(bundle) if bundle in furnishing.files else ()
-        if tree.has_folder(self.image.root, _APT_FOLDER) and self._real(_APT_FOLDER) == _APT_FOLDER:
-            lines = [f'Acquire::https::CaInfo "{bundle}";\n'] if bundle else []
-            # apt checks that it has become its own user, which takes a second id.
-            lines += [] if self._steward else ['APT::Sandbox::User "root";\n']
-            yield File(f"{_APT_FOLDER}/00immure", "".join(lines))
-
-    def _trust(self, bundle: str) -> Iterator[Step]:
-        """Links and not mounts, so that a package can still replace them."""
-        for path in self._root.bundles:
-            real = self._real(path)
-            if not paths.enclosing(real, ("/etc", "/usr", "/var/lib")):
-                continue
-            if path == self._root.bundles[0] or tree.kind_of(self.image.root + real):
-                yield Link(real, bundle)
 
 
 def _writes_host(access: view.Access) -> bool:
@@ -202,16 +143,3 @@ def _is_out_of_reach(path: str) -> bool:
     except OSError as error:
         return isinstance(error, PermissionError)
     return False
-
-
-def _kept_home(home: str, access: view.Access) -> list[Step]:
-    if not access.kept_home:
-        return []
-    private = [step.target for step in system.PRIVATE_FOLDERS if step.target == home]
-    if taken := paths.enclosing(home, [*access.grants, *private, "/etc", view.OWN_FOLDER]):
-        raise PolicyError(f"the kept home cannot be at the image's HOME, in {taken}", fix="set HOME under [env]")
-    return [Bind(home, access.kept_home, writable=True)]
-
-
-def _git_variables(access: view.Access) -> dict[str, str]:
-    return {"GIT_CONFIG_SYSTEM": f"{view.OWN_ETC}/gitconfig"} if paths.enclosing("/etc", access.grants) else {}
