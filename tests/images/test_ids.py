@@ -75,6 +75,30 @@ def test_a_closed_folder_does_not_undo_a_hide(named, sandbox, tmp_path):
         closed.chmod(0o700)
 
 
+def test_a_closed_folder_does_not_undo_a_parents_hide(named, tmp_path):
+    (closed := tmp_path / "shown/closed").mkdir(parents=True)
+    (closed / "note").write_text("private")
+    files = {"read": [str(closed.parent)]}
+    closed.chmod(0)
+    try:
+        with Task({"image": named(), "files": files | {"hide": [str(closed / "note")]}}) as task:
+            assert "private" not in task.delegate({"files": files}).sandbox().run(f"cat {closed}/note").text
+    finally:
+        closed.chmod(0o700)
+
+
+@pytest.mark.parametrize("closed", [".", ".git", ".git/config"])
+def test_a_mode_does_not_expose_a_repositorys_password(named, sandbox, tmp_path, closed):
+    (project := tmp_path / "project").joinpath(".git").mkdir(parents=True)
+    (project / ".git/config").write_text('[remote "origin"]\nurl = https://me:dummy-password@example.com/x\n')
+    (project / closed).chmod(0)
+    try:
+        box = sandbox(named(), workspace={"path": str(project), "mode": "readonly"})
+        assert "dummy-password" not in box.run(["cat", f"{project}/.git/config"], cwd="/").text
+    finally:
+        (project / closed).chmod(0o700)
+
+
 def test_other_users_files_are_copied_and_then_removed(named):
     with Sandbox({"image": named()}) as box:
         said(box, FILL)

@@ -259,3 +259,8 @@ def test_code_runs_where_there_is_a_python(named, sandbox):
 def test_code_needs_a_python_in_the_image(named, sandbox):
     with pytest.raises(ImmureError, match="python3"):
         sandbox(named()).run_code("1")
+
+
+def test_an_image_cannot_put_immures_own_files_in_a_kept_home(named, sandbox):
+    with pytest.raises(PolicyError, match="kept home cannot be"):
+        sandbox(named(Env=["HOME=/run"]), files={"home": "kept"})

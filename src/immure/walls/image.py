@@ -18,7 +18,7 @@ from immure.images.pull import Image
 from immure.inside import wire
 from immure.policy import Limits, Policy
 from immure.steps import Wait, ready_now
-from immure.walls import account, container, diagnosis, ids, landlock, launcher, limits, paths, seccomp, view
+from immure.walls import account, container, diagnosis, ids, landlock, launcher, limits, seccomp, view
 from immure.walls.image_view import ImageView
 from immure.walls.plan import Furnishing, Overlay, Scratch
 
@@ -55,7 +55,7 @@ class ImageCell(container.Cell):
     def draw(self, policy: Policy, asked: Limits, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """The usual plan, with the image in the place of the host's programs."""
         super().draw(policy, asked, access, furnishing, deadline)
-        self._settle_ids(policy, asked, access)
+        self._settle_ids(asked, access)
         seen = ImageView(self.image, self.account, self._root.bundles, has_one_id=not self._steward)
         variables = seen.variables(policy.env, access)
         access.folder = seen.folder(policy, access)
@@ -98,8 +98,8 @@ class ImageCell(container.Cell):
         layers = (account.layers() or {}) | {"capabilities": list(ids.CAPABILITIES)}
         return {"image": found | {"subordinate_ids": list(self._steward.range)}, "layers": layers}
 
-    def _settle_ids(self, policy: Policy, asked: Limits, access: view.Access) -> None:
-        obstacle = self._obstacle(policy, access)
+    def _settle_ids(self, asked: Limits, access: view.Access) -> None:
+        obstacle = self._obstacle(access)
         self._steward = None if obstacle else self._find_steward()
         self._why_one_id = obstacle or "the caller has no subordinate ids"
         self._walker = self._steward.size if self._steward else None
@@ -108,15 +108,15 @@ class ImageCell(container.Cell):
         is_exempt = os.geteuid() == 0 or bool(self._steward)
         self.limits = limits.settle(asked, self._launcher.nest.place, kept_home=True, is_root=is_exempt)
 
-    def _obstacle(self, policy: Policy, access: view.Access) -> str | None:
+    def _obstacle(self, access: view.Access) -> str | None:
         """Why this sandbox may not have subordinate ids, and the capabilities that go with them."""
         owners = self.image.owners
         if (self.account.uid, self.account.gid) != (0, 0):
             return "its user is not root"
         if _writes_host(access):
             return "it writes to a host folder, where files must stay the caller's"
-        if any(map(_is_out_of_reach, (*policy.files.hide, *policy.secret_files()))):
-            return "a hidden path lies in a closed folder, which a capability would open"
+        if access.rests_on_modes:
+            return "a hidden path or git's configuration is closed to the caller, and a capability would open it"
         if owners is None or any(max(user, group) > ids.COUNT for _, user, group in owners):
             return "the owners of the image's files cannot be restored"
         return None
@@ -134,12 +134,3 @@ class ImageCell(container.Cell):
 
 def _writes_host(access: view.Access) -> bool:
     return bool(access.kept_home) or any(access.grants.values())
-
-
-def _is_out_of_reach(path: str) -> bool:
-    """Then it could not be found, and so is not covered."""
-    try:
-        paths.trace(path)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return False

@@ -85,6 +85,7 @@ def _kept_home(home: str, access: view.Access) -> list[Step]:
     if not access.kept_home:
         return []
     private = [step.target for step in system.PRIVATE_FOLDERS if step.target == home]
+    private += [home] * paths.within(view.OWN_FOLDER, home)
     if taken := paths.enclosing(home, [*access.grants, *private, "/etc", view.OWN_FOLDER]):
         raise PolicyError(f"the kept home cannot be at the image's HOME, in {taken}", fix="set HOME under [env]")
     return [Bind(home, access.kept_home, writable=True)]

@@ -56,6 +56,15 @@ def closed_folder(path: str) -> str | None:
     return None
 
 
+def is_out_of_reach(path: str) -> bool:
+    """Whether a folder on the way to it is closed to this user."""
+    try:
+        trace(path)
+    except (OSError, ValueError) as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 def exists(path: str) -> bool:
     """`os.path.lexists`, without the cost of an exception."""
     return "\0" not in path and os.access(path, os.F_OK, follow_symlinks=False)

@@ -47,6 +47,8 @@ class Access(msgspec.Struct):
     overlays: tuple[Overlay, ...] = ()
     #: Folders that other sandboxes of the task tree can write, so that nothing in them is believed.
     distrusted: tuple[str, ...] = ()
+    #: Whether a file mode is all that keeps back something which would otherwise be hidden or copied.
+    rests_on_modes: bool = False
 
     def writes(self, path: str) -> bool:
         grant = paths.enclosing(path, self.grants)

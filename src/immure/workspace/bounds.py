@@ -42,6 +42,7 @@ def confine(access: Access, outer: Access, origin: str, name: str) -> None:
     access.grants.update({path: writable for path, writable in outer.grants.items() if own.writes(path)})
     access.hidden |= outer.hidden
     access.pinned |= outer.pinned
+    access.rests_on_modes |= outer.rests_on_modes
     for path, text in outer.copies.items():
         if paths.enclosing(path, own.grants) and not paths.enclosing(path, access.hidden):
             access.copies.setdefault(path, text)

@@ -108,6 +108,8 @@ def hide(policy: Policy, access: Access) -> list[str]:
             access.pinned.update(traced.links)
         elif (closed := paths.closed_folder(str(each))) and access.writes(closed):
             raise closed_error(closed, f"hide {each}")
+        elif paths.is_out_of_reach(str(each)) and paths.enclosing(os.path.realpath(each), access.grants):
+            access.rests_on_modes = True
     if access.folder in access.grants and (holder := paths.enclosing(access.folder, access.hidden)):
         raise PolicyError(f"{_origin(policy)}: the workspace {access.folder} lies in {holder}, which is hidden")
     return [path for path in asked if paths.enclosing(path, access.grants)]

@@ -69,6 +69,8 @@ class Layout:
         self._nested = gitlinks.Watch(self._root, found) if self._root and found and is_live else None
         if found:
             self._copy_config(f"{found.common}/config", named)
+        if self._root and _is_closed(f"{found.common}/config" if found else f"{self._root}/.git"):
+            access.rests_on_modes = True
         try:
             self._keep_within(above, policy, programs)
         except BaseException:
@@ -231,6 +233,10 @@ def _with_repository(access: view.Access, findings: list[Finding]) -> repository
         message = f"points to {target}, which does not name this folder as its work tree, so it is not granted"
         findings.append(Finding("git", f"{root}/.git", message))
     return found
+
+
+def _is_closed(path: str) -> bool:
+    return not os.access(path, os.R_OK) and (paths.exists(path) or paths.is_out_of_reach(path))
 
 
 def _read_copy(scratch: int, name: str) -> str:
