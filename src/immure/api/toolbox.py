@@ -23,7 +23,7 @@ from immure.guest.cells import TOOLS_FOLDER
 from immure.guest.immure_tools import ADDRESS
 from immure.text import clipped
 from immure.tools.guard import guard
-from immure.tools.plain import MOST_VALUES, Flattener
+from immure.tools.plain import MOST_VALUES, Flattener, concealed
 from immure.walls.container import Cell
 
 #: Bytes in one call, and calls at once. Further ones wait.
@@ -106,7 +106,7 @@ class Toolbox:
         conceal = self._task.vault.conceal if self._task.vault else str
         try:
             result = self._listing() if call.tool is None else self._call(call.tool, call, line)
-            return {"value": _concealed(Flattener().plain(result), conceal)}
+            return {"value": concealed(Flattener().plain(result), conceal)}
         except Denied as denied:
             return {"error": conceal(denied.message), "rule": denied.rule}
         except BaseException as error:  # Even SystemExit: this thread is the call's alone.
@@ -177,11 +177,3 @@ def _about(function: Callable[..., Any], ambient: tuple[str, ...]) -> str:
     names = [name for name in inspect.signature(function).parameters if name not in ambient]
     summary = (inspect.getdoc(function) or "").partition("\n")[0]
     return f"({', '.join(names)}){': ' * bool(summary)}{summary}"
-
-
-def _concealed(plain: Any, conceal: Callable[[str], str]) -> Any:
-    if isinstance(plain, dict):
-        return {conceal(key): _concealed(item, conceal) for key, item in plain.items()}
-    if isinstance(plain, list):
-        return [_concealed(item, conceal) for item in plain]
-    return conceal(plain) if isinstance(plain, str) else plain

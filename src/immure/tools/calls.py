@@ -13,7 +13,7 @@ from immure.policy.values import Label
 from immure.record import keys, state
 from immure.text import clipped
 from immure.tools import arguments, budgets
-from immure.tools.plain import AS_TEXT, Flattener, TooLarge, leaves
+from immure.tools.plain import AS_TEXT, Flattener, TooLarge, concealed, leaves
 from immure.tools.trust import Trust
 
 _GRANTED = Allow("tools", "the policy grants it")
@@ -58,7 +58,7 @@ class Call:
                 self._plain = (flattener := Flattener()).plain(self.values)
         except Exception as error:
             self._unusable = str(error) if isinstance(error, TooLarge) else f"copying raised {type(error).__name__}"
-        shown = self._plain if owner.conceal is str else _concealed(self._plain, owner.conceal)
+        shown = self._plain if owner.conceal is str else concealed(self._plain, owner.conceal)
         self.request = Request(
             self._tool.operation if self._tool else "tool",
             name,
@@ -200,14 +200,6 @@ class Call:
 
     def end(self, error: BaseException | None) -> None:
         self._owner.note("tool.end", self._name, **({"raised": type(error).__name__} if error else {}))
-
-
-def _concealed(plain: Any, conceal: Callable[[str], str]) -> Any:
-    if isinstance(plain, dict):
-        return {conceal(key): _concealed(item, conceal) for key, item in plain.items()}
-    if isinstance(plain, list):
-        return [_concealed(item, conceal) for item in plain]
-    return conceal(plain) if isinstance(plain, str) else plain
 
 
 def _as_typed(item: object) -> object:

@@ -8,7 +8,7 @@ import fractions
 import math
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -89,3 +89,12 @@ def leaves(plain: Any, *, with_keys: bool = False) -> Iterator[Any]:
             yield from leaves(item, with_keys=with_keys)
     else:
         yield plain
+
+
+def concealed(plain: Any, conceal: Callable[[str], str]) -> Any:
+    """Plain data with each of its texts changed."""
+    if isinstance(plain, dict):
+        return {conceal(key): concealed(item, conceal) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return [concealed(item, conceal) for item in plain]
+    return conceal(plain) if isinstance(plain, str) else plain
