@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 FUZZ_TARGETS ?= hosts targets rules dns hello addresses
 FUZZ_SECONDS ?= 20
 
-.PHONY: demo test test-full test-user lint bench fuzz clean
+.PHONY: demo test test-full test-user test-guest lint bench fuzz clean
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
@@ -18,6 +18,10 @@ test-full: $(VENV)/.test
 # As root: the suites that need a kernel, again as an ordinary user with no cgroup.
 test-user:
 	bash .ci/as-user $(ARGS)
+
+# As root on Debian 12: the contract suite in an emulated guest, on Debian's kernel with cgroup v2.
+test-guest:
+	bash .ci/in-guest $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
