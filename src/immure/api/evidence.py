@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from immure.api.housekeeping import remove_tree
 from immure.errors import ImmureError
 from immure.record import state
+from immure.walls.census import Census
 from immure.walls.disk import open_readable
 from immure.workspace.trees import closing
 
@@ -21,10 +22,10 @@ _DEEPEST, _MOST_PROCESSES = 200, 10_000
 _BLOCK, _SMALL_HOLE = 1 << 20, 1 << 16
 
 
-def processes(proc: int) -> list[dict[str, object]]:
-    """Those in a sandbox, given its /proc."""
+def processes(proc: int, pids: list[str] | None) -> list[dict[str, object]]:
+    """Those in a sandbox, given its /proc; or the host's, and their ids."""
     found: list[dict[str, object]] = []
-    for name in sorted(filter(str.isdigit, os.listdir(proc)), key=int)[1:_MOST_PROCESSES]:
+    for name in sorted(Census(proc, None, lambda: pids).pids(), key=int)[:_MOST_PROCESSES]:
         with contextlib.suppress(OSError, ValueError, IndexError):
             fields = _start_of(proc, f"{name}/stat").rpartition(")")[2].split()
             command = _start_of(proc, f"{name}/cmdline").removesuffix("\0").split("\0")

@@ -32,11 +32,42 @@ def recover(*, at_once: bool = False) -> Iterator[str]:
         from immure.api import board
 
         board.waiting([])
+        notes = os.path.join(state.folder(), state.PRIVATE)
+        for name in os.listdir(notes) if os.path.isdir(notes) else ():
+            if name.partition("-")[0] in crashed:
+                _remove_private(os.path.join(notes, name))
     for task in crashed:
         with contextlib.suppress(OSError):  # Another start has seen to it.
             os.unlink(os.path.join(folder, task))
             remove_checkpoints(task)
             yield task
+
+
+@contextlib.contextmanager
+def private_folder(task: str, sandbox: int) -> Iterator[str]:
+    """For a sandbox that has no file system of its own. Its path is short, since a socket's must be."""
+    import tempfile
+
+    folder = os.path.join(os.path.realpath(tempfile.gettempdir()), f"immure-{os.urandom(5).hex()}")
+    note = os.path.join(state.ensure(state.PRIVATE), f"{task}-{sandbox}")
+    os.symlink(folder, note)  # First, so that whatever a crash leaves can be found.
+    try:
+        os.mkdir(folder, 0o700)
+    except OSError:
+        os.unlink(note)
+        raise
+    try:
+        yield folder
+    finally:
+        _remove_private(note)
+
+
+def _remove_private(note: str) -> None:
+    with contextlib.suppress(ImmureError, OSError):
+        with contextlib.suppress(FileNotFoundError):
+            if os.lstat(folder := os.readlink(note)).st_uid == os.geteuid():
+                remove_tree(folder)
+        os.unlink(note)
 
 
 def remove_checkpoints(task: str) -> None:

@@ -50,7 +50,7 @@ class Journal:
 
     def _begin(self) -> None:
         policy, tree, ceiling = self._scope.policy, self._scope.tree, self._scope.ceiling
-        facts = {"immure": __version__, **lineage.described(policy), "layers": _layers()}
+        facts = {"immure": __version__, **lineage.described(policy), "layers": _layers(policy.isolation)}
         if ceiling and self._is_root:
             facts["ceiling"] = lineage.described(ceiling)
         with tree.lock:
@@ -103,9 +103,9 @@ class Journal:
                 self._complain(f"may have an incomplete copy: {problem}")
 
 
-def _layers() -> dict[str, object] | None:
+def _layers(isolation: str) -> dict[str, object] | None:
     if sys.platform != "linux":
         return None
     from immure.walls import account
 
-    return account.layers()
+    return account.layers(isolation)

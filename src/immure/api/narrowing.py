@@ -54,7 +54,7 @@ def _require_possible(task: Lifetime, layer: Layer, with_sandboxes: list[Lifetim
         raise PolicyError(f"{new.source or 'policy'}: limits.time: a task's time limit is fixed at its start")
     if not with_sandboxes:
         return
-    changed = [name for name in ("workspace", "files", "env") if getattr(new, name) != getattr(old, name)]
+    changed = [name for name in ("isolation", "workspace", "files", "env") if getattr(new, name) != getattr(old, name)]
     changed += ["limits"] * _lowers_a_limit(task, new)
     if opens_tls([layer]) and not all(opens_tls(member.scope.layers) for member in with_sandboxes):
         changed.append("rules on requests, which need a certificate authority inside")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from immure.api import housekeeping
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
 from immure.egress.network import SandboxNetwork
@@ -99,7 +100,7 @@ class Session:
         policy = _with_workspace_of(origin.session, task.policy) if origin else task.policy
         with contextlib.ExitStack() as undo:
             undo.callback(self._release_held)
-            self.cell = cell = Cell(is_warm=bool(self.python.preload))
+            self.cell = cell = self._new_cell(policy, undo)
             undo.callback(cell.release)
             undo.callback(cell.end, "stopped")
             self.layout = layout = Layout(policy, start, task.programs, above=task.scope.layers[1:])
@@ -127,7 +128,6 @@ class Session:
                 marks.restore_private(origin.mark, cell)
             if task.policy.tools:
                 self.at_close(toolbox.Toolbox(task, cell).close)
-                undo.callback(self._at_close.close)
             self.takes_granted_ports = cell.takes_granted_ports
             self.network.start(cell.handles, cell.lend_socket)
             undo.pop_all()
@@ -136,6 +136,16 @@ class Session:
             # Every record has it. The user hears of it once, and again whenever it touches a limit that they set.
             aloud = state.first_time(f"{zlib.crc32(str(notice).encode()):08x}") or asked_for
             self.task.notify(notice, aloud=aloud)
+
+    def _new_cell(self, policy: Policy, undo: contextlib.ExitStack) -> Cell:
+        undo.callback(self._at_close.close)
+        if policy.isolation == "container":
+            return Cell(is_warm=bool(self.python.preload))
+        from immure.walls.process import ProcessCell
+
+        return ProcessCell(
+            self._at_close.enter_context(housekeeping.private_folder(self.task.record.task, self.number))
+        )
 
     def _hold(self, began: int, origin: Origin | None) -> None:
         from immure.api import marks
@@ -175,7 +185,7 @@ class Session:
             "read": sorted(path for path, writable in access.grants.items() if not writable),
             "hide": sorted(access.hidden),
             "environment": sorted(self.cell.plan.environment),
-            "layers": account.layers(),
+            "layers": account.layers(self.task.policy.isolation),
             "plan": account.of_plan(self.cell.plan),
             **({"preload": self.python.preload} if self.python.preload else {}),
             "limits": msgspec.to_builtins(self.cell.limits),
@@ -191,11 +201,25 @@ class Session:
             message = "has no nf_tables tproxy, so a program inside cannot listen on a port that is granted elsewhere"
             yield Notice("weaker", "this kernel", message), False
         abi = self.cell.plan.landlock.abi
+        if self.cell.plan.process:
+            yield from self._weaknesses_without_namespaces()
+            abi = max(abi, landlock.HOST_SOCKETS_ABI) if abi > 1 else abi
         if abi < landlock.HOST_SOCKETS_ABI and self.layout.access.grants:
             message = f"(ABI {abi}) cannot stop connections to a host socket that lies in a granted folder; hide any"
             yield Notice("weaker", "this kernel's Landlock", message), False
         if abi == 1:
             yield Notice("weaker", "this kernel's Landlock", "(ABI 1) fails each rename between two folders"), False
+
+    def _weaknesses_without_namespaces(self) -> Iterator[tuple[Notice, bool]]:
+        message = "hides the contents of the host's files, but not whether they exist, nor their sizes and times"
+        yield Notice("weaker", "the process wall", message), False
+        message = f"is held by a watcher, and can be passed by {self.cell.limits.disk.overshoot}"
+        yield Notice("weaker", "the disk limit", message), bool(self.task.limits.disk)
+        if unguarded := self.layout.unguarded:
+            message = "cannot keep hooks, policy files and the like read-only in a writable folder, and reports changes"
+            yield Notice("weaker", "the process wall", message), True
+        for path in unguarded.exposed if unguarded is not None else ():
+            yield Notice("weaker", path, "holds credentials, which the process wall cannot take out of it"), True
 
     def _tell(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
@@ -302,7 +326,7 @@ class Session:
 
         self.cell.freeze()
         with self.cell.handle("proc") as proc, contextlib.suppress(OSError):
-            self._suspects = evidence.processes(proc) if proc is not None else []
+            self._suspects = evidence.processes(proc, self.cell.pids()) if proc is not None else []
 
     def _keep_evidence(self, suspects: list[dict[str, object]]) -> None:
         from immure.api import evidence

@@ -61,7 +61,7 @@ def _policy_options(verb: _Parser) -> None:
         group.add_argument(flag, metavar=metavar, action="append", default=[], help=text)
 
     verb.add_argument("-p", "--policy", metavar="FILE", help="a policy file; none is loaded unless it is named here")
-    verb.add_argument("--isolation", metavar="WALL", help="container (the default)")
+    verb.add_argument("--isolation", metavar="WALL", help="container (the default), or the weaker process")
     files = verb.add_argument_group("files and variables")
     files.add_argument("--workspace", metavar="MODE", help="live (the default), review, readonly or empty")
     many(files, "--read", "PATH", "show a file or folder, read-only")

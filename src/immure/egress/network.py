@@ -95,10 +95,19 @@ class SandboxNetwork:
             self.close()
             raise
 
-    def start(self, handles: dict[str, int], lend: Callable[[bool], socket.socket]) -> None:
+    def start(self, handles: dict[str, int], lend: Callable[[bool, int], socket.socket]) -> None:
         """It takes its sockets out of `handles`."""
-        datagrams, stream = _adopt(handles.pop("dns")), _adopt(handles.pop("dns-stream"))
-        resolver = Resolver(self.judge, self._stand_ins)
+        if "passes-dns" in handles:
+            from immure.egress.passes import Passes
+
+            datagrams, stream = None, _adopt(handles.pop("passes-dns"), Passes)
+            steps.in_background(self._accept(_adopt(handles.pop("passes-door"), Passes), self._go_out))
+        else:
+            datagrams, stream = _adopt(handles.pop("dns")), _adopt(handles.pop("dns-stream"))
+        # Where it has no /etc/hosts of its own.
+        resolver = Resolver(
+            self.judge, self._stand_ins, () if datagrams else (hosts.LOCALHOST, socket.gethostname().lower())
+        )
         steps.in_background(resolver.serve(datagrams, stream, self._bell, lambda: self._is_over))
         for name in [name for name in handles if name.startswith("door-")]:
             steps.in_background(self._accept(_adopt(handles.pop(name)), self._go_out))
@@ -134,7 +143,7 @@ class SandboxNetwork:
                 self.judge.over_limit("network.connect", "another connection", reason)
 
     def _go_out(self, circuit: Circuit, client: socket.socket) -> None:
-        address, port = client.getsockname()[:2]
+        address, port = getattr(client, "dialled", None) or client.getsockname()[:2]
         host = self._stand_ins.name_at(hosts.normalise(address))
         if host is None or self._task.outward is None:
             raise self.judge.refusal(
@@ -157,7 +166,7 @@ class SandboxNetwork:
         self.judge.turns.end()
 
 
-def _adopt(descriptor: int) -> socket.socket:
-    adopted = socket.socket(fileno=descriptor)
+def _adopt(descriptor: int, kind: type[socket.socket] = socket.socket) -> socket.socket:
+    adopted = kind(fileno=descriptor)
     adopted.setblocking(False)
     return adopted

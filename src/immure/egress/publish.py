@@ -29,15 +29,19 @@ def listen(published: Published) -> socket.socket:
 
 
 def serve(
-    judge: Judge, published: Published, lend: Callable[[bool], socket.socket], circuit: Circuit, visitor: socket.socket
+    judge: Judge,
+    published: Published,
+    lend: Callable[[bool, int], socket.socket],
+    circuit: Circuit,
+    visitor: socket.socket,
 ) -> None:
     """`lend` gives a socket in the sandbox's namespace: for IPv6 if it is asked with True."""
     port = published.port
     _admit(judge, published, circuit, visitor)
     try:
-        inside = _connected(circuit.own(lend(False)), "127.0.0.1", port)
+        inside = _connected(circuit.own(lend(False, port)), "127.0.0.1", port)
     except ConnectionRefusedError:  # A server that listens on `localhost` may have only its IPv6 address.
-        inside = _connected(circuit.own(lend(True)), "::1", port)
+        inside = _connected(circuit.own(lend(True, port)), "::1", port)
     with tunnel.flowing(circuit, inside, visitor):
         tunnel.carry(visitor, inside)
 
@@ -82,6 +86,7 @@ def _entries(scope: Scope, published: Published) -> list[tuple[Layer, Published]
 
 def _connected(line: socket.socket, address: str, port: int) -> socket.socket:
     line.settimeout(limits.DIAL_SECONDS)
-    line.connect((address, port))
+    if not line.getsockname()[1]:  # Otherwise init has connected it.
+        line.connect((address, port))
     line.setblocking(True)
     return line

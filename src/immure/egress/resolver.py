@@ -40,7 +40,8 @@ class StandIns:
 
 
 class Resolver:
-    def __init__(self, judge: Judge, stand_ins: StandIns) -> None:
+    def __init__(self, judge: Judge, stand_ins: StandIns, own_names: tuple[str, ...] = ()) -> None:
+        self._own_names = own_names
         self._judge, self._stand_ins = judge, stand_ins
         self._streams: dict[int, tuple[socket.socket, bytearray, float]] = {}
 
@@ -49,6 +50,8 @@ class Resolver:
             question = dns.parse(packet)
         except ValueError:
             return dns.answer(packet, None, dns.MALFORMED)
+        if question.name.lower().removesuffix(".") in self._own_names:
+            return dns.answer(packet, question, dns.NO_ERROR, socket.inet_aton("127.0.0.1"))
         name = self._judge.look_up(question.name, is_companion=question.kind == dns.AAAA)
         if name is None:
             return dns.answer(packet, question, dns.NO_SUCH_NAME)
@@ -58,21 +61,24 @@ class Resolver:
         return dns.answer(packet, question, dns.NO_ERROR if address else dns.FAILURE, address)
 
     def serve(
-        self, datagrams: socket.socket, listener: socket.socket, bell: Bell, is_over: Callable[[], bool]
+        self, datagrams: socket.socket | None, listener: socket.socket, bell: Bell, is_over: Callable[[], bool]
     ) -> Steps[None]:
         """Answer until the bell rings. It owns both sockets."""
         try:
-            with datagrams, listener, bell.listening() as rung:
+            with datagrams or contextlib.nullcontext(), listener, bell.listening() as rung:
                 while not is_over():
-                    doors = [datagrams.fileno(), *[listener.fileno()] * (len(self._streams) < _MOST_STREAMS)]
+                    doors = [
+                        *([datagrams.fileno()] if datagrams else ()),
+                        *[listener.fileno()] * (len(self._streams) < _MOST_STREAMS),
+                    ]
                     until = min((deadline for _, _, deadline in self._streams.values()), default=Wait().until)
                     ready = yield Wait((rung, *doors, *self._streams), until=until)
-                    if datagrams.fileno() in ready:
+                    if datagrams and datagrams.fileno() in ready:
                         self._answer(datagrams)
                     for descriptor in list(self._streams):
                         self._continue(descriptor, readable=descriptor in ready)
-                    if listener.fileno() in ready:
-                        self._accept(listener)
+                    if listener.fileno() in ready and not self._accept(listener):
+                        yield Wait((rung,), until=time.monotonic() + 0.1)
         finally:
             for stream, _, _ in self._streams.values():
                 stream.close()
@@ -83,11 +89,15 @@ class Resolver:
             if reply := self.reply(packet):
                 datagrams.sendto(reply, socket.MSG_DONTWAIT, asker)
 
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
+    def _accept(self, listener: socket.socket) -> bool:
+        """False if trying again at once would be of no use."""
+        try:
             stream = listener.accept()[0]
             stream.setblocking(False)
-            self._streams[stream.fileno()] = stream, bytearray(), time.monotonic() + limits.HANDSHAKE_SECONDS
+        except OSError as error:
+            return isinstance(error, BlockingIOError | ConnectionError)
+        self._streams[stream.fileno()] = stream, bytearray(), time.monotonic() + limits.HANDSHAKE_SECONDS
+        return True
 
     def _continue(self, descriptor: int, *, readable: bool) -> None:
         stream, held, deadline = self._streams[descriptor]

@@ -137,6 +137,10 @@ class Cells:
             self.display(sys.modules["matplotlib.pyplot"].figure(number))
 
 
+def _tools_folder() -> str:
+    return os.environ.get("IMMURE_TOOLS") or TOOLS_FOLDER
+
+
 def _is_readable(descriptor: int) -> bool:
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
@@ -188,7 +192,7 @@ def _described(error: BaseException) -> dict[str, str]:
     while frames and not frames.tb_frame.f_code.co_filename.startswith("<cell "):
         frames = frames.tb_next
     report = traceback.TracebackException(type(error), error, frames)
-    ours = (_described.__code__.co_filename, TOOLS_FOLDER)
+    ours = (_described.__code__.co_filename, _tools_folder())
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     try:
         message = str(error)
@@ -258,8 +262,8 @@ def main() -> None:
     if "matplotlib.pyplot" in sys.modules:
         _Pyplot(cells).adapt(sys.modules["matplotlib.pyplot"])
     sys.meta_path.insert(0, _Pyplot(cells))
-    if os.path.isdir(TOOLS_FOLDER):
-        sys.path.append(TOOLS_FOLDER)
+    if os.path.isdir(_tools_folder()):
+        sys.path.append(_tools_folder())
         builtins.__dict__.update(tools=__import__("immure_tools").tools)
     if "" not in sys.path:  # Last of all: the workspace may have modules with the same names as those above.
         for name in ("binascii", "linecache", "traceback"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import resource
 import select
@@ -10,7 +11,7 @@ import signal
 import socket
 import time
 
-from immure.inside import linux, terminal, wire
+from immure.inside import family, linux, terminal, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Commands:
         hard = resource.getrlimit(_MARK)[1]
         self._mark = 2**62 if hard == resource.RLIM_INFINITY else hard
         self._channels: dict[int, socket.socket] = {}
+        #: Descriptors that a child needs until it executes its program.
+        self._kept: tuple[int, ...] = ()
 
     def start(self, order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
         """Run one command, and pass it the signals that arrive on its channel. Closing the channel kills it."""
@@ -69,19 +72,38 @@ class Commands:
         os.pwrite(self._oom_score, b"1000", 0)
         try:
             if order["terminal"] is not None:
-                return terminal.start(
-                    order["terminal"], channel, streams, lambda: execute(argv, environment, os.execve)
-                )
+                become = functools.partial(self._replace_self, argv, environment)
+                return terminal.start(order["terminal"], channel, streams, become, self._kept)
             if order["is_interpreter"] and self._interpreter:
                 child = _fork(self._interpreter, environment, streams)
-                return child, child
-            actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
-            child = execute(
-                argv, environment, lambda *what: os.posix_spawn(*what, file_actions=actions, setpgroup=0, setsigmask=())
-            )
+            else:
+                child = self._spawn(argv, environment, streams)
             return child, child
         finally:
             os.pwrite(self._oom_score, self._usual_score, 0)
+
+    def _replace_self(self, argv: list[str], environment: dict[str, str]) -> int:
+        return execute(argv, environment, os.execve)
+
+    def _spawn(self, argv: list[str], environment: dict[str, str], streams: list[int]) -> int:
+        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+        return execute(
+            argv, environment, lambda *what: os.posix_spawn(*what, file_actions=actions, setpgroup=0, setsigmask=())
+        )
+
+    def _pids(self) -> list[int]:
+        """Every process but init."""
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+
+    def _signal_everyone(self, number: int) -> None:
+        """In a PID namespace, -1 reaches all at once, and no fork can outrun it."""
+        if os.getpid() == 1:
+            _signal(-1, number)
+
+    def signal_all(self, order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+        self._signal_everyone(order["number"])
+        wire.send(channel, {"kind": "done"})
+        return iter(())
 
     def reap(self) -> None:
         while True:
@@ -107,10 +129,11 @@ class Commands:
         """Kill the processes with this mark or a forged one, and return once they are dead."""
         quiet_rounds = 0
         while quiet_rounds < 2:
-            marks = _living()
+            marks = _living(self._pids())
             doomed = [pid for pid, each in marks.items() if each == mark or each < self._mark]
-            # With nobody to spare, -1 reaches all at once, and no fork can outrun it.
-            for pid in [-1] if len(doomed) == len(marks) else doomed:
+            if len(doomed) == len(marks):
+                self._signal_everyone(signal.SIGKILL)
+            for pid in doomed:
                 _signal(pid, signal.SIGKILL)
             quiet_rounds = 0 if doomed else quiet_rounds + 1
             time.sleep(0.001)
@@ -135,12 +158,6 @@ def _fork(work: Callable[[], object], environment: dict[str, str], streams: list
         os._exit(1)
 
 
-def signal_all(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
-    _signal(-1, order["number"])
-    wire.send(channel, {"kind": "done"})
-    return iter(())
-
-
 def _signal(pid: int, number: int) -> None:
     try:  # noqa: SIM105
         os.kill(pid, number)
@@ -148,18 +165,16 @@ def _signal(pid: int, number: int) -> None:
         pass
 
 
-def _living() -> dict[int, int]:
-    """The mark of each process but init that has a thread left."""
+def _living(pids: list[int]) -> dict[int, int]:
+    """The mark of each of them that has a thread left."""
     marks = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit() and name != "1":
-            try:
-                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                    fields = file.read().rpartition(b")")[2].split()
-                if fields[0] != b"Z" or fields[17] != b"1":
-                    marks[int(name)] = resource.prlimit(int(name), _MARK)[1]
-            except (OSError, IndexError):  # It has just ended.
-                pass
+    for pid in pids:
+        try:
+            fields = family.fields_of(pid)
+            if fields[0] != b"Z" or fields[17] != b"1":
+                marks[pid] = resource.prlimit(pid, _MARK)[1]
+        except (OSError, IndexError):  # It has just ended.
+            pass
     return marks
 
 

@@ -48,13 +48,17 @@ class Confinement:
         """What needs no plan, and so runs while the supervisor is still making one."""
         if not is_forked:  # A warm parent's forks end with its PID namespace.
             linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-        linux.set_name(b"immure-init")
         map_ids(user, (user or 1) if is_forked else user, group)
+        self.introduce()
+        self.layer = "network"
+        self.handles |= network.start()
+
+    def introduce(self) -> None:
+        self.layer = "init"
+        linux.set_name(b"immure-init")
         # Through the host's /proc, because the one inside is read-only.
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self.handles["init"] = linux.pidfd_open(os.getpid())
-        self.layer = "network"
-        self.handles |= network.start()
 
     def apply(self, plan: Message, control: socket.socket) -> None:
         self.layer = "namespaces"
@@ -68,21 +72,26 @@ class Confinement:
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         if plan["watched"] and os.path.exists("/proc/sysvipc/shm"):
             self.handles["segments"] = os.open("/proc/sysvipc/shm", os.O_RDONLY)
+        self.restrict(plan, control, has_namespaces=True)
+
+    def restrict(self, plan: Message, control: socket.socket, *, has_namespaces: bool) -> None:
+        """The layers that every wall has."""
         self.layer = "cgroups"
         _join(control)
-        self.layer = "namespaces"
-        # After joining, so that the workload sees its own cgroup as the root.
-        linux.unshare(linux.CLONE_NEWCGROUP)
+        if has_namespaces:
+            self.layer = "namespaces"
+            # After joining, so that the workload sees its own cgroup as the root.
+            linux.unshare(linux.CLONE_NEWCGROUP)
         self.layer = "limits"
         _limit(plan)
         self.layer = "capabilities"
-        _drop_capabilities()
+        _drop_capabilities(surely_can=has_namespaces)
         self.layer = "no_new_privs"
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         # After uid_map: an undumpable process no longer owns its /proc files.
         linux.prctl(linux.PR_SET_DUMPABLE, 0)
         self.layer = "landlock"
-        _landlock(plan["landlock"])
+        landlock(plan["landlock"])
         self.layer = "seccomp"
         linux.seccomp(bytes.fromhex(plan["seccomp"]))
 
@@ -92,7 +101,7 @@ class Confinement:
         self.layer = "mounts"
         os.close(mounts.enter_root(plan["mounts"], plan["scratch_bytes"]))
         self.layer = "capabilities"
-        _drop_capabilities()
+        _drop_capabilities(surely_can=True)
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         self.layer = "seccomp"
         linux.seccomp(bytes.fromhex(plan["seccomp"]))
@@ -143,7 +152,16 @@ def _limit(plan: Message) -> None:
         os.sched_setaffinity(0, plan["cores"])
 
 
-def _drop_capabilities() -> None:
+def _drop_capabilities(*, surely_can: bool) -> None:
+    try:
+        _lock_capabilities()
+    except PermissionError:  # That takes a capability. Under no_new_privs, a process that has none gains none.
+        if surely_can:
+            raise
+    linux.capset_none()
+
+
+def _lock_capabilities() -> None:
     linux.prctl(linux.PR_SET_SECUREBITS, _SECUREBITS)
     for capability in range(64):
         try:
@@ -152,10 +170,9 @@ def _drop_capabilities() -> None:
             if error.errno != errno.EINVAL or capability == 0:
                 raise
             break  # Past the last one that this kernel has.
-    linux.capset_none()
 
 
-def _landlock(rules: Message) -> None:
+def landlock(rules: Message) -> None:
     ruleset = linux.landlock_create_ruleset(rules["handled"], 0, rules["scopes"])
     for path, access in rules["paths"].items():
         beneath = os.open(path, os.O_PATH | os.O_NOFOLLOW)

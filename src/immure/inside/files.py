@@ -23,6 +23,14 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # A name takes at most 255 * 6 bytes as JSON, so this many always fit in a packet.
 _NAMES_PER_PACKET = 32
 
+#: The devices of file systems that init can read and the workload cannot.
+off_limits: set[int] = set()
+
+
+def _require_allowed(file: int) -> None:
+    if off_limits and os.fstat(file).st_dev in off_limits:
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
 
 def read(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
     pipe = descriptors[0]
@@ -77,6 +85,7 @@ def describe(order: Message, channel: socket.socket, descriptors: list[int]) -> 
 def list_folder(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
     folder = os.open(order["path"], os.O_RDONLY | os.O_DIRECTORY)
     descriptors.append(folder)
+    _require_allowed(folder)
     batch = []
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -132,6 +141,7 @@ def _open_regular(path: str, flags: int, descriptors: list[int]) -> int:
     # O_NONBLOCK, or a FIFO under this name would hang init.
     file = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
     descriptors.append(file)
+    _require_allowed(file)
     mode = os.fstat(file).st_mode
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))

@@ -36,22 +36,21 @@ def main(control: socket.socket, user: int, group: int, interpreter: Callable[[]
     except OSError as error:
         confine.report_failure(control, confinement.layer, error)
         return
-    handles = confinement.handles
-    wire.send(control, {"kind": "ready", "handles": list(handles)}, list(handles.values()))
-    wire.close_all(list(handles.values()))
-    _Init(control, plan, commands.Commands(plan["environment"], confinement.oom_score, interpreter)).serve()
+    Init(control, plan, commands.Commands(plan["environment"], confinement.oom_score, interpreter)).serve(
+        confinement.handles
+    )
 
 
-class _Init:
+class Init:
     def __init__(self, control: socket.socket, plan: Message, runner: commands.Commands) -> None:
         self._control = control
         self._folder: str = plan["folder"]
         # The supervisor keeps the time limit. This copy of it holds while the supervisor is suspended.
         self._deadline = None if plan["seconds"] is None else time.monotonic() + plan["seconds"]
         self._commands = runner
-        self._handlers: dict[str, Handler] = {
+        self.handlers: dict[str, Handler] = {
             "start": self._commands.start,
-            "signal_all": commands.signal_all,
+            "signal_all": self._commands.signal_all,
             "drain": _drain,
             "socket": network.lend_socket,
             "listen": network.lend_listener,
@@ -60,16 +59,19 @@ class _Init:
         self._poll = select.poll()
         self._waiting: dict[int, Waits] = {}
 
-    def serve(self) -> None:
-        self._advance(self._reap())
-        self._advance(self._take_orders())
+    def serve(self, handles: dict[str, int]) -> None:
+        """Say that it is ready, and give the supervisor these."""
+        wire.send(self._control, {"kind": "ready", "handles": list(handles)}, list(handles.values()))
+        wire.close_all(list(handles.values()))
+        self.begin(self._reap())
+        self.begin(self._take_orders())
         while self._deadline is None or time.monotonic() < self._deadline:
             patience = None if self._deadline is None else min(max(self._deadline - time.monotonic(), 0), 3600) * 1000
             for descriptor, _ in self._poll.poll(patience):
                 self._poll.unregister(descriptor)
-                self._advance(self._waiting.pop(descriptor))
+                self.begin(self._waiting.pop(descriptor))
 
-    def _advance(self, work: Waits) -> None:
+    def begin(self, work: Waits) -> None:
         if wait := next(work, None):
             self._waiting[wait[0]] = work
             self._poll.register(*wait)
@@ -86,13 +88,13 @@ class _Init:
             yield self._control.fileno(), select.POLLIN
             order, descriptors = wire.read_order(self._control)
             if order is None:
-                os._exit(0)
-            self._advance(self._obey(order, wire.adopt(descriptors[0]), descriptors[1:]))
+                raise SystemExit
+            self.begin(self._obey(order, wire.adopt(descriptors[0]), descriptors[1:]))
 
     def _obey(self, order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
         try:
             self._enter_folder(order.get("cwd") or order.get("path") or "/")
-            yield from self._handlers[order["op"]](order, channel, descriptors)
+            yield from self.handlers[order["op"]](order, channel, descriptors)
         except OSError as error:
             confine.report_failure(channel, order["op"], error)
         finally:

@@ -13,7 +13,7 @@ import signal
 import socket
 import time
 
-from immure.inside import confine, init, linux, parent, wire
+from immure.inside import confine, family, init, linux, parent, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,11 +23,14 @@ SUPERVISOR_SOCKET = 3
 SUPERVISOR_PROCESS = 4
 
 #: For each order that makes a clone: its namespaces, and what it does.
-_CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None]]] = {
+_CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None] | None]] = {
     "start": (confine.NAMESPACES, init.main),
+    "process": (0, None),
     "parent": (confine.NAMESPACES, parent.build),
     "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: parent.lend_mounts(control)),
 }
+#: The control socket of each init that has no PID namespace. It is closed once all that init left is dead.
+_unwalled: dict[int, socket.socket] = {}
 
 
 def main() -> None:
@@ -43,6 +46,7 @@ def main() -> None:
             os.kill(pid, signal.SIGKILL)
         for pid in inits:
             os.waitpid(pid, 0)
+        family.end_children(set())
         for folder in cgroups:
             remove_cgroups(folder)
     os._exit(0)
@@ -64,6 +68,9 @@ def _serve(supervisor: socket.socket, inits: set[int], cgroups: list[str]) -> No
             os.read(children, 4096)
             while inits and (pid := os.waitpid(-1, os.WNOHANG)[0]):
                 inits.discard(pid)
+                if pid in _unwalled:
+                    family.end_children(inits)
+                    _unwalled.pop(pid).close()
         if SUPERVISOR_SOCKET in ready:
             order, descriptors = wire.read_order(supervisor)
             if order is None:
@@ -78,10 +85,18 @@ def _serve(supervisor: socket.socket, inits: set[int], cgroups: list[str]) -> No
             return
 
 
+def _process_init() -> Callable[[socket.socket, int, int], None]:
+    from immure.inside.process import start
+
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    return start.main
+
+
 def _start(op: str, control: socket.socket, supervisor: socket.socket, inits: set[int]) -> None:
     with control:
         user, group = os.geteuid(), os.getegid()
         namespaces, run = _CLONES[op]
+        run = run or _process_init()
         try:
             pid = linux.clone(namespaces)
         except OSError as error:
@@ -96,6 +111,8 @@ def _start(op: str, control: socket.socket, supervisor: socket.socket, inits: se
             finally:
                 os._exit(1)
         inits.add(pid)
+        if op == "process":
+            _unwalled[pid] = control.dup()
 
 
 def remove_cgroups(folder: str, patience: float = 2.0) -> None:

@@ -6,6 +6,7 @@ Some are in `os` only where Python was built against a recent C library, which c
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -23,7 +24,7 @@ MS_REC, MS_PRIVATE = 0x4000, 0x40000
 MNT_DETACH = 2
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_SECCOMP = 1, 4, 15, 22
-PR_CAPBSET_DROP, PR_SET_SECUREBITS, PR_SET_NO_NEW_PRIVS = 24, 28, 38
+PR_CAPBSET_DROP, PR_SET_SECUREBITS, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 24, 28, 36, 38
 
 RESOLVE_NO_SYMLINKS, RESOLVE_BENEATH = 0x04, 0x08
 AT_FDCWD = -100
@@ -36,6 +37,7 @@ NUMBERS = {
     "x86_64": {"clone": 56, "pivot_root": 155, "capset": 126, "signalfd4": 289, "tee": 276, "memfd_create": 319},
     "aarch64": {"clone": 220, "pivot_root": 41, "capset": 91, "signalfd4": 74, "tee": 77, "memfd_create": 279},
 }
+_SECCOMP = {"x86_64": 317, "aarch64": 277}.get(os.uname().machine, -1)
 _number = NUMBERS.get(os.uname().machine, {})
 
 # PyDLL keeps the interpreter lock across a call, which `clone` relies on.
@@ -119,6 +121,23 @@ def seccomp(program: bytes) -> None:
     code = ctypes.create_string_buffer(program, len(program))
     header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
     _checked("seccomp", _libc.prctl(PR_SET_SECCOMP, 2, ctypes.addressof(header), 0, 0))
+
+
+def seccomp_listener(program: bytes) -> int:
+    """Add a filter, and return the descriptor on which the calls that it hands over arrive."""
+    code = ctypes.create_string_buffer(program, len(program))
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    new_listener, wait_killable = 1 << 3, 1 << 5
+    try:  # From Linux 5.19, a call that is being answered is no longer interrupted and made twice.
+        return _syscall("seccomp", _SECCOMP, 1, new_listener | wait_killable, header)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    return _syscall("seccomp", _SECCOMP, 1, new_listener, header)
+
+
+def utimensat(path: str, times: bytes | None) -> None:
+    _checked("utimensat", _libc.utimensat(AT_FDCWD, os.fsencode(path), times, 0))
 
 
 def close_range(first: int, last: int = 2**32 - 1) -> None:

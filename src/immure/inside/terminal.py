@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def start(
-    wanted: Message, channel: socket.socket, streams: list[int], execute: Callable[[], object]
+    wanted: Message, channel: socket.socket, streams: list[int], execute: Callable[[], object], kept: tuple[int, ...]
 ) -> tuple[int, int]:
     """Send the terminal's master end to the supervisor; return the keeper and the command's process group."""
     master, slave = os.openpty()
@@ -38,7 +38,7 @@ def start(
             try:
                 for number, stream in enumerate(streams):
                     os.dup2(slave if number in wanted["streams"] else stream, number)
-                _close_all_but(slave, tell, channel.fileno())
+                _close_all_but(slave, tell, channel.fileno(), *kept)
                 _keep(slave, tell, channel, execute)
             finally:
                 os._exit(126)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from immure.errors import PolicyError
 from immure.policy import hosts
-from immure.policy.model import Limits, Policy
+from immure.policy.model import WALLS, Limits, Policy
 from immure.policy.network import NetworkGrant, deciding
 from immure.policy.requests import RequestRule, unescape
 from immure.policy.values import Label
@@ -140,6 +140,10 @@ def _others(inner: Policy, outer: Policy) -> Iterator[Excess]:
     for variable in inner.env.passed:
         if variable not in outer.env.passed or variable in outer.env.set:
             yield "env.pass", f"{{}} does not pass {variable}"
+    least = outer.weakest_wall
+    for key in ("isolation", "min_isolation"):
+        if (wall := getattr(inner, key)) and WALLS.index(wall) < WALLS.index(least):
+            yield key, f"{{}} accepts no wall weaker than `{least}`"
     for name in Limits.__struct_fields__:
         if (getattr(inner.limits, name) or 0) > (getattr(outer.limits, name) or float("inf")):
             yield f"limits.{name}", "it is more than {} allows"

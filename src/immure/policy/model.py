@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import msgspec
 
@@ -16,6 +16,11 @@ from immure.policy.tools import Tools
 from immure.policy.values import Duration, HomeName, HostPath, Labels, Size, VariableName, Variables
 
 FORMAT_VERSION = 1
+
+Wall = Literal["process", "container"]
+#: From the weakest up.
+WALLS: tuple[str, ...] = get_args(Wall)
+
 _SMALLEST = {"memory": 16 << 20, "disk": 64 << 10}
 
 
@@ -122,7 +127,7 @@ class Policy(Section, frozen=True):
     version: int = FORMAT_VERSION
     agent: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] = "agent"
     purpose: Annotated[str, msgspec.Meta(max_length=100_000)] = ""
-    isolation: Literal["container"] = "container"
+    isolation: Wall = "container"
     workspace: Workspace | None = None
     files: Files = Files()
     env: Env = msgspec.field(default_factory=Env)
@@ -138,12 +143,23 @@ class Policy(Section, frozen=True):
     record: Recording = Recording()
     quarantine: Quarantine = Quarantine()
     python: Python = Python()
+    #: The weakest wall that a flag or a child may choose. For a child, that is otherwise `isolation` itself.
+    min_isolation: Wall | None = None
 
     internal = ("source",)
 
     def __post_init__(self) -> None:
+        if self.min_isolation and WALLS.index(self.isolation) < WALLS.index(self.min_isolation):
+            raise ValueError(
+                f"the wall is `{self.isolation}`, and `min_isolation` asks for at least `{self.min_isolation}`"
+            )
         check_claims(self.network, self.publish)
         check_secrets(self.secrets, self.network, self.env.passed, tuple(self.env.set))
+
+    @property
+    def weakest_wall(self) -> Wall:
+        """That a child may have."""
+        return self.min_isolation or self.isolation
 
     @property
     def asks_about_hosts(self) -> bool:
@@ -233,4 +249,4 @@ def _inheriting(data: Mapping[str, Any], above: Policy, origin: str) -> dict[str
     given = [grant.get("secret") for grant in grants if isinstance(grant, Mapping)]
     named = [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]
     secrets = {name: schema.to_plain(secret) for name, secret in above.secrets.items() if name in named}
-    return {**data, "secrets": secrets}
+    return {"isolation": above.isolation, **data, "secrets": secrets}

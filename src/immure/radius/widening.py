@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from immure.errors import PolicyError
 from immure.policy import NetworkGrant, Policy, hosts
+from immure.policy.model import WALLS
 from immure.policy.network import Published, deciding, matching
 from immure.policy.tools import Argument, Tool
 from immure.radius import files, hazards, model
@@ -250,6 +251,14 @@ def _longest(check: Argument) -> int | None:
 def _others(new: Policy, old: Policy) -> Iterator[str]:
     yield from (
         f"the variable {name} is now passed in" for name in model.variables(new) if name not in model.variables(old)
+    )
+    for what, pair in (
+        ("wall", (new.isolation, old.isolation)),
+        ("weakest wall", (new.weakest_wall, old.weakest_wall)),
+    ):
+        yield from [f"its {what} is now `{pair[0]}`"] * (WALLS.index(pair[0]) < WALLS.index(pair[1]))
+    yield from ["a flag can now choose a weaker wall"] * (
+        old.min_isolation not in (None, WALLS[0]) and not new.min_isolation
     )
     now, before = model.limits(new.limits), model.limits(old.limits)
     yield from (f"the {name} limit is higher, or gone" for name in now if _rises(now[name], before[name]))

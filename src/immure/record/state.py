@@ -11,6 +11,8 @@ OWED = "owed"
 RUNNING = "running"
 #: The folder of each task's held changes and checkpoints.
 HELD = "held"
+#: The folder of links to the private folders of process walls.
+PRIVATE = "private"
 
 
 def usual_folder() -> str:

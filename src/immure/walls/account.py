@@ -8,19 +8,24 @@ import msgspec
 
 from immure.errors import HostUnsupported
 from immure.walls import landlock
-from immure.walls.plan import Bind, File, Link, Plan, Redirect, Scratch, Step
+from immure.walls.plan import Bind, File, Link, Plan, ProcessPlan, Redirect, Scratch, Step
 
 NAMESPACES = ("user", "mount", "pid", "network", "ipc", "uts", "cgroup")
 
 
-def layers() -> dict[str, object] | None:
-    """What every sandbox on this host has in force, or else does not start. None if none can start."""
+def layers(isolation: str) -> dict[str, object] | None:
+    """What every such wall on this host has in force, or else does not start. None if none can start."""
     try:
         abi = landlock.abi()
     except HostUnsupported:
         return None
     fixed = {"seccomp": "allowlist", "capabilities": "none", "no_new_privs": True}
-    return {"namespaces": NAMESPACES, "landlock": abi, **fixed, "kernel": os.uname().release}
+    return {
+        "namespaces": NAMESPACES if isolation == "container" else (),
+        "landlock": abi,
+        **fixed,
+        "kernel": os.uname().release,
+    }
 
 
 def of_plan(plan: Plan) -> dict[str, object]:
@@ -29,6 +34,7 @@ def of_plan(plan: Plan) -> dict[str, object]:
         "mounts": _mounts(plan.mounts),
         "pinned": {step.target: step.pinned for step in plan.mounts if isinstance(step, Bind) and step.pinned},
         "held": [overlay.real for overlay in plan.overlays],
+        **({"commands": _of_commands(plan.process)} if plan.process else {}),
         "doors": msgspec.to_builtins(plan.doors),
         "scratch_bytes": plan.scratch_bytes,
         "landlock": msgspec.to_builtins(plan.landlock),
@@ -36,6 +42,10 @@ def of_plan(plan: Plan) -> dict[str, object]:
         "rlimits": plan.rlimits,
         "cores": plan.cores,
     }
+
+
+def _of_commands(plan: ProcessPlan) -> dict[str, object]:
+    return {"landlock": msgspec.to_builtins(plan.landlock), "seccomp": _digest(plan.seccomp), "address": plan.address}
 
 
 _latest: tuple[tuple[Step, ...], list[list[str]]] = ((), [])

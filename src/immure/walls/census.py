@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from immure.inside import linux
@@ -21,12 +21,16 @@ class Member(NamedTuple):
 
 
 class Census:
-    def __init__(self, proc: int, segments: int | None) -> None:
+    def __init__(self, proc: int, segments: int | None, pids: Callable[[], list[str] | None] = lambda: None) -> None:
+        """`pids` names the sandbox's processes where `proc` is the host's, and is otherwise None."""
+        self._pids = pids
         self._proc = proc
         self._segments = segments
 
     def pids(self) -> list[str]:
         """Every process but init."""
+        if (named := self._pids()) is not None:
+            return named
         return [name for name in os.listdir(self._proc) if name.isdigit() and name != "1"]
 
     def members(self) -> list[Member]:
@@ -47,7 +51,7 @@ class Census:
                 keys = [key for key in (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:") if key in words]
                 return sum(int(words[words.index(key) + 1]) for key in keys) * 1024
         # Until it executes a program, a child of init has init's memory, which is closed to us and is not its own.
-        inits = self._read("1/statm").split()
+        inits = self._read("1/statm").split() if self._pids() is None else []
         return max(member.resident - int(inits[1]) * _PAGE, 0) if inits else member.resident
 
     def _views_of(self, pid: str) -> Iterator[str]:

@@ -46,8 +46,15 @@ class Cell:
         #: Why the supervisor ended it, once it has.
         self.cause: str | None = None
         self._launcher = launcher.current()
-        self._control = socket.socket(socket.AF_UNIX) if is_warm else self._start(launcher.Launcher.start_init)
+        self._control = socket.socket(socket.AF_UNIX) if is_warm else self._start(self._ask_for_init)
         _open_cells.add(self)
+
+    def _ask_for_init(self, made_by: launcher.Launcher) -> socket.socket:
+        return made_by.start_init()
+
+    def pids(self) -> list[str] | None:
+        """The workload's processes, where its /proc is not its own."""
+        return None
 
     def _start(self, start: Callable[[launcher.Launcher], socket.socket]) -> socket.socket:
         try:
@@ -116,6 +123,7 @@ class Cell:
             self._kept,
             kill_workload=lambda: self.signal_workload(signal.SIGKILL),
             end_sandbox=self.kill,
+            pids=self.pids,
         )
 
     def _tell_init(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
@@ -165,9 +173,9 @@ class Cell:
             self.kill("lost")
         return reply, descriptors
 
-    def lend_socket(self, ipv6: bool) -> socket.socket:
-        """A new TCP socket in the sandbox's network namespace. Raises OSError if init gives none."""
-        return self._borrow({"op": "socket", "ipv6": ipv6}, (socket.AF_INET, socket.AF_INET6))
+    def lend_socket(self, ipv6: bool, port: int) -> socket.socket:
+        """A TCP socket that can reach the workload's `port`, or has already. Raises OSError if init gives none."""
+        return self._borrow({"op": "socket", "ipv6": ipv6, "port": port}, (socket.AF_INET, socket.AF_INET6))
 
     def lend_listener(self, name: str) -> socket.socket:
         """One with this abstract name inside."""
@@ -231,7 +239,7 @@ class Cell:
         reasons = {
             "stopped": "it was closed",
             "time": "its task reached its time limit",
-            "disk": "its kept home or its held changes passed the disk limit",
+            "disk": "its files passed the disk limit",
             "lost": "its init died",
             "garbled": "its init broke the protocol",
             "unwatched": "its limits could no longer be watched",
@@ -244,14 +252,20 @@ class Cell:
         self.cause = self.cause or cause
         with self._lock, contextlib.suppress(ProcessLookupError):
             if "init" in self.handles:
-                linux.pidfd_send_signal(self.handles["init"], signal.SIGKILL)
+                self._signal_init(self.handles["init"])
+
+    def _signal_init(self, process: int) -> None:
+        linux.pidfd_send_signal(process, signal.SIGKILL)
+
+    def _await_end(self, process: int) -> None:
+        steps.ready_now(steps.Wait([process], until=time.monotonic() + _START_PATIENCE))
 
     def end(self, cause: str) -> None:
         """Kill, and return once nothing is left running."""
         self.kill(cause)
         with self._lock:
             if "init" in self.handles:
-                steps.ready_now(steps.Wait([self.handles["init"]], until=time.monotonic() + _START_PATIENCE))
+                self._await_end(self.handles["init"])
             self._control.close()
         if hasattr(self, "meter"):
             self.meter.close()

@@ -36,11 +36,11 @@ def explain(layer: str, code: int, detail: str, read: Callable[[str], str | None
     refused = code in (errno.EPERM, errno.EACCES)
     if layer == "namespaces" or (refused and layer in ("network", "mounts") and _is_restricted(detail, read)):
         cause, fix = _why_no_namespaces(code, read)
-        return HostUnsupported(f"{message}; {cause}", fix=fix)
+        return HostUnsupported(f"{message}; {cause}", fix=f"{fix}; or use the weaker `--isolation process`")
     if layer == "mounts" and code == errno.EPERM and detail.startswith("/proc:"):
         return HostUnsupported(
             f"{message}; parts of this host's /proc are masked, so the kernel gives no new one",
-            fix="start the container with `--security-opt systempaths=unconfined`",
+            fix="start the container with `--security-opt systempaths=unconfined`; or use `--isolation process`",
         )
     if layer == "review":
         return HostUnsupported(

@@ -40,7 +40,11 @@ class Settled(msgspec.Struct, frozen=True, omit_defaults=True):
         return {name: limit.amount + extra for name, (limit, extra) in wanted.items() if limit and limit.by_cgroup}
 
     def rlimits(self) -> dict[str, int]:
-        processes = {} if self.processes.by_cgroup else {"RLIMIT_NPROC": int(self.processes.amount) + 1}
+        processes = (
+            {}
+            if self.processes.by_cgroup or self.disk.mechanism == "watcher"
+            else {"RLIMIT_NPROC": int(self.processes.amount) + 1}
+        )
         return {"RLIMIT_CORE": 0, **processes}
 
     @property
@@ -76,6 +80,13 @@ def settle(asked: Limits, place: Callable[[str], Place | None], *, kept_home: bo
         cpus=held("cpu", asked.cpus, _affinity) if asked.cpus else None,
         time=Limit(float(asked.time), "supervisor and init") if asked.time else None,
     )
+
+
+def without_namespaces(settled: Settled) -> Settled:
+    """The private folders are then on a disk, and RLIMIT_NPROC would count all the user's processes."""
+    processes = settled.processes if settled.processes.by_cgroup else _watched_processes(settled.processes.amount)
+    disk = Limit(settled.disk.amount, "watcher", "what is written between two checks, 0.1 s apart")
+    return msgspec.structs.replace(settled, processes=processes, disk=disk)
 
 
 def _watched_memory(amount: float) -> Limit:

@@ -41,11 +41,13 @@ class Meter:
         *,
         kill_workload: Callable[[], None],
         end_sandbox: Callable[[str], None],
+        pids: Callable[[], list[str] | None],
     ) -> None:
         self._limits = limits
         self._group = group
         self._scratch = handles["scratch"]
-        self._census = Census(handles["proc"], handles.get("segments"))
+        self._census = Census(handles["proc"], handles.get("segments"), pids)
+        self._is_in_memory = limits.disk.mechanism != "watcher"
         self._kept = KeptFolder(*kept) if kept else None
         self._kill_workload = kill_workload
         self._end_sandbox = end_sandbox
@@ -130,6 +132,8 @@ class Meter:
             pause = max(interval, 4 * (time.monotonic() - began))
 
     def _check_scratch(self) -> int:
+        if not self._is_in_memory:
+            return 0
         space = os.fstatvfs(self._scratch)
         cause = "disk" if self._limits.scratch_bytes >= self._limits.disk.amount else "memory"
         full = cause if space.f_bavail == 0 or space.f_favail == 0 else None
@@ -202,7 +206,9 @@ class Meter:
         with self._lock:
             if self._closed or self._kept is None:
                 return
-            unnamed = self._census.unnamed_files(self._census.members(), scratch=os.fstat(self._scratch).st_dev)
+            unnamed = self._census.unnamed_files(
+                self._census.members(), scratch=os.fstat(self._scratch).st_dev if self._is_in_memory else -1
+            )
             elsewhere = self._check_scratch() + sum(unnamed.values())
         size = self._kept.size(enough=(self._disk_ceiling or limit) - elsewhere, wait=wait)
         with self._lock:

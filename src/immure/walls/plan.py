@@ -97,6 +97,22 @@ class Furnishing(msgspec.Struct, frozen=True):
     variables: dict[str, str] = {}
 
 
+class ProcessPlan(msgspec.Struct, frozen=True):
+    """What init needs where it has no namespaces."""
+
+    #: The sandbox's own, on the host's loopback.
+    address: str
+    #: The folder whose sockets stand for abstract ones.
+    abstract: str
+    writable: tuple[str, ...]
+    #: The host's, each granted by name.
+    sockets: tuple[str, ...]
+    #: The two layers that each command adds, and the name of each call that the second hands to init.
+    landlock: LandlockRules
+    seccomp: str
+    calls: dict[str, str]
+
+
 class Plan(msgspec.Struct, frozen=True):
     mounts: tuple[Step, ...]
     doors: Doors
@@ -112,6 +128,7 @@ class Plan(msgspec.Struct, frozen=True):
     environment: dict[str, str]
     seconds: float | None
     overlays: tuple[Overlay, ...] = ()
+    process: ProcessPlan | None = None
 
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = msgspec.to_builtins(self)

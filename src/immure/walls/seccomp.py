@@ -11,7 +11,7 @@ from immure.errors import HostUnsupported
 from immure.inside import linux
 from immure.walls import syscalls
 
-_ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x80000000
+_ALLOW, _NOTIFY, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
 _ON_OTHER_ARCHITECTURE, _OPTIMIZE = 2, 8
 _GREATER, _MASKED_EQUAL = 6, 7
 _INSTRUCTION = struct.Struct("HBBI")
@@ -24,6 +24,20 @@ _Rule = tuple[str, int, tuple[syscalls.Bits | syscalls.Above, ...]]
 def program(situations: frozenset[str] = frozenset()) -> bytes:
     refusals = [*syscalls.REFUSED, *(each for name in sorted(situations) for each in syscalls.SITUATIONAL[name])]
     return _chained(_refusing(refusals, ()), _allowlist())
+
+
+@functools.cache
+def for_commands() -> tuple[bytes, dict[str, str]]:
+    """The filter that each command adds on the process wall, and by their numbers, the calls that it hands over."""
+    rules = [(call, _NOTIFY, when) for calls, when in syscalls.HANDED_OVER.items() for call in calls.split()]
+    refusal = syscalls.OWN_LISTENER
+    program = _compile(_ALLOW, [*rules, (refusal.calls, _ERRNO | refusal.errno, refusal.when)])
+    return program, {str(_number(call)): call for call, _, _ in rules}
+
+
+def _number(call: str) -> int:
+    """Negative if this architecture has no such call."""
+    return int(syscalls.RECENT.get(call) or _library().seccomp_syscall_resolve_name(call.encode()))
 
 
 def for_parents() -> bytes:
@@ -59,8 +73,7 @@ def _compile(otherwise: int, rules: Iterable[_Rule]) -> bytes:
         _check(library.seccomp_attr_set(context, _ON_OTHER_ARCHITECTURE, _KILL_PROCESS))
         _check(library.seccomp_attr_set(context, _OPTIMIZE, 2))  # A binary search, which also loads faster.
         for call, action, when in rules:
-            number = syscalls.RECENT.get(call) or library.seccomp_syscall_resolve_name(call.encode())
-            if number >= 0:  # Otherwise this architecture has no such call.
+            if (number := _number(call)) >= 0:
                 _check(library.seccomp_rule_add_array(context, action, number, len(when), _comparisons(when)))
         with open(linux.memfd_create("immure-filter"), "rb") as file:
             _check(library.seccomp_export_bpf(context, file.fileno()))

@@ -85,7 +85,7 @@ class Refusal(NamedTuple):
 
 # The kernel reads only the low half of an `int` argument, so a rule must not be fooled by the high half.
 _INT = 0xFFFFFFFF
-_NEWUSER, _SETUID = 0x10000000, 0o4000
+_NEWUSER, _SETUID, _FAST_OPEN = 0x10000000, 0o4000, 0x20000000
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
 
 #: Checked before the allowlist.
@@ -115,6 +115,17 @@ REFUSED = (
     ),
 )
 
+#: On the process wall, init decides these, each under its conditions.
+HANDED_OVER: dict[str, tuple[Bits | Above, ...]] = {
+    "socket bind listen connect": (),
+    "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utime utimes futimesat utimensat truncate": (),
+    "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_open setpriority ioprio_set": (),
+    "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler": (Above(0, 0),),
+    "fcntl": (Bits(1, _INT, 8),),
+}
+#: A listener of the workload's own would be asked instead, once init's had gone.
+OWN_LISTENER = Refusal("seccomp", errno.EPERM, "it could answer its own calls", (Bits(1, 8, 8),))
+
 #: Added when they apply.
 SITUATIONAL = {
     "root": (
@@ -123,6 +134,44 @@ SITUATIONAL = {
             for calls, mode in (("chmod fchmod creat mknod", 1), ("fchmodat fchmodat2 open mknodat", 2), ("openat", 3))
         ),
         Refusal("openat2", errno.ENOSYS, "its mode is in memory, where a filter cannot look"),
+    ),
+    "process": (
+        *(
+            Refusal("socketpair", errno.EPROTONOSUPPORT, "a datagram can be sent to any name", (Bits(1, 0xF, kind),))
+            for kind in (2, 3)
+        ),
+        *(
+            Refusal(calls, errno.EOPNOTSUPP, "MSG_FASTOPEN connects", (Bits(flags, _FAST_OPEN, _FAST_OPEN),))
+            for calls, flags in (("sendmsg", 2), ("sendto sendmmsg", 3))
+        ),
+        Refusal(
+            "mq_open mq_unlink msgctl msgget msgrcv msgsnd semctl semget semop semtimedop shmat shmctl shmget",
+            errno.ENOSYS,
+            "their names are the whole host's",
+        ),
+        Refusal(
+            "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr "
+            "getxattr lgetxattr listxattr llistxattr",
+            errno.EOPNOTSUPP,
+            "Landlock does not guard attributes",
+        ),
+        Refusal("fcntl", errno.EINVAL, "F_SETOWN_EX names a process in memory", (Bits(1, _INT, 15),)),
+        *(
+            Refusal("ioctl", errno.EPERM, "FIOSETOWN and SIOCSPGRP do too", (Bits(1, _INT, request),))
+            for request in (0x8901, 0x8902)
+        ),
+        *(
+            Refusal("ioctl", errno.ENOTTY, "it changes a file that is open only for reading", (Bits(1, _INT, request),))
+            for request in (0x40086602, 0x401C5820, 0x40087602, 0x40086604, 0x40806685, 0x800C6613, 0x4008941A)
+        ),
+    ),
+    "old Landlock": (
+        *(
+            Refusal(calls, errno.EACCES, "O_TRUNC works without writing", (Bits(flags, 0o1003, 0o1000 | mode),))
+            for calls, flags in (("open", 1), ("openat", 2))
+            for mode in (0, 3)
+        ),
+        Refusal("openat2", errno.ENOSYS, "its flags are in memory, where a filter cannot look"),
     ),
     "cores": (Refusal("sched_setaffinity", errno.EPERM, "affinity is what holds the CPU limit"),),
     "kept home": (Refusal("fallocate", errno.EOPNOTSUPP, "it would outrun the watch on disk use"),),

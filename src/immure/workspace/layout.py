@@ -19,6 +19,7 @@ from immure.workspace.trusted import Survey
 
 if TYPE_CHECKING:
     from immure.workspace.held import Notes
+    from immure.workspace.unmounted import Unguarded
 
 _HARMLESS = Allow("git.harmless", "only branch upstreams and new remotes")
 
@@ -31,15 +32,23 @@ class Finding(NamedTuple):
 
 class Layout:
     def __init__(
-        self, policy: Policy, start: str | None = None, programs: Sequence[str] = (), above: Sequence[Layer] = ()
+        self,
+        policy: Policy,
+        start: str | None = None,
+        programs: Sequence[str] = (),
+        above: Sequence[Layer] = (),
+        *,
+        is_bound: bool = False,
     ) -> None:
         """`start` is where commands should start, if it lies in the workspace. The host executes `programs`.
 
-        `above` are the layers that bound it, the nearest first.
+        `above` are the layers that bound it, the nearest first. With `is_bound`, it only bounds another.
         """
         user = users.current()
         self._home = os.path.realpath(user.home)
         self.findings: list[Finding] = []
+        #: On the process wall, the guards that are only watched.
+        self.unguarded: Unguarded | None = None
         self.access = access = grants.resolve(policy, grants.workspace_path(policy, self._home))
         named = set(access.grants)
         self._root = access.folder if access.folder in access.grants else None
@@ -71,6 +80,13 @@ class Layout:
             self._copy_config(f"{found.common}/config", named)
         try:
             self._keep_within(above, policy, programs)
+            if policy.isolation == "process" and not is_bound:
+                from immure.workspace import unmounted
+
+                fixed = [*programs, *(each.resource for each in self.findings if each.kind == "installation")]
+                self.unguarded = unmounted.Unguarded(
+                    access, (policy, *(layer.policy for layer in above)), hidden, fixed
+                )
         except BaseException:
             self.guards.close()
             raise
@@ -83,7 +99,7 @@ class Layout:
             outer = self._allowed_by(bounds.present_part(nearest))
             bounds.confine(self.access, outer, origin, f"the site's ceiling, {nearest.source},")
         else:
-            layout = Layout(nearest, None, programs, above[1:])
+            layout = Layout(nearest, None, programs, above[1:], is_bound=True)
             layout.guards.close()
             outer = layout.access
             bounds.confine(self.access, outer, origin, "the policy above it")
@@ -168,6 +184,7 @@ class Layout:
         """Once nothing is running: what the user should know. `scratch` holds the private copies."""
         try:
             suspects = self._nested.findings(self.access.writes, self.guards.is_original) if self._nested else {}
+            suspects |= self.unguarded.findings() if self.unguarded else {}
             findings = [Finding("guard", path, why) for path, why in (suspects | self.guards.findings()).items()]
             for path in self.access.copies:
                 if scratch is not None and path in self.guards.at_start.read_only:
