@@ -77,6 +77,7 @@ def examine() -> list[Check]:
             layer = next((name for name in _INSIDE if f"the {name} layer" in error.message), "container wall")
             checks.append(Check(layer, "failed", error.message, error.fix))
             checks += [Check(name, "untried", "it needs a running sandbox") for name in _INSIDE if name != layer]
+            checks.append(_tried("process wall", lambda: _process_wall(os.path.realpath(folder))))
     return checks
 
 
@@ -176,6 +177,18 @@ def _inside(folder: str) -> list[Check]:
         by_cgroup = mechanism.startswith("cgroup")
         detail = mechanism if by_cgroup else f"{mechanism}: whole cores only"
         return [*checks, Check("cpus", "ok" if by_cgroup else "weaker", detail, None if by_cgroup else CGROUP_FIX)]
+
+
+def _process_wall(folder: str) -> Check:
+    """For a host on which the container wall does not start."""
+    shown, other = (tempfile.mkdtemp(dir=folder) for _ in range(2))
+    policy = Policy.from_dict({"isolation": "process", "files": {"read": [shown]}})
+    with contextlib.closing(Lifetime(policy, logs=False)) as task:
+        sandbox = Operations(Session.open(task))
+        lists = [block_on(sandbox.run(["ls", each], 20, None, None, None)).exit_code == 0 for each in (shown, other)]
+    if lists != [True, False]:
+        return Check("process wall", "failed", "expected a granted folder to open, and no other", "report this")
+    return Check("process wall", "ok", "the weaker `--isolation process` works here")
 
 
 def _walls(seen: dict[str, Any]) -> list[Check]:

@@ -95,6 +95,9 @@ class Commands:
         """Every process but init."""
         return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
+    def _signal_one(self, pid: int, number: int) -> None:
+        _signal(pid, number)
+
     def _signal_everyone(self, number: int) -> None:
         """In a PID namespace, -1 reaches all at once, and no fork can outrun it."""
         if os.getpid() == 1:
@@ -134,7 +137,7 @@ class Commands:
             if len(doomed) == len(marks):
                 self._signal_everyone(signal.SIGKILL)
             for pid in doomed:
-                _signal(pid, signal.SIGKILL)
+                self._signal_one(pid, signal.SIGKILL)
             quiet_rounds = 0 if doomed else quiet_rounds + 1
             time.sleep(0.001)
 

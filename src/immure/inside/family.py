@@ -7,6 +7,8 @@ import os
 import signal
 import time
 
+from immure.inside import linux
+
 _HAS_LISTS = os.path.exists("/proc/thread-self/children")
 
 
@@ -51,31 +53,50 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
-def is_descendant(pid: int) -> bool:
-    """Of this process. `pid` may be a thread's."""
-    own = os.getpid()
+def is_descendant(pid: int, ancestor: int) -> bool:
+    """`pid` may be a thread's."""
     for _ in range(100_000):
         if pid <= 1 or not (fields := fields_of(pid)):
             return False
-        if (pid := int(fields[1])) == own:
+        if (pid := int(fields[1])) == ancestor:
             return True
     return False
 
 
-def send(pid: int, number: int) -> None:
+def proc_is_ours() -> bool:
+    """In the /proc of another PID namespace, each id means some other process."""
+    status = _read("/proc/self/status")
+    ids = status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+    return bool(status) and len(ids) <= 1
+
+
+def send(pid: int, number: int, ancestor: int) -> None:
+    """Signal a descendant. It is held before it is checked, since its id may have passed to a stranger."""
+    with contextlib.suppress(ProcessLookupError, PermissionError, FileNotFoundError):
+        process = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if is_descendant(pid, ancestor):
+                linux.pidfd_send_signal(process, number)
+        finally:
+            os.close(process)
+
+
+def _kill(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+        os.kill(pid, signal.SIGKILL)
 
 
 def end_children(spared: set[int]) -> None:
     """Kill and reap until none is left. Only children are named, whose ids cannot pass to anybody else meanwhile."""
+    if not proc_is_ours():  # Then the process wall has not started, and nothing else leaves orphans.
+        return
     own_group, dead = os.getpgrp(), set[int]()
     while doomed := [child for child in children(os.getpid()) if child not in spared]:
         for child in doomed:
             # Its group is in a session of the workload's, and a signal to a group cannot be outrun by a fork.
             if (fields := fields_of(child)) and 1 < int(fields[2]) != own_group:
-                send(-int(fields[2]), signal.SIGKILL)
-            send(child, signal.SIGKILL)
+                _kill(-int(fields[2]))
+            _kill(child)
         if dead.issuperset(doomed):
             time.sleep(0.001)
         dead.update(doomed)

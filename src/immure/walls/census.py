@@ -90,7 +90,8 @@ class Census:
 
     def kill(self, pid: str) -> None:
         with contextlib.suppress(OSError), self._folder(pid) as process:
-            linux.pidfd_send_signal(process, signal.SIGKILL)
+            if pid in self.pids():  # In the host's /proc, its id may have passed to a stranger since it was counted.
+                linux.pidfd_send_signal(process, signal.SIGKILL)
 
     @contextlib.contextmanager
     def _folder(self, path: str) -> Iterator[int]:

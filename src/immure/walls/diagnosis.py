@@ -8,6 +8,7 @@ from collections.abc import Callable
 from immure.errors import HostUnsupported
 
 _FIXES = {
+    "init": "mount the /proc of the PID namespace that immure runs in",
     "landlock": "use Linux 5.14 or later with `landlock` in its `lsm=` list; in a container, allow the landlock calls",
     "seccomp": "use a kernel with CONFIG_SECCOMP_FILTER; in a container, allow prctl(PR_SET_SECCOMP)",
 }

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from immure import steps
+from immure.errors import HostUnsupported
 from immure.inside import family, linux
 from immure.policy import Limits, Policy
 from immure.walls import landlock, launcher, limits, paths, seccomp, view
@@ -37,6 +38,7 @@ class ProcessCell(Cell):
         """`private` is an empty folder on the host, which its owner removes."""
         self._private = private
         self._pid = 0
+        self._birth: list[bytes] = []
         super().__init__()
 
     def _ask_for_init(self, made_by: launcher.Launcher) -> socket.socket:
@@ -52,6 +54,11 @@ class ProcessCell(Cell):
             os.mkdir(folder, 0o700)
         moved = self._write_files(access.files)
         written = [step.source for step in plan.mounts if isinstance(step, Bind) and step.writable]
+        if holder := paths.enclosing(private, written):
+            raise HostUnsupported(
+                f"the process wall cannot keep sandboxes' private folders apart within {holder}, which is writable",
+                fix="grant a folder within it, or set TMPDIR to one outside it",
+            )
         written += [*(step.target for step in own), f"{private}/abstract"]
         self._kept = [private, *self._kept]
         self.limits = limits.without_namespaces(self.limits)
@@ -112,11 +119,21 @@ class ProcessCell(Cell):
         super()._await_ready()
         with open(f"/proc/self/fdinfo/{self.handles['init']}") as facts:
             self._pid = int(facts.read().partition("Pid:")[2].split()[0])
+        self._birth = _birth_of(self._pid)
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         self.handles["scratch"] = os.open(self._private, os.O_PATH | os.O_DIRECTORY)
 
     def pids(self) -> list[str] | None:
-        return [str(pid) for pid in family.descendants(self._pid)]
+        found = family.descendants(self._pid)
+        # Once init has gone, its id may be a stranger's.
+        return [str(pid) for pid in found] if self._birth and _birth_of(self._pid) == self._birth else []
+
+    def signal_workload(self, number: int) -> None:
+        """A workload can keep init waiting in one of its calls, so a kill does not rely on init."""
+        if number == signal.SIGKILL:
+            for pid in self.pids() or ():
+                family.send(int(pid), number, self._pid)
+        super().signal_workload(number)
 
     def unrouted(self) -> int:
         return 0
@@ -131,6 +148,10 @@ class ProcessCell(Cell):
                 linux.pidfd_send_signal(process, signal.SIGKILL)
         if self._control.fileno() >= 0:
             super()._await_end(self._control.fileno())
+
+
+def _birth_of(pid: int) -> list[bytes]:
+    return family.fields_of(pid)[19:20]
 
 
 def _respelt(text: str, moved: dict[str, str]) -> str:

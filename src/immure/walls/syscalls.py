@@ -126,6 +126,15 @@ HANDED_OVER: dict[str, tuple[Bits | Above, ...]] = {
 #: A listener of the workload's own would be asked instead, once init's had gone.
 OWN_LISTENER = Refusal("seccomp", errno.EPERM, "it could answer its own calls", (Bits(1, 8, 8),))
 
+_SOCKET_OPTIONS = (
+    ("getsockopt", 1, 77, "SO_PEERPIDFD gives a way to signal the peer, which may be init"),
+    ("setsockopt", 1, 76, "so does SO_PASSPIDFD"),
+    ("setsockopt", 1, 25, "SO_BINDTODEVICE chooses the way out"),
+    ("setsockopt", 1, 62, "so does SO_BINDTOIFINDEX"),
+    ("setsockopt", 0, 4, "IP_OPTIONS can name another first hop"),
+    ("setsockopt", 6, 30, "TCP_FASTOPEN_CONNECT leaves connecting to a later call"),
+)
+
 #: Added when they apply.
 SITUATIONAL = {
     "root": (
@@ -155,6 +164,15 @@ SITUATIONAL = {
             errno.EOPNOTSUPP,
             "Landlock does not guard attributes",
         ),
+        *(
+            Refusal(calls, errno.EACCES, "Landlock lets any file be opened for ioctls alone", (Bits(flags, 3, 3),))
+            for calls, flags in (("open", 1), ("openat", 2))
+        ),
+        Refusal("openat2", errno.ENOSYS, "its flags are in memory, where a filter cannot look"),
+        *(
+            Refusal(call, errno.ENOPROTOOPT, reason, (Bits(1, _INT, level), Bits(2, _INT, option)))
+            for call, level, option, reason in _SOCKET_OPTIONS
+        ),
         Refusal("fcntl", errno.EINVAL, "F_SETOWN_EX names a process in memory", (Bits(1, _INT, 15),)),
         *(
             Refusal("ioctl", errno.EPERM, "FIOSETOWN and SIOCSPGRP do too", (Bits(1, _INT, request),))
@@ -165,13 +183,9 @@ SITUATIONAL = {
             for request in (0x40086602, 0x401C5820, 0x40087602, 0x40086604, 0x40806685, 0x800C6613, 0x4008941A)
         ),
     ),
-    "old Landlock": (
-        *(
-            Refusal(calls, errno.EACCES, "O_TRUNC works without writing", (Bits(flags, 0o1003, 0o1000 | mode),))
-            for calls, flags in (("open", 1), ("openat", 2))
-            for mode in (0, 3)
-        ),
-        Refusal("openat2", errno.ENOSYS, "its flags are in memory, where a filter cannot look"),
+    "old Landlock": tuple(
+        Refusal(calls, errno.EACCES, "O_TRUNC works without writing", (Bits(flags, 0o1003, 0o1000),))
+        for calls, flags in (("open", 1), ("openat", 2))
     ),
     "cores": (Refusal("sched_setaffinity", errno.EPERM, "affinity is what holds the CPU limit"),),
     "kept home": (Refusal("fallocate", errno.EOPNOTSUPP, "it would outrun the watch on disk use"),),

@@ -8,7 +8,7 @@ import stat
 import struct
 
 from immure.inside import linux
-from immure.inside.process.calls import Call, refuse
+from immure.inside.process.calls import Call, lies_within, refuse
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Attributes:
             return place.startswith(("pipe:", "socket:"))
         if place.startswith("/memfd:") and os.fstat(file).st_nlink == 0:
             return True
-        return any(f"{place}/".startswith(f"{folder}/") for folder in self._writable)
+        return lies_within(place, self._writable)
 
 
 def _target(call: Call, naming: str, flags: int, *, may_be_null: bool) -> int:

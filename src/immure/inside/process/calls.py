@@ -28,6 +28,10 @@ def refuse(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
+def lies_within(place: str, folders: list[str]) -> bool:
+    return any(f"{place}/".startswith(f"{folder}/") for folder in folders)
+
+
 class Call:
     def __init__(self, listener: int, number: int, pid: int, arguments: list[int], names: dict[str, str], call: int):
         self._listener, self._id, self.pid, self.arguments = listener, number, pid, arguments

@@ -32,7 +32,7 @@ def _is_our_group(group: int) -> bool:
 
 def _is_ours(who: int) -> bool:
     """A process, the caller's own group for 0, or another group for a negative number."""
-    return who == 0 or (family.is_descendant(who) if who > 0 else _is_our_group(-who))
+    return who == 0 or (family.is_descendant(who, os.getpid()) if who > 0 else _is_our_group(-who))
 
 
 def _kill(call: Call) -> int:
@@ -40,7 +40,7 @@ def _kill(call: Call) -> int:
         return _require(_is_ours(call.integer(0)))
     for pid in family.descendants(os.getpid()):
         if not os.path.exists(f"/proc/{pid}/task/{call.pid}"):
-            family.send(pid, call.integer(1))
+            family.send(pid, call.integer(1), os.getpid())
     return 0
 
 

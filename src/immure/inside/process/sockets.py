@@ -16,7 +16,7 @@ import time
 
 from immure.inside import linux, wire
 from immure.inside.network import OWN_ADDRESS, STAND_IN_PREFIX
-from immure.inside.process.calls import Call, refuse
+from immure.inside.process.calls import Call, lies_within, refuse
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ class Sockets:
     def __init__(self, plan: Message) -> None:
         self._address: str = plan["process"]["address"]
         self._abstract: str = plan["process"]["abstract"]
+        self._writable: list[str] = plan["process"]["writable"]
         doors = plan["doors"]
         self._local = {(address, port) for address, port in doors["local"]}
         routes = [(OWN_ADDRESS, STAND_IN_PREFIX), *doors["routes"]] if doors["ports"] else []
@@ -167,7 +168,8 @@ class Sockets:
         copy.bind(path)
         status = os.fstat(made := os.open(path, os.O_PATH | os.O_NOFOLLOW))
         # Its time can be set only through init, which is busy here; and init sets none on a socket.
-        if stat.S_ISSOCK(status.st_mode) and status.st_mtime_ns >= before:
+        is_new = stat.S_ISSOCK(status.st_mode) and status.st_mtime_ns >= before
+        if is_new and lies_within(os.readlink(f"/proc/self/fd/{made}"), self._writable):
             _keep(self._named, _identity(made), made, os.close)
         else:
             os.close(made)

@@ -33,6 +33,8 @@ def main(control: socket.socket, user: int, group: int) -> None:
         plan, _ = wire.read_order(control)
         if plan is None:
             return
+        if not family.proc_is_ours():
+            raise OSError(errno.ESRCH, "/proc belongs to another PID namespace")
         network = sockets.Sockets(plan)
         confinement.handles |= network.open_passes()
         confinement.restrict(plan, control, has_namespaces=False)
@@ -79,6 +81,9 @@ class Commands(commands.Commands):
     def _pids(self) -> list[int]:
         return family.descendants(os.getpid())
 
+    def _signal_one(self, pid: int, number: int) -> None:
+        family.send(pid, number, os.getpid())
+
     def _signal_everyone(self, number: int) -> None:
         """Again until there is nobody new, since one may fork meanwhile."""
         told: set[int] = set()
@@ -86,7 +91,7 @@ class Commands(commands.Commands):
             if not (fresh := set(self._pids()) - told):
                 return
             for pid in fresh:
-                family.send(pid, number)
+                self._signal_one(pid, number)
             told |= fresh
 
     def _replace_self(self, argv: list[str], environment: dict[str, str]) -> int:
