@@ -87,7 +87,7 @@ def _kill(pid: int) -> None:
 
 
 def end_children(spared: set[int]) -> None:
-    """Kill and reap until none is left. Only children are named, whose ids cannot pass to anybody else meanwhile."""
+    """Kill and reap until none is left. A child's id cannot pass to anybody else meanwhile."""
     if not proc_is_ours():  # Then the process wall has not started, and nothing else leaves orphans.
         return
     own_group, dead = os.getpgrp(), set[int]()
@@ -98,6 +98,10 @@ def end_children(spared: set[int]) -> None:
                 _kill(-int(fields[2]))
             _kill(child)
         if dead.issuperset(doomed):
+            # A debugger can hold its own parent at the point of exit, and so never becomes an orphan.
+            for child in doomed:
+                for pid in descendants(child):
+                    send(pid, signal.SIGKILL, child)
             time.sleep(0.001)
         dead.update(doomed)
         for child in doomed:

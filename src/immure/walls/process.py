@@ -120,6 +120,11 @@ class ProcessCell(Cell):
         with open(f"/proc/self/fdinfo/{self.handles['init']}") as facts:
             self._pid = int(facts.read().partition("Pid:")[2].split()[0])
         self._birth = _birth_of(self._pid)
+        if not self._birth:
+            raise HostUnsupported(
+                "the process wall cannot watch its processes: /proc hides them",
+                fix="mount /proc without `hidepid`, or use `--isolation container`",
+            )
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         self.handles["scratch"] = os.open(self._private, os.O_PATH | os.O_DIRECTORY)
 

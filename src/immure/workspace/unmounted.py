@@ -12,6 +12,8 @@ from immure.walls.view import Access
 
 _FIX = "use `--isolation container`"
 _MOST_CHECKED = 200_000
+#: CLOCK_REALTIME_COARSE, from which files get their times. It lags by up to one tick.
+_FILE_CLOCK = 5
 
 
 def _refuse(what: str, fix: str) -> HostUnsupported:
@@ -49,6 +51,8 @@ class Unguarded:
         access.copies.clear()
         self._stamps = {path: paths.stamp(path) for path in self._watched}
         self._began = time.time_ns()
+        while self._watched and 0 <= self._began - time.clock_gettime_ns(_FILE_CLOCK) < 50_000_000:
+            time.sleep(0.0005)  # Or a change made at once would seem older than the start.
 
     def __bool__(self) -> bool:
         return bool(self._watched)
@@ -62,7 +66,8 @@ class Unguarded:
         if not os.path.isdir(top) or os.path.islink(top):
             yield from [top] * (paths.stamp(top) != self._stamps[top])
             return
-        waiting = [top]
+        # A folder that is moved in brings files with old times, so it is named where none of its files is.
+        waiting, folders = [top], set[str]()
         for count, path in enumerate(waiting):
             try:
                 status = os.lstat(path)
@@ -70,7 +75,12 @@ class Unguarded:
             except OSError:
                 yield path
                 continue
-            if count > _MOST_CHECKED or (status.st_ctime_ns > self._began and not stat.S_ISDIR(status.st_mode)):
-                yield path
             if count > _MOST_CHECKED:
+                yield path
                 return
+            if status.st_ctime_ns > self._began and stat.S_ISDIR(status.st_mode):
+                folders.add(path)
+            elif status.st_ctime_ns > self._began:
+                folders.discard(os.path.dirname(path))
+                yield path
+        yield from sorted(folders)
