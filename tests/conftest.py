@@ -2,7 +2,11 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import SYSTEM_PATH, git
+from support import IMMURE, SYSTEM_PATH, git
+from support.filters import NO_USER_NAMESPACES
+from support.processes import IMMURE_WITHOUT_CGROUPS
+
+from immure.walls import hierarchies, launcher
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -39,10 +43,38 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=["container"])
+@pytest.fixture(scope="session")
+def _filtered_launcher():
+    """A list of the one that has no user namespaces, once that has started."""
+    yield (kept := [None])
+    if kept[0]:
+        kept[0].stop()
+
+
+@pytest.fixture
+def no_user_namespaces(_filtered_launcher, monkeypatch):
+    """Neither the command line nor this process's launcher can make one."""
+    commands = IMMURE, IMMURE_WITHOUT_CGROUPS
+    for command in commands:
+        command[:0] = NO_USER_NAMESPACES
+    monkeypatch.setattr(hierarchies, "scope_command", lambda: NO_USER_NAMESPACES)
+    usual, launcher._current = launcher._current, _filtered_launcher[0]
+    yield
+    _filtered_launcher[0], launcher._current = launcher._current, usual
+    for command in commands:
+        del command[: len(NO_USER_NAMESPACES)]
+
+
+@pytest.fixture(params=["container", "process"])
 def wall(request):
     """The contract suite runs once for each wall."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _a_host_for_the_wall(request):
+    if "wall" in request.fixturenames and request.getfixturevalue("wall") == "process":
+        request.getfixturevalue("no_user_namespaces")
 
 
 def _no_skips_in_ci(report):

@@ -5,7 +5,7 @@ import pytest
 from support import IMMURE
 from support.processes import Sleeper
 
-from immure import Sandbox
+from immure import HostUnsupported, Sandbox
 from immure.walls.cgroups import Nest
 
 
@@ -19,6 +19,20 @@ def sandbox(wall):
     """Opens a sandbox behind the wall under test, from the sections of a policy."""
     with contextlib.ExitStack() as stack:
         yield lambda **sections: stack.enter_context(Sandbox({"isolation": wall, **sections}))
+
+
+@pytest.fixture
+def absent(wall):
+    """The error for a path that is not granted."""
+    return "ENOENT" if wall == "container" else "EACCES"
+
+
+@pytest.fixture
+def unless_refused(wall):
+    """Around the use of a grant with something taken out of it, which the process wall must refuse to start."""
+    if wall == "container":
+        return contextlib.nullcontext()
+    return pytest.raises(HostUnsupported, match="the process wall cannot")
 
 
 @pytest.fixture

@@ -526,7 +526,7 @@ def test_a_signer_that_fails_at_the_seal_leaves_a_crash_and_says_so():
     assert any("is not sealed" in str(notice) for notice in task.notices)
 
 
-@pytest.mark.parametrize("access", ["read", "write"])
+@pytest.mark.parametrize(("wall", "access"), [("container", "read"), ("container", "write"), ("process", "read")])
 def test_no_sandbox_sees_the_keys_or_the_record_whatever_its_grants(sandbox, tmp_path, monkeypatch, access):
     monkeypatch.setenv("IMMURE_HOME", str(own := tmp_path / "state"))
     finished()
@@ -541,11 +541,14 @@ def test_no_sandbox_sees_the_keys_or_the_record_whatever_its_grants(sandbox, tmp
 def test_the_first_entry_binds_the_policy_and_layers_and_each_start_its_plan(wall, tmp_path):
     (shown := tmp_path / "shown").mkdir()
     with Task({"isolation": wall, "files": {"read": [shown]}}) as task, task.sandbox() as box, task.sandbox():
-        status = box.run("cat /proc/self/status").text
+        status = box.run(["cat", "/proc/self/status"]).text
     first, starts = record()[0], [each for each in record() if each["operation"] == "sandbox.start"]
     assert first["policy"] == task.policy.to_dict()
     assert first["keys"] == [key.label for key in trusted()]
     assert first["layers"]["no_new_privs"] and "NoNewPrivs:\t1" in status and "Seccomp:\t2" in status
     assert [each["layers"] for each in starts] == [first["layers"]] * 2
     for start in starts:
+        if wall == "process":
+            assert str(shown) in start["plan"]["landlock"]["paths"] and start["plan"]["commands"]["seccomp"]
+            continue
         assert ["read", str(shown)] in start["plan"]["mounts"] and ["device", "/dev/null"] in start["plan"]["mounts"]

@@ -4,15 +4,13 @@ import json
 import resource
 
 import pytest
-from support import IMMURE, immure, record
-from support.filters import failing
+from support import IMMURE, immure, record, slow_without_namespaces
+from support.filters import NO_USER_NAMESPACES, failing
 from support.processes import IMMURE_WITHOUT_CGROUPS, finish
 
 from immure import HostUnsupported, PolicyError
 from immure.walls import landlock
 from immure.walls.cgroups import Group
-
-NO_USER_NAMESPACES = failing("clone", has=0x10000000)
 
 FAULTS = {
     "limits/setrlimit": failing("prlimit64", argument=3, equals=0),
@@ -33,6 +31,9 @@ FAULTS = {
     **{f"landlock/{call}": failing(f"landlock_{call}") for call in ("create_ruleset", "add_rule", "restrict_self")},
     "seccomp/PR_SET_SECCOMP": failing("prctl", equals=22),
 }
+#: The process wall has the other layers, and needs only `capset` of the calls that drop capabilities.
+CONTAINERS_OWN = ("namespaces/", "network/", "mounts/", "capabilities/PR_")
+PLAIN_IMMURE = tuple(IMMURE)
 
 
 def operations():
@@ -44,14 +45,19 @@ def doctor(*command):
     return done.returncode, {check["layer"]: check for check in map(json.loads, done.stdout.splitlines())}
 
 
+@slow_without_namespaces
 def test_a_filter_that_fails_no_needed_call_lets_the_command_run(run, tmp_path):
     assert finish(*failing("acct"), *IMMURE, *run, "--", "touch", "started").returncode == 0
     assert (tmp_path / "started").exists()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("wall", "fault"),
+    [("container", fault) for fault in FAULTS]
+    + [("process", fault) for fault in FAULTS if not fault.startswith(CONTAINERS_OWN)],
+)
 def test_when_a_layer_fails_the_command_never_starts(run, tmp_path, fault):
-    done = finish(*FAULTS[fault], *IMMURE, *run, "--", "touch", "started")
+    done = finish(*FAULTS[fault], *PLAIN_IMMURE, *run, "--", "touch", "started")
     assert done.returncode == 125
     assert f"cannot apply the {fault.partition('/')[0]} layer" in done.stderr
     assert not (tmp_path / "started").exists()
@@ -65,6 +71,7 @@ def test_when_a_cgroup_fails_there_is_no_sandbox(sandbox, monkeypatch, door):
         sandbox()
 
 
+@slow_without_namespaces
 def test_when_cores_cannot_be_assigned_the_command_never_starts(run):
     command = [*failing("sched_setaffinity"), *IMMURE_WITHOUT_CGROUPS, *run]
     done = finish(*command, "--cpus", "1", "--", "true")
@@ -72,21 +79,22 @@ def test_when_cores_cannot_be_assigned_the_command_never_starts(run):
     assert finish(*command, "--", "true").returncode == 0
 
 
-def test_blocked_user_namespaces_are_explained_with_a_fix(run):
-    done = finish(*NO_USER_NAMESPACES, *IMMURE, *run, "--", "true")
+def test_blocked_user_namespaces_are_explained_with_a_fix():
+    done = finish(*NO_USER_NAMESPACES, *IMMURE, "run", "--", "true")
     assert done.returncode == 125
-    assert "user namespaces" in done.stderr and "fix:" in done.stderr
+    assert "user namespaces" in done.stderr and "fix:" in done.stderr and "--isolation process" in done.stderr
     assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(
     "fault", ["namespaces/clone", "mounts/pivot_root", "landlock/restrict_self", "seccomp/PR_SET_SECCOMP"]
 )
-def test_doctor_names_the_layer_that_fails(wall, fault):
+def test_doctor_names_the_layer_that_fails(fault):
     status, checks = doctor(*FAULTS[fault], *IMMURE)
     layer = fault.partition("/")[0]
     assert (status, checks[layer]["status"], checks["memory"]["status"]) == (1, "failed", "untried")
     assert checks[layer]["fix"]
+    assert checks["process wall"]["status"] == ("ok" if layer in ("namespaces", "mounts") else "failed")
 
 
 def test_a_limit_that_nothing_can_hold_is_refused(sandbox, no_cgroup):
@@ -102,11 +110,13 @@ def test_a_hide_that_would_not_hide_is_refused(sandbox, tmp_path):
     assert sandbox(files={"read": ["."], "hide": ["key.pem"]}).run("true").exit_code == 0
 
 
+@slow_without_namespaces
 def test_a_wall_that_does_not_exist_is_never_replaced_by_another(run, tmp_path):
     assert immure(*run, "--isolation", "moat", "--", "touch", "started").returncode == 125
     assert not (tmp_path / "started").exists()
 
 
+@slow_without_namespaces
 def test_without_a_cgroup_the_record_names_each_mechanism_and_its_overshoot(run):
     done = finish(*IMMURE_WITHOUT_CGROUPS, *run, "--cpus", "1", "--", "true")
     limits = next(entry["limits"] for entry in record() if "limits" in entry)
@@ -116,7 +126,7 @@ def test_without_a_cgroup_the_record_names_each_mechanism_and_its_overshoot(run)
     assert limits["cpus"]["mechanism"] == "CPU affinity"
 
 
-def test_without_a_cgroup_doctor_names_the_mechanism_and_its_overshoot(wall):
+def test_without_a_cgroup_doctor_names_the_mechanism_and_its_overshoot():
     status, checks = doctor(*IMMURE_WITHOUT_CGROUPS)
     assert (status, checks["memory"]["status"], checks["cpus"]["status"]) == (0, "weaker", "weaker")
     assert checks["memory"]["detail"].startswith("watcher; overshoot: ")
@@ -134,9 +144,10 @@ def test_a_weaker_default_is_announced_once_and_always_recorded(sandbox, no_cgro
     assert about_memory(limits={"memory": "1G"}) == (True, True)
 
 
-def test_an_older_landlock_is_announced_and_recorded(sandbox, monkeypatch):
+def test_an_older_landlock_is_announced_and_recorded(sandbox, wall, monkeypatch):
     older = min(landlock.abi(), landlock.HOST_SOCKETS_ABI - 1)
     monkeypatch.setattr(landlock, "abi", lambda: older)
     box = sandbox(files={"read": ["."]})
-    assert any("host socket" in notice.message for notice in box.notices)
+    # On the process wall it is init that refuses them, whatever the kernel.
+    assert any("host socket" in notice.message for notice in box.notices) == (wall == "container")
     assert next(entry["layers"]["landlock"] for entry in record() if "layers" in entry) == older

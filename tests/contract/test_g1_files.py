@@ -1,11 +1,12 @@
 """G1: only granted files are visible, and only writable grants change."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from support import immure
+from support import container_only, immure, slow_without_namespaces
 from support.processes import attempt, inside, unconfined
 
 import immure as package
@@ -32,6 +33,12 @@ def folder(tmp_path):
     return folder
 
 
+@pytest.fixture
+def read_only(wall):
+    """The error for a write to a read-only grant."""
+    return "EROFS" if wall == "container" else "EACCES"
+
+
 def read(path):
     return f"open('{path}').read()"
 
@@ -44,68 +51,73 @@ def snapshot(folder):
     return {path.name: (path.lstat().st_mode, path.lstat().st_size, path.lstat().st_mtime) for path in folder.iterdir()}
 
 
-def test_a_file_is_visible_only_when_granted(sandbox, folder):
-    assert inside(sandbox(), read(folder / "file")) == "ENOENT"
+def test_a_file_is_visible_only_when_granted(sandbox, folder, absent):
+    assert inside(sandbox(), read(folder / "file")) == absent
     assert inside(sandbox(files={"read": [str(folder)]}), read(folder / "file")) == "ok"
 
 
-def test_a_granted_file_does_not_show_its_neighbours(sandbox, folder):
+def test_a_granted_file_does_not_show_its_neighbours(sandbox, folder, wall, absent):
     (folder / "other").write_text("dummy")
-    assert sandbox(files={"read": [str(folder / "file")]}).run(["ls", "-A", folder]).text == "file\n"
+    box = sandbox(files={"read": [str(folder / "file")]})
+    assert box.run(["ls", "-A", folder]).text == ("file\n" if wall == "container" else "")
+    assert (inside(box, read(folder / "file")), inside(box, read(folder / "other"))) == ("ok", absent)
 
 
-def test_the_callers_home_is_not_the_one_inside(sandbox, home):
+def test_the_callers_home_is_not_the_one_inside(sandbox, home, absent):
     (home / ".ssh").mkdir()
     (home / ".ssh/key").write_text("dummy")
     key = "open(os.path.expanduser('~/.ssh/key')).read()"
     assert inside(sandbox(), key) == "ENOENT"
-    assert inside(sandbox(files={"read": ["~/.ssh"]}), key) == "ok"
+    assert inside(sandbox(), read(home / ".ssh/key")) == absent
+    assert inside(sandbox(files={"read": ["~/.ssh"]}), read(home / ".ssh/key")) == "ok"
 
 
 @pytest.mark.parametrize("path", ["/etc/shadow", "/var/log", "/sys/kernel"])
-def test_the_system_view_is_an_allowlist(sandbox, path):
+def test_the_system_view_is_an_allowlist(sandbox, path, absent):
     assert unconfined(f"os.stat('{path}')") == "ok"
-    assert inside(sandbox(), f"os.stat('{path}')") == "ENOENT"
+    assert inside(sandbox(), f"os.open('{path}', os.O_RDONLY)") == absent
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_only_a_writable_grant_changes(sandbox, folder, change):
+def test_only_a_writable_grant_changes(sandbox, folder, change, read_only):
     action, before = CHANGES[change].format(folder), snapshot(folder)
-    assert inside(sandbox(files={"read": [str(folder)]}), action) == "EROFS"
+    assert inside(sandbox(files={"read": [str(folder)]}), action) in (read_only, "EPERM")
     assert snapshot(folder) == before
     assert inside(sandbox(files={"write": [str(folder)]}), action) == "ok"
     assert snapshot(folder) != before
 
 
-@pytest.mark.parametrize(("mode", "outcome"), [("live", "ok"), ("readonly", "EROFS"), ("empty", "ENOENT")])
-def test_a_workspace_is_as_writable_as_its_mode(sandbox, folder, mode, outcome):
+@pytest.mark.parametrize("mode", ["live", "readonly", "empty"])
+def test_a_workspace_is_as_writable_as_its_mode(sandbox, folder, mode, read_only):
+    outcome = {"live": "ok", "readonly": read_only, "empty": "ENOENT"}[mode]
     assert inside(sandbox(workspace={"path": str(folder), "mode": mode}), "open('file', 'r+')") == outcome
 
 
-def test_a_read_only_grant_holds_within_a_writable_one(sandbox, tmp_path, folder):
-    box = sandbox(files={"write": [str(tmp_path)], "read": [str(folder)]})
-    assert inside(box, append(tmp_path / "beside")) == "ok"
-    assert inside(box, append(folder / "file")) == "EROFS"
-    assert inside(box, f"os.rename('{folder}', '{folder}-aside')") == "EBUSY"
+def test_a_read_only_grant_holds_within_a_writable_one(sandbox, tmp_path, folder, unless_refused):
+    with unless_refused:
+        box = sandbox(files={"write": [str(tmp_path)], "read": [str(folder)]})
+        assert inside(box, append(tmp_path / "beside")) == "ok"
+        assert inside(box, append(folder / "file")) == "EROFS"
+        assert inside(box, f"os.rename('{folder}', '{folder}-aside')") == "EBUSY"
 
 
 @pytest.mark.parametrize("route", ["{0}/granted/link", "{0}/granted/../folder/file", "/proc/self/root{0}/folder/file"])
-def test_no_path_leads_out_of_a_grant(sandbox, tmp_path, folder, route):
+def test_no_path_leads_out_of_a_grant(sandbox, tmp_path, folder, route, absent):
     (tmp_path / "granted").mkdir()
     (tmp_path / "granted/link").symlink_to(folder / "file")
     action = read(route.format(tmp_path))
     assert unconfined(action) == "ok"
-    assert inside(sandbox(files={"write": [str(tmp_path / "granted")]}), action) == "ENOENT"
+    assert inside(sandbox(files={"write": [str(tmp_path / "granted")]}), action) == absent
 
 
-def test_the_file_api_sees_only_what_a_command_sees(sandbox, folder):
+def test_the_file_api_sees_only_what_a_command_sees(sandbox, folder, absent, read_only):
     closed, granted = sandbox(), sandbox(files={"read": [str(folder)]})
     for box in (closed, granted):
         box.run(["ln", "-s", folder / "file", "link"])
     assert granted.files.read("link") == b"dummy"
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(OSError, match=os.strerror(getattr(errno, absent))):
         closed.files.read("link")
-    with pytest.raises(OSError, match="Read-only"):
+    with pytest.raises(OSError, match=os.strerror(getattr(errno, read_only))):
         granted.files.write(folder / "file", b"changed")
 
 
@@ -116,14 +128,25 @@ def test_a_read_only_file_cannot_be_linked_into_a_writable_grant(sandbox, tmp_pa
     assert unconfined(action) == "ok"
 
 
-def test_hide_closes_a_fifo(sandbox, folder):
+def test_hide_closes_a_fifo(sandbox, folder, unless_refused):
     os.mkfifo(folder / "fifo")
     action = f"os.open('{folder}/fifo', os.O_RDWR)"
-    assert inside(sandbox(files={"write": [str(folder)], "hide": [str(folder / "fifo")]}), action) == "EACCES"
     assert inside(sandbox(files={"write": [str(folder)]}), action) == "ok"
+    with unless_refused:
+        assert inside(sandbox(files={"write": [str(folder)], "hide": [str(folder / "fifo")]}), action) == "EACCES"
+
+
+@pytest.mark.parametrize("place", ["${TMPDIR:-/tmp}", "$HOME", "$PWD"])
+def test_one_sandbox_cannot_read_anothers_private_folders(sandbox, place, absent):
+    box = sandbox()
+    path = box.run(f"echo dummy > {place}/private; printf %s {place}/private").text
+    assert (inside(box, read(path)), inside(sandbox(), read(path))) == ("ok", absent)
+    box.close()
+    assert not os.path.exists(path)
 
 
 @pytest.mark.parametrize("place", ["/tmp", "/var/tmp", "/dev/shm", "{home}"])
+@container_only
 def test_private_folders_reach_neither_the_host_nor_another_sandbox(sandbox, home, place):
     path = Path(place.format(home=home), f"private-{os.urandom(8).hex()}")
     box = sandbox()
@@ -133,13 +156,14 @@ def test_private_folders_reach_neither_the_host_nor_another_sandbox(sandbox, hom
 
 
 @pytest.mark.parametrize("hidden", ["folder", "folder/file"])
-def test_hide_beats_every_grant(sandbox, tmp_path, folder, hidden):
+def test_hide_beats_every_grant(sandbox, tmp_path, folder, hidden, unless_refused):
     grants = {"write": [str(tmp_path), str(folder / "file")]}
-    box = sandbox(files={**grants, "hide": [str(tmp_path / hidden)]})
-    for action in (read(folder / "file"), append(folder / "file"), f"os.rename('{folder}', '{folder}-aside')"):
-        assert inside(box, action) != "ok"
-    assert (folder / "file").read_text() == "dummy"
     assert inside(sandbox(files=grants), read(folder / "file")) == "ok"
+    with unless_refused:
+        box = sandbox(files={**grants, "hide": [str(tmp_path / hidden)]})
+        for action in (read(folder / "file"), append(folder / "file"), f"os.rename('{folder}', '{folder}-aside')"):
+            assert inside(box, action) != "ok"
+        assert (folder / "file").read_text() == "dummy"
 
 
 def test_hiding_a_link_hides_what_it_leads_to(sandbox, folder):
@@ -150,15 +174,16 @@ def test_hiding_a_link_hides_what_it_leads_to(sandbox, folder):
 
 
 @pytest.mark.parametrize("granted", ["", "above/state", "above/state/tasks"])
-def test_the_state_folder_is_hidden_whatever_the_grants(sandbox, tmp_path, monkeypatch, granted):
+def test_the_state_folder_is_hidden_whatever_the_grants(sandbox, tmp_path, monkeypatch, granted, unless_refused):
     state = tmp_path / "above/state"
     monkeypatch.setenv("IMMURE_HOME", str(state))
     log = state / "tasks" / sandbox().task.id / "log.jsonl"
-    box = sandbox(files={"write": [str(tmp_path), str(tmp_path / granted)]})
-    assert unconfined(read(log)) == inside(box, append(tmp_path / "above/beside")) == "ok"
-    assert inside(box, read(log)) == "ENOENT"
-    assert inside(box, append(state / "planted")) == "EROFS"
-    assert inside(box, f"os.rename('{tmp_path}/above', '{tmp_path}/aside')") == "EBUSY"
+    with unless_refused:
+        box = sandbox(files={"write": [str(tmp_path), str(tmp_path / granted)]})
+        assert unconfined(read(log)) == inside(box, append(tmp_path / "above/beside")) == "ok"
+        assert inside(box, read(log)) == "ENOENT"
+        assert inside(box, append(state / "planted")) == "EROFS"
+        assert inside(box, f"os.rename('{tmp_path}/above', '{tmp_path}/aside')") == "EBUSY"
 
 
 @pytest.mark.parametrize("granted", [".", "policy.toml"])
@@ -167,18 +192,27 @@ def test_the_policy_file_is_read_only_whatever_the_grants(wall, tmp_path, folder
     policy.write_text(f'isolation = "{wall}"\n[files]\nwrite = ["..", "{granted}"]\n')
     with Sandbox(policy) as box:
         assert inside(box, append(folder / "file")) == "ok"
+        if wall == "process":  # It can only report the change.
+            assert inside(box, append(policy)) == "ok"
+            box.close()
+            assert ("guard", str(policy)) in [(notice.kind, notice.resource) for notice in box.task.notices]
+            return
         assert inside(box, append(policy)) == "EROFS"
         assert inside(box, f"os.replace('{folder}/file', '{policy}')") == "EBUSY"
         assert inside(box, f"os.rename('{folder}', '{folder}-aside')") == "EBUSY"
 
 
 @pytest.mark.parametrize("granted", ["", "lib/immure/inside"])
-def test_the_installation_is_read_only_whatever_the_grants(run, tmp_path, granted):
+@slow_without_namespaces
+def test_the_installation_is_read_only_whatever_the_grants(run, wall, tmp_path, granted):
     copy = tmp_path / "lib/immure"
     shutil.copytree(Path(package.__file__).parent, copy)
     options = [*run, "--workspace", "empty", "--write", tmp_path, "--write", tmp_path / granted, "--"]
     from_the_copy = {**os.environ, "PYTHONPATH": str(copy.parent)}
     edit, move = attempt(append(copy / "inside/init.py")), attempt(f"os.rename('{copy.parent}', '{tmp_path}/aside')")
-    assert immure(*options, *edit, env=from_the_copy).stdout == "EROFS\n"
-    assert immure(*options, *move, env=from_the_copy).stdout == "EBUSY\n"
+    if wall == "container":
+        assert immure(*options, *edit, env=from_the_copy).stdout == "EROFS\n"
+        assert immure(*options, *move, env=from_the_copy).stdout == "EBUSY\n"
+    else:
+        assert "the process wall cannot keep" in immure(*options, *edit, env=from_the_copy).stderr
     assert immure(*options, *edit).stdout == "ok\n"

@@ -11,8 +11,8 @@ import tty
 from pathlib import Path
 
 import pytest
-from support import IMMURE, immure, need
-from support.processes import attempt, inside, python, unconfined
+from support import IMMURE, container_only, immure, need, slow_without_namespaces
+from support.processes import attempt, inside, keepers, python, unconfined
 
 NEW_USER_NAMESPACE = 0x10000000
 
@@ -35,13 +35,20 @@ def test_a_variable_is_passed_only_when_granted(sandbox, monkeypatch):
     assert "API_TOKEN=dummy-token" in sandbox(env={"pass": ["API_TOKEN"]}).run(["env"]).text
 
 
+@slow_without_namespaces
 def test_no_process_inside_holds_the_callers_environment(run, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "dummy-token")
-    search = ["--", "sh", "-c", "cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline"]
+    search = [
+        "--",
+        "sh",
+        "-c",
+        "exec cat /proc/$$/environ /proc/$PPID/environ /proc/*/environ /proc/*/cmdline",
+    ]
     assert "dummy-token" not in immure(*run, *search).stdout
     assert "dummy-token" in immure(*run, "--env", "API_TOKEN", *search).stdout
 
 
+@slow_without_namespaces
 def test_an_inheritable_descriptor_is_not_inherited(run, tmp_path):
     with open(tmp_path / "open", "w") as file:
         action, passed = f"os.fstat({file.fileno()})", {"pass_fds": [file.fileno()]}
@@ -88,22 +95,27 @@ def test_a_command_cannot_type_into_the_callers_terminal(run):
 
 
 def test_a_command_gets_a_terminal_that_is_not_the_callers(run):
-    command = python("import os; print(os.isatty(0), os.fstat(0).st_dev)")
-    callers = f"True {os.stat('/dev/pts').st_dev}"
-    assert on_a_terminal(command)[0] == callers
-    shown, _ = on_a_terminal([*IMMURE, *run, "--", *command])
-    assert shown.startswith("True ") and shown != callers
+    def terminals(*command):
+        script = 'stat -L -c %d:%i /dev/stdin; "$@" sh -c "test -t 0 && exec stat -L -c %d:%i /dev/stdin"'
+        return on_a_terminal(["sh", "-c", script, "sh", *command])[0].split()
+
+    callers, plain = terminals("env")
+    assert callers == plain
+    callers, confined = terminals(*IMMURE, *run, "--")
+    assert callers != confined
 
 
-def test_a_host_socket_is_reachable_only_when_granted_by_name(sandbox, tmp_path):
+def test_a_host_socket_is_reachable_only_when_granted_by_name(sandbox, tmp_path, absent, unless_refused):
     with listening(socket.AF_UNIX, str(tmp_path / "s")) as path:
         action = connect(socket.AF_UNIX, path)
-        assert inside(sandbox(), action) == "ENOENT"
+        assert inside(sandbox(), action) == absent
         assert inside(sandbox(files={"write": [path]}), action) == "ok"
-        assert inside(sandbox(files={"write": [str(tmp_path)], "hide": [path]}), action) != "ok"
+        with unless_refused:
+            assert inside(sandbox(files={"write": [str(tmp_path)], "hide": [path]}), action) != "ok"
 
 
 @pytest.mark.parametrize("grant", ["read", "write"])
+@container_only
 def test_a_host_socket_in_a_granted_folder_is_unreachable_or_doctor_says_so(sandbox, tmp_path, grant):
     checks = {check["layer"]: check for check in map(json.loads, immure("doctor", "--json").stdout.splitlines())}
     with listening(socket.AF_UNIX, str(tmp_path / "s")) as path:
@@ -122,6 +134,7 @@ def test_a_host_listener_with_no_path_is_unreachable(sandbox, family, address):
         assert inside(sandbox(), connect(family, bound)) == "ECONNREFUSED"
 
 
+@container_only
 def test_the_only_network_is_a_loopback_of_the_sandboxs_own(sandbox):
     box = sandbox()
     assert box.run(python("import socket; print(socket.if_nameindex())")).text == "[(1, 'lo')]\n"
@@ -145,36 +158,40 @@ def test_an_unusual_kind_of_socket_cannot_be_made(sandbox, arguments, refusal):
     assert inside(sandbox(), f"socket.socket({arguments})") == refusal
 
 
-def test_host_processes_can_be_neither_seen_nor_signalled(sandbox, sleeper):
+def test_host_processes_can_be_neither_seen_nor_signalled(sandbox, sleeper, absent):
     with subprocess.Popen(sleeper.command.split()) as process:
         try:
-            look, signal = f"os.stat('/proc/{process.pid}')", f"os.kill({process.pid}, 0)"
+            look, signal = f"os.listdir('/proc/{process.pid}')", f"os.kill({process.pid}, 0)"
             assert (unconfined(look), unconfined(signal)) == ("ok", "ok")
-            assert (inside(sandbox(), look), inside(sandbox(), signal)) == ("ENOENT", "ESRCH")
+            assert (inside(sandbox(), look), inside(sandbox(), signal)) == (absent, "ESRCH")
         finally:
             process.kill()
 
 
-def test_the_hosts_shared_memory_is_out_of_reach(sandbox):
+def test_the_hosts_shared_memory_is_out_of_reach(sandbox, wall):
     libc = ctypes.CDLL(None)
     segment = libc.shmget(0, 4096, 0o600)
     try:
         action = f"libc('shmctl', {segment}, 2, ctypes.create_string_buffer(512))"  # IPC_STAT
         assert unconfined(action) == "ok"
-        assert inside(sandbox(), action) == "EINVAL"
+        assert inside(sandbox(), action) == ("EINVAL" if wall == "container" else "ENOSYS")
     finally:
         libc.shmctl(segment, 0, None)  # IPC_RMID
 
 
-@pytest.mark.parametrize("pid", ["self", "1"])
-def test_there_is_no_capability_and_no_way_to_gain_one(sandbox, pid):
+@pytest.mark.parametrize("who", ["workload", "init"])
+def test_there_is_no_capability_and_no_way_to_gain_one(sandbox, wall, sleeper, who):
     def privileges(status):
         fields = dict(line.partition(":")[::2] for line in status.splitlines())
         held = [name for name in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb") if int(fields[name], 16)]
         return held, int(fields["NoNewPrivs"]), int(fields["Seccomp"])
 
     assert "CapBnd" in privileges(Path("/proc/self/status").read_text())[0]
-    assert privileges(sandbox().run(["cat", f"/proc/{pid}/status"]).text) == ([], 1, 2)
+    sandbox().run(sleeper.daemon)
+    pid = sleeper.started() if who == "workload" else keepers(sleeper.started(), os.getpid())["init"]
+    # Emptying the bounding set takes a capability. Under no_new_privs, nothing in it can be gained.
+    bounding = ["CapBnd"] * (wall == "process" and os.geteuid() != 0)
+    assert privileges(Path(f"/proc/{pid}/status").read_text()) == (bounding, 1, 2)
 
 
 @pytest.mark.parametrize(
@@ -189,6 +206,7 @@ def test_there_is_no_capability_and_no_way_to_gain_one(sandbox, pid):
     ],
     ids=["unshare", "clone"],
 )
+@container_only
 def test_no_user_namespace_can_be_made_inside(sandbox, action):
     assert unconfined(action) == "ok"
     assert inside(sandbox(), action) == "EPERM"
@@ -200,14 +218,14 @@ def test_a_call_that_is_not_on_the_allowlist_does_not_exist(sandbox):
     assert inside(sandbox(), clone3_with_no_arguments) == "ENOSYS"
 
 
-@pytest.mark.parametrize("action", ["open('/proc/{}/mem', 'rb')", "os.readlink('/proc/{}/fd/0')"])
+@pytest.mark.parametrize("action", ["open(f'/proc/{}/mem', 'rb')", "os.readlink(f'/proc/{}/fd/0')"])
 def test_init_is_closed_to_the_workload(sandbox, action):
     box = sandbox()
     assert inside(box, action.format("self")) == "ok"
-    assert inside(box, action.format(1)) == "EACCES"
+    assert inside(box, action.format("{os.getppid()}")) == "EACCES"
 
 
 def test_the_workload_cannot_kill_init(sandbox):
     box = sandbox()
-    assert box.run("for name in INT TERM STOP KILL; do kill -s $name 1; done; kill -s KILL $$").exit_code == 137
+    assert box.run("for name in INT TERM STOP KILL; do kill -s $name $PPID; done; kill -s KILL $$").exit_code == 137
     assert box.run("echo alive").text == "alive\n"

@@ -27,6 +27,12 @@ def _the_callers_variables(home, monkeypatch):
     monkeypatch.setenv("DECOY", DECOY)
 
 
+@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+def wall(request):
+    """Secrets are lent outside the wall, so the quick suite has only the search behind both."""
+    return request.param
+
+
 @pytest.fixture
 def authority(tmp_path):
     return Authority(tmp_path)
@@ -71,8 +77,8 @@ def placeholder(box):
 
 SEARCH = """
 import os, stat, sys
-wanted = [bytes.fromhex(each) for each in sys.argv[1:]]
-for folder, folders, files in os.walk("/"):
+wanted = [bytes.fromhex(each) for each in sys.argv[2:]]
+for folder, folders, files in (each for top in sys.argv[1].split(":") for each in os.walk(top)):
     folders[:] = [name for name in folders if os.path.join(folder, name) not in ("/usr", "/sys")]
     for path in (os.path.join(folder, name) for name in files):
         try:
@@ -86,33 +92,39 @@ for folder, folders, files in os.walk("/"):
 """
 
 
-def search(box, value):
-    result = box.run([*python(SEARCH), *(trace.hex() for trace in traces(value))], timeout=100)
+def search(box, value, tops=("/",)):
+    result = box.run([*python(SEARCH), ":".join(tops), *(trace.hex() for trace in traces(value))], timeout=100)
     assert result.exit_code == 0, result
     return result.text.splitlines()
 
 
+@pytest.mark.parametrize("wall", ["container", "process"])
 @pytest.mark.parametrize("source", ["env", "file", "command"])
-def test_nothing_that_the_workload_can_read_holds_the_secret(sandbox, server, grant, url, tmp_path, source):
+def test_nothing_that_the_workload_can_read_holds_the_secret(sandbox, server, grant, url, tmp_path, source, wall):
     (folder := tmp_path / "granted").mkdir()
     (folder / "decoy").write_text(DECOY)
     file = (folder if source == "file" else tmp_path) / "token"
     file.write_text(SECRET)
     sources = {"env": "env:TOKEN", "file": f"file:{file}", "command": {"command": ["cat", str(file)]}}
+    # The process wall can hide a file only within a read-only folder.
+    access = "read" if wall == "process" else "write"
     box = sandbox(
         network=[grant],
         secrets={"TOKEN": {"from": sources[source]}},
-        files={"write": [str(folder)]},
+        files={access: [str(folder)]},
         env={"pass": ["DECOY"]},
     )
-    curl(box, f'{BEARER} {url} -o /tmp/bearer --next -u "me:$TOKEN" {url} -o /tmp/basic --trace-ascii /tmp/trace')
+    curl(box, f'{BEARER} {url} -o bearer --next -u "me:$TOKEN" {url} -o basic --trace-ascii trace')
     assert [shows(request) for request in server.requests] == [True, True]
-    box.run(f"mv {file} {folder}/moved; ln {file} {folder}/linked; cp {file} {folder}/copied")
-    assert search(box, SECRET) == []
-    found = search(box, DECOY)
+    box.run(f"mv {file} {folder}/moved; ln {file} {folder}/linked; cp {file} {folder}/copied; cp {file} .")
+    # Behind the process wall, / cannot be listed.
+    own = box.run("printf %s $PWD:$HOME:$TMPDIR:${GIT_CONFIG_SYSTEM%/files/*}/files").text.split(":")
+    tops = ["/"] if wall == "container" else [str(folder), "/proc/self/", *own]
+    assert search(box, SECRET, tops) == []
+    found = search(box, DECOY, tops)
     assert str(folder / "decoy") in found
     assert any(path.startswith("/proc/") and path.endswith("/environ") for path in found)
-    assert {"/tmp/bearer", "/tmp/basic"} <= set(search(box, placeholder(box)))
+    assert {"bearer", "basic"} <= set(map(os.path.basename, search(box, placeholder(box), tops)))
 
 
 def state():
@@ -238,7 +250,7 @@ for _ in range(2):
     answer = line.getresponse()
     answer.read()
     print(answer.status, flush=True)
-    open("/tmp/answered", "w").close()
+    open("answered", "w").close()
     sys.stdin.readline()
 """
 
@@ -246,7 +258,7 @@ for _ in range(2):
 def test_revoking_stops_a_placeholder_on_a_connection_that_is_already_open(sandbox, server, grant):
     box = sandbox(network=[grant], secrets=SECRETS)
     client = box.spawn([*python(KEPT_OPEN), f"own.api.test:{server.port}"])
-    eventually(lambda: box.run("test -e /tmp/answered").exit_code == 0)
+    eventually(lambda: box.run("test -e answered").exit_code == 0)
     assert immure("revoke", next(entry["lease"] for entry in record() if "lease" in entry)).returncode == 0
     client.write(b"\n\n")
     assert client.wait().text.split() == ["200", "403"]

@@ -5,10 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
-from support import eventually, immure, record
-from support.processes import cgroups_of, is_running, keepers
+from support import IMMURE, eventually, immure, record, slow_without_namespaces
+from support.processes import attempt, cgroups_of, is_running, keepers
 
 from immure import Sandbox, SandboxGone, Task
 
@@ -41,8 +42,10 @@ def test_a_double_fork_dies_with_the_task(sandbox, sleeper):
 
 
 def test_a_double_fork_dies_when_the_command_line_returns(run, sleeper):
-    once_it_runs = "until grep -qsx sleep /proc/[0-9]*/comm; do :; done"
-    assert immure(*run, "--", "sh", "-c", f"{sleeper.daemon}; {once_it_runs}").returncode == 0
+    command = [*IMMURE, *run, "--", "sh", "-c", f"{sleeper.daemon}; cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as supervisor:
+        sleeper.started()
+    assert supervisor.returncode == 0
     assert sleeper.pids() == []
     subprocess.run(sleeper.daemon, shell=True, check=True)
     assert sleeper.started()
@@ -67,6 +70,22 @@ def test_a_stopped_process_dies_too(sandbox, sleeper):
     os.kill(pid := sleeper.started(), signal.SIGSTOP)
     box.close()
     assert not is_running(pid)
+
+
+def test_a_debugger_that_holds_its_parent_at_its_exit_dies_too(sandbox, sleeper):
+    box = sandbox()
+    program = f"""
+        libc('prctl', 0x59616D61, ctypes.c_long(-1)) if os.path.exists('/proc/sys/kernel/yama') else None
+        if os.fork():
+            os.wait()
+        os.setsid()
+        libc('ptrace', 0x4206, os.getppid(), None, ctypes.c_long(0x40))  # PTRACE_SEIZE, PTRACE_O_TRACEEXIT
+        os.execvp('sleep', {sleeper.command.split()})
+    """
+    box.spawn(attempt(program))
+    pid = sleeper.started()
+    threading.Thread(target=box.close, daemon=True).start()
+    eventually(lambda: not is_running(pid), patience=8)
 
 
 def test_a_sandbox_that_nothing_refers_to_ends(wall, sleeper):
@@ -103,6 +122,7 @@ def test_a_caller_whose_launcher_was_killed_can_start_afresh(sandbox, sleeper):
     assert remaining(cgroups) == []
 
 
+@slow_without_namespaces
 def test_the_next_run_removes_the_cgroups_of_a_crash_that_left_nobody_to_tidy(supervise, run, sleeper):
     supervisor = supervise(sleeper.command, *EVERY_CGROUP)
     pid = sleeper.started()
@@ -115,6 +135,7 @@ def test_the_next_run_removes_the_cgroups_of_a_crash_that_left_nobody_to_tidy(su
     eventually(lambda: not remaining(cgroups))
 
 
+@slow_without_namespaces
 def test_another_run_leaves_a_live_supervisors_sandbox_alone(sandbox, run, sleeper):
     box = sandbox()
     box.run(sleeper.daemon)
@@ -130,6 +151,7 @@ def test_another_run_leaves_a_live_supervisors_sandbox_alone(sandbox, run, sleep
     ["pass", "os._exit(0)", "os.fork() and os._exit(0); input()", "os.execlp('cat', 'cat')"],
     ids=["without closing", "without clean-up", "leaving a forked child", "by exec"],
 )
+@slow_without_namespaces
 def test_nothing_is_left_when_the_calling_program_ends(wall, sleeper, ending):
     program = f"import os, immure\nbox = immure.Sandbox({{'isolation': {wall!r}}})\nbox.run({sleeper.daemon!r})\n"
     with subprocess.Popen([sys.executable, "-c", f"{program}input()\n{ending}"], stdin=subprocess.PIPE) as caller:

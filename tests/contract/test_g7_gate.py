@@ -27,6 +27,12 @@ OPERATIONS = ["write", "task.delegate", "sandbox.start", "command.start", "netwo
 OPERATIONS += [f"files.{name}" for name in ("read", "write", "list", "stat", "remove")]
 
 
+@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+def wall(request):
+    """What is tested here is decided outside the wall."""
+    return request.param
+
+
 @pytest.fixture
 def attempt(wall, tmp_path):
     """Tries one operation under one rule, and says whether its effect happened. `spoil` runs just before."""

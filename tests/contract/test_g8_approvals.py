@@ -43,6 +43,12 @@ def url(server):
     return server.url("api.test")
 
 
+@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+def wall(request):
+    """What is tested here is decided outside the wall."""
+    return request.param
+
+
 @pytest.fixture
 def policy(wall, server):
     return {"isolation": wall, "network": [server.grant("api.test", ask=["* /**"])]}

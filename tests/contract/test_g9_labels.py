@@ -59,6 +59,12 @@ def echo():
         yield echo
 
 
+@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+def wall(request):
+    """What is tested here is decided outside the wall."""
+    return request.param
+
+
 @pytest.fixture
 def task(wall):
     with contextlib.ExitStack() as stack:

@@ -14,6 +14,12 @@ IMMURE = [sys.executable, "-m", "immure"]
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 #: A Python that every sandbox can see.
 PYTHON = "/usr/bin/python3"
+#: For a test of something that only a container has.
+container_only = pytest.mark.parametrize("wall", ["container"])
+#: For one that the quick suite runs behind the container wall alone.
+slow_without_namespaces = pytest.mark.parametrize(
+    "wall", ["container", pytest.param("process", marks=pytest.mark.slow)]
+)
 
 
 def need(program):

@@ -19,6 +19,10 @@ def failing(call, *, argument=0, equals=None, has=None):
     return [sys.executable, "-I", "-S", __file__, call, str(argument), str(mask), str(value)]
 
 
+#: The prefix for a command on a host that forbids user namespaces.
+NO_USER_NAMESPACES = failing("clone,unshare", has=0x10000000)
+
+
 def number_of(call):
     return ctypes.CDLL("libseccomp.so.2").seccomp_syscall_resolve_name(call.encode())
 
@@ -43,5 +47,6 @@ def _install(call, argument, mask, value):
 
 
 if __name__ == "__main__":
-    _install(sys.argv[1], *map(int, sys.argv[2:5]))
+    for name in sys.argv[1].split(","):
+        _install(name, *map(int, sys.argv[2:5]))
     os.execv(sys.argv[5], sys.argv[5:])
