@@ -25,6 +25,7 @@ _MANY_FILES, _FILES_IN_A_FOLDER = 200_000, 100
 
 def measure(folder: Path, effort: float) -> Iterator[str]:
     yield _new_sandbox(300 * effort)
+    yield _process_wall(300 * effort)
     yield _open_sandbox(1000 * effort)
     yield _command_line(folder, 40 * effort)
     yield _large_workspace(folder, 200 * effort)
@@ -41,6 +42,13 @@ def _new_sandbox(rounds: float) -> str:
     }
     timing.interleave([ours, *others], rounds)
     return table.comparison("`Sandbox()`, run `true`, close", ours, others)
+
+
+def _process_wall(rounds: float) -> str:
+    ours = Contender("immure, the process wall", lambda: partial(_start_run_close, {"isolation": "process"}))
+    others: dict[Contender, float | None] = {_peer(str(peers.SANDLOCK), partial(timing.in_own_process, _sandlock)): 1.0}
+    timing.interleave([ours, *others], rounds)
+    return table.comparison("Start, `true` and close, without namespaces", ours, others)
 
 
 def _open_sandbox(rounds: float) -> str:
