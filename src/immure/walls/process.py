@@ -169,11 +169,12 @@ def _rules(mounts: Iterable[Step], written: list[str], files: str, abi: int) -> 
     """init's, and so the most that any command has."""
     steps_ = [step for step in mounts if not isinstance(step, File)]
     masks = {step.target for step in steps_ if isinstance(step, Mask)}
+    holders = {mask[:end] or "/" for mask in masks for end, letter in enumerate(mask) if letter == "/"}
     template = landlock.rules((Scratch("/written", ""),), abi)
     allowed = {path: _READ for name in ETC if os.path.exists(path := os.path.realpath(f"/etc/{name}"))}
     for step in steps_:
         if isinstance(step, Bind) and not step.writable:
-            allowed.update([(step.source, _DEVICE)] if step.devices else _around(step.source, masks))
+            allowed.update([(step.source, _DEVICE)] if step.devices else _around(step.source, masks, holders))
     allowed |= {files: _READ, "/proc": READ_FILE | READ_DIR}
     allowed |= {path: _DEVICE for path in ("/dev/pts", os.path.realpath("/dev/ptmx")) if os.path.exists(path)}
     for path in written:
@@ -182,18 +183,18 @@ def _rules(mounts: Iterable[Step], written: list[str], files: str, abi: int) -> 
     return msgspec.structs.replace(template, paths={path: each & template.handled for path, each in allowed.items()})
 
 
-def _around(path: str, masks: set[str]) -> Iterator[tuple[str, int]]:
+def _around(path: str, masks: set[str], holders: set[str]) -> Iterator[tuple[str, int]]:
     """A rule cannot leave anything out, so a folder with something hidden in it is granted name by name."""
     if path in masks:
         return
-    if not any(paths.within(mask, path) for mask in masks):
+    if path not in holders:
         yield path, _READ
         return
     yield path, READ_DIR
     with contextlib.suppress(PermissionError), os.scandir(path) as entries:
         for entry in entries:
             if not entry.is_symlink():
-                yield from _around(entry.path, masks)
+                yield from _around(entry.path, masks, holders)
 
 
 def _command_rules(abi: int) -> LandlockRules:
