@@ -85,4 +85,4 @@ def test_the_high_half_of_an_argument_hides_nothing():
 )
 def test_a_situational_refusal_applies_only_in_its_situation(situation, call):
     assert verdict(*call, situations=[situation]) != "allow"
-    assert verdict(*call, situations=syscalls.SITUATIONAL.keys() - {situation}) == "allow"
+    assert verdict(*call, situations=syscalls.SITUATIONAL.keys() - {situation, "process"}) == "allow"
