@@ -158,9 +158,9 @@ def test_a_quarantine_freezes_first_so_that_nothing_can_cover_its_tracks():
 def test_processes_are_stopped_while_they_are_listed(monkeypatch):
     sleeper, listing, states = Sleeper(), evidence.processes, []
 
-    def once_stopped(proc):
-        states.append(eventually(lambda: all(each["state"] == "T" for each in listing(proc))))
-        return listing(proc)
+    def once_stopped(*given):
+        states.append(eventually(lambda: all(each["state"] == "T" for each in listing(*given))))
+        return listing(*given)
 
     monkeypatch.setattr(evidence, "processes", once_stopped)
     with Task() as task, task.sandbox() as box:

@@ -131,7 +131,7 @@ def test_removing_one_layer_fails_its_row_and_not_another(selftest, monkeypatch,
 def test_removing_landlock_fails_its_row(selftest, tmp_path):
     """init comes from a fresh interpreter, so this takes a copy of the package."""
     copy = shutil.copytree(Path(package.__file__).parent, tmp_path / "immure") / "inside/confine.py"
-    copy.write_text(copy.read_text() + "\n\ndef _landlock(rules):\n    pass\n")
+    copy.write_text(copy.read_text() + "\n\ndef landlock(rules):\n    pass\n")
     program = (
         "import sys; from immure import cli; from immure.selftest import gates, walls\n"
         "gates.PROBES, walls.PROBES = (), [each for each in walls.PROBES if each.name in sys.argv]\n"

@@ -54,7 +54,11 @@ def test_a_filter_that_fails_no_needed_call_lets_the_command_run(run, tmp_path):
 @pytest.mark.parametrize(
     ("wall", "fault"),
     [("container", fault) for fault in FAULTS]
-    + [("process", fault) for fault in FAULTS if not fault.startswith(CONTAINERS_OWN)],
+    + [
+        pytest.param("process", fault, marks=[pytest.mark.slow] * ("landlock" not in fault))
+        for fault in FAULTS
+        if not fault.startswith(CONTAINERS_OWN)
+    ],
 )
 def test_when_a_layer_fails_the_command_never_starts(run, tmp_path, fault):
     done = finish(*FAULTS[fault], *PLAIN_IMMURE, *run, "--", "touch", "started")

@@ -73,6 +73,7 @@ def mechanism(box, name):
 
 
 @pytest.mark.parametrize("kind", MEMORY_HOGS)
+@slow_without_namespaces
 def test_a_memory_hog_is_killed_and_the_sandbox_still_works(sandbox, either_mechanism, kind):
     box = sandbox(limits={"memory": "64M"})
     box.files.write("kept", b"before")
@@ -85,7 +86,6 @@ def test_a_memory_hog_is_killed_and_the_sandbox_still_works(sandbox, either_mech
     assert (roomy.exit_code, roomy.limits_hit) == (0, ())
 
 
-@slow_without_namespaces
 def test_the_memory_limit_is_for_all_processes_together(sandbox, either_mechanism):
     four_of_40_mib = """
         import os, time
