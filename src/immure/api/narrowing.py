@@ -55,7 +55,9 @@ def _require_possible(task: Lifetime, layer: Layer, with_sandboxes: list[Lifetim
     if not with_sandboxes:
         return
     changed = [
-        name for name in ("workspace", "files", "env", "workdir", "user") if getattr(new, name) != getattr(old, name)
+        name
+        for name in ("isolation", "workspace", "files", "env", "workdir", "user")
+        if getattr(new, name) != getattr(old, name)
     ]
     changed += ["limits"] * _lowers_a_limit(task, new)
     if opens_tls([layer]) and not all(opens_tls(member.scope.layers) for member in with_sandboxes):

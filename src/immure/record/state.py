@@ -13,6 +13,8 @@ RUNNING = "running"
 HELD = "held"
 #: The folder of what running sandboxes have written over their images, each as TASK.SANDBOX.
 LAYERS = "layers"
+#: The folder of links to the private folders of process walls.
+PRIVATE = "private"
 
 
 def usual_folder() -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from immure.errors import HostUnsupported
 
 _FIXES = {
+    "init": "mount the /proc of the PID namespace that immure runs in",
     "landlock": "use Linux 5.14 or later with `landlock` in its `lsm=` list; in a container, allow the landlock calls",
     "seccomp": "use a kernel with CONFIG_SECCOMP_FILTER; in a container, allow prctl(PR_SET_SECCOMP)",
 }
@@ -36,11 +37,11 @@ def explain(layer: str, code: int, detail: str, read: Callable[[str], str | None
     refused = code in (errno.EPERM, errno.EACCES)
     if layer == "namespaces" or (refused and layer in ("network", "mounts") and _is_restricted(detail, read)):
         cause, fix = _why_no_namespaces(code, read)
-        return HostUnsupported(f"{message}; {cause}", fix=fix)
+        return HostUnsupported(f"{message}; {cause}", fix=f"{fix}; or use the weaker `--isolation process`")
     if layer == "mounts" and code == errno.EPERM and detail.startswith("/proc:"):
         return HostUnsupported(
             f"{message}; parts of this host's /proc are masked, so the kernel gives no new one",
-            fix="start the container with `--security-opt systempaths=unconfined`",
+            fix="start the container with `--security-opt systempaths=unconfined`; or use `--isolation process`",
         )
     if layer == "review":
         return HostUnsupported(

@@ -95,7 +95,7 @@ class ImageCell(container.Cell):
         found = {"name": image.name, "digest": image.digest, "id": image.id, "user": user}
         if not self._steward:
             return {"image": found | {"one_id": self._why_one_id}}
-        layers = (account.layers() or {}) | {"capabilities": list(ids.CAPABILITIES)}
+        layers = (account.layers("container") or {}) | {"capabilities": list(ids.CAPABILITIES)}
         return {"image": found | {"subordinate_ids": list(self._steward.range)}, "layers": layers}
 
     def _settle_ids(self, asked: Limits, access: view.Access) -> None:
