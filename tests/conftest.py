@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +8,7 @@ from support import IMMURE, SYSTEM_PATH, git
 from support.filters import NO_USER_NAMESPACES
 from support.processes import IMMURE_WITHOUT_CGROUPS
 
+from immure.record import state
 from immure.walls import hierarchies, launcher
 
 settings.register_profile(
@@ -52,7 +55,7 @@ def _filtered_launcher():
 
 
 @pytest.fixture
-def no_user_namespaces(_filtered_launcher, monkeypatch):
+def no_user_namespaces(_filtered_launcher, home, monkeypatch):
     """Neither the command line nor this process's launcher can make one."""
     commands = IMMURE, IMMURE_WITHOUT_CGROUPS
     for command in commands:
@@ -63,6 +66,9 @@ def no_user_namespaces(_filtered_launcher, monkeypatch):
     _filtered_launcher[0], launcher._current = launcher._current, usual
     for command in commands:
         del command[: len(NO_USER_NAMESPACES)]
+    # A killed supervisor leaves its private folders to the next run, and no other test has this state folder.
+    for note in Path(state.folder(), state.PRIVATE).glob("*"):
+        shutil.rmtree(note.readlink(), ignore_errors=True)
 
 
 @pytest.fixture(params=["container", "process"])
