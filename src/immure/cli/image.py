@@ -64,5 +64,19 @@ def prune(options: argparse.Namespace) -> int:
     return 0
 
 
+def guest(options: argparse.Namespace) -> int:
+    require_linux()
+    from immure.images import kernel
+    from immure.images.progress import Progress
+
+    progress = Progress("guest", lambda: None)
+    ready = kernel.from_packages(progress) if options.source is None else kernel.from_folder(options.source, progress)
+    if options.json:
+        print_json({name: getattr(ready, name) for name in ("release", "digest", "origin", "image", "modules")})
+    else:
+        print(ready.digest)
+    return 0
+
+
 def _short(digest: str) -> str:
     return digest.removeprefix("sha256:")[:12]

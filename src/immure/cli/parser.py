@@ -180,6 +180,8 @@ def _image_options(verb: _Parser) -> None:
     action("list", "image:show", "List the images in the cache, the longest unused first.")
     prune = action("prune", "image:prune", "Remove images that are not in use, the longest unused first.")
     prune.add_argument("--size", metavar="SIZE", default="0", help="stop once the rest fit in this; by default 0")
+    guest = action("guest", "image:guest", "Prepare the micro-VM's kernel from the distribution's packages.")
+    guest.add_argument("--from", dest="source", metavar="PATH", help="take it from this .deb or root folder instead")
 
 
 def _radius_options(verb: _Parser) -> None:
@@ -247,7 +249,7 @@ _VERBS = {
     "prune": ("prune:main", "Remove old tasks, and record that.", "immure prune --older-than 90d", _prune_options),
     "image": (
         "image:show",
-        "Pull, list and prune images.",
+        "Pull, list and prune images, and prepare the micro-VM's guest.",
         "immure image pull registry.example.com/python:3.12",
         _image_options,
     ),

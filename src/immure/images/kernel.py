@@ -1,0 +1,186 @@
+"""The micro-VM's kernel in the state folder: an image, and the few modules that the guest loads.
+
+Each kernel is kept under its digest, and one small description names the current one. Replacing that description is the
+only step that a reader can see.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+
+from immure import text
+from immure.errors import ImmureError
+from immure.images.progress import Progress
+from immure.record import state, store
+
+#: A release that keeps the guest differently uses another folder, and leaves this one alone.
+FORMAT = "v1"
+
+_IMAGE = "vmlinuz"
+#: Seconds for which a replaced kernel stays at least, for whoever still holds its paths.
+_GRACE = 7 * 24 * 3600
+
+
+class Kernel(msgspec.Struct, frozen=True):
+    #: As `uname -r` gives it.
+    release: str
+    #: Over the image and the modules.
+    digest: str
+    #: Package names and versions, or the path that was given.
+    origin: str
+    image: str
+    #: Uncompressed, in load order.
+    modules: tuple[str, ...]
+
+
+class _Description(store.Filed):
+    id: Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+    release: str
+    origin: str
+    modules: tuple[Annotated[str, msgspec.Meta(pattern=r"\A\w+\.ko\Z")], ...]
+
+    def kernel(self) -> Kernel:
+        home = f"{folder()}/kernels/{self.id.removeprefix('sha256:')}"
+        modules = tuple(f"{home}/{name}" for name in self.modules)
+        return Kernel(self.release, self.id, self.origin, f"{home}/{_IMAGE}", modules)
+
+
+def folder() -> str:
+    return os.path.join(os.path.realpath(state.folder()), "guest", FORMAT)
+
+
+def current() -> Kernel | None:
+    """What is prepared. It hashes nothing."""
+    path, fix = f"{folder()}/kernel.json", "run `immure image guest` to prepare it again"
+    try:
+        description = store.load(path, _Description)
+    except (ImmureError, UnicodeError):
+        raise ImmureError(f"the guest's kernel is damaged: {path} cannot be read", fix=fix) from None
+    if description is None:
+        return None
+    kernel = description.kernel()
+    for file in (kernel.image, *kernel.modules):
+        if not os.path.isfile(file):
+            raise ImmureError(f"the guest's kernel is damaged: {file} is missing", fix=fix)
+    return kernel
+
+
+def from_packages(progress: Progress) -> Kernel:
+    """Make the distribution's kernel for virtual machines the current one."""
+    from immure.images import apt, kernel_files
+
+    apt.require()
+    with _preparing(progress) as scratch, apt.private(progress) as source:
+        packages = source.kernel_packages()
+        origin = ", ".join(f"{package.name} {package.version}" for package in packages)
+        if (kernel := _undamaged()) and kernel.origin == origin:
+            progress.say(f"{origin} is already prepared")
+            return kernel
+        for package in packages:
+            kernel_files.unpack(source.download(package), scratch, progress)
+        return _adopt(scratch, origin, progress)
+
+
+def from_folder(path: str, progress: Progress) -> Kernel:
+    """Make the kernel in a .deb, or the newest in a root folder, the current one."""
+    from immure.images import kernel_files
+
+    if not path or not os.path.exists(path):
+        raise ImmureError(f"cannot find `{text.harmless(path)}`", fix=kernel_files.SOURCES)
+    origin = text.harmless(os.path.abspath(path))
+    with _preparing(progress) as scratch:
+        if os.path.isdir(path):
+            return _adopt(path, origin, progress)
+        kernel_files.unpack(path, scratch, progress)
+        return _adopt(scratch, origin, progress)
+
+
+@contextlib.contextmanager
+def _preparing(progress: Progress) -> Iterator[str]:
+    """One at a time. Gives an empty folder to work in."""
+    import shutil
+
+    state.ensure("guest", FORMAT, "kernels")
+    scratch = f"{folder()}/unpacked"
+    try:
+        with open(f"{folder()}/kernel.lock", "ab") as lock:
+            _wait_for(lock.fileno(), progress)
+            try:
+                shutil.rmtree(scratch, ignore_errors=True)  # What a crash left.
+                os.mkdir(scratch, 0o700)
+                yield scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+                fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have a copy of the descriptor.
+    except OSError as error:
+        where = f"{text.harmless(str(error.filename))}: " if error.filename else ""
+        raise ImmureError(
+            f"cannot prepare the guest's kernel: {where}{error.strerror or error}",
+            fix="check that you can read the source, and that the state folder has room",
+        ) from None
+
+
+def _wait_for(lock: int, progress: Progress) -> None:
+    has_said = False
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not has_said:
+            has_said = True
+            progress.say("waiting for another command that is preparing it")
+        progress.tick()
+        time.sleep(0.05)
+
+
+def _digest(files: dict[str, bytes]) -> str:
+    import hashlib
+
+    listing = "".join(f"{hashlib.sha256(content).hexdigest()}  {name}\n" for name, content in files.items())
+    return f"sha256:{hashlib.sha256(listing.encode()).hexdigest()}"
+
+
+def _undamaged() -> Kernel | None:
+    """The current one, if its files still match its digest."""
+    with contextlib.suppress(ImmureError, OSError):
+        if kernel := current():
+            files = {}
+            for path in (kernel.image, *kernel.modules):
+                with open(path, "rb") as file:
+                    files[os.path.basename(path)] = file.read()
+            return kernel if _digest(files) == kernel.digest else None
+    return None
+
+
+def _adopt(root: str, origin: str, progress: Progress) -> Kernel:
+    from immure.images import kernel_files, kernel_modules
+
+    found = kernel_files.newest(root, origin)
+    modules = kernel_modules.select(found.modules, origin, progress)
+    files = {_IMAGE: found.image, **modules}
+    description = _Description(id=_digest(files), release=found.release, origin=origin, modules=tuple(modules))
+    kernel = description.kernel()
+    # Each file is replaced whole, so this also mends a damaged copy under a reader.
+    for path, content in zip((kernel.image, *kernel.modules), files.values(), strict=True):
+        store.write(path, content, durable=True)
+    with contextlib.suppress(ImmureError):
+        if previous := current():
+            os.utime(os.path.dirname(previous.image))  # Its grace starts now.
+    store.write(f"{folder()}/kernel.json", msgspec.json.encode(description), durable=True)
+    _remove_stale()
+    progress.say(f"prepared Linux {found.release}, {text.size(sum(map(len, files.values())))}")
+    return kernel
+
+
+def _remove_stale() -> None:
+    """The current kernel and the one before it have just been touched."""
+    import shutil
+
+    with os.scandir(f"{folder()}/kernels") as entries:
+        for entry in entries:
+            if entry.stat(follow_symlinks=False).st_mtime < time.time() - _GRACE:
+                shutil.rmtree(entry.path, ignore_errors=True)
