@@ -20,7 +20,7 @@ CLONE_NEWNET = 0x40000000
 
 # MS_* for mount and MOUNT_ATTR_* for mount_setattr agree on these four.
 RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
-MS_REC, MS_PRIVATE = 0x4000, 0x40000
+MS_BIND, MS_MOVE, MS_REC, MS_PRIVATE, MS_SHARED = 0x1000, 0x2000, 0x4000, 0x40000, 0x100000
 MNT_DETACH = 2
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_SECCOMP = 1, 4, 15, 22
@@ -38,6 +38,7 @@ NUMBERS = {
     "aarch64": {"clone": 220, "pivot_root": 41, "capset": 91, "signalfd4": 74, "tee": 77, "memfd_create": 279},
 }
 _SECCOMP = {"x86_64": 317, "aarch64": 277}.get(os.uname().machine, -1)
+_RENAMEAT2 = {"x86_64": 316, "aarch64": 276}.get(os.uname().machine, -1)
 _number = NUMBERS.get(os.uname().machine, {})
 
 # PyDLL keeps the interpreter lock across a call, which `clone` relies on.
@@ -71,8 +72,9 @@ def unshare(flags: int) -> None:
     _checked("unshare", _libc.unshare(flags))
 
 
-def mount(kind: str, target: str, flags: int, options: str = "") -> None:
-    _checked("mount", _libc.mount(kind.encode(), os.fsencode(target), kind.encode(), flags, options.encode()))
+def mount(kind: str, target: str, flags: int, options: str = "", source: str = "") -> None:
+    named = os.fsencode(source or kind)
+    _checked("mount", _libc.mount(named, os.fsencode(target), kind.encode(), flags, options.encode()))
 
 
 def umount2(target: str, flags: int) -> None:
@@ -137,8 +139,17 @@ def seccomp_listener(program: bytes) -> int:
     return _syscall("seccomp", _SECCOMP, 1, new_listener, header)
 
 
-def utimensat(path: str, times: bytes | None) -> None:
-    _checked("utimensat", _libc.utimensat(AT_FDCWD, os.fsencode(path), times, 0))
+def utimensat(path: str, times: bytes | None, flags: int = 0) -> None:
+    _checked("utimensat", _libc.utimensat(AT_FDCWD, os.fsencode(path), times, flags))
+
+
+def renameat2(old: bytes, new: bytes, flags: int) -> None:
+    _syscall("renameat2", _RENAMEAT2, AT_FDCWD, old, AT_FDCWD, new, flags)
+
+
+def init_module(image: bytes) -> None:
+    """Only a guest's first process calls it, and guests are x86_64."""
+    _syscall("init_module", 175, image, len(image), b"")
 
 
 def close_range(first: int, last: int = 2**32 - 1) -> None:

@@ -1,0 +1,31 @@
+"""How the user and group ids of the container on the host stand to the guest's."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+#: The workload's real user and group in the guest. Where it has many, this is its root, and the others follow.
+FIRST = 1000
+_NOBODY = FIRST - 1
+
+
+class Ids:
+    def __init__(self, *, has_many: bool) -> None:
+        self._has_many = has_many
+        self._user, self._group = os.geteuid(), os.getegid()
+
+    def in_guest(self, user: int, group: int) -> tuple[int, int]:
+        if self._has_many:
+            return FIRST + user, FIRST + group
+        return FIRST if user == self._user else _NOBODY, FIRST if group == self._group else _NOBODY
+
+    def on_host(self, user: int, group: int) -> tuple[int, int]:
+        return (user - FIRST, group - FIRST) if self._has_many else (self._user, self._group)
+
+    def hand_over(self, path: bytes, user: int, group: int) -> None:
+        """The server has made a file for one of the guest's users."""
+        if self._has_many and (user, group) != (FIRST, FIRST):
+            user, group = self.on_host(user, group)
+            inherits_group = os.lstat(os.path.dirname(path)).st_mode & stat.S_ISGID
+            os.lchown(path, user, -1 if inherits_group else group)
