@@ -75,7 +75,7 @@ class Commands:
                 become = functools.partial(self._replace_self, argv, environment)
                 return terminal.start(order["terminal"], channel, streams, become, self._kept)
             if order["is_interpreter"] and self._interpreter:
-                child = _fork(self._interpreter, environment, streams)
+                child = fork(self._interpreter, environment, streams)
             else:
                 child = self._spawn(argv, environment, streams)
             return child, child
@@ -142,7 +142,7 @@ class Commands:
             time.sleep(0.001)
 
 
-def _fork(work: Callable[[], object], environment: dict[str, str], streams: list[int]) -> int:
+def fork(work: Callable[[], object], environment: dict[str, str], streams: list[int]) -> int:
     """A command that starts with init's memory, and with nothing else of init's."""
     if child := os.fork():
         return child

@@ -76,7 +76,7 @@ class Confinement:
         mounts.cover(plan["overlays"])
         self.layer = "mounts"
         self.handles["scratch"] = mounts.enter_root(
-            plan["mounts"], plan["scratch_bytes"], plan["image"], plan["owners"]
+            plan["mounts"], plan["scratch_bytes"], plan["image"], plan["owners"], plan["served"]
         )
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         if plan["watched"] and os.path.exists("/proc/sysvipc/shm"):

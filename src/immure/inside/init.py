@@ -16,7 +16,7 @@ from immure.inside import commands, confine, files, linux, network, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Mapping
 
     from immure.inside.wire import Message
 
@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     Handler = Callable[[Message, socket.socket, list[int]], Waits]
 
 
-def main_as_asked(control: socket.socket, user: int, group: int) -> None:
+def main_as_asked(control: socket.socket, user: int, group: int, more: Mapping[str, Handler] | None = None) -> None:
     """The first order says under which numbers the caller's ids are shown, or with none, that a range is mapped."""
     wire.send(control, {"kind": "process", "pid": int(os.readlink("/proc/self"))})
     order, _ = wire.read_order(control)
     if order is not None:
-        main(control, user, group, shown=order["ids"])
+        main(control, user, group, shown=order["ids"], more=more)
 
 
 def main(
@@ -39,8 +39,9 @@ def main(
     interpreter: Callable[[], object] | None = None,
     *,
     shown: list[int] | None = None,
+    more: Mapping[str, Handler] | None = None,
 ) -> None:
-    """`interpreter` runs cells, in a fork. Only the fork of a warm parent has one."""
+    """`interpreter` runs cells, in a fork, if init is a warm parent's. `more` are orders that only some inits take."""
     confinement = confine.Confinement()
     try:
         confinement.prepare(user, group, is_forked=interpreter is not None, shown=shown)
@@ -51,9 +52,9 @@ def main(
     except OSError as error:
         confine.report_failure(control, confinement.layer, error)
         return
-    Init(control, plan, commands.Commands(plan["environment"], confinement.oom_score, interpreter)).serve(
-        confinement.handles
-    )
+    init = Init(control, plan, commands.Commands(plan["environment"], confinement.oom_score, interpreter))
+    init.handlers.update(more or {})
+    init.serve(confinement.handles)
 
 
 class Init:

@@ -27,6 +27,8 @@ _CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None] | None]]
     "start": (confine.NAMESPACES, init.main),
     "image": (confine.NAMESPACES, init.main_as_asked),
     "process": (0, None),
+    "host": (confine.NAMESPACES, None),
+    "image host": (confine.NAMESPACES, None),
     "parent": (confine.NAMESPACES, parent.build),
     "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: parent.lend_mounts(control)),
 }
@@ -86,7 +88,12 @@ def _serve(supervisor: socket.socket, inits: set[int], cgroups: list[str]) -> No
             return
 
 
-def _process_init() -> Callable[[socket.socket, int, int], None]:
+def _load(op: str) -> Callable[[socket.socket, int, int], None]:
+    """What few launchers are ever asked for."""
+    if op != "process":
+        from immure.inside.machine import host
+
+        return host.main_with_image if op == "image host" else host.main
     from immure.inside.process import start
 
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
@@ -97,7 +104,7 @@ def _start(op: str, control: socket.socket, supervisor: socket.socket, inits: se
     with control:
         user, group = os.geteuid(), os.getegid()
         namespaces, run = _CLONES[op]
-        run = run or _process_init()
+        run = run or _load(op)
         try:
             pid = linux.clone(namespaces)
         except OSError as error:

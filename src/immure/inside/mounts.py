@@ -44,14 +44,19 @@ def _mount_overlay(overlay: Message, target: str | None) -> None:
 
 
 def enter_root(
-    steps: list[Message], scratch_bytes: int, image: Message | None = None, owners: Sequence[tuple[str, int, int]] = ()
+    steps: list[Message],
+    scratch_bytes: int,
+    image: Message | None = None,
+    owners: Sequence[tuple[str, int, int]] = (),
+    served: str | None = None,
 ) -> int:
     """Returns a descriptor for the scratch file system, which holds every private writable folder."""
     linux.mount("", "/", linux.MS_REC | linux.MS_PRIVATE)
     umask = os.umask(0)
-    root = _Root(scratch_bytes, image)
-    if image:
+    root = _Root(scratch_bytes, image, served)
+    if image or served:
         layer.forget_imports()
+    if image:
         layer.give(root.top, owners)
         layer.clear_way(root.top, steps)
     for step in steps:
@@ -67,16 +72,18 @@ def enter_root(
 class _Root:
     """A root under construction. Each public method but `enter` applies one kind of step."""
 
-    def __init__(self, scratch_bytes: int, image: Message | None) -> None:
+    def __init__(self, scratch_bytes: int, image: Message | None, served: str | None) -> None:
         inodes = max(scratch_bytes // 4096, 4096)
         linux.mount("tmpfs", _STAGE, NOSUID | NODEV, f"mode=700,size={scratch_bytes},nr_inodes={inodes}")
         os.mkdir(_ROOT)
         os.mkdir(f"{_STAGE}/empty", 0o555)
         if image:
             _mount_overlay(image, _ROOT)
+        elif served:
+            linux.mount("", _ROOT, linux.MS_BIND, source=served)
         else:
             linux.mount("tmpfs", _ROOT, NOSUID | NODEV, "mode=755")
-        self._is_writable = bool(image)
+        self._is_writable = bool(image or served)
         self.scratch_folder = os.open(_STAGE, _FOLDER)
         self.top = os.open(_ROOT, _FOLDER)
         self._folders = {"": self.top}

@@ -37,7 +37,10 @@ def adopt(descriptor: int) -> socket.socket:
 
 def send(channel: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
     """Send a message. One too long for a packet travels in a memory file, which only `read_order` accepts."""
-    body = _encode(message).encode()
+    send_body(channel, _encode(message).encode(), descriptors)
+
+
+def send_body(channel: socket.socket, body: bytes, descriptors: Sequence[int] = ()) -> None:
     if len(body) <= MAX_PACKET:
         _send_packet(channel, body, descriptors)
         return
@@ -70,12 +73,17 @@ def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
 
 def read_order(channel: socket.socket) -> tuple[Message | None, list[int]]:
     """The next message from the supervisor, which is trusted; None once it has closed."""
+    body, descriptors = read_body(channel)
+    return (json.loads(body) if body else None), descriptors
+
+
+def read_body(channel: socket.socket) -> tuple[bytes, list[int]]:
     body, descriptors = receive(channel)
     if body == _SPILLED:
         with open(descriptors.pop(), "rb") as spill:
             spill.seek(0)
             body = spill.read()
-    return (json.loads(body) if body else None), descriptors
+    return body, descriptors
 
 
 def close_all(descriptors: Sequence[int]) -> None:

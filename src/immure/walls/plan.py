@@ -135,6 +135,8 @@ class Plan(msgspec.Struct, frozen=True):
     #: Paths of the image, each with the user and the group that it is given to.
     owners: tuple[tuple[str, int, int], ...] = ()
     process: ProcessPlan | None = None
+    #: In a guest, the folder at which the host serves the whole root.
+    served: str | None = None
 
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = msgspec.to_builtins(self)
