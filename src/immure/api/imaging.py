@@ -61,7 +61,10 @@ def new_cell(
     else:
         os.mkdir(root.upper)
         os.chmod(root.upper, 0o755)
-    return ImageCell(Root(image, root, mark is None, SYSTEM_BUNDLES), task.policy.user, steward.find)
+    kind = ImageCell
+    if task.policy.isolation == "microvm":
+        from immure.walls.machine.cell import ImageMachine as kind  # noqa: N813
+    return kind(Root(image, root, mark is None, SYSTEM_BUNDLES), task.policy.user, steward.find)
 
 
 def keep_layer(cell: Cell, kept: "Evidence") -> None:

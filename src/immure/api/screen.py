@@ -62,8 +62,10 @@ def takes_lines(terminal: int) -> bool:
     """Editors, shells, pagers and password prompts all turn one of these modes off."""
     import termios
 
-    usual = termios.ICANON | termios.ECHO
-    return bool(termios.tcgetattr(terminal)[3] & usual == usual)
+    from immure.inside.wire import READS_LINES
+
+    usual, modes = termios.ICANON | termios.ECHO, termios.tcgetattr(terminal)[3]
+    return bool(modes & usual == usual or modes == READS_LINES)
 
 
 screen = Screen()

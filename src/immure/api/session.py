@@ -148,6 +148,10 @@ class Session:
 
             private = housekeeping.private_folder(self.task.record.task, self.number)
             return ProcessCell(self._at_close.enter_context(private))
+        if self.task.policy.isolation == "microvm":
+            from immure.walls.machine.cell import Machine
+
+            return Machine()
         return Cell(is_warm=bool(self.python.preload))
 
     def _hold(self, began: int, origin: Origin | None) -> None:

@@ -152,6 +152,19 @@ def init_module(image: bytes) -> None:
     _syscall("init_module", 175, image, len(image), b"")
 
 
+def loaded_libraries() -> list[str]:
+    """Each under the name by which the loader found it."""
+    names: list[str] = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_text), ctypes.c_size_t, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+    def note(described: list[bytes | None], _size: int, _data: int) -> int:
+        names.append(os.fsdecode(described[1] or b""))
+        return 0
+
+    _libc.dl_iterate_phdr(note, None)
+    return names
+
+
 def close_range(first: int, last: int = 2**32 - 1) -> None:
     if first <= last:
         _syscall("close_range", 436, first, last, 0)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 MAX_PACKET = 60_000
 MAX_DESCRIPTORS = 250
+#: The local modes of a terminal that stands for a guest's, while that one reads lines. ECHONL alone has no effect.
+READS_LINES = 0o100
 
 _SPILLED = b"+"
 _ROOM = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)

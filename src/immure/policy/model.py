@@ -18,7 +18,7 @@ from immure.policy.values import Duration, HomeName, HostPath, Labels, Size, Var
 
 FORMAT_VERSION = 1
 
-Wall = Literal["process", "container"]
+Wall = Literal["process", "container", "microvm"]
 #: From the weakest up.
 WALLS: tuple[str, ...] = get_args(Wall)
 
@@ -122,6 +122,11 @@ class Python(Section, frozen=True):
     preload: tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\W\d]\w{0,99}(\.\w{1,100}){0,20}\Z")], ...] = ()
 
 
+class VM(Section, frozen=True):
+    #: Whether the micro-VM wall may use software emulation where KVM does not work.
+    emulate: bool = False
+
+
 class Policy(Section, frozen=True):
     """Everything that a task may do. An empty policy grants nothing."""
 
@@ -150,6 +155,7 @@ class Policy(Section, frozen=True):
     user: ImageUser | None = None
     #: The weakest wall that a flag or a child may choose. For a child, that is otherwise `isolation` itself.
     min_isolation: Wall | None = None
+    vm: VM = VM()
 
     internal = ("source",)
 
@@ -161,12 +167,14 @@ class Policy(Section, frozen=True):
         check_claims(self.network, self.publish)
         check_secrets(self.secrets, self.network, self.env.passed, tuple(self.env.set))
         self._check_image()
+        if self.python.preload and self.isolation == "microvm":
+            raise ValueError("`python.preload` forks a process of the host's, so it cannot be used in a micro-VM")
 
     def _check_image(self) -> None:
         if self.image is None and (self.workdir or self.user):
             raise ValueError("`workdir` and `user` are those within an image, so they need `image`")
-        if self.image and self.isolation != "container":
-            raise ValueError(f"`image` needs the container wall, and `isolation` is `{self.isolation}`")
+        if self.image and self.isolation == "process":
+            raise ValueError("`image` needs the container wall or the micro-VM wall, and `isolation` is `process`")
         if self.image and self.python.preload:
             raise ValueError("`python.preload` forks the host's Python, so it cannot be used with `image`")
 
@@ -279,4 +287,4 @@ def _inheriting(data: Mapping[str, Any], above: Policy, origin: str) -> dict[str
     given = [grant.get("secret") for grant in grants if isinstance(grant, Mapping)]
     named = [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]
     secrets = {name: schema.to_plain(secret) for name, secret in above.secrets.items() if name in named}
-    return {"isolation": above.isolation, **data, "secrets": secrets}
+    return {"isolation": above.isolation, "vm": schema.to_plain(above.vm), **data, "secrets": secrets}

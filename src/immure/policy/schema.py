@@ -18,7 +18,7 @@ MAX_ITEMS = 1000
 _NESTED = "\0"
 
 # Names that the policy format reserves. Accepting one without enforcing it would fail open.
-_NOT_ENFORCED = {"mcp", "vm", "devices", "microvm"}
+_NOT_ENFORCED = {"mcp", "devices"}
 _TYPE_NAMES = {
     "str": "a string",
     "int": "a whole number",
@@ -116,9 +116,8 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
     if origin is tuple and isinstance(value, Mapping) and _is_section(options[0]):
         raise _Misfit(f"{where}: expected a list of tables; in a file, head each with [[{where}]]")
     if origin is Literal and isinstance(value, str) and value not in options:
-        problem = "is not available in this release" if value in _NOT_ENFORCED else "is not a choice"
-        hint = "" if value in _NOT_ENFORCED else did_you_mean(value, options)
-        raise _Misfit(f"{where}: `{clipped(value, 80)}` {problem} (choose {' or '.join(options)}){hint}")
+        hint = did_you_mean(value, options)
+        raise _Misfit(f"{where}: `{clipped(value, 80)}` is not a choice (choose {' or '.join(options)}){hint}")
     return value
 
 

@@ -21,7 +21,7 @@ def layers(isolation: str) -> dict[str, object] | None:
         return None
     fixed = {"seccomp": "allowlist", "capabilities": "none", "no_new_privs": True}
     return {
-        "namespaces": NAMESPACES if isolation == "container" else (),
+        "namespaces": () if isolation == "process" else NAMESPACES,
         "landlock": abi,
         **fixed,
         "kernel": os.uname().release,

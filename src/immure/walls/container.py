@@ -21,7 +21,7 @@ from immure.walls import diagnosis, environment, landlock, launcher, limits, rep
 from immure.walls import user as users
 from immure.walls.cgroups import Group
 from immure.walls.disk import Walker
-from immure.walls.meter import Meter
+from immure.walls.meter import Meter, Metering
 from immure.walls.plan import Bind, Furnishing, Plan
 
 _START_PATIENCE = 60
@@ -34,7 +34,9 @@ class Cell:
 
     plan: Plan
     limits: limits.Settled
-    meter: Meter
+    meter: Metering
+    #: The kind of clone that the launcher is asked for.
+    _clone = "start"
     _walker: Walker | None = None
 
     def __init__(self, *, is_warm: bool = False) -> None:
@@ -52,7 +54,7 @@ class Cell:
         _open_cells.add(self)
 
     def _ask_for_init(self, made_by: launcher.Launcher) -> socket.socket:
-        return made_by.start_init()
+        return made_by.start_init(op=self._clone)
 
     def pids(self) -> list[str] | None:
         """The workload's processes, where its /proc is not its own."""
@@ -109,21 +111,24 @@ class Cell:
         """What the record says of this kind of cell, beside its plan."""
         return {}
 
+    def _limits_on_host(self) -> limits.Settled:
+        return self.limits
+
     def confine(self) -> None:
         """Apply the plan. It returns only if every layer is in force."""
         self._tell_init(self.plan.to_message())
         # init is building its root meanwhile.
         with contextlib.ExitStack() as stack:
             try:
-                self._group = self._launcher.nest.group(self.limits.for_cgroups())
+                self._group = self._launcher.nest.group(self._limits_on_host().for_cgroups())
                 doors = [stack.enter_context(open(door, "wb", 0)).fileno() for door in self._group.doors()]
             except OSError as error:
                 raise diagnosis.explain("cgroups", error.errno or 0, f"{error.filename}: {error.strerror}") from None
             self._tell_init({"op": "join"}, doors)
-        self._await_ready()
-        self._control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_PATIENCE)
+        self.handles = self._await_ready()
+        self._limit_waiting()
         self.meter = Meter(
-            self.limits,
+            self._limits_on_host(),
             self._group,
             self.handles,
             self._kept,
@@ -137,7 +142,10 @@ class Cell:
         with contextlib.suppress(ConnectionError):  # It has failed already, and its report is waiting.
             wire.send(self._control, message, descriptors)
 
-    def _await_ready(self) -> None:
+    def _limit_waiting(self) -> None:
+        self._control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_PATIENCE)
+
+    def _await_ready(self) -> dict[str, int]:
         if not steps.ready_now(steps.Wait([self._control.fileno()], until=time.monotonic() + _START_PATIENCE)):
             raise HostUnsupported(f"the sandbox did not start in {_START_PATIENCE} s", fix="is a granted mount hung?")
         reply, descriptors = replies.receive(self._control)
@@ -145,7 +153,7 @@ class Cell:
             raise diagnosis.explain(reply.layer, reply.errno, reply.detail)
         if not isinstance(reply, replies.Ready):
             raise HostUnsupported("the launcher or init died while the wall was being built", fix="run `immure doctor`")
-        self.handles = dict(zip(reply.handles, descriptors, strict=True))
+        return dict(zip(reply.handles, descriptors, strict=True))
 
     @property
     def takes_granted_ports(self) -> bool:

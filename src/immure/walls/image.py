@@ -5,7 +5,6 @@ can reach nothing of the host's, root has the caller's subordinate ids instead, 
 """
 
 import os
-import socket
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -18,7 +17,7 @@ from immure.images.pull import Image
 from immure.inside import wire
 from immure.policy import Limits, Policy
 from immure.steps import Wait, ready_now
-from immure.walls import account, container, diagnosis, ids, landlock, launcher, limits, seccomp, view
+from immure.walls import account, container, diagnosis, ids, landlock, limits, seccomp, view
 from immure.walls.image_view import ImageView
 from immure.walls.plan import Furnishing, Overlay, Scratch
 
@@ -43,14 +42,13 @@ class Root(NamedTuple):
 
 
 class ImageCell(container.Cell):
+    _clone = "image"
+
     def __init__(self, root: Root, user: str | None, find_steward: Callable[[], Steward | None]) -> None:
         self.image, self._root, self._find_steward = root.image, root, find_steward
         self.account = accounts.look_up(root.image.root, user or root.image.settings.user or "")
         self._steward: Steward | None = None
         super().__init__()
-
-    def _start(self, start: Callable[[launcher.Launcher], socket.socket]) -> socket.socket:
-        return super()._start(lambda made_by: made_by.start_init(op="image"))
 
     def draw(self, policy: Policy, asked: Limits, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """The usual plan, with the image in the place of the host's programs."""

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from immure import steps
 from immure.walls.census import Census, Member, host_shared_memory
@@ -29,6 +29,14 @@ class Reading(NamedTuple):
     kills: Counter[str]
     #: The limit that has no room left, which explains a command's failure.
     full: str | None
+
+
+class Metering(Protocol):
+    def wake(self) -> None: ...
+
+    def read(self, *, thorough: bool = False) -> Reading: ...
+
+    def close(self) -> None: ...
 
 
 class Meter:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     Shape = tuple[str, Any]
 
 _LOCAL_MODES = 3
+_READS_LINES = termios.ICANON | termios.ECHO
 
 
 def describe(descriptor: int) -> Shape:
@@ -52,7 +53,7 @@ def twin(kind: str, detail: Any) -> tuple[int, tuple[int, str] | None]:
         return passed.detach(), (kept.detach(), kind)
     if kind == "listener":
         with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(detail)
+            listener.bind(_abstract(detail))
             listener.listen(128)
             return listener.detach(), None
     # The container on the host has doors and a resolver of its own, which are dialled.
@@ -79,7 +80,7 @@ def _plain_terminal(size: tuple[int, int]) -> tuple[int, int]:
 def terminal_state(terminal: int, *, is_guest: bool) -> object:
     """What this side knows and the other must be told: the window's size, or whether the command reads lines."""
     if is_guest:
-        return bool(termios.tcgetattr(terminal)[_LOCAL_MODES] & termios.ICANON)
+        return termios.tcgetattr(terminal)[_LOCAL_MODES] & _READS_LINES == _READS_LINES
     return termios.tcgetwinsize(terminal)
 
 
@@ -92,13 +93,20 @@ def set_terminal_state(terminal: int, state: Any, *, is_guest: bool) -> None:
     termios.tcsetattr(terminal, termios.TCSANOW, modes)
 
 
+def _abstract(name: str) -> str:
+    """A path could be a socket of the host's, in a granted folder."""
+    if not name.startswith("\0"):
+        raise PermissionError("only abstract names are carried")
+    return name
+
+
 def dial(address: Any, *, datagrams: bool) -> int:
     """On the host, where the container has only loopback and its doors."""
     family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM if datagrams else socket.SOCK_STREAM) as line:
         line.setblocking(False)
         try:  # noqa: SIM105
-            line.connect(address if isinstance(address, str) else tuple(address))
+            line.connect(_abstract(address) if isinstance(address, str) else tuple(address))
         except BlockingIOError:
             pass
         return line.detach()
