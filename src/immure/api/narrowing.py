@@ -56,7 +56,7 @@ def _require_possible(task: Lifetime, layer: Layer, with_sandboxes: list[Lifetim
         return
     changed = [
         name
-        for name in ("isolation", "workspace", "files", "env", "workdir", "user")
+        for name in ("isolation", "vm", "workspace", "files", "env", "workdir", "user")
         if getattr(new, name) != getattr(old, name)
     ]
     changed += ["limits"] * _lowers_a_limit(task, new)

@@ -209,6 +209,10 @@ class Session:
             message = "has no nf_tables tproxy, so a program inside cannot listen on a port that is granted elsewhere"
             yield Notice("weaker", "this kernel", message), False
         abi = self.cell.plan.landlock.abi
+        if self.task.policy.isolation == "microvm":
+            abi = max(abi, landlock.HOST_SOCKETS_ABI) if abi > 1 else abi
+            message = "is emulated, since KVM does not work here: it is slow, and rests on the container around QEMU"
+            yield from [(Notice("weaker", "the micro-VM", message), False)] * self.cell.is_emulated
         if self.cell.plan.process:
             yield from self._weaknesses_without_namespaces()
             abi = max(abi, landlock.HOST_SOCKETS_ABI) if abi > 1 else abi

@@ -146,6 +146,8 @@ def _others(inner: Policy, outer: Policy) -> Iterator[Excess]:
     for key in ("isolation", "min_isolation"):
         if (wall := getattr(inner, key)) and WALLS.index(wall) < WALLS.index(least):
             yield key, f"{{}} accepts no wall weaker than `{least}`"
+    if least == "microvm" and inner.vm.emulate and not outer.vm.emulate:
+        yield "vm.emulate", "{} does not accept emulation"
     for name in Limits.__struct_fields__:
         if (getattr(inner.limits, name) or 0) > (getattr(outer.limits, name) or float("inf")):
             yield f"limits.{name}", "it is more than {} allows"

@@ -184,6 +184,10 @@ class Policy(Section, frozen=True):
         return self.min_isolation or self.isolation
 
     @property
+    def may_be_emulated(self) -> bool:
+        return self.isolation == "microvm" and self.vm.emulate
+
+    @property
     def asks_about_hosts(self) -> bool:
         return self.approvals is not None and self.approvals.unlisted_hosts == "ask"
 

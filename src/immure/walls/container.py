@@ -37,6 +37,7 @@ class Cell:
     meter: Metering
     #: The kind of clone that the launcher is asked for.
     _clone = "start"
+    is_emulated = False
     _walker: Walker | None = None
 
     def __init__(self, *, is_warm: bool = False) -> None:

@@ -34,15 +34,14 @@ _PATIENCE_TO_END = 2.0
 
 
 class ProcessCell(Cell):
+    _clone = "process"
+
     def __init__(self, private: str) -> None:
         """`private` is an empty folder on the host, which its owner removes."""
         self._private = private
         self._pid = 0
         self._birth: list[bytes] = []
         super().__init__()
-
-    def _ask_for_init(self, made_by: launcher.Launcher) -> socket.socket:
-        return made_by.start_init(op="process")
 
     def draw(self, policy: Policy, asked: Limits, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """A container's plan, with each of its mounts turned into a rule."""
@@ -115,8 +114,8 @@ class ProcessCell(Cell):
             "RES_OPTIONS": "use-vc",  # Look-ups by TCP, which is all that there is.
         }
 
-    def _await_ready(self) -> None:
-        super()._await_ready()
+    def _await_ready(self) -> dict[str, int]:
+        self.handles = super()._await_ready()
         with open(f"/proc/self/fdinfo/{self.handles['init']}") as facts:
             self._pid = int(facts.read().partition("Pid:")[2].split()[0])
         self._birth = _birth_of(self._pid)
@@ -127,6 +126,7 @@ class ProcessCell(Cell):
             )
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         self.handles["scratch"] = os.open(self._private, os.O_PATH | os.O_DIRECTORY)
+        return self.handles
 
     def pids(self) -> list[str] | None:
         found = family.descendants(self._pid)

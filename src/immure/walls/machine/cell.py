@@ -60,6 +60,7 @@ class Machine(container.Cell):
         _refuse_sockets(access)
         memory = asked.memory or Size(min(USUAL_MEMORY, usual_limits()["memory"]))
         self._snapshot = snapshots.best(_megabytes(memory), _cpus(asked.cpus), may_emulate=policy.vm.emulate)
+        self.is_emulated = self._snapshot.hardware.is_emulated
         on_host = msgspec.structs.replace(asked, memory=memory, cpus=None, processes=None)
         super().draw(policy, on_host, access, furnishing, deadline)
         self._deadline = deadline

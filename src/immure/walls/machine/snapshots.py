@@ -60,37 +60,38 @@ def best(megabytes: int, cpus: int, *, may_emulate: bool) -> Snapshot:
     kernel = kernels.current()
     if kernel is None:
         raise HostUnsupported("the micro-VM's guest has not been prepared", fix="run `immure image guest`")
-    failure = f"{kernels.folder()}/kvm-failed-{_digest(_host())}"
     if not os.access(qemu.KVM_DEVICE, os.R_OK | os.W_OK):
         reason = f"{qemu.KVM_DEVICE} {'is closed to this user' if os.path.exists(qemu.KVM_DEVICE) else 'is missing'}"
-    elif not (may_emulate and os.path.exists(failure)):
+    elif not (may_emulate and _has_kvm_failed()):
         try:
-            return _found_or_made(Hardware(megabytes, cpus, is_emulated=False), kernel)
+            snapshot = _found_or_made(Hardware(megabytes, cpus, is_emulated=False), kernel)
         except BootFailed as error:
             reason = error.message
-            _note_failure(failure)
+            note_kvm_failure()
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(_failure_mark())
+            return snapshot
     if not may_emulate:
         fix = "enable virtualisation and join the `kvm` group; or accept slow emulation with `[vm] emulate = true`"
         raise HostUnsupported(f"KVM does not work here: {reason}", fix=fix)
     return _found_or_made(Hardware(megabytes, cpus, is_emulated=True), kernel)
 
 
-def _note_failure(path: str) -> None:
+def note_kvm_failure() -> None:
     """So that where emulation is accepted, only the first sandbox after the host's boot waits for KVM."""
-    _forget("kvm-failed-")
-    with open(path, "w"):
-        pass
+    with open(_failure_mark(), "w") as mark:
+        mark.write(_digest(_host()))
 
 
-def forget_failures() -> None:
-    _forget("kvm-failed-")
+def _has_kvm_failed() -> bool:
+    with contextlib.suppress(FileNotFoundError), open(_failure_mark(), errors="replace") as mark:
+        return mark.read() == _digest(_host())
+    return False
 
 
-def _forget(prefix: str) -> None:
-    for name in os.listdir(kernels.folder()):
-        if name.startswith(prefix):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{kernels.folder()}/{name}")
+def _failure_mark() -> str:
+    return f"{kernels.folder()}/kvm-failed"
 
 
 class BootFailed(HostUnsupported):
@@ -108,14 +109,14 @@ def _digest(facts: list[object]) -> str:
 
 def _found_or_made(hardware: Hardware, kernel: kernels.Kernel) -> Snapshot:
     folder = os.path.realpath(state.ensure("guest", kernels.FORMAT, "snapshots"))
-    facts = [_host(), kernel.digest, initramfs.identity(), qemu.arguments(hardware, boots=True)]
-    path = f"{folder}/{_digest(facts)}"
+    era = _digest(_host())
+    path = f"{folder}/{era}-{_digest([kernel.digest, initramfs.identity(), qemu.arguments(hardware, boots=True)])}"
     if snapshot := _opened(path, hardware, kernel):
         return snapshot
     with _alone(folder):
         if snapshot := _opened(path, hardware, kernel):
             return snapshot
-        _prune(folder)
+        _prune(folder, era)
         _make(path, hardware, kernel)
         return Snapshot(hardware, kernel, open(path, "rb"))
 
@@ -141,11 +142,13 @@ def _alone(folder: str) -> Iterator[None]:
         os.close(lock)
 
 
-def _prune(folder: str) -> None:
+def _prune(folder: str, era: str) -> None:
     """Make room for one more. A name with a dot was left by a crash."""
-    entries = sorted(os.scandir(folder), key=lambda entry: ("." not in entry.name, entry.stat().st_mtime), reverse=True)
-    for place, entry in enumerate(entries, 1):
-        if place >= _MOST_KEPT or "." in entry.name:
+    entries = list(os.scandir(folder))
+    usable = [entry for entry in entries if entry.name.startswith(era) and "." not in entry.name]
+    kept = sorted(usable, key=lambda entry: entry.stat().st_mtime)[1 - _MOST_KEPT :]
+    for entry in entries:
+        if entry not in kept:
             os.unlink(entry.path)
 
 
