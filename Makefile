@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 FUZZ_TARGETS ?= hosts targets rules dns hello addresses
 FUZZ_SECONDS ?= 20
 
-.PHONY: demo test test-full test-user test-guest lint bench fuzz clean
+.PHONY: demo test test-full guest test-user test-guest lint bench fuzz clean
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
@@ -14,6 +14,10 @@ test: $(VENV)/.test
 
 test-full: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+# The kernel for the tests of the micro-VM wall, which skip without it.
+guest: $(VENV)/.base
+	IMMURE_HOME=$(CURDIR)/build $(BIN)/immure image guest
 
 # As root: the suites that need a kernel, again as an ordinary user with no cgroup.
 test-user:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import IMMURE, SYSTEM_PATH, git
+from support import IMMURE, SLOW_VM, SYSTEM_PATH, git
 from support.filters import NO_USER_NAMESPACES
 from support.processes import IMMURE_WITHOUT_CGROUPS
 
@@ -71,16 +71,28 @@ def no_user_namespaces(_filtered_launcher, home, monkeypatch):
         shutil.rmtree(note.readlink(), ignore_errors=True)
 
 
-@pytest.fixture(params=["container", "process"])
+@pytest.fixture(params=["container", "process", SLOW_VM])
 def wall(request):
     """The contract suite runs once for each wall."""
     return request.param
 
 
+@pytest.fixture
+def give_guest(home, tmp_path_factory):
+    """Prepares the state folder for micro-VMs. A test that moves that folder calls it again."""
+    from support import machines
+
+    run = tmp_path_factory.getbasetemp()
+    shared = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "snapshots"
+    machines.give_guest(shared)
+    return lambda: machines.give_guest(shared)
+
+
 @pytest.fixture(autouse=True)
 def _a_host_for_the_wall(request):
-    if "wall" in request.fixturenames and request.getfixturevalue("wall") == "process":
-        request.getfixturevalue("no_user_namespaces")
+    wall = request.getfixturevalue("wall") if "wall" in request.fixturenames else "container"
+    if wall != "container":
+        request.getfixturevalue("no_user_namespaces" if wall == "process" else "give_guest")
 
 
 def _no_skips_in_ci(report):

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 from support import IMMURE
+from support.machines import GuestSleeper, as_toml, behind
 from support.processes import Sleeper
 
 from immure import HostUnsupported, Sandbox
@@ -18,27 +19,40 @@ def _away_from_the_checkout(tmp_path, monkeypatch):
 def sandbox(wall):
     """Opens a sandbox behind the wall under test, from the sections of a policy."""
     with contextlib.ExitStack() as stack:
-        yield lambda **sections: stack.enter_context(Sandbox({"isolation": wall, **sections}))
+        yield lambda **sections: stack.enter_context(Sandbox({**behind(wall), **sections}))
 
 
 @pytest.fixture
 def absent(wall):
     """The error for a path that is not granted."""
-    return "ENOENT" if wall == "container" else "EACCES"
+    return "ENOENT" if wall != "process" else "EACCES"
 
 
 @pytest.fixture
 def unless_refused(wall):
     """Around the use of a grant with something taken out of it, which the process wall must refuse to start."""
-    if wall == "container":
+    if wall != "process":
         return contextlib.nullcontext()
     return pytest.raises(HostUnsupported, match="the process wall cannot")
 
 
 @pytest.fixture
-def run(wall):
+def run(wall, tmp_path_factory):
     """The arguments of `immure run` behind the wall under test, up to its other options."""
-    return ["run", "--isolation", wall]
+    if wall != "microvm":
+        return ["run", "--isolation", wall]
+    (policy := tmp_path_factory.mktemp("wall") / "policy.toml").write_text(as_toml(wall))
+    return ["run", "--policy", str(policy)]
+
+
+@pytest.fixture
+def move_state(wall, request, monkeypatch):
+    def move(folder):
+        monkeypatch.setenv("IMMURE_HOME", str(folder))
+        if wall == "microvm":
+            request.getfixturevalue("give_guest")()
+
+    return move
 
 
 @pytest.fixture(params=["as-found", "no-cgroup"])
@@ -54,8 +68,8 @@ def no_cgroup(monkeypatch):
 
 
 @pytest.fixture
-def sleeper():
-    sleeper = Sleeper()
+def sleeper(wall):
+    sleeper = GuestSleeper() if wall == "microvm" else Sleeper()
     yield sleeper
     sleeper.kill()
 

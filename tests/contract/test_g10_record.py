@@ -19,6 +19,7 @@ from hypothesis import assume, given, reject
 from hypothesis import strategies as st
 from support import eventually, immure, need, record
 from support.gating import refusal
+from support.machines import behind
 from support.processes import is_running
 from support.servers import Http
 
@@ -412,7 +413,7 @@ def forwarder_pid(tmp_path):
 def test_a_forwarder_that_dies_stops_every_kind_of_effect(tmp_path, wall):
     effects = []
     with Http() as server:
-        policy = {"isolation": wall, "network": [server.grant("site.test")], **TOOLS, **scripted_forwarder(tmp_path)}
+        policy = {**behind(wall), "network": [server.grant("site.test")], **TOOLS, **scripted_forwarder(tmp_path)}
         with Task(policy) as task, task.sandbox() as box, task.delegate(TOOLS) as child:
             curl = f"{need('curl')} -sf {server.url('site.test')}"
             waiting = box.spawn(f"read go; {curl}")
@@ -526,11 +527,19 @@ def test_a_signer_that_fails_at_the_seal_leaves_a_crash_and_says_so():
     assert any("is not sealed" in str(notice) for notice in task.notices)
 
 
-@pytest.mark.parametrize(("wall", "access"), [("container", "read"), ("container", "write"), ("process", "read")])
-def test_no_sandbox_sees_the_keys_or_the_record_whatever_its_grants(sandbox, tmp_path, monkeypatch, access):
-    monkeypatch.setenv("IMMURE_HOME", str(own := tmp_path / "state"))
+@pytest.mark.parametrize(
+    ("wall", "access"),
+    [
+        ("container", "read"),
+        ("container", "write"),
+        ("process", "read"),
+        pytest.param("microvm", "write", marks=pytest.mark.slow),
+    ],
+)
+def test_no_sandbox_sees_the_keys_or_the_record_whatever_its_grants(sandbox, tmp_path, move_state, access):
+    move_state(own := tmp_path / "state")
     finished()
-    shutil.copytree(own, copy := tmp_path / "copy")
+    shutil.copytree(own, copy := tmp_path / "copy", symlinks=True)
     box, seed = sandbox(files={access: [tmp_path]}), json.loads((own / "keys/signing.json").read_text())["secrets"][0]
     assert seed in box.run(["cat", copy / "keys/signing.json"]).text
     assert box.run(["cat", own / "keys/signing.json"]).exit_code != 0
@@ -540,7 +549,7 @@ def test_no_sandbox_sees_the_keys_or_the_record_whatever_its_grants(sandbox, tmp
 
 def test_the_first_entry_binds_the_policy_and_layers_and_each_start_its_plan(wall, tmp_path):
     (shown := tmp_path / "shown").mkdir()
-    with Task({"isolation": wall, "files": {"read": [shown]}}) as task, task.sandbox() as box, task.sandbox():
+    with Task({**behind(wall), "files": {"read": [shown]}}) as task, task.sandbox() as box, task.sandbox():
         status = box.run(["cat", "/proc/self/status"]).text
     first, starts = record()[0], [each for each in record() if each["operation"] == "sandbox.start"]
     assert first["policy"] == task.policy.to_dict()

@@ -4,7 +4,7 @@ import json
 import resource
 
 import pytest
-from support import IMMURE, immure, record, slow_without_namespaces
+from support import IMMURE, immure, record, slow_elsewhere
 from support.filters import NO_USER_NAMESPACES, failing
 from support.processes import IMMURE_WITHOUT_CGROUPS, finish
 
@@ -45,7 +45,7 @@ def doctor(*command):
     return done.returncode, {check["layer"]: check for check in map(json.loads, done.stdout.splitlines())}
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_filter_that_fails_no_needed_call_lets_the_command_run(run, tmp_path):
     assert finish(*failing("acct"), *IMMURE, *run, "--", "touch", "started").returncode == 0
     assert (tmp_path / "started").exists()
@@ -75,7 +75,7 @@ def test_when_a_cgroup_fails_there_is_no_sandbox(sandbox, monkeypatch, door):
         sandbox()
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_when_cores_cannot_be_assigned_the_command_never_starts(run):
     command = [*failing("sched_setaffinity"), *IMMURE_WITHOUT_CGROUPS, *run]
     done = finish(*command, "--cpus", "1", "--", "true")
@@ -114,13 +114,13 @@ def test_a_hide_that_would_not_hide_is_refused(sandbox, tmp_path):
     assert sandbox(files={"read": ["."], "hide": ["key.pem"]}).run("true").exit_code == 0
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_wall_that_does_not_exist_is_never_replaced_by_another(run, tmp_path):
     assert immure(*run, "--isolation", "moat", "--", "touch", "started").returncode == 125
     assert not (tmp_path / "started").exists()
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_without_a_cgroup_the_record_names_each_mechanism_and_its_overshoot(run):
     done = finish(*IMMURE_WITHOUT_CGROUPS, *run, "--cpus", "1", "--", "true")
     limits = next(entry["limits"] for entry in record() if "limits" in entry)
@@ -153,5 +153,5 @@ def test_an_older_landlock_is_announced_and_recorded(sandbox, wall, monkeypatch)
     monkeypatch.setattr(landlock, "abi", lambda: older)
     box = sandbox(files={"read": ["."]})
     # On the process wall it is init that refuses them, whatever the kernel.
-    assert any("host socket" in notice.message for notice in box.notices) == (wall == "container")
+    assert any("host socket" in notice.message for notice in box.notices) == (wall != "process")
     assert next(entry["layers"]["landlock"] for entry in record() if "layers" in entry) == older

@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import container_only, immure, slow_without_namespaces
+from support import immure, slow_elsewhere, with_namespaces
+from support.machines import as_toml
 from support.processes import attempt, inside, unconfined
 
 import immure as package
@@ -36,7 +37,7 @@ def folder(tmp_path):
 @pytest.fixture
 def read_only(wall):
     """The error for a write to a read-only grant."""
-    return "EROFS" if wall == "container" else "EACCES"
+    return "EROFS" if wall != "process" else "EACCES"
 
 
 def read(path):
@@ -59,7 +60,7 @@ def test_a_file_is_visible_only_when_granted(sandbox, folder, absent):
 def test_a_granted_file_does_not_show_its_neighbours(sandbox, folder, wall, absent):
     (folder / "other").write_text("dummy")
     box = sandbox(files={"read": [str(folder / "file")]})
-    assert box.run(["ls", "-A", folder]).text == ("file\n" if wall == "container" else "")
+    assert box.run(["ls", "-A", folder]).text == ("file\n" if wall != "process" else "")
     assert (inside(box, read(folder / "file")), inside(box, read(folder / "other"))) == ("ok", absent)
 
 
@@ -146,7 +147,7 @@ def test_one_sandbox_cannot_read_anothers_private_folders(sandbox, place, absent
 
 
 @pytest.mark.parametrize("place", ["/tmp", "/var/tmp", "/dev/shm", "{home}"])
-@container_only
+@with_namespaces
 def test_private_folders_reach_neither_the_host_nor_another_sandbox(sandbox, home, place):
     path = Path(place.format(home=home), f"private-{os.urandom(8).hex()}")
     box = sandbox()
@@ -174,9 +175,9 @@ def test_hiding_a_link_hides_what_it_leads_to(sandbox, folder):
 
 
 @pytest.mark.parametrize("granted", ["", "above/state", "above/state/tasks"])
-def test_the_state_folder_is_hidden_whatever_the_grants(sandbox, tmp_path, monkeypatch, granted, unless_refused):
+def test_the_state_folder_is_hidden_whatever_the_grants(sandbox, tmp_path, move_state, granted, unless_refused):
     state = tmp_path / "above/state"
-    monkeypatch.setenv("IMMURE_HOME", str(state))
+    move_state(state)
     log = state / "tasks" / sandbox().task.id / "log.jsonl"
     with unless_refused:
         box = sandbox(files={"write": [str(tmp_path), str(tmp_path / granted)]})
@@ -189,7 +190,7 @@ def test_the_state_folder_is_hidden_whatever_the_grants(sandbox, tmp_path, monke
 @pytest.mark.parametrize("granted", [".", "policy.toml"])
 def test_the_policy_file_is_read_only_whatever_the_grants(wall, tmp_path, folder, granted):
     policy = folder / "policy.toml"
-    policy.write_text(f'isolation = "{wall}"\n[files]\nwrite = ["..", "{granted}"]\n')
+    policy.write_text(f'{as_toml(wall)}[files]\nwrite = ["..", "{granted}"]\n')
     with Sandbox(policy) as box:
         assert inside(box, append(folder / "file")) == "ok"
         if wall == "process":  # It can only report the change.
@@ -203,14 +204,14 @@ def test_the_policy_file_is_read_only_whatever_the_grants(wall, tmp_path, folder
 
 
 @pytest.mark.parametrize("granted", ["", "lib/immure/inside"])
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_installation_is_read_only_whatever_the_grants(run, wall, tmp_path, granted):
     copy = tmp_path / "lib/immure"
     shutil.copytree(Path(package.__file__).parent, copy)
     options = [*run, "--workspace", "empty", "--write", tmp_path, "--write", tmp_path / granted, "--"]
     from_the_copy = {**os.environ, "PYTHONPATH": str(copy.parent)}
     edit, move = attempt(append(copy / "inside/init.py")), attempt(f"os.rename('{copy.parent}', '{tmp_path}/aside')")
-    if wall == "container":
+    if wall != "process":
         assert immure(*options, *edit, env=from_the_copy).stdout == "EROFS\n"
         assert immure(*options, *move, env=from_the_copy).stdout == "EBUSY\n"
     else:

@@ -11,7 +11,7 @@ import tty
 from pathlib import Path
 
 import pytest
-from support import IMMURE, container_only, immure, need, slow_without_namespaces
+from support import IMMURE, container_only, immure, need, slow_elsewhere, with_namespaces
 from support.processes import attempt, inside, keepers, python, unconfined
 
 NEW_USER_NAMESPACE = 0x10000000
@@ -35,7 +35,7 @@ def test_a_variable_is_passed_only_when_granted(sandbox, monkeypatch):
     assert "API_TOKEN=dummy-token" in sandbox(env={"pass": ["API_TOKEN"]}).run(["env"]).text
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_no_process_inside_holds_the_callers_environment(run, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "dummy-token")
     search = [
@@ -48,7 +48,7 @@ def test_no_process_inside_holds_the_callers_environment(run, monkeypatch):
     assert "dummy-token" in immure(*run, "--env", "API_TOKEN", *search).stdout
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_an_inheritable_descriptor_is_not_inherited(run, tmp_path):
     with open(tmp_path / "open", "w") as file:
         action, passed = f"os.fstat({file.fileno()})", {"pass_fds": [file.fileno()]}
@@ -105,6 +105,7 @@ def test_a_command_gets_a_terminal_that_is_not_the_callers(run):
     assert callers != confined
 
 
+@pytest.mark.parametrize("wall", ["container", "process"])
 def test_a_host_socket_is_reachable_only_when_granted_by_name(sandbox, tmp_path, absent, unless_refused):
     with listening(socket.AF_UNIX, str(tmp_path / "s")) as path:
         action = connect(socket.AF_UNIX, path)
@@ -134,7 +135,7 @@ def test_a_host_listener_with_no_path_is_unreachable(sandbox, family, address):
         assert inside(sandbox(), connect(family, bound)) == "ECONNREFUSED"
 
 
-@container_only
+@with_namespaces
 def test_the_only_network_is_a_loopback_of_the_sandboxs_own(sandbox):
     box = sandbox()
     assert box.run(python("import socket; print(socket.if_nameindex())")).text == "[(1, 'lo')]\n"
@@ -174,7 +175,7 @@ def test_the_hosts_shared_memory_is_out_of_reach(sandbox, wall):
     try:
         action = f"libc('shmctl', {segment}, 2, ctypes.create_string_buffer(512))"  # IPC_STAT
         assert unconfined(action) == "ok"
-        assert inside(sandbox(), action) == ("EINVAL" if wall == "container" else "ENOSYS")
+        assert inside(sandbox(), action) == ("EINVAL" if wall != "process" else "ENOSYS")
     finally:
         libc.shmctl(segment, 0, None)  # IPC_RMID
 
@@ -187,8 +188,10 @@ def test_there_is_no_capability_and_no_way_to_gain_one(sandbox, wall, sleeper, w
         return held, int(fields["NoNewPrivs"]), int(fields["Seccomp"])
 
     assert "CapBnd" in privileges(Path("/proc/self/status").read_text())[0]
-    sandbox().run(sleeper.daemon)
+    (box := sandbox()).run(sleeper.daemon)
     pid = sleeper.started() if who == "workload" else keepers(sleeper.started(), os.getpid())["init"]
+    if wall == "microvm":  # Those two are QEMU and its keeper.
+        assert privileges(box.run(["cat", f"/proc/{'self' if who == 'workload' else 1}/status"]).text) == ([], 1, 2)
     # Emptying the bounding set takes a capability. Under no_new_privs, nothing in it can be gained.
     bounding = ["CapBnd"] * (wall == "process" and os.geteuid() != 0)
     assert privileges(Path(f"/proc/{pid}/status").read_text()) == (bounding, 1, 2)
@@ -206,7 +209,7 @@ def test_there_is_no_capability_and_no_way_to_gain_one(sandbox, wall, sleeper, w
     ],
     ids=["unshare", "clone"],
 )
-@container_only
+@with_namespaces
 def test_no_user_namespace_can_be_made_inside(sandbox, action):
     assert unconfined(action) == "ok"
     assert inside(sandbox(), action) == "EPERM"

@@ -4,7 +4,7 @@ import select
 import socket
 
 import pytest
-from support import record, slow_without_namespaces
+from support import record, slow_elsewhere
 from support.island import NameServer, neighbour, on_an_island, own_address
 from support.processes import inside, unconfined
 from support.servers import Authority, Http, Tcp
@@ -64,7 +64,7 @@ def test_one_sandboxs_grant_is_of_no_use_to_another(sandbox):
 
 
 @on_an_island
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_name_is_looked_up_outside_only_for_an_allowed_connection(sandbox):
     with NameServer({"echo.granted.test": neighbour(PUBLIC)}) as resolver, Tcp(address=PUBLIC, port=7) as server:
         box = sandbox(network=[{"host": "*.granted.test", "ports": [server.port]}])
@@ -78,7 +78,7 @@ def test_a_name_is_looked_up_outside_only_for_an_allowed_connection(sandbox):
 
 
 @on_an_island
-@slow_without_namespaces
+@slow_elsewhere
 def test_no_datagram_leaves_even_for_a_granted_host(sandbox):
     with NameServer({"echo.test": neighbour(PUBLIC)}), socket.socket(type=socket.SOCK_DGRAM) as server:
         server.bind(("0.0.0.0", 443))
@@ -92,7 +92,7 @@ def test_no_datagram_leaves_even_for_a_granted_host(sandbox):
 
 
 @on_an_island
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_star_covers_public_addresses_but_not_the_hosts_own(sandbox):
     names = {"far.test": neighbour(PUBLIC), "own.test": own_address(OTHER_PUBLIC), "loopback.test": "127.0.0.1"}
     with NameServer(names), Http(address="0.0.0.0", port=80) as server:
@@ -104,7 +104,7 @@ def test_a_star_covers_public_addresses_but_not_the_hosts_own(sandbox):
 
 
 @on_an_island
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_address_that_was_checked_is_the_one_dialled(sandbox):
     class Fickle(dict):
         """Public for the first look-up, and loopback after it."""
@@ -151,7 +151,7 @@ def test_a_special_address_is_not_public(special, public):
 
 @pytest.mark.parametrize("rules", [{}, {"allow": ["GET /"]}], ids=["unopened", "opened"])
 @pytest.mark.parametrize("is_tls", [False, True], ids=["Host", "TLS server name"])
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_connection_cannot_ask_for_another_host(sandbox, authority, is_tls, rules):
     with Http(tls=authority.context("granted.test", "other.test") if is_tls else None) as server:
         box = sandbox(network=[server.grant("granted.test", ca=authority.path, **rules)])
@@ -170,7 +170,7 @@ def test_each_request_on_a_connection_must_match_a_rule(sandbox, authority):
         assert [(each.method, each.target) for each in server.requests] == [("GET", "/open/a"), ("GET", "/open/b")]
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_an_opened_host_must_prove_its_name(sandbox, authority):
     with Http(tls=authority.context("api.test")) as server:
         for host, trust in (("api.test", {}), ("other.test", {"ca": authority.path})):

@@ -7,8 +7,9 @@ import traceback
 from pathlib import Path
 
 import pytest
-from support import eventually, immure, record
+from support import SLOW_PROCESS, SLOW_VM, eventually, immure, record
 from support.island import neighbour, on_an_island
+from support.machines import behind
 from support.processes import keepers, python
 from support.servers import Authority, Http
 
@@ -27,7 +28,7 @@ def _the_callers_variables(home, monkeypatch):
     monkeypatch.setenv("DECOY", DECOY)
 
 
-@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+@pytest.fixture(params=["container", SLOW_PROCESS, SLOW_VM])
 def wall(request):
     """Secrets are lent outside the wall, so the quick suite has only the search behind both."""
     return request.param
@@ -98,7 +99,7 @@ def search(box, value, tops=("/",)):
     return result.text.splitlines()
 
 
-@pytest.mark.parametrize("wall", ["container", "process"])
+@pytest.mark.parametrize("wall", ["container", "process", SLOW_VM])
 @pytest.mark.parametrize("source", ["env", "file", "command"])
 def test_nothing_that_the_workload_can_read_holds_the_secret(sandbox, server, grant, url, tmp_path, source, wall):
     (folder := tmp_path / "granted").mkdir()
@@ -119,7 +120,7 @@ def test_nothing_that_the_workload_can_read_holds_the_secret(sandbox, server, gr
     box.run(f"mv {file} {folder}/moved; ln {file} {folder}/linked; cp {file} {folder}/copied; cp {file} .")
     # Behind the process wall, / cannot be listed.
     own = box.run("printf %s $PWD:$HOME:$TMPDIR:${GIT_CONFIG_SYSTEM%/files/*}/files").text.split(":")
-    tops = ["/"] if wall == "container" else [str(folder), "/proc/self/", *own]
+    tops = ["/"] if wall != "process" else [str(folder), "/proc/self/", *own]
     assert search(box, SECRET, tops) == []
     found = search(box, DECOY, tops)
     assert str(folder / "decoy") in found
@@ -147,7 +148,7 @@ def test_neither_the_state_folder_nor_a_report_holds_the_secret(run, tmp_path):
 
 def test_no_repr_or_notice_holds_the_secret(wall, server, grant, url):
     source = {"command": ["printenv", "TOKEN"], "revoke": ["sh", "-c", "cat; printenv TOKEN >&2; exit 1"]}
-    policy = Policy.from_dict({"isolation": wall, "network": [grant], "secrets": {"TOKEN": {"from": source}}})
+    policy = Policy.from_dict({**behind(wall), "network": [grant], "secrets": {"TOKEN": {"from": source}}})
     with Task(policy) as task, task.sandbox() as box:
         result = box.run(f"curl -sS {BEARER} {url}", timeout=60)
         assert shows(server.requests)

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import container_only, eventually, immure, record, slow_without_namespaces
+from support import container_only, eventually, immure, record, slow_elsewhere
 from support.processes import inside, python
 
 from immure import SandboxGone
@@ -73,7 +73,7 @@ def mechanism(box, name):
 
 
 @pytest.mark.parametrize("kind", MEMORY_HOGS)
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_memory_hog_is_killed_and_the_sandbox_still_works(sandbox, either_mechanism, kind):
     box = sandbox(limits={"memory": "64M"})
     box.files.write("kept", b"before")
@@ -122,7 +122,7 @@ def test_a_kill_by_the_workload_is_not_blamed_on_memory(sandbox, either_mechanis
     assert (result.exit_code, result.ended, result.limits_hit) == (137, "signal", ())
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_command_line_reports_a_memory_kill(run, tmp_path):
     done = immure(*run, "--memory", "64M", "--report", "report.json", "--", *hog())
     assert done.returncode == 137
@@ -130,20 +130,20 @@ def test_the_command_line_reports_a_memory_kill(run, tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["ended"] == "memory"
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_cpu_limit_holds_against_two_busy_processes(sandbox, either_mechanism):
     result = sandbox(limits={"cpus": 1}).run(python(SPIN_ON_TWO_CORES))
     # A cgroup gives its quota afresh every 0.1 s, so a short run can be one period ahead.
     assert 0.6 <= result.usage.cpu_seconds <= result.usage.seconds + 0.15
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_without_a_cgroup_a_workload_cannot_take_more_cores(sandbox, no_cgroup):
     assert sandbox(limits={"cpus": 1}).run(python(SPIN_ON_TWO_CORES)).text == "1\n"
     assert int(sandbox().run(python(SPIN_ON_TWO_CORES)).text) >= len(os.sched_getaffinity(0))
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_cpu_limit_is_named_when_it_slows_a_command(sandbox, either_mechanism):
     by_cgroup = mechanism(sandbox(limits={"cpus": 1}), "cpus").startswith("cgroup")
     result = sandbox(limits={"cpus": 0.25 if by_cgroup else 1}).run(python(SPIN_ON_TWO_CORES))
@@ -152,7 +152,7 @@ def test_the_cpu_limit_is_named_when_it_slows_a_command(sandbox, either_mechanis
 
 
 @pytest.mark.parametrize("kind", ["process", "thread"])
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_process_limit_holds(sandbox, either_mechanism, kind):
     box = sandbox(limits={"processes": 10})
     watched = mechanism(box, "processes") == "watcher"
@@ -170,7 +170,7 @@ def test_the_process_limit_is_named_when_a_command_gives_up_at_once(sandbox, eit
     assert sandbox(limits={"processes": 4}).run("sleep 20 & exit 1").limits_hit == ()
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_one_sandbox_at_its_process_limit_does_not_starve_another(sandbox, either_mechanism):
     crowded, other = sandbox(limits={"processes": 4}), sandbox(limits={"processes": 4})
     three_jobs = "for n in 1 2 3; do sleep 30 & done"
@@ -194,10 +194,10 @@ def test_a_private_folder_cannot_stay_over_the_disk_limit(sandbox, wall, place):
     box = sandbox(limits={"disk": "4M"})
     assert box.run(fill("first", 3)).limits_hit == ()
     result = box.run(f"{fill(f'{place}/second', 3)} && sleep 20")
-    assert (result.ended, result.limits_hit) == ("exited" if wall == "container" else "disk", ("disk",))
+    assert (result.ended, result.limits_hit) == ("exited" if wall != "process" else "disk", ("disk",))
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_empty_files_count_against_the_disk_limit(sandbox):
     action = "for n in range(6000): open(str(n), 'w').close()"
     assert sandbox(limits={"disk": "1M"}).run(python(f"{action}\nimport time; time.sleep(20)")).limits_hit == ("disk",)
@@ -213,7 +213,7 @@ def test_empty_files_count_against_the_disk_limit(sandbox):
     ],
     ids=["plainly", "in a deleted file", "in a closed folder"],
 )
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_kept_home_that_passes_the_disk_limit_ends_its_sandbox(sandbox, either_mechanism, script):
     box = sandbox(files={"home": "small"}, limits={"disk": "8M"})
     result = box.run(f"cd; {script}; sleep 20")
@@ -224,7 +224,7 @@ def test_a_kept_home_that_passes_the_disk_limit_ends_its_sandbox(sandbox, either
     assert (roomy.exit_code, roomy.limits_hit) == (0, ())
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_a_kept_home_that_is_over_its_limit_can_be_tidied_but_not_grown(sandbox):
     def limited(disk):
         return sandbox(files={"home": "kept"}, limits={"disk": disk})
@@ -236,12 +236,12 @@ def test_a_kept_home_that_is_over_its_limit_can_be_tidied_but_not_grown(sandbox)
 
 def test_a_kept_home_cannot_reserve_space_faster_than_it_is_watched(sandbox, wall):
     command = ["fallocate", "--length", "1M", "reserved"]
-    assert (sandbox().run(command).exit_code == 0) == (wall == "container")  # Otherwise every folder is watched.
+    assert (sandbox().run(command).exit_code == 0) == (wall != "process")  # Otherwise every folder is watched.
     assert b"not supported" in sandbox(files={"home": "kept"}).run(command).stderr
 
 
 @pytest.mark.parametrize(("stream", "other"), [("stdout", "stderr"), ("stderr", "stdout")])
-@slow_without_namespaces
+@slow_elsewhere
 def test_each_stream_is_cut_at_the_output_limit(sandbox, stream, other):
     box = sandbox(limits={"output": 1000})
     program = "import sys; sys.{}.write('x' * {}); sys.{}.write('whole')"
@@ -264,7 +264,7 @@ def test_a_timeout_keeps_the_output_and_kills_a_setsid_child_that_holds_the_pipe
     assert sleeper.started()
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_time_limit_ends_the_whole_task(sandbox, sleeper):
     box = sandbox(limits={"time": "2s"})
     result = box.run(f"{sleeper.daemon}; {sleeper.command}")
@@ -275,14 +275,14 @@ def test_the_time_limit_ends_the_whole_task(sandbox, sleeper):
         box.run("true")
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_time_limit_ends_a_background_job_that_nobody_waits_for(sandbox, sleeper):
     sandbox(limits={"time": "2s"}).run(sleeper.daemon)
     sleeper.started()
     eventually(lambda: not sleeper.pids())
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_time_limit_holds_while_the_supervisor_is_suspended(supervise, sleeper):
     supervisor = supervise(sleeper.command, "--time", "3s")
     sleeper.started()
@@ -293,7 +293,7 @@ def test_the_time_limit_holds_while_the_supervisor_is_suspended(supervise, sleep
     assert supervisor.wait(60) == 124
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_what_the_file_api_writes_to_a_kept_home_counts_towards_the_disk_limit(sandbox):
     roomy = sandbox(files={"home": "large"}, limits={"disk": "64M"})
     roomy.files.write(kept := roomy.run("printf %s ~/hoard").text, bytes(8 * MIB))
@@ -311,7 +311,7 @@ def test_what_the_file_api_writes_to_a_kept_home_counts_towards_the_disk_limit(s
     assert roomy.files.stat(kept).size == 8 * MIB
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_watcher_stays_awake_when_one_count_misses_every_process(sandbox, no_cgroup, monkeypatch):
     box = sandbox(limits={"memory": "64M"})
     process = box.spawn(["sh", "-c", 'sleep 1; echo ready; read go; exec "$@"', "sh", *hog(linger=3)])

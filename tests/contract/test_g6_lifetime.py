@@ -8,7 +8,8 @@ import sys
 import threading
 
 import pytest
-from support import IMMURE, eventually, immure, record, slow_without_namespaces
+from support import IMMURE, eventually, immure, record, slow_elsewhere
+from support.machines import behind
 from support.processes import attempt, cgroups_of, is_running, keepers
 
 from immure import Sandbox, SandboxGone, Task
@@ -54,7 +55,7 @@ def test_a_double_fork_dies_when_the_command_line_returns(run, sleeper):
 def test_closing_a_task_ends_all_its_sandboxes_and_no_other(wall, sandbox, sleeper):
     sandbox().run(sleeper.daemon)
     bystander = sleeper.started()
-    with Task({"isolation": wall}) as task:
+    with Task(behind(wall)) as task:
         boxes = [task.sandbox(), task.sandbox()]
         jobs = [box.spawn(sleeper.command.split()) for box in boxes]
         eventually(lambda: len(sleeper.pids()) == 3)
@@ -89,7 +90,7 @@ def test_a_debugger_that_holds_its_parent_at_its_exit_dies_too(sandbox, sleeper)
 
 
 def test_a_sandbox_that_nothing_refers_to_ends(wall, sleeper):
-    box = Sandbox({"isolation": wall})
+    box = Sandbox(behind(wall))
     box.run(sleeper.daemon)
     pid = sleeper.started()
     del box
@@ -98,9 +99,10 @@ def test_a_sandbox_that_nothing_refers_to_ends(wall, sleeper):
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "launcher", "init"])
-def test_nothing_is_left_after_sigkill(supervise, sleeper, victim):
+def test_nothing_is_left_after_sigkill(wall, supervise, sleeper, victim):
     supervisor = supervise(f"{sleeper.daemon}; {sleeper.command}", *EVERY_CGROUP)
-    eventually(lambda: len(sleeper.pids()) == 2)
+    sleeper.started()
+    eventually(lambda: len(sleeper.pids()) == (1 if wall == "microvm" else 2))
     workload = sleeper.pids()
     above, cgroups = keepers(workload[0], supervisor.pid), cgroups_in_use(workload[0])
     os.kill(above[victim], signal.SIGKILL)
@@ -122,7 +124,7 @@ def test_a_caller_whose_launcher_was_killed_can_start_afresh(sandbox, sleeper):
     assert remaining(cgroups) == []
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_the_next_run_removes_the_cgroups_of_a_crash_that_left_nobody_to_tidy(supervise, run, sleeper):
     supervisor = supervise(sleeper.command, *EVERY_CGROUP)
     pid = sleeper.started()
@@ -135,7 +137,7 @@ def test_the_next_run_removes_the_cgroups_of_a_crash_that_left_nobody_to_tidy(su
     eventually(lambda: not remaining(cgroups))
 
 
-@slow_without_namespaces
+@slow_elsewhere
 def test_another_run_leaves_a_live_supervisors_sandbox_alone(sandbox, run, sleeper):
     box = sandbox()
     box.run(sleeper.daemon)
@@ -151,9 +153,9 @@ def test_another_run_leaves_a_live_supervisors_sandbox_alone(sandbox, run, sleep
     ["pass", "os._exit(0)", "os.fork() and os._exit(0); input()", "os.execlp('cat', 'cat')"],
     ids=["without closing", "without clean-up", "leaving a forked child", "by exec"],
 )
-@slow_without_namespaces
+@slow_elsewhere
 def test_nothing_is_left_when_the_calling_program_ends(wall, sleeper, ending):
-    program = f"import os, immure\nbox = immure.Sandbox({{'isolation': {wall!r}}})\nbox.run({sleeper.daemon!r})\n"
+    program = f"import os, immure\nbox = immure.Sandbox({behind(wall)!r})\nbox.run({sleeper.daemon!r})\n"
     with subprocess.Popen([sys.executable, "-c", f"{program}input()\n{ending}"], stdin=subprocess.PIPE) as caller:
         cgroups = cgroups_in_use(pid := sleeper.started())
         os.write(caller.stdin.fileno(), b"\n")

@@ -7,8 +7,9 @@ import types
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import need, record
+from support import SLOW_PROCESS, SLOW_VM, need, record
 from support.gating import refusal
+from support.machines import behind
 from support.servers import Http
 
 from immure import Denied, Policy, Task
@@ -27,7 +28,7 @@ OPERATIONS = ["write", "task.delegate", "sandbox.start", "command.start", "netwo
 OPERATIONS += [f"files.{name}" for name in ("read", "write", "list", "stat", "remove")]
 
 
-@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+@pytest.fixture(params=["container", SLOW_PROCESS, SLOW_VM])
 def wall(request):
     """What is tested here is decided outside the wall."""
     return request.param
@@ -44,7 +45,7 @@ def attempt(wall, tmp_path):
         (work / "new").unlink(missing_ok=True)
         with Http() as server:
             policy = {
-                "isolation": wall,
+                **behind(wall),
                 "rules": ["rules.cedar"],
                 "workspace": {"path": "work"},
                 "network": [server.grant("a.test", allow=["GET /"])],
@@ -100,7 +101,7 @@ def test_a_tool_and_a_server_find_their_decision_already_in_the_record(wall):
 
     with Http(lambda request: last().encode()) as server:
         policy = {"tools": {"last": {"operation": "read"}}, "network": [server.grant("a.test", allow=["GET /"])]}
-        with Task({"isolation": wall, **policy}) as task:
+        with Task({**behind(wall), **policy}) as task:
             assert task.tool(last)() == "read allow"
             assert task.sandbox().run([need("curl"), "-s", server.url("a.test")]).text == "network.request allow"
 

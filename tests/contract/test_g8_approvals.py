@@ -6,8 +6,9 @@ import hashlib
 import threading
 
 import pytest
-from support import eventually
+from support import SLOW_PROCESS, SLOW_VM, eventually
 from support.island import NameServer, neighbour, on_an_island
+from support.machines import behind
 from support.person import HELLO, Person, begin_fetch, decisions, fetch, outcome
 from support.processes import python
 from support.servers import Http
@@ -43,7 +44,7 @@ def url(server):
     return server.url("api.test")
 
 
-@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+@pytest.fixture(params=["container", SLOW_PROCESS, SLOW_VM])
 def wall(request):
     """What is tested here is decided outside the wall."""
     return request.param
@@ -51,7 +52,7 @@ def wall(request):
 
 @pytest.fixture
 def policy(wall, server):
-    return {"isolation": wall, "network": [server.grant("api.test", ask=["* /**"])]}
+    return {**behind(wall), "network": [server.grant("api.test", ask=["* /**"])]}
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from support import IMMURE, PYTHON, record
+from support import IMMURE, PYTHON, SLOW_PROCESS, SLOW_VM, record
 from support.island import NameServer, neighbour, on_an_island
+from support.machines import behind
 from support.person import HELLO, Person, begin_fetch, fetch, outcome
 from support.processes import python
 from support.servers import Authority, Http, Tcp, free_port
@@ -59,7 +60,7 @@ def echo():
         yield echo
 
 
-@pytest.fixture(params=["container", pytest.param("process", marks=pytest.mark.slow)])
+@pytest.fixture(params=["container", SLOW_PROCESS, SLOW_VM])
 def wall(request):
     """What is tested here is decided outside the wall."""
     return request.param
@@ -69,7 +70,7 @@ def wall(request):
 def task(wall):
     with contextlib.ExitStack() as stack:
         yield lambda approver=None, **sections: stack.enter_context(
-            Task({"isolation": wall, "tools": TOOLS, **sections}, approver=approver)
+            Task({**behind(wall), "tools": TOOLS, **sections}, approver=approver)
         )
 
 

@@ -63,7 +63,7 @@ def new_cell(
         os.chmod(root.upper, 0o755)
     kind = ImageCell
     if task.policy.isolation == "microvm":
-        from immure.walls.machine.cell import ImageMachine as kind  # noqa: N813
+        from immure.walls.machine.cell import ImageMachine as kind
     return kind(Root(image, root, mark is None, SYSTEM_BUNDLES), task.policy.user, steward.find)
 
 

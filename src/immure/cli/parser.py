@@ -61,7 +61,9 @@ def _policy_options(verb: _Parser) -> None:
         group.add_argument(flag, metavar=metavar, action="append", default=[], help=text)
 
     verb.add_argument("-p", "--policy", metavar="FILE", help="a policy file; none is loaded unless it is named here")
-    verb.add_argument("--isolation", metavar="WALL", help="container (the default), the stronger microvm or the weaker process")
+    verb.add_argument(
+        "--isolation", metavar="WALL", help="container (the default), the stronger microvm or the weaker process"
+    )
     verb.add_argument("--image", metavar="REF", help="use this image's programs, and by default an empty workspace")
     files = verb.add_argument_group("files and variables")
     files.add_argument("--workspace", metavar="MODE", help="live (the default), review, readonly or empty")

@@ -265,7 +265,9 @@ def _others(new: Policy, old: Policy) -> Iterator[str]:
         ("weakest wall", (new.weakest_wall, old.weakest_wall)),
     ):
         yield from [f"its {what} is now `{pair[0]}`"] * (WALLS.index(pair[0]) < WALLS.index(pair[1]))
-    yield from ["its micro-VM may now be emulated"] * (new.may_be_emulated and old.isolation == "microvm" and not old.vm.emulate)
+    yield from ["its micro-VM may now be emulated"] * (
+        new.may_be_emulated and old.isolation == "microvm" and not old.vm.emulate
+    )
     yield from ["a flag can now choose a weaker wall"] * (
         old.min_isolation not in (None, WALLS[0]) and not new.min_isolation
     )

@@ -15,7 +15,7 @@ from immure import steps
 from immure.errors import HostUnsupported
 from immure.inside import family, linux
 from immure.policy import Limits, Policy
-from immure.walls import landlock, launcher, limits, paths, seccomp, view
+from immure.walls import landlock, limits, paths, seccomp, view
 from immure.walls.container import Cell
 from immure.walls.landlock import EXECUTE, IOCTL_DEV, READ_DIR, READ_FILE, TRUNCATE, WRITE_FILE
 from immure.walls.plan import Bind, File, Furnishing, LandlockRules, Mask, ProcessPlan, Scratch, Step

@@ -26,14 +26,19 @@ class GuestEnd(Bridge):
         super().__init__(stream, control)
         self._counts, self._told = counts, b""
         self._questions: deque[socket.socket] = deque()
+        self._doors: list[socket.socket] = []
 
     def look_around(self) -> None:
         super().look_around()
         self._tell_counts()
 
     def send_packet(self, lane: lanes.Lane, body: bytes, descriptors: list[int]) -> None:
-        if body.startswith(b'{"kind":"exited"'):  # The counts say why.
+        if body.startswith(b'{"kind":"exited"'):  # The sandbox may be closed as soon as this arrives.
             self._tell_counts()
+            for door in self._doors:
+                self._accept(door)
+            for line in [each for each in self._lanes.values() if each.kind == "tcp"]:
+                line.catch_up()
         super().send_packet(lane, body, descriptors)
 
     def forget(self, lane: lanes.Lane) -> None:
@@ -52,6 +57,7 @@ class GuestEnd(Bridge):
             return
         sock = socket.socket(fileno=descriptor)
         sock.setblocking(False)
+        self._doors += [sock] * (kind == "door")
         serve = self._ask if kind == "resolver" else self._accept
         self.trunk.watch(descriptor, select.EPOLLIN, lambda: serve(sock))
 

@@ -78,7 +78,7 @@ class Lane:
         except OSError:  # A reset, or a terminal that nothing has open.
             body, self._is_broken = b"", True
         for lane in self.follows:
-            lane._catch_up()
+            lane.catch_up()
         if not body:
             self._reads = False
             self._is_broken |= self.kind in ("packets", "terminal")
@@ -91,11 +91,10 @@ class Lane:
         self._credit -= len(body)
         return len(body)
 
-    def _catch_up(self) -> None:
-        """Even without credit."""
-        room = _LARGEST_PIPE + 1
-        while self._reads and self._bridge.is_guest and room > 0 and (count := self._read()):
-            room -= count
+    def catch_up(self) -> None:
+        """In the guest, send on all that has been written, even without credit."""
+        while self._reads and self._bridge.is_guest and self._credit >= -_LARGEST_PIPE and self._read():
+            pass
         self._settle()
 
     def flush(self) -> None:

@@ -78,7 +78,7 @@ class Qemu(container.Cell):
 
     def run(self, hardware: Hardware, kernel: Kernel, deadline: float, boot_from: str | None = None) -> None:
         """Without an initramfs to boot from, it waits to be given a snapshot."""
-        shown = [Bind("/guest/kernel", kernel.image)]
+        shown = [Bind("/guest/kernel", os.path.realpath(kernel.image))]
         shown += [Bind("/guest/initramfs", boot_from)] if boot_from else []
         shown += [] if hardware.is_emulated else [Bind("/dev/kvm", KVM_DEVICE, devices=True)]
         self._confine_for(hardware, shown, deadline)
