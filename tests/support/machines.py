@@ -26,7 +26,7 @@ def as_toml(wall):
 
 
 def give_guest(shared):
-    """Put the prepared kernel in the current state folder, with the snapshots that are in `shared`. KVM is not tried."""
+    """Put the prepared kernel in the state folder, with the snapshots that are in `shared`. KVM is not tried."""
     need("qemu-system-x86_64")
     if not (PREPARED / "kernel.json").exists():
         pytest.skip("needs the kernel that `make guest` prepares")

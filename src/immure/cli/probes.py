@@ -78,7 +78,22 @@ def examine() -> list[Check]:
             checks.append(Check(layer, "failed", error.message, error.fix))
             checks += [Check(name, "untried", "it needs a running sandbox") for name in _INSIDE if name != layer]
             checks.append(_tried("process wall", lambda: _process_wall(os.path.realpath(folder))))
-    return checks
+    return [*checks, *_micro_vm()]
+
+
+def _micro_vm() -> list[Check]:
+    """Only once its guest is prepared. The other walls do not need it, so it fails nothing."""
+    from immure.images import kernel
+
+    if not os.path.exists(f"{kernel.folder()}/kernel.json"):
+        return []
+    from immure.walls.machine import cell
+
+    try:
+        with contextlib.closing(cell.snapshot_for(Policy().limits, may_emulate=False)) as snapshot:
+            return [Check("micro-VM", "ok", f"Linux {snapshot.kernel.release} boots under KVM")]
+    except ImmureError as error:
+        return [Check("micro-VM", "weaker", error.message, error.fix)]
 
 
 @contextlib.contextmanager

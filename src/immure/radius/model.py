@@ -90,6 +90,7 @@ class Radius(msgspec.Struct, kw_only=True):
     ceiling: str | None
     agent: str
     isolation: str
+    may_be_emulated: bool = False
     #: Its name, which is not looked up. None means the host's programs.
     image: str | None = None
     #: None means no limit.
@@ -128,6 +129,7 @@ def measure(policy: Policy) -> Radius:
         ceiling=scope.ceiling.source if scope.ceiling else None,
         agent=policy.agent,
         isolation=policy.isolation,
+        may_be_emulated=policy.may_be_emulated,
         image=policy.image and str(policy.image),
         limits=limits(lineage.limits_of([policy], scope.ceiling)),
         files=_with_labels(reach, given) if scope.ceiling else reach,

@@ -47,7 +47,8 @@ def _flow(labels: tuple[str, ...], accepts: tuple[str, ...] = ()) -> str:
 
 
 def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
-    yield "wall", f"{radius.isolation}, on this machine, as the agent `{radius.agent}`"
+    wall = radius.isolation + ", emulated if KVM does not work" * radius.may_be_emulated
+    yield "wall", f"{wall}, on this machine, as the agent `{radius.agent}`"
     if radius.image:
         can_move = "@sha256:" not in radius.image and "not pinned by a digest, so its content can change"
         yield "image", _joined(radius.image, "changes to it are private", can_move)

@@ -21,6 +21,7 @@ from immure.walls import diagnosis, environment, landlock, launcher, limits, rep
 from immure.walls import user as users
 from immure.walls.cgroups import Group
 from immure.walls.disk import Walker
+from immure.walls.limits import Settled
 from immure.walls.meter import Meter, Metering
 from immure.walls.plan import Bind, Furnishing, Plan
 
@@ -33,7 +34,7 @@ class Cell:
     """One sandbox's init, from its clone to its end. It is safe to use from threads."""
 
     plan: Plan
-    limits: limits.Settled
+    limits: Settled
     meter: Metering
     #: The kind of clone that the launcher is asked for.
     _clone = "start"
@@ -112,7 +113,7 @@ class Cell:
         """What the record says of this kind of cell, beside its plan."""
         return {}
 
-    def _limits_on_host(self) -> limits.Settled:
+    def _limits_on_host(self) -> Settled:
         return self.limits
 
     def confine(self) -> None:

@@ -58,8 +58,8 @@ class Machine(container.Cell):
     def draw(self, policy: Policy, asked: Limits, access: view.Access, furnishing: Furnishing, deadline: float) -> None:
         """The first sandbox with this much memory and these CPUs also waits for a boot."""
         _refuse_sockets(access)
-        memory = asked.memory or Size(min(USUAL_MEMORY, usual_limits()["memory"]))
-        self._snapshot = snapshots.best(_megabytes(memory), _cpus(asked.cpus), may_emulate=policy.vm.emulate)
+        memory = _memory(asked)
+        self._snapshot = snapshot_for(asked, may_emulate=policy.vm.emulate)
         self.is_emulated = self._snapshot.hardware.is_emulated
         on_host = msgspec.structs.replace(asked, memory=memory, cpus=None, processes=None)
         super().draw(policy, on_host, access, furnishing, deadline)
@@ -188,6 +188,14 @@ class ImageMachine(Machine, image.ImageCell):
 
     def _shown_ids(self) -> tuple[int, int]:
         return self.account.uid, self.account.gid
+
+
+def snapshot_for(asked: Limits, *, may_emulate: bool) -> snapshots.Snapshot:
+    return snapshots.best(_megabytes(_memory(asked)), _cpus(asked.cpus), may_emulate=may_emulate)
+
+
+def _memory(asked: Limits) -> Size:
+    return asked.memory or Size(min(USUAL_MEMORY, usual_limits()["memory"]))
 
 
 def _megabytes(memory: int) -> int:

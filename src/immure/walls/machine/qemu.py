@@ -55,7 +55,8 @@ def arguments(hardware: Hardware, *, boots: bool) -> list[str]:
     else:
         accelerator = "kvm -cpu host"
     options = f"""-machine microvm,acpi=on,rtc=on -accel {accelerator} -m {hardware.megabytes} -smp {hardware.cpus}
-        -nodefaults -no-user-config -display none -no-reboot -sandbox {_SANDBOX} -device virtio-serial-device,max_ports=3
+        -nodefaults -no-user-config -display none -no-reboot -sandbox {_SANDBOX}
+        -device virtio-serial-device,max_ports=3
         -chardev socket,id=files,fd={_FILES} -device virtserialport,chardev=files,nr=1
         -chardev socket,id=trunk,fd={_TRUNK} -device virtserialport,chardev=trunk,nr=2
         -chardev socket,id=monitor,fd={_MONITOR} -mon monitor,mode=control -kernel /guest/kernel"""
@@ -87,9 +88,9 @@ class Qemu(container.Cell):
         self._output, self.files, self.trunk, self.monitor = self._held
         streams = [theirs.detach() for _, theirs in pairs]
         argv = [program(), *arguments(hardware, boots=bool(boot_from))]
-        order = {"op": "start", "argv": argv, "env": {}, "cwd": "/", "terminal": None, "is_interpreter": False}
+        order = {"op": "start", "argv": argv, "env": dict[str, str](), "cwd": "/", "terminal": None}
         try:
-            self._held.append(self.ask(order, [streams[0], streams[0], *streams]))
+            self._held.append(self.ask({**order, "is_interpreter": False}, [streams[0], streams[0], *streams]))
         finally:
             wire.close_all(streams)
         self.meter.wake()

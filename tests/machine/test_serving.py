@@ -1,0 +1,130 @@
+"""The host's two servers, spoken to as a guest that has taken over its own kernel would speak."""
+
+import errno
+import json
+import os
+import socket
+import struct
+
+import pytest
+from support import eventually
+
+from immure import Sandbox
+from immure.inside import wire
+from immure.inside.machine import lanes
+from immure.walls.container import Cell
+from immure.walls.machine.meter import Notes
+
+LOOKUP, MKDIR, OPEN, READ = 1, 9, 14, 15
+
+
+class Guest:
+    """It holds the far ends of both ports of a real container."""
+
+    def __init__(self, box):
+        (self.files, files), (self.trunk, trunk) = socket.socketpair(), socket.socketpair()
+        self.notes = Notes()
+        order = {"op": "serve_guest", "shared": [], "has_many_ids": False}
+        with files, trunk:
+            self.control = box._session.cell.ask(order, [files.fileno(), trunk.fileno(), self.notes.fileno()])
+        for each in (self.files, self.trunk, self.control):
+            each.settimeout(20)
+
+    def call(self, code, node, body):
+        self.files.sendall(struct.pack("IIQQII8x", 40 + len(body), code, 1, node, 0, 0) + body)
+        length, failure, _ = struct.unpack("IiQ", self.files.recv(16))
+        if failure:
+            raise OSError(-failure, os.strerror(-failure))
+        return self.files.recv(length - 16)
+
+    def node(self, path):
+        node = 1
+        for name in str(path).split("/")[1:]:
+            if not (node := struct.unpack_from("Q", self.call(LOOKUP, node, name.encode() + b"\0"))[0]):
+                raise FileNotFoundError(path)
+        return node
+
+    def read(self, path, flags=os.O_RDONLY):
+        handle = self.call(OPEN, self.node(path), struct.pack("II", flags, 0))[:8]
+        return self.call(READ, 0, handle + struct.pack("QI", 0, 100))
+
+    def frame(self, kind, number, body):
+        self.trunk.sendall(struct.pack("<BQI", kind, number, len(body)) + body)
+
+    def close(self):
+        for each in (self.files, self.trunk, self.control, self.notes):
+            each.close()
+
+
+@pytest.fixture
+def guest(tmp_path, monkeypatch):
+    monkeypatch.setattr(Cell, "_clone", "host")
+    for name in ("shown/file", "shown/hidden", "other/file"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("dummy")
+    (tmp_path / "shown/link").symlink_to(tmp_path / "other")
+    with Sandbox({"files": {"read": ["shown"], "hide": ["shown/hidden"]}}) as box:
+        yield (guest := Guest(box))
+        guest.close()
+
+
+def test_it_gets_no_file_that_a_workload_would_not(guest, tmp_path):
+    assert guest.read(tmp_path / "shown/file") == b"dummy"
+    for path in ("other/file", "shown/hidden", "shown/link/file", "shown/../other/file"):
+        with pytest.raises(OSError):
+            guest.read(tmp_path / path)
+    with pytest.raises(OSError, match="Read-only"):
+        guest.read(tmp_path / "shown/file", os.O_RDWR)
+    with pytest.raises(OSError, match="Read-only"):
+        guest.call(MKDIR, guest.node(tmp_path / "shown"), struct.pack("II", 0o755, 0) + b"new\0")
+
+
+@pytest.mark.parametrize("path", ["/proc/self/mem", "/proc/version", "/dev/zero"])
+def test_it_gets_none_of_the_hosts_processes_or_devices(guest, path):
+    with pytest.raises(PermissionError):
+        guest.read(path)
+
+
+def test_it_cannot_use_a_descriptor_or_a_node_that_it_was_not_given(guest):
+    for code, node, body, expected in [
+        (READ, 0, struct.pack("QQI", 0, 0, 100), errno.EBADF),
+        (OPEN, 999, bytes(8), errno.EINVAL),
+        (READ, 0, b"short", errno.EINVAL),
+        (4000, 1, b"", errno.ENOSYS),
+    ]:
+        with pytest.raises(OSError, match=os.strerror(expected)):
+            guest.call(code, node, body)
+    assert guest.node("/tmp")
+
+
+def test_it_can_dial_neither_a_socket_in_a_granted_folder_nor_the_hosts_loopback(guest, tmp_path):
+    with socket.socket(socket.AF_UNIX) as local, socket.create_server(("127.0.0.1", 0)) as server:
+        local.bind(str(tmp_path / "shown/s"))
+        local.listen()
+        for number, address, kind in ((3, local.getsockname(), "stream"), (5, server.getsockname(), "tcp")):
+            guest.frame(lanes.DIAL, number, json.dumps([address, kind]).encode())
+            assert struct.unpack("<BQI", guest.trunk.recv(13)) == (lanes.CLOSE, number, 0)
+    question = struct.pack("!6H", 7, 0, 1, 0, 0, 0) + b"\x01a\x04test\0\0\x01\0\x01"
+    guest.frame(lanes.DIAL, 7, json.dumps([["127.0.0.53", 53], "packets"]).encode())
+    guest.frame(lanes.PACKET, 7, b"[]\n" + question)
+    assert question[12:] in guest.trunk.recv(1000)
+
+
+@pytest.mark.parametrize(
+    "garbage",
+    [struct.pack("<BQI", lanes.DATA, 0, 1 << 30), struct.pack("<BQI", lanes.PACKET, 0, 1) + b"?"],
+    ids=["too long", "not a packet"],
+)
+def test_a_broken_frame_ends_the_sandbox(guest, garbage):
+    guest.frame(lanes.PACKET, 0, b"[]\nheard")
+    assert wire.receive(guest.control)[0] == b"heard"
+    guest.trunk.sendall(garbage)
+    assert wire.receive(guest.control)[0] == b""
+    assert guest.files.recv(1) == b""
+
+
+def test_counts_that_make_no_sense_are_ignored(guest):
+    guest.frame(lanes.NOTE, 0, b"-1 " + b"9" * 40 + b" \xff 4" + b" " * 100_000)
+    assert eventually(lambda: guest.notes.read()["unrouted"]) == 4
+    assert guest.notes.read() == {"memory": 0, "processes": 0, "cpus": 0, "unrouted": 4}
+    assert os.fstat(guest.notes.fileno()).st_size == 256
