@@ -1,5 +1,6 @@
 """The host's two servers, spoken to as a guest that has taken over its own kernel would speak."""
 
+import contextlib
 import errno
 import json
 import os
@@ -9,7 +10,9 @@ import struct
 import pytest
 from support import eventually
 
-from immure import Sandbox
+from immure import Policy
+from immure.api.lifetime import Lifetime
+from immure.api.session import Session
 from immure.inside import wire
 from immure.inside.machine import lanes
 from immure.walls.container import Cell
@@ -21,12 +24,12 @@ LOOKUP, MKDIR, OPEN, READ = 1, 9, 14, 15
 class Guest:
     """It holds the far ends of both ports of a real container."""
 
-    def __init__(self, box):
+    def __init__(self, cell):
         (self.files, files), (self.trunk, trunk) = socket.socketpair(), socket.socketpair()
         self.notes = Notes()
         order = {"op": "serve_guest", "shared": [], "has_many_ids": False}
         with files, trunk:
-            self.control = box._session.cell.ask(order, [files.fileno(), trunk.fileno(), self.notes.fileno()])
+            self.control = cell.ask(order, [files.fileno(), trunk.fileno(), self.notes.fileno()])
         for each in (self.files, self.trunk, self.control):
             each.settimeout(20)
 
@@ -63,8 +66,9 @@ def guest(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("dummy")
     (tmp_path / "shown/link").symlink_to(tmp_path / "other")
-    with Sandbox({"files": {"read": ["shown"], "hide": ["shown/hidden"]}}) as box:
-        yield (guest := Guest(box))
+    policy = Policy.from_dict({"files": {"read": ["shown"], "hide": ["shown/hidden"]}})
+    with contextlib.closing(Lifetime(policy, logs=False)) as task:
+        yield (guest := Guest(Session.open(task).cell))
         guest.close()
 
 
