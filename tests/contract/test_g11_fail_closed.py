@@ -4,7 +4,7 @@ import json
 import resource
 
 import pytest
-from support import IMMURE, immure, record, slow_elsewhere
+from support import IMMURE, immure, on_the_hosts_kernel, record, slow_elsewhere
 from support.filters import NO_USER_NAMESPACES, failing
 from support.processes import IMMURE_WITHOUT_CGROUPS, finish
 
@@ -101,6 +101,7 @@ def test_doctor_names_the_layer_that_fails(fault):
     assert checks["process wall"]["status"] == ("ok" if layer in ("namespaces", "mounts") else "failed")
 
 
+@on_the_hosts_kernel
 def test_a_limit_that_nothing_can_hold_is_refused(sandbox, no_cgroup):
     with pytest.raises(HostUnsupported, match=r"cannot hold the limit of 0\.5 cpus"):
         sandbox(limits={"cpus": 0.5})
@@ -120,7 +121,7 @@ def test_a_wall_that_does_not_exist_is_never_replaced_by_another(run, tmp_path):
     assert not (tmp_path / "started").exists()
 
 
-@slow_elsewhere
+@on_the_hosts_kernel
 def test_without_a_cgroup_the_record_names_each_mechanism_and_its_overshoot(run):
     done = finish(*IMMURE_WITHOUT_CGROUPS, *run, "--cpus", "1", "--", "true")
     limits = next(entry["limits"] for entry in record() if "limits" in entry)
@@ -137,6 +138,7 @@ def test_without_a_cgroup_doctor_names_the_mechanism_and_its_overshoot():
     assert "Delegate=yes" in checks["memory"]["fix"]
 
 
+@on_the_hosts_kernel
 def test_a_weaker_default_is_announced_once_and_always_recorded(sandbox, no_cgroup):
     def about_memory(**sections):
         box = sandbox(**sections)
@@ -152,6 +154,6 @@ def test_an_older_landlock_is_announced_and_recorded(sandbox, wall, monkeypatch)
     older = min(landlock.abi(), landlock.HOST_SOCKETS_ABI - 1)
     monkeypatch.setattr(landlock, "abi", lambda: older)
     box = sandbox(files={"read": ["."]})
-    # On the process wall it is init that refuses them, whatever the kernel.
-    assert any("host socket" in notice.message for notice in box.notices) == (wall != "process")
+    # Behind the other walls they are out of reach, whatever the kernel.
+    assert any("host socket" in notice.message for notice in box.notices) == (wall == "container")
     assert next(entry["layers"]["landlock"] for entry in record() if "layers" in entry) == older

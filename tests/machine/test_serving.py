@@ -18,7 +18,7 @@ from immure.inside.machine import lanes
 from immure.walls.container import Cell
 from immure.walls.machine.meter import Notes
 
-LOOKUP, MKDIR, OPEN, READ = 1, 9, 14, 15
+LOOKUP, SETATTR, MKDIR, OPEN, READ = 1, 4, 9, 14, 15
 
 
 class Guest:
@@ -62,11 +62,11 @@ class Guest:
 @pytest.fixture
 def guest(tmp_path, monkeypatch):
     monkeypatch.setattr(Cell, "_clone", "host")
-    for name in ("shown/file", "shown/hidden", "other/file"):
+    for name in ("shown/file", "shown/hidden", "other/file", "open/file"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("dummy")
     (tmp_path / "shown/link").symlink_to(tmp_path / "other")
-    policy = Policy.from_dict({"files": {"read": ["shown"], "hide": ["shown/hidden"]}})
+    policy = Policy.from_dict({"files": {"read": ["shown"], "write": ["open"], "hide": ["shown/hidden"]}})
     with contextlib.closing(Lifetime(policy, logs=False)) as task:
         yield (guest := Guest(Session.open(task).cell))
         guest.close()
@@ -132,3 +132,28 @@ def test_counts_that_make_no_sense_are_ignored(guest):
     assert eventually(lambda: guest.notes.read()["unrouted"]) == 4
     assert guest.notes.read() == {"memory": 0, "processes": 0, "cpus": 0, "unrouted": 4}
     assert os.fstat(guest.notes.fileno()).st_size == 256
+
+
+def test_it_cannot_change_a_file_through_a_link(guest, tmp_path):
+    def chmod(node):
+        guest.call(SETATTR, node, struct.pack("I64xI16x", 1, 0o600))
+
+    (target := tmp_path / "open/target").write_text("dummy")
+    (swapped := tmp_path / "open/swapped").touch()
+    before, node = target.stat().st_mode, guest.node(swapped)
+    swapped.unlink()
+    swapped.symlink_to(target)
+    for each in (node, guest.node(swapped)):
+        with contextlib.suppress(OSError):
+            chmod(each)
+    assert target.stat().st_mode == before
+    chmod(guest.node(target))
+    assert target.stat().st_mode != before
+
+
+def test_it_cannot_reach_the_servers_own_program(guest, tmp_path):
+    (tmp_path / "open/self").symlink_to("/proc/self")
+    for path in ("/proc/self/exe", "/proc/2/exe", tmp_path / "open/self/exe"):
+        with pytest.raises((PermissionError, NotADirectoryError)):
+            guest.node(path)
+    assert guest.node("/proc")

@@ -183,3 +183,10 @@ def test_radius_tells_of_emulation(tmp_path):
     assert json.loads(immure("radius", "-p", "new.toml", "--json").stdout)["may_be_emulated"]
     assert "may now be emulated" in immure("radius", "-p", "new.toml", "--against", "old.toml").stdout
     assert "emulated" not in immure("radius", "-p", "old.toml", "--against", "new.toml").stdout
+
+
+@pytest.mark.slow
+def test_a_time_limit_that_passes_during_the_start_is_named_and_spoils_no_snapshot(sandbox, own_snapshots):
+    with pytest.raises(SandboxGone, match="time limit"):
+        sandbox(limits={"time": "1s"})
+    assert len(list(own_snapshots.iterdir())) == 1

@@ -9,6 +9,7 @@ import pytest
 from support import IMMURE, eventually, git, images, need, record
 from support.machines import EMULATED, as_toml
 from support.processes import inside, python
+from support.reviewing import outside
 from support.servers import Http, Tcp, free_port
 from support.terminal import Terminal
 
@@ -47,7 +48,7 @@ def test_review_holds_changes_and_checkpoints_and_forks_copy_them(sandbox, tmp_p
 
 
 @pytest.mark.slow
-def test_a_checkpoint_has_what_a_running_program_wrote_through_a_mapping(sandbox):
+def test_what_a_running_program_wrote_through_a_mapping_is_in_a_checkpoint_and_outlasts_a_close(sandbox):
     box = sandbox()
     program = """
         import mmap
@@ -60,6 +61,10 @@ def test_a_checkpoint_has_what_a_running_program_wrote_through_a_mapping(sandbox
     next(box.spawn(python(program)).stream())
     box.rollback(box.checkpoint())
     assert box.files.read("mapped") == b"dirty"
+    live = sandbox(workspace={"path": "."})
+    next((process := live.spawn(python(program))).stream())
+    live.close()
+    assert (Path("mapped").read_bytes(), process.wait(20).ended) == (b"dirty", "stopped")
 
 
 def test_large_data_passes_whole_through_streams_files_and_arguments(sandbox):
@@ -89,10 +94,11 @@ def test_a_command_whose_output_nobody_reads_holds_up_no_other_and_can_be_killed
         "os.mkfifo('p'); end = os.open('p', os.O_RDWR); os.write(end, b'x'); assert os.read(end, 1) == b'x'",
         "(s := socket.socket(socket.AF_UNIX)).bind('s'); s.listen(); socket.socket(socket.AF_UNIX).connect('s')",
         "open('t', 'w').close(); os.utime('t', ns=(1, 2)); assert os.stat('t').st_mtime_ns == 2",
+        "os.symlink('none', 'l'); os.utime('l', ns=(1, 2), follow_symlinks=False); assert os.lstat('l').st_mtime_ns == 2",
         "import multiprocessing; lock = multiprocessing.Lock(); assert lock.acquire() and not lock.acquire(False)",
         "import sqlite3; sqlite3.connect('db').executescript('pragma journal_mode=wal; create table t(x)')",
     ],
-    ids=["removed", "links", "moved folder", "fifo", "socket", "times", "semaphore", "sqlite"],
+    ids=["removed", "links", "moved folder", "fifo", "socket", "times", "times of a link", "semaphore", "sqlite"],
 )
 @pytest.mark.slow
 def test_files_behave_as_programs_expect(sandbox, action):
@@ -125,9 +131,9 @@ def test_what_a_command_sends_just_before_the_close_arrives(sandbox):
     heard = []
     with Tcp(lambda line: heard.append(line.makefile("rb").read())) as server:
         box = sandbox(network=[server.grant("sink.test")])
-        box.run(["bash", "-c", f"head -c 500000 /dev/zero > /dev/tcp/sink.test/{server.port}"])
+        box.run(["bash", "-c", f"head -c 6000000 /dev/zero > /dev/tcp/sink.test/{server.port}"])
         box.close()
-        assert eventually(lambda: heard) == [bytes(500000)]
+        assert eventually(lambda: heard) == [bytes(6000000)]
 
 
 @pytest.mark.slow
@@ -184,3 +190,30 @@ def test_a_memory_hog_is_killed_in_the_guest_which_goes_on(sandbox):
     result = box.run([*hog, "bs=128M"])
     assert (result.ended, result.limits_hit) == ("memory", ("memory",))
     assert box.run([*hog, "bs=16M"]).exit_code == 0
+
+
+def test_what_the_host_replaces_or_appends_meanwhile_is_not_harmed(sandbox, tmp_path):
+    program = """
+        import os
+        open("a", "w").close(); os.link("a", "b"); os.mkdir("d"); os.mkdir("e"); open("d/x", "w").close()
+        folder, log, plain = os.open("d", os.O_RDONLY), open("log", "a+", 1), os.open("plain", os.O_CREAT | os.O_RDWR)
+        os.chdir("e")
+        print(flush=True)
+        input()
+        try:
+            open("y", "w")
+        except OSError:
+            pass
+        os.chdir(os.environ["PWD"])
+        open("b", "w").write("guest"); os.unlink("x", dir_fd=folder); log.write("guest\\n"); os.fchmod(plain, 0o400)
+    """
+    process = sandbox(workspace={"path": "."}).spawn(python(program))
+    next(process.stream())
+    outside("for f in a plain; do echo host > new; mv new $f; done; echo host >> log")
+    outside("mv d d.old; mv e e.old; mkdir d e; touch d/x")
+    mode = Path("plain").stat().st_mode
+    process.write("\n")
+    assert process.wait(120).exit_code == 0
+    assert [Path(name).read_text() for name in ("a", "b", "log")] == ["host\n", "guest", "host\nguest\n"]
+    assert [os.listdir(name) for name in ("d", "d.old", "e")] == [["x"], [], []]
+    assert Path("plain").stat().st_mode == mode

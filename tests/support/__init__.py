@@ -17,12 +17,11 @@ PYTHON = "/usr/bin/python3"
 SLOW_PROCESS, SLOW_VM = (pytest.param(wall, marks=pytest.mark.slow) for wall in ("process", "microvm"))
 #: For a test of something that only a container has.
 container_only = pytest.mark.parametrize("wall", ["container"])
-#: For one of something that the process wall lacks, or that a micro-VM does.
+#: For one of something that the process wall lacks, or that a micro-VM lacks.
 with_namespaces = pytest.mark.parametrize("wall", ["container", SLOW_VM])
-on_the_hosts_kernel = pytest.mark.parametrize("wall", ["container", SLOW_PROCESS])
-#: For one that the quick suite runs behind the container wall alone, or behind all three.
+on_the_hosts_kernel = pytest.mark.parametrize("wall", ["container", "process"])
+#: For one that the quick suite runs behind the container wall alone.
 slow_elsewhere = pytest.mark.parametrize("wall", ["container", SLOW_PROCESS, SLOW_VM])
-quick_everywhere = pytest.mark.parametrize("wall", ["container", "process", "microvm"])
 
 
 def need(program):

@@ -43,6 +43,8 @@ C = TypeVar("C", bound=Closable)
 class Member(Protocol):
     """A sandbox or a child task."""
 
+    def wind_down(self) -> None: ...
+
     def kill(self, cause: str) -> None: ...
 
     def close(self) -> None: ...
@@ -311,6 +313,13 @@ class Lifetime:
                 if self._custody:
                     self._custody.end_soon()
 
+    def wind_down(self) -> None:
+        """Before an ordinary close, let each sandbox deliver what its processes have written."""
+        with self._lock:
+            members = list(self._members)
+        for member in members:
+            member.wind_down()
+
     def kill(self, cause: str) -> None:
         """End all that runs for it, without waiting."""
         if cause == "time" or time.monotonic() >= self.deadline:
@@ -398,7 +407,10 @@ class Lifetime:
         with self._closing, contextlib.ExitStack() as stack:
             if self._closed:
                 return
-            self.kill("stopped")
+            try:
+                self.wind_down()
+            finally:
+                self.kill("stopped")
             with self._lock:
                 self._closed = True
                 self._lock.wait_for(lambda: not self._under_way)

@@ -325,6 +325,10 @@ class Session:
         self._recorded[name] = max(self._recorded[name], hits)
         self.task.note("limit", name, sandbox=self.number, **({"amount": limit and limit.amount} | details))
 
+    def wind_down(self) -> None:
+        if not self.task.stopped:
+            self.cell.wind_down()
+
     def kill(self, cause: str) -> None:
         self.cell.kill(cause)
 
@@ -367,7 +371,10 @@ class Session:
                 return
             self._closed = True
             try:
-                self.cell.end("stopped")
+                try:
+                    self.wind_down()
+                finally:
+                    self.cell.end("stopped")
                 self.network.close(gently=self.cell.cause == "stopped")
                 if self.task.stopped == "quarantined":
                     self._keep_evidence(self._suspects)

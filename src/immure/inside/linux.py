@@ -139,12 +139,12 @@ def seccomp_listener(program: bytes) -> int:
     return _syscall("seccomp", _SECCOMP, 1, new_listener, header)
 
 
-def utimensat(path: str, times: bytes | None, flags: int = 0) -> None:
-    _checked("utimensat", _libc.utimensat(AT_FDCWD, os.fsencode(path), times, flags))
+def utimensat(path: str, times: bytes | None) -> None:
+    _checked("utimensat", _libc.utimensat(AT_FDCWD, os.fsencode(path), times, 0))
 
 
-def renameat2(old: bytes, new: bytes, flags: int) -> None:
-    _syscall("renameat2", _RENAMEAT2, AT_FDCWD, old, AT_FDCWD, new, flags)
+def renameat2(source: int, old: bytes, target: int, new: bytes, flags: int) -> None:
+    _syscall("renameat2", _RENAMEAT2, source, old, target, new, flags)
 
 
 def init_module(image: bytes) -> None:

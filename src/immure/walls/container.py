@@ -264,6 +264,9 @@ class Cell:
         }
         return SandboxGone(f"the sandbox has ended: {reasons.get(self.cause or '', self.cause)}")
 
+    def wind_down(self) -> None:
+        """Before an ordinary close. Whatever a container's processes have written, the host's kernel has already."""
+
     def kill(self, cause: str) -> None:
         """End every process, without waiting. The first cause stands."""
         self.cause = self.cause or cause

@@ -35,6 +35,8 @@ class Bridge:
         self.held: set[Lane] = set()
         self._lanes: dict[int, Lane] = {}
         self._terminals: dict[Lane, object] = {}
+        #: Once the workload is gone, all that is left is to deliver what it had sent.
+        self._is_finishing = False
         self._numbers = itertools.count(2 + self.is_guest, 2)
         self.control = self.join(0, control, "packets")
 
@@ -48,6 +50,10 @@ class Bridge:
             self.trunk.turn(interval)
             for lane in list(self.held):
                 lane.flush()
+            if self._is_finishing and not any(
+                lane.is_delivering for lane in self._lanes.values() if lane.kind == "tcp"
+            ):
+                return
 
     def look_around(self) -> None:
         """Tell the other side of changes that no event announces."""
@@ -113,7 +119,7 @@ class Bridge:
         lane = self._lanes.get(number)
         if kind == lanes.PACKET:
             self._take_packet(lane, body)
-        elif kind in (lanes.DIAL, lanes.NOTE):
+        elif kind in (lanes.DIAL, lanes.NOTE, lanes.FINISH):
             self.take_from_guest(kind, number, body)
         elif lane is None:  # It was closed here while this was on its way.
             return

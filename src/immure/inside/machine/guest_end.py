@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 _MOST_QUESTIONS = 128
+_FINISHED = b'{"kind":"finished"}'
 
 
 class GuestEnd(Bridge):
@@ -33,12 +34,12 @@ class GuestEnd(Bridge):
         self._tell_counts()
 
     def send_packet(self, lane: lanes.Lane, body: bytes, descriptors: list[int]) -> None:
-        if body.startswith(b'{"kind":"exited"'):  # The sandbox may be closed as soon as this arrives.
+        if body.startswith((b'{"kind":"exited"', _FINISHED)):  # The counts say why.
             self._tell_counts()
+        if body == _FINISHED:
             for door in self._doors:
                 self._accept(door)
-            for line in [each for each in self._lanes.values() if each.kind == "tcp"]:
-                line.catch_up()
+            self.trunk.send(lanes.FINISH, 0)
         super().send_packet(lane, body, descriptors)
 
     def forget(self, lane: lanes.Lane) -> None:
@@ -66,14 +67,15 @@ class GuestEnd(Bridge):
         self.trunk.send(lanes.DIAL, lane.number, json.dumps([address, kind]).encode())
 
     def _accept(self, listener: socket.socket) -> None:
-        try:
-            line = listener.accept()[0]
-        except OSError:
-            return
-        if line.family == socket.AF_UNIX:
-            self._dial(line, os.fsdecode(line.getsockname()), "stream")
-        else:
-            self._dial(line, line.getsockname()[:2], "tcp")
+        while True:
+            try:
+                line = listener.accept()[0]
+            except OSError:
+                return
+            if line.family == socket.AF_UNIX:
+                self._dial(line, os.fsdecode(line.getsockname()), "stream")
+            else:
+                self._dial(line, line.getsockname()[:2], "tcp")
 
     def _ask(self, resolver: socket.socket) -> None:
         """Each question has a lane of its own, until it is answered or is the oldest of too many."""

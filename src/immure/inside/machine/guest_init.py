@@ -1,10 +1,11 @@
-"""The sandbox's init within a guest: the usual one, with the two orders that differ there."""
+"""The sandbox's init within a guest: the usual one, with the orders that differ there."""
 
 from __future__ import annotations
 
 import errno
 import os
 import select
+import signal
 import socket
 
 from immure.inside import init, linux, wire
@@ -25,7 +26,7 @@ def main(control: socket.socket) -> None:
     os.setresgid(group, group, group)
     os.setresuid(user, user, user)
     linux.prctl(linux.PR_SET_DUMPABLE, 1)
-    init.main(control, user, group, shown=[], more={"socket": _connect, "sync": _sync})
+    init.main(control, user, group, shown=[], more={"socket": _connect, "sync": _sync, "finish": _finish})
 
 
 def _connect(order: Message, channel: socket.socket, descriptors: list[int]) -> Iterator[tuple[int, int]]:
@@ -46,4 +47,16 @@ def _sync(order: Message, channel: socket.socket, descriptors: list[int]) -> Ite
     """What was written through a mapping is the only thing that the host may not have yet."""
     os.sync()
     wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
+def _finish(order: Message, channel: socket.socket, descriptors: list[int]) -> Iterator[tuple[int, int]]:
+    """End every process, so that the kernel writes out its mappings and closes its connections."""
+    try:
+        os.kill(-1, signal.SIGKILL)
+        while True:
+            os.wait()
+    except (ProcessLookupError, ChildProcessError):
+        os.sync()
+    wire.send(channel, {"kind": "finished"})
     return iter(())

@@ -73,6 +73,9 @@ class _HostEnd(Bridge):
         if kind == lanes.NOTE:
             os.pwrite(self._notes, body[:_NOTE_BYTES].ljust(_NOTE_BYTES), 0)
             return
+        if kind == lanes.FINISH:
+            self._is_finishing = True
+            return
         address, carried_as = json.loads(body)
         try:
             self.join(number, shapes.dial(address, datagrams=carried_as == "packets"), carried_as)

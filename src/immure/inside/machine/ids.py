@@ -23,9 +23,9 @@ class Ids:
     def on_host(self, user: int, group: int) -> tuple[int, int]:
         return (user - FIRST, group - FIRST) if self._has_many else (self._user, self._group)
 
-    def hand_over(self, path: bytes, user: int, group: int) -> None:
+    def hand_over(self, folder: int, name: bytes, user: int, group: int) -> None:
         """The server has made a file for one of the guest's users."""
         if self._has_many and (user, group) != (FIRST, FIRST):
             user, group = self.on_host(user, group)
-            inherits_group = os.lstat(os.path.dirname(path)).st_mode & stat.S_ISGID
-            os.lchown(path, user, -1 if inherits_group else group)
+            inherits_group = os.fstat(folder).st_mode & stat.S_ISGID
+            os.chown(name, user, -1 if inherits_group else group, dir_fd=folder, follow_symlinks=False)

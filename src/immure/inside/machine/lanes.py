@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from immure.inside.machine.bridge import Bridge
 
-DATA, PACKET, CREDIT, END, CLOSE, DIAL, TERMINAL, NOTE = range(8)
+DATA, PACKET, CREDIT, END, CLOSE, DIAL, TERMINAL, NOTE, FINISH = range(9)
 
 _WINDOW, _BLOCK, _LARGEST_PIPE = 256 << 10, 64 << 10, 1 << 20
 _SET_PIPE_SIZE = 1031
@@ -41,7 +41,17 @@ class Lane:
         #: END or CLOSE, once the other side has said it.
         self._ending: int | None = None
         self._is_broken = False
+        self._reset_on_close(True)
         self._settle()
+
+    @property
+    def is_delivering(self) -> bool:
+        return self._writes
+
+    def _reset_on_close(self, is_wanted: bool) -> None:
+        """A cut, or the end of this process, must not pass for the end of the data."""
+        if self._socket and self.kind == "tcp":
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", is_wanted, 0))
 
     def grant(self, amount: int) -> None:
         self._credit += amount
@@ -78,7 +88,7 @@ class Lane:
         except OSError:  # A reset, or a terminal that nothing has open.
             body, self._is_broken = b"", True
         for lane in self.follows:
-            lane.catch_up()
+            lane._catch_up()
         if not body:
             self._reads = False
             self._is_broken |= self.kind in ("packets", "terminal")
@@ -91,7 +101,7 @@ class Lane:
         self._credit -= len(body)
         return len(body)
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         """In the guest, send on all that has been written, even without credit."""
         while self._reads and self._bridge.is_guest and self._credit >= -_LARGEST_PIPE and self._read():
             pass
@@ -154,6 +164,7 @@ class Lane:
             return
         if self._ending and self._writes and not self._queue:
             self._writes = False
+            self._reset_on_close(self._ending == CLOSE)
             if self._socket and self._reads:
                 _shut(self._socket)
         if not self._reads and (self._is_broken or not self._writes):
@@ -169,12 +180,10 @@ class Lane:
         self._trunk.watch(self.descriptor, 0, self._ready)
         if self._is_broken:
             self._trunk.send(CLOSE, self.number)
-        if self._socket is None:
-            os.close(self.descriptor)
-        else:
-            if self.kind == "tcp" and self._ending == CLOSE:  # A cut must not pass for the end of the data.
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if self._socket:
             self._socket.close()
+        else:
+            os.close(self.descriptor)
         self._bridge.forget(self)
 
 

@@ -11,7 +11,8 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 
@@ -35,7 +36,7 @@ USUAL_MEMORY, USUAL_CPUS = 2 << 30, 4
 _GUEST_OVERHEAD, _HOST_OVERHEAD = 160 << 20, 256 << 20
 _MEMORY_STEP = 256 << 20
 _IN_GUEST = "cgroup v2 in the guest"
-_SYNC_PATIENCE = 30
+_SYNC_PATIENCE, _FINISH_PATIENCE = 30, 5
 _GUEST_STEPS: tuple[Step, ...] = (
     *(
         Bind(f"/dev/{name}", f"/dev/{name}", devices=True, create=False)
@@ -52,6 +53,7 @@ class Machine(container.Cell):
     _snapshot: snapshots.Snapshot | None = None
     _qemu: Qemu | None = None
     _notes: Notes | None = None
+    _has_run = False
     #: To the container's own init, once `_control` leads to the guest's.
     _host_control: socket.socket | None = None
 
@@ -61,7 +63,9 @@ class Machine(container.Cell):
         memory = _memory(asked)
         self._snapshot = snapshot_for(asked, may_emulate=policy.vm.emulate)
         self.is_emulated = self._snapshot.hardware.is_emulated
-        on_host = msgspec.structs.replace(asked, memory=memory, cpus=None, processes=None)
+        on_host = msgspec.structs.replace(
+            asked, memory=memory, cpus=asked.cpus and math.ceil(asked.cpus), processes=None
+        )
         super().draw(policy, on_host, access, furnishing, deadline)
         self._deadline = deadline
         self._shared = [*access.grants, *(step.target for step in self.plan.mounts if _is_home(step, access))]
@@ -92,8 +96,17 @@ class Machine(container.Cell):
         return self._on_host
 
     def confine(self) -> None:
-        super().confine()
-        self._qemu, self._notes = Qemu(), Notes()
+        try:
+            super().confine()
+            self._start_guest()
+        except (HostUnsupported, SandboxGone, OSError):
+            if time.monotonic() < self._deadline:
+                raise
+            self.cause = "time"
+            raise self.gone() from None
+
+    def _start_guest(self) -> None:
+        self._qemu, self._notes = Qemu(self._on_host.cpus and self._on_host.cpus.amount), Notes()
         with contextlib.closing(self.snapshot):
             self.snapshot.restore(self._qemu, self._deadline)
         self._join(self._qemu, self._notes)
@@ -138,6 +151,7 @@ class Machine(container.Cell):
             landlock=landlock.rules((Scratch("/", "served"),), self.snapshot.description.landlock),
             scratch_bytes=1 << 20,
             rlimits={"RLIMIT_CORE": 0},
+            cores=(),
             watched=False,
             seconds=None,
             overlays=(),
@@ -148,10 +162,24 @@ class Machine(container.Cell):
     def unrouted(self) -> int:
         return self._notes.read()["unrouted"] if self._notes else 0
 
-    def freeze(self) -> None:
-        super().freeze()
-        with contextlib.suppress(SandboxGone), self.ask({"op": "sync"}) as channel:
-            steps.ready_now(steps.Wait([channel.fileno()], until=time.monotonic() + _SYNC_PATIENCE))
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        with super().paused():
+            with contextlib.suppress(SandboxGone), self.ask({"op": "sync"}) as channel:
+                steps.ready_now(steps.Wait([channel.fileno()], until=time.monotonic() + _SYNC_PATIENCE))
+            yield
+
+    def ask(self, order: dict[str, Any], descriptors: Sequence[int] = ()) -> socket.socket:
+        self._has_run |= order["op"] == "start"
+        return super().ask(order, descriptors)
+
+    def wind_down(self) -> None:
+        """The container ends by itself once the guest's processes are gone and what they wrote has arrived."""
+        if not self._has_run:
+            return
+        with contextlib.suppress(SandboxGone), self.handle("init") as init, self.ask({"op": "finish"}):
+            self.cause = self.cause or "stopped"
+            steps.ready_now(steps.Wait([] if init is None else [init], until=time.monotonic() + _FINISH_PATIENCE))
 
     @contextlib.contextmanager
     def handle(self, name: str) -> Iterator[int | None]:
@@ -213,9 +241,9 @@ def _is_home(step: Step, access: view.Access) -> bool:
 
 
 def _refuse_sockets(access: view.Access) -> None:
-    for path, is_writable in access.grants.items():
+    for path in access.grants:
         with contextlib.suppress(OSError):  # Mounting it will fail, and say why.
-            if is_writable and stat.S_ISSOCK(os.lstat(path).st_mode):
+            if stat.S_ISSOCK(os.lstat(path).st_mode):
                 raise PolicyError(
                     f"{path} is a socket of the host's, which a guest's kernel cannot connect to",
                     fix="serve it on a port and grant `localhost:PORT`, or use the container wall",

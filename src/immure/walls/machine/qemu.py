@@ -73,7 +73,8 @@ def _clock_rate() -> int:
 class Qemu(container.Cell):
     """It sees the system's programs and the guest's kernel, and has no grant, no workspace and no network."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpus: float | None = None) -> None:
+        self._cpus = cpus
         self._held: list[socket.socket] = []
         super().__init__()
 
@@ -97,7 +98,7 @@ class Qemu(container.Cell):
 
     def _confine_for(self, hardware: Hardware, shown: Sequence[Bind], deadline: float) -> None:
         memory = Size((hardware.megabytes << 20) + _OVERHEAD)
-        asked = Limits(memory=memory, processes=64 + hardware.cpus, disk=Size(1 << 20))
+        asked = Limits(memory=memory, cpus=self._cpus, processes=64 + hardware.cpus, disk=Size(1 << 20))
         self.draw(Policy(), asked, view.Access(folder="/"), Furnishing(), deadline)
         mounts = view.build_over([*system.steps(users.current()), *shown], view.Access())
         rules = landlock.rules(mounts, self.plan.landlock.abi)

@@ -21,9 +21,11 @@ from immure.record import state
 from immure.walls.machine import initramfs, monitor, qemu
 from immure.walls.machine.qemu import Hardware, Qemu
 
-#: Seconds. Under KVM a boot takes one or two, so where KVM is broken that shows soon.
-KVM_PATIENCE, EMULATED_PATIENCE = 10, 180
+#: Seconds. For the boot that proves KVM, and for any other boot or restore.
+KVM_PATIENCE, PATIENCE = 10, 180
 _MOST_KEPT = 6
+#: A larger guest may fail for its size alone.
+_MODEST_MEGABYTES = 4096
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -43,10 +45,11 @@ class Snapshot:
         into.run(self.hardware, self.kernel, deadline)
         try:
             with into.monitor:
-                monitor.Monitor(into.monitor, time.monotonic() + EMULATED_PATIENCE).restore(self._file)
+                monitor.Monitor(into.monitor, time.monotonic() + PATIENCE).restore(self._file)
         except OSError as error:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._file.name)
+                if time.monotonic() < deadline:  # Or QEMU was ended at the task's time limit.
+                    os.unlink(self._file.name)
             reason = _why(error, into)
             raise HostUnsupported(f"cannot restore the guest: {reason}", fix="try again, which boots anew") from None
 
@@ -62,26 +65,33 @@ def best(megabytes: int, cpus: int, *, may_emulate: bool) -> Snapshot:
         raise HostUnsupported("the micro-VM's guest has not been prepared", fix="run `immure image guest`")
     if not os.access(qemu.KVM_DEVICE, os.R_OK | os.W_OK):
         reason = f"{qemu.KVM_DEVICE} {'is closed to this user' if os.path.exists(qemu.KVM_DEVICE) else 'is missing'}"
+    elif _is_kvm_proven():  # A failure is then this guest's own, and no reason to emulate.
+        return _found_or_made(Hardware(megabytes, cpus, is_emulated=False), kernel, PATIENCE)
     elif not (may_emulate and _has_kvm_failed()):
         try:
-            snapshot = _found_or_made(Hardware(megabytes, cpus, is_emulated=False), kernel)
+            return _found_or_made(Hardware(megabytes, cpus, is_emulated=False), kernel, KVM_PATIENCE)
         except BootFailed as error:
             reason = error.message
-            note_kvm_failure()
-        else:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(_failure_mark())
-            return snapshot
+            if megabytes <= _MODEST_MEGABYTES:
+                note_kvm_failure()
     if not may_emulate:
         fix = "enable virtualisation and join the `kvm` group; or accept slow emulation with `[vm] emulate = true`"
         raise HostUnsupported(f"KVM does not work here: {reason}", fix=fix)
-    return _found_or_made(Hardware(megabytes, cpus, is_emulated=True), kernel)
+    return _found_or_made(Hardware(megabytes, cpus, is_emulated=True), kernel, PATIENCE)
 
 
 def note_kvm_failure() -> None:
     """So that where emulation is accepted, only the first sandbox after the host's boot waits for KVM."""
     with open(_failure_mark(), "w") as mark:
         mark.write(_digest(_host()))
+
+
+def _is_kvm_proven() -> bool:
+    return any(name.startswith(f"{_digest(_host())}-kvm-") and "." not in name for name in os.listdir(_folder()))
+
+
+def _folder() -> str:
+    return os.path.realpath(state.ensure("guest", kernels.FORMAT, "snapshots"))
 
 
 def _has_kvm_failed() -> bool:
@@ -107,17 +117,17 @@ def _digest(facts: list[object]) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
-def _found_or_made(hardware: Hardware, kernel: kernels.Kernel) -> Snapshot:
-    folder = os.path.realpath(state.ensure("guest", kernels.FORMAT, "snapshots"))
-    era = _digest(_host())
-    path = f"{folder}/{era}-{_digest([kernel.digest, initramfs.identity(), qemu.arguments(hardware, boots=True)])}"
+def _found_or_made(hardware: Hardware, kernel: kernels.Kernel, patience: float) -> Snapshot:
+    folder, era = _folder(), _digest(_host())
+    recipe = _digest([kernel.digest, initramfs.identity(), qemu.arguments(hardware, boots=True)])
+    path = f"{folder}/{era}-{'tcg' if hardware.is_emulated else 'kvm'}-{recipe}"
     if snapshot := _opened(path, hardware, kernel):
         return snapshot
     with _alone(folder):
         if snapshot := _opened(path, hardware, kernel):
             return snapshot
         _prune(folder, era)
-        _make(path, hardware, kernel)
+        _make(path, hardware, kernel, patience)
         return Snapshot(hardware, kernel, open(path, "rb"))
 
 
@@ -152,13 +162,13 @@ def _prune(folder: str, era: str) -> None:
             os.unlink(entry.path)
 
 
-def _make(path: str, hardware: Hardware, kernel: kernels.Kernel) -> None:
+def _make(path: str, hardware: Hardware, kernel: kernels.Kernel, patience: float) -> None:
     with open(f"{path}.initramfs", "wb") as archive:
         runtime = initramfs.write(archive, kernel)
     try:
-        with booted(hardware, kernel, archive.name) as (guest, landlock), open(f"{path}.new", "wb") as file:
+        with booted(hardware, kernel, archive.name, patience) as (guest, landlock), open(f"{path}.new", "wb") as file:
             file.write(msgspec.json.encode(Description(runtime, landlock)) + b"\n")
-            monitor.Monitor(guest.monitor, time.monotonic() + EMULATED_PATIENCE).save(file)
+            monitor.Monitor(guest.monitor, time.monotonic() + PATIENCE).save(file)
         os.rename(file.name, path)
     finally:
         for leftover in (archive.name, f"{path}.new"):
@@ -167,14 +177,15 @@ def _make(path: str, hardware: Hardware, kernel: kernels.Kernel) -> None:
 
 
 @contextlib.contextmanager
-def booted(hardware: Hardware, kernel: kernels.Kernel, archive: str) -> Iterator[tuple[Qemu, int]]:
+def booted(
+    hardware: Hardware, kernel: kernels.Kernel, archive: str, patience: float = PATIENCE
+) -> Iterator[tuple[Qemu, int]]:
     """A guest whose agent waits for a sandbox, and the version of its Landlock."""
-    patience = EMULATED_PATIENCE if hardware.is_emulated else KVM_PATIENCE
     with contextlib.ExitStack() as stack:
         guest = Qemu()
         stack.callback(guest.release)
         stack.callback(guest.end, "stopped")
-        guest.run(hardware, kernel, time.monotonic() + patience + EMULATED_PATIENCE, archive)
+        guest.run(hardware, kernel, time.monotonic() + patience + PATIENCE, archive)
         try:
             if not (greeting := monitor.receive(guest.trunk, time.monotonic() + patience)):
                 raise ConnectionError("QEMU ended")
