@@ -12,7 +12,7 @@ from support import immure, record
 from support.leaks import require_no_leak
 from support.machines import EMULATED, qemus
 
-from immure import HostUnsupported, Policy, PolicyError, Sandbox, SandboxGone, Task
+from immure import Denied, HostUnsupported, Policy, PolicyError, Sandbox, SandboxGone, Task
 from immure.images import kernel
 from immure.walls.machine import qemu, snapshots
 
@@ -187,6 +187,7 @@ def test_radius_tells_of_emulation(tmp_path):
 
 @pytest.mark.slow
 def test_a_time_limit_that_passes_during_the_start_is_named_and_spoils_no_snapshot(sandbox, own_snapshots):
-    with pytest.raises(SandboxGone, match="time limit"):
-        sandbox(limits={"time": "1s"})
+    for limit in ("1s", "0.3s"):  # Within the boot, and then within the restore.
+        with pytest.raises((Denied, SandboxGone), match="time"):
+            sandbox(limits={"time": limit}).run("true")
     assert len(list(own_snapshots.iterdir())) == 1

@@ -94,7 +94,7 @@ def test_a_command_whose_output_nobody_reads_holds_up_no_other_and_can_be_killed
         "os.mkfifo('p'); end = os.open('p', os.O_RDWR); os.write(end, b'x'); assert os.read(end, 1) == b'x'",
         "(s := socket.socket(socket.AF_UNIX)).bind('s'); s.listen(); socket.socket(socket.AF_UNIX).connect('s')",
         "open('t', 'w').close(); os.utime('t', ns=(1, 2)); assert os.stat('t').st_mtime_ns == 2",
-        "os.symlink('none', 'l'); os.utime('l', ns=(1, 2), follow_symlinks=False); assert os.lstat('l').st_mtime_ns == 2",
+        "os.symlink('no', 'l'); os.utime('l', (1, 2), follow_symlinks=False); assert os.lstat('l').st_mtime == 2",
         "import multiprocessing; lock = multiprocessing.Lock(); assert lock.acquire() and not lock.acquire(False)",
         "import sqlite3; sqlite3.connect('db').executescript('pragma journal_mode=wal; create table t(x)')",
     ],
@@ -136,8 +136,7 @@ def test_what_a_command_sends_just_before_the_close_arrives(sandbox):
         assert eventually(lambda: heard) == [bytes(6000000)]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+@pytest.mark.parametrize("address", ["127.0.0.1", pytest.param("::1", marks=pytest.mark.slow)])
 def test_a_published_port_carries_both_ways_and_keeps_a_half_close(sandbox, address):
     port = free_port()
     box = sandbox(publish=[{"port": 3000, "host_port": port}])

@@ -62,7 +62,9 @@ def twin(kind: str, detail: Any) -> tuple[int, tuple[int, str] | None]:
 
 def _tcp_pair() -> tuple[socket.socket, socket.socket]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return socket.create_connection(listener.getsockname()), listener.accept()[0]
+        line = socket.socket()
+        line.connect(listener.getsockname())  # Not `create_connection`, which imports a codec.
+        return line, listener.accept()[0]
 
 
 _PAIRS = {"packets": wire.pair, "stream": socket.socketpair, "tcp": _tcp_pair}
