@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import container_only, eventually, immure, record, slow_elsewhere
+from support import container_only, eventually, immure, on_the_hosts_kernel, record, slow_elsewhere, with_namespaces
 from support.processes import inside, python
 
 from immure import SandboxGone
@@ -54,6 +54,12 @@ SPIN_ON_TWO_CORES = """
         os.wait()
         print(len(os.sched_getaffinity(0)))
 """
+
+
+@pytest.fixture
+def seconds(wall):
+    """A time limit that leaves time to start. A guest may have to boot first."""
+    return 25 if wall == "microvm" else 3
 
 
 def hog(kind="heap", linger=20):
@@ -137,7 +143,7 @@ def test_the_cpu_limit_holds_against_two_busy_processes(sandbox, either_mechanis
     assert 0.6 <= result.usage.cpu_seconds <= result.usage.seconds + 0.15
 
 
-@slow_elsewhere
+@on_the_hosts_kernel
 def test_without_a_cgroup_a_workload_cannot_take_more_cores(sandbox, no_cgroup):
     assert sandbox(limits={"cpus": 1}).run(python(SPIN_ON_TWO_CORES)).text == "1\n"
     assert int(sandbox().run(python(SPIN_ON_TWO_CORES)).text) >= len(os.sched_getaffinity(0))
@@ -179,7 +185,7 @@ def test_one_sandbox_at_its_process_limit_does_not_starve_another(sandbox, eithe
 
 
 @pytest.mark.parametrize("place", ["/tmp", "/var/tmp", "/dev/shm", "$HOME", "."])
-@container_only
+@with_namespaces
 def test_the_disk_limit_is_shared_by_every_private_folder(sandbox, place):
     box = sandbox(limits={"disk": "4M"})
     assert box.run(fill("/tmp/first", 3)).limits_hit == ()
@@ -199,8 +205,10 @@ def test_a_private_folder_cannot_stay_over_the_disk_limit(sandbox, wall, place):
 
 @slow_elsewhere
 def test_empty_files_count_against_the_disk_limit(sandbox):
-    action = "for n in range(6000): open(str(n), 'w').close()"
-    assert sandbox(limits={"disk": "1M"}).run(python(f"{action}\nimport time; time.sleep(20)")).limits_hit == ("disk",)
+    action = "for n in range(4200): os.mknod(str(n))"
+    assert sandbox(limits={"disk": "1M"}).run(python(f"import os, time\n{action}\ntime.sleep(20)")).limits_hit == (
+        "disk",
+    )
     assert inside(sandbox(limits={"disk": "64M"}), action) == "ok"
 
 
@@ -252,42 +260,45 @@ def test_each_stream_is_cut_at_the_output_limit(sandbox, stream, other):
     assert (exact.truncated, exact.limits_hit) == (False, ())
 
 
-def test_a_timeout_keeps_the_output_and_kills_a_setsid_child_that_holds_the_pipes(sandbox, sleeper):
+def test_a_timeout_keeps_the_output_and_kills_a_setsid_child_that_holds_the_pipes(sandbox, wall, sleeper):
+    def is_asleep():
+        return box.run(["pgrep", "-xf", sleeper.command]).text if wall == "microvm" else sleeper.pids()
+
     box = sandbox()
-    bystander = box.spawn(["cat"])
-    result = box.run(f"echo so far; {sleeper.daemon}; {sleeper.command}; echo too late", timeout=1)
+    bystander, timeout = box.spawn(["cat"]), 8 if wall == "microvm" else 1
+    result = box.run(f"echo so far; {sleeper.daemon}; {sleeper.command}; echo too late", timeout=timeout)
     assert (result.exit_code, result.ended, result.limits_hit, result.text) == (124, "time", ("time",), "so far\n")
-    assert sleeper.pids() == []
+    assert not is_asleep()
     bystander.close_stdin()
     assert bystander.wait(20).exit_code == 0
     assert box.run(sleeper.daemon, timeout=60).ended == "exited"
-    assert sleeper.started()
+    eventually(is_asleep)
 
 
 @slow_elsewhere
-def test_the_time_limit_ends_the_whole_task(sandbox, sleeper):
-    box = sandbox(limits={"time": "2s"})
+def test_the_time_limit_ends_the_whole_task(sandbox, sleeper, seconds):
+    box = sandbox(limits={"time": f"{seconds}s"})
     result = box.run(f"{sleeper.daemon}; {sleeper.command}")
     assert (result.exit_code, result.ended, result.limits_hit) == (124, "time", ("time",))
-    eventually(lambda: not sleeper.pids())
+    eventually(lambda: not sleeper.pids(), patience=seconds + 20)
     assert recorded_limits(box) == ["time"]
     with pytest.raises(SandboxGone, match="time limit"):
         box.run("true")
 
 
 @slow_elsewhere
-def test_the_time_limit_ends_a_background_job_that_nobody_waits_for(sandbox, sleeper):
-    sandbox(limits={"time": "2s"}).run(sleeper.daemon)
+def test_the_time_limit_ends_a_background_job_that_nobody_waits_for(sandbox, sleeper, seconds):
+    sandbox(limits={"time": f"{seconds}s"}).run(sleeper.daemon)
     sleeper.started()
-    eventually(lambda: not sleeper.pids())
+    eventually(lambda: not sleeper.pids(), patience=seconds + 20)
 
 
 @slow_elsewhere
-def test_the_time_limit_holds_while_the_supervisor_is_suspended(supervise, sleeper):
-    supervisor = supervise(sleeper.command, "--time", "3s")
+def test_the_time_limit_holds_while_the_supervisor_is_suspended(supervise, sleeper, seconds):
+    supervisor = supervise(sleeper.command, "--time", f"{seconds}s")
     sleeper.started()
     supervisor.send_signal(signal.SIGSTOP)
-    eventually(lambda: not sleeper.pids())
+    eventually(lambda: not sleeper.pids(), patience=seconds + 20)
     assert "State:\tT" in Path(f"/proc/{supervisor.pid}/status").read_text()
     supervisor.send_signal(signal.SIGCONT)
     assert supervisor.wait(60) == 124

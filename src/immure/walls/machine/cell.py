@@ -106,7 +106,7 @@ class Machine(container.Cell):
             raise self.gone() from None
 
     def _start_guest(self) -> None:
-        self._qemu, self._notes = Qemu(self._on_host.cpus and self._on_host.cpus.amount), Notes()
+        self._qemu, self._notes = Qemu(self._on_host.cpus.amount if self._on_host.cpus else None), Notes()
         with contextlib.closing(self.snapshot):
             self.snapshot.restore(self._qemu, self._deadline)
         self._join(self._qemu, self._notes)
