@@ -16,7 +16,19 @@ from immure.inside import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from immure.inside.machine.bridge import Bridge
+    from typing import Protocol
+
+    from immure.inside.machine.trunk import Trunk
+
+    class Bridge(Protocol):
+        trunk: Trunk
+        is_guest: bool
+        held: set[Lane]
+
+        def send_packet(self, lane: Lane, body: bytes, descriptors: list[int]) -> None: ...
+
+        def forget(self, lane: Lane) -> None: ...
+
 
 DATA, PACKET, CREDIT, END, CLOSE, DIAL, TERMINAL, NOTE, FINISH = range(9)
 
