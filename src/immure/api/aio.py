@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from immure.api.marks import Checkpoint
     from immure.api.operations import Operations, Paths, Variables
     from immure.api.pipes import Data
+    from immure.api.remembering import AsyncMemory
     from immure.api.running import Spawned
     from immure.gate.questions import Approver
     from immure.workspace.review import Applied, Change
@@ -48,6 +49,12 @@ class AsyncTask(TaskHandle):
         box = AsyncSandbox.__new__(AsyncSandbox)
         box._belong_to(self, owns_task=False)
         return box
+
+    @property
+    def memory(self) -> AsyncMemory:
+        from immure.api.remembering import AsyncMemory
+
+        return AsyncMemory(self._lifetime, self)
 
     async def close(self) -> None:
         await _to_the_end(self._lifetime.close)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from immure.api.control import Message
 from immure.api.result import Notice
-from immure.credentials import debts
+from immure.credentials import debts, sources
 from immure.credentials.lease import Note
 from immure.credentials.vault import Vault
 from immure.gate import Gate
@@ -15,11 +15,20 @@ from immure.policy import Policy
 
 
 class Custody:
-    def __init__(self, policy: Policy, task: str, gate: Gate, note: Note, notify: Callable[[Notice], None]) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        task: str,
+        gate: Gate,
+        note: Note,
+        notify: Callable[[Notice], None],
+        whole: Policy | None = None,
+    ) -> None:
+        """For a server's policy, `whole` is the gateway's."""
         self._note, self._notify = note, notify
         self._retrying = threading.Thread(target=self._retry, name="immure-owed", daemon=True)
         runs_commands = any(secret.source.command for secret in policy.secrets.values())
-        self.vault = Vault(policy, task, gate, note, search_path(policy) if runs_commands else os.defpath)
+        self.vault = Vault(policy, task, gate, note, search_path(whole or policy) if runs_commands else os.defpath)
         try:
             self._retrying.start()
         except BaseException:
@@ -54,6 +63,14 @@ class Custody:
             self._retrying.join(debts.REVOKE_SECONDS)
 
 
+def servers_programs(policy: Policy) -> list[str]:
+    """The files that the host executes for the secrets of its MCP servers, whether or not those have started."""
+    used = [secret.source for server in policy.mcp.values() for secret in server.secrets.values()]
+    commands = [(argv, each.folder or "/") for each in used for argv in (each.command, each.revoke) if argv]
+    located = [(sources.locate(argv, folder, search_path(policy)), folder) for argv, folder in commands]
+    return [path for argv, folder in located for path in sources.files_of(argv, folder)]
+
+
 def search_path(policy: Policy) -> str:
     """The caller's PATH without the folders in which this policy's workloads, past or present, could put a program."""
     if sys.platform != "linux":  # There are no workloads.
@@ -61,13 +78,17 @@ def search_path(policy: Policy) -> str:
     from immure.walls import paths, user
     from immure.workspace import grants
 
-    access = grants.resolve(policy, grants.workspace_path(policy, os.path.realpath(user.current().home)))
-    if access.folder in access.grants:  # Even if read-only now: another task may have written it.
-        access.grants[access.folder] = True
+    home, parts = os.path.realpath(user.current().home), (policy, *map(policy.of_server, policy.mcp))
+    accesses = [grants.resolve(part, grants.workspace_path(part, home)) for part in parts]
+    for access in accesses:
+        if access.folder in access.grants:  # Even if read-only now: another task may have written it.
+            access.grants[access.folder] = True
 
     def is_safe(folder: str) -> bool:
         traced = paths.trace_if_there(folder) if os.path.isabs(folder) else None
-        return traced is not None and not any(map(access.writes, (traced.real, *traced.links)))
+        return traced is not None and not any(
+            each.writes(path) for each in accesses for path in (traced.real, *traced.links)
+        )
 
     # An empty PATH would mean the current folder.
     return os.pathsep.join(filter(is_safe, os.get_exec_path())) or os.devnull

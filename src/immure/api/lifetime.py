@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from immure.tools.calls import Owner
     from immure.tools.guard import Offered
 
+_NAMED = Allow("policy", "the policy names this server")
 _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
 
 
@@ -73,11 +74,15 @@ class Lifetime:
         parent: "Lifetime | None" = None,
         signers: "Sequence[Signer] | None" = None,
         name: str | None = None,
+        scope: Scope | None = None,
     ) -> None:
-        """With `logs`, notices that call for the user's attention also go to the `immure` logger."""
+        """With `logs`, notices that call for the user's attention also go to the `immure` logger.
+
+        One that has a parent and a `scope` of its own also has its own secrets and image.
+        """
         self.parent = parent
-        self.root: Lifetime = parent.root if parent else self
-        self.scope: Scope = (
+        self.root: Lifetime = parent.root if parent and not scope else self
+        self.scope: Scope = scope or (
             Scope(policy, parent=parent.scope) if parent else Scope(policy, ceiling=lineage.ceiling_over(policy))
         )
         self.deadline: float = min(
@@ -113,7 +118,7 @@ class Lifetime:
         try:
             if hasattr(os, "O_PATH"):
                 self._control = Control(self.record.task, self._handlers)
-            if not parent:
+            if self.root is self:
                 self._begin_tree()
             self.take_file_labels()
         except BaseException as error:
@@ -138,7 +143,9 @@ class Lifetime:
         if policy.secrets or (os.name == "posix" and state.has_any(state.OWED)):
             from immure.api.custody import Custody
 
-            self._custody = Custody(policy, self.record.task, self.gate, self.note, self.notify)
+            self._custody = Custody(
+                policy, self.record.task, self.gate, self.note, self.notify, (self.parent or self).policy
+            )
             self._possessions.callback(self._custody.close)
             if policy.secrets:
                 self.listen("revoke", self._custody.revoke)
@@ -168,8 +175,15 @@ class Lifetime:
     @property
     def programs(self) -> list[str]:
         """The files that the host executes on the task's behalf."""
+        own = self._custody.programs if self._custody else []
+        if self.parent:
+            return [*own, *self.parent.programs]
         forwarding = [path for forwarder in self._journal.forwarders for path in forwarder.programs]
-        return [*(self.root._custody.programs if self.root._custody else ()), *self.asking.programs, *forwarding]
+        if self.policy.mcp:
+            from immure.api.custody import servers_programs
+
+            own = [*own, *servers_programs(self.policy)]
+        return [*own, *self.asking.programs, *forwarding]
 
     def delegate(self, source: PolicySource) -> "Lifetime":
         self.require_running()
@@ -184,6 +198,19 @@ class Lifetime:
             self.adopt(child)
             if self.scope.standing != standing:  # It was narrowed meanwhile.
                 lineage.under(self.scope, policy)
+        except BaseException:
+            child.close()
+            raise
+        return child
+
+    def for_server(self, server: str) -> "Lifetime":
+        """The task of one of the policy's MCP servers."""
+        policy, name = self.policy.of_server(server), new_task_id()
+        lineage.ceiling_over(policy)
+        self.gate.require(Request("task.delegate", name, {"server": server}), _NAMED)
+        child = Lifetime(policy, logs=self._logs, parent=self, name=name, scope=self.scope.beside(policy))
+        try:
+            self.adopt(child)
         except BaseException:
             child.close()
             raise

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from immure.api.marks import Checkpoint
     from immure.api.operations import Operations, Paths, Variables
     from immure.api.pipes import Data
+    from immure.api.remembering import Memory
     from immure.api.running import Spawned
     from immure.gate.questions import Approver
     from immure.workspace.review import Applied, Change
@@ -29,6 +30,13 @@ class Task(TaskHandle):
         box = Sandbox.__new__(Sandbox)
         box._start(self, owns_task=False)
         return box
+
+    @property
+    def memory(self) -> Memory:
+        """What it may remember from earlier tasks, and leave for later ones."""
+        from immure.api.remembering import Memory
+
+        return Memory(self._lifetime, self)
 
     def close(self) -> None:
         self._lifetime.close()

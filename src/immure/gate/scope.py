@@ -99,6 +99,13 @@ class Scope:
         self._own = (Layer(policy), *([Layer(ceiling, is_ceiling=True)] if ceiling else ()))
         self._dropped = Dropped()
 
+    def beside(self, policy: Policy) -> "Scope":
+        """For a server, which has grants of its own. It shares this one's labels, rules and ceiling."""
+        scope = Scope(policy)
+        scope.tree, scope._own = self.tree, (*scope._own, *(layer for layer in self.layers if layer.is_ceiling))
+        scope._own[0].rules = self._own[0].rules
+        return scope
+
     @property
     def layers(self) -> tuple[Layer, ...]:
         """The newest of its own first, and the ceiling last."""

@@ -20,7 +20,8 @@ Excess = tuple[str, str]
 
 def require_within(inner: Policy, outer: Policy, name: str, *, is_ceiling: bool = False) -> None:
     """`name` is what messages call `outer`. Under a ceiling, a person can be asked about the hosts that it has."""
-    found = [*_tools(inner, outer), *_network(inner, outer), *_others(inner, outer)]
+    found = [*_tools(inner, outer), *_network(inner, outer), *_others(inner, outer), *_memory(inner, outer)]
+    found += _servers(inner, outer)
     has_every_host = outer.asks_about_hosts or any(grant.host == "*" for grant in outer.network)
     if inner.asks_about_hosts and not (has_every_host or is_ceiling):
         found.append(("approvals.unlisted_hosts", "{} denies them"))
@@ -41,6 +42,7 @@ def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = No
         inner.python.executable != outer.python.executable or {*inner.python.preload} - {*outer.python.preload}
     )
     found += [("python.preload", "what is imported ahead")] * bool(is_own)
+    found += [(f"mcp.{name}", "a server") for name, each in inner.mcp.items() if said.mcp.get(name) != each]
     found += [("record.forward", "a command")] * (inner.record.forward not in ((), said.record.forward))
     for number, grant in enumerate(inner.network):
         for key, port in itertools.product(("address", "ca"), grant.ports):
@@ -82,6 +84,24 @@ def _tools(inner: Policy, outer: Policy) -> Iterator[Excess]:
         if tool.vouches and not above.vouches:
             yield f"tools.{name}.vouches", "in {} it does not vouch"
         yield from _accepting(f"tools.{name}", tool.accepts, above.accepts, above.labels)
+
+
+def _memory(inner: Policy, outer: Policy) -> Iterator[Excess]:
+    for name, grant in inner.memory.items():
+        for access in ("read", "write"):
+            if getattr(grant, access) and not (name in outer.memory and outer.memory[name].covers(grant, access)):
+                yield f"memory.{name}.{access}", "{} does not grant this"
+
+
+def _servers(inner: Policy, outer: Policy) -> Iterator[Excess]:
+    """A server's sandbox is bounded as any other. This is for what passes between it and the client."""
+    for name, server in inner.mcp.items():
+        above = outer.mcp.get(name)
+        for key in ("resources", "prompts", "may_ask", "accepts"):
+            for extra in sorted(set(getattr(server, key)) - set(getattr(above, key, ()))):
+                yield f"mcp.{name}.{key}", f"{{}} does not list `{extra}` for this server"
+        for label in sorted(set(above.labels if above else ()) - set(server.labels)):
+            yield f"mcp.{name}.labels", f"in {{}} it is labelled `{label}`"
 
 
 def _network(inner: Policy, outer: Policy) -> Iterator[Excess]:

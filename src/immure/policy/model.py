@@ -9,122 +9,31 @@ import msgspec
 from immure.errors import PolicyError
 from immure.policy import document, schema
 from immure.policy.image import ImageName, ImagePath, ImageUser
+from immure.policy.memory import Namespaces
 from immure.policy.network import NetworkGrant, Published, check_claims
 from immure.policy.rules import RuleFile, require_cedar_files
 from immure.policy.schema import Section
-from immure.policy.secrets import Argv, Secrets, check_secrets
+from immure.policy.secrets import Secrets, check_secrets
+from immure.policy.sections import VM as VM
+from immure.policy.sections import Approvals as Approvals
+from immure.policy.sections import Env as Env
+from immure.policy.sections import FileGrant as FileGrant
+from immure.policy.sections import Files as Files
+from immure.policy.sections import Limits as Limits
+from immure.policy.sections import Python as Python
+from immure.policy.sections import Quarantine as Quarantine
+from immure.policy.sections import Recording as Recording
+from immure.policy.sections import Workspace as Workspace
+from immure.policy.sections import usual_limits as usual_limits
+from immure.policy.servers import Gateway, Server, Servers
 from immure.policy.tools import Tools
-from immure.policy.values import Duration, HomeName, HostPath, Labels, Size, VariableName, Variables
+from immure.policy.values import HostPath
 
 FORMAT_VERSION = 1
 
 Wall = Literal["process", "container", "microvm"]
 #: From the weakest up.
 WALLS: tuple[str, ...] = get_args(Wall)
-
-_SMALLEST = {"memory": 16 << 20, "disk": 64 << 10}
-
-
-class Workspace(Section, frozen=True):
-    """The folder that commands start in. Without a path it is the current project."""
-
-    path: HostPath | None = None
-    mode: Literal["live", "review", "readonly", "empty"] = "live"
-    labels: Labels = ()
-
-
-class FileGrant(Section, frozen=True):
-    path: HostPath
-    labels: Labels = ()
-
-    shorthand = "path"
-
-
-class Files(Section, frozen=True):
-    read: tuple[FileGrant, ...] = ()
-    write: tuple[FileGrant, ...] = ()
-    hide: tuple[HostPath, ...] = ()
-    home: HomeName | None = None
-
-    def __post_init__(self) -> None:
-        if both := {grant.path for grant in self.read} & {grant.path for grant in self.write}:
-            raise ValueError(f"{min(both)} is under both `read` and `write`; keep one")
-
-
-class Env(Section, frozen=True):
-    passed: tuple[VariableName, ...] = msgspec.field(default=(), name="pass")
-    set: Variables = msgspec.field(default_factory=Variables)
-
-
-class Limits(Section, frozen=True):
-    """None means the default, which for memory depends on the host."""
-
-    memory: Size | None = None
-    cpus: Annotated[float, msgspec.Meta(ge=0.01, le=65536)] | None = None
-    processes: Annotated[int, msgspec.Meta(ge=1, le=4_000_000)] | None = None
-    disk: Size | None = None
-    output: Size | None = None
-    time: Duration | None = None
-
-    def __post_init__(self) -> None:
-        for name, smallest in _SMALLEST.items():
-            if (value := getattr(self, name)) is not None and value < smallest:
-                least = f"{smallest >> 20}M" if smallest >> 20 else f"{smallest >> 10}K"
-                raise ValueError(f'`{name}` is {value} bytes, and the least is {least}; give a unit, as in "512M"')
-
-
-def usual_limits() -> dict[str, int]:
-    """What holds where no policy says."""
-    half_of_the_host = os.sysconf("SC_PHYS_PAGES") // 2 * os.sysconf("SC_PAGE_SIZE")
-    return {"memory": half_of_the_host, "processes": 4096, "disk": 16 << 30, "output": 16 << 20}
-
-
-class Approvals(Section, frozen=True):
-    """Having this section says that somebody will answer questions."""
-
-    #: None means five minutes.
-    wait: Duration | None = None
-    unlisted_hosts: Literal["deny", "ask"] = "deny"
-    #: Run on the host, with a line about the question as its last argument.
-    notify: Argv = ()
-    #: Where that runs: by default, the policy's folder.
-    folder: HostPath | None = None
-
-    @staticmethod
-    def check_keys(table: dict[str, object]) -> None:
-        if table.get("notify"):
-            table.setdefault("folder", ".")
-
-
-class Recording(Section, frozen=True):
-    #: Run on the host for as long as the task, with each line and checkpoint on its standard input.
-    forward: Argv = ()
-    #: Where that runs: by default, the policy's folder.
-    folder: HostPath | None = None
-
-    @staticmethod
-    def check_keys(table: dict[str, object]) -> None:
-        if table.get("forward"):
-            table.setdefault("folder", ".")
-
-
-class Quarantine(Section, frozen=True):
-    #: So many denials, its children's included, quarantine the task.
-    denials: Annotated[int, msgspec.Meta(ge=1)] | None = None
-
-
-class Python(Section, frozen=True):
-    """The interpreter for `run_code`."""
-
-    #: A name on the sandbox's PATH, or a path inside.
-    executable: Annotated[str, msgspec.Meta(pattern=r"^[^\x00]{1,4096}\Z")] = "python3"
-    #: Sandboxes are forked from a parent that has imported these.
-    preload: tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\W\d]\w{0,99}(\.\w{1,100}){0,20}\Z")], ...] = ()
-
-
-class VM(Section, frozen=True):
-    #: Whether the micro-VM wall may use software emulation where KVM does not work.
-    emulate: bool = False
 
 
 class Policy(Section, frozen=True):
@@ -156,8 +65,13 @@ class Policy(Section, frozen=True):
     #: The weakest wall that a flag or a child may choose. For a child, that is otherwise `isolation` itself.
     min_isolation: Wall | None = None
     vm: VM = VM()
+    memory: Namespaces = msgspec.field(default_factory=Namespaces)
+    mcp: Servers = msgspec.field(default_factory=Servers)
+    gateway: Gateway = Gateway()
+    #: For a server's policy, the files that the gateway's is read from.
+    drawn_from: tuple[str, ...] = ()
 
-    internal = ("source",)
+    internal = ("source", "drawn_from")
 
     def __post_init__(self) -> None:
         if self.min_isolation and WALLS.index(self.isolation) < WALLS.index(self.min_isolation):
@@ -169,6 +83,46 @@ class Policy(Section, frozen=True):
         self._check_image()
         if self.python.preload and self.isolation == "microvm":
             raise ValueError("`python.preload` forks a process of the host's, so it cannot be used in a micro-VM")
+        self._check_servers()
+
+    def _check_servers(self) -> None:
+        for name in self.mcp:
+            try:
+                self.of_server(name)
+            except ValueError as error:
+                raise ValueError(f"mcp.{name}: {error}") from None
+        parts = self._parts() if self.mcp else []
+        sources = {
+            store.variable for part in parts for name, each in part.secrets.items() for store in each.stores(name)
+        }
+        for variable in sorted(sources.intersection(name for part in parts for name in part.env.passed), key=str):
+            raise ValueError(f"env.pass: {variable} is where a secret comes from, so it cannot go inside any sandbox")
+
+    def _parts(self) -> "list[Policy | Server]":
+        """Each has a sandbox."""
+        return [self, *self.mcp.values()]
+
+    def of_server(self, name: str) -> "Policy":
+        """What the sandbox of an MCP server has: its own grants alone, behind this wall, less what this hides."""
+        server, replace = self.mcp[name], msgspec.structs.replace
+        own = {key: value for key, value in msgspec.structs.asdict(server.limits).items() if value is not None}
+        hidden = (*server.files.hide, *self.files.hide, *map(HostPath, self.secret_files()))
+        return Policy(
+            **{key: getattr(self, key) for key in ("agent", "isolation", "min_isolation", "vm", "source")},
+            **{
+                key: getattr(server, key)
+                for key in ("workspace", "env", "network", "secrets", "image", "workdir", "user")
+            },
+            purpose=f"the MCP server {name}",
+            files=replace(server.files, hide=tuple(dict.fromkeys(hidden))),
+            limits=replace(self.limits, **own),
+            drawn_from=tuple(self.loaded_files()),
+        )
+
+    @property
+    def lock_file(self) -> str | None:
+        """Where its MCP servers are pinned."""
+        return f"{self.source.removesuffix('.toml')}.lock" if self.source and self.mcp else None
 
     def _check_image(self) -> None:
         if self.image is None and (self.workdir or self.user):
@@ -193,13 +147,16 @@ class Policy(Section, frozen=True):
 
     def secret_files(self) -> list[str]:
         """Every file that a secret is read from. Sandboxes never see them."""
-        return [store.file for name, secret in self.secrets.items() for store in secret.stores(name) if store.file]
+        secrets = [each for part in self._parts() for each in part.secrets.items()]
+        return [store.file for name, secret in secrets for store in secret.stores(name) if store.file]
 
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""
-        authorities = [*(grant.ca for grant in self.network), *(each.source.ca for each in self.secrets.values())]
-        image = self.image and self.image.path
-        return [str(path) for path in (self.source, *self.rules, *authorities, image) if path]
+        found: list[str | None] = [self.source, self.lock_file, *self.rules, *self.drawn_from]
+        for part in self._parts():
+            found += [*(grant.ca for grant in part.network), *(each.source.ca for each in part.secrets.values())]
+            found.append(part.image and part.image.path)
+        return [str(path) for path in found if path]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -231,7 +188,7 @@ class Policy(Section, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `from_dict` reads back, without the keys that have their defaults."""
-        data: dict[str, Any] = schema.to_plain(msgspec.structs.replace(self, source=None))
+        data: dict[str, Any] = schema.to_plain(msgspec.structs.replace(self, source=None, drawn_from=()))
         return {"version": self.version, **data}
 
 

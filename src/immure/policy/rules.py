@@ -28,6 +28,8 @@ class Action(NamedTuple):
 
 
 _AT_A_HOST = {"host": "String", "port": "Long"}
+_IN_MEMORY = {"namespace": "String", "key": "String"}
+_AT_A_SERVER = {"server": "String", "name": "String"}
 
 #: Everything that the gate decides.
 ACTIONS = {
@@ -48,6 +50,8 @@ ACTIONS = {
         f"files.{name}": Action("File", "path", {"path": "String"})
         for name in ("read", "write", "list", "stat", "remove")
     },
+    **dict.fromkeys(("memory.read", "memory.write"), Action("Memory", "namespace", _IN_MEMORY)),
+    **dict.fromkeys(("mcp.resource", "mcp.prompt", "mcp.ask"), Action("Server", "server", _AT_A_SERVER)),
     "git.config": Action("File"),
     "task.delegate": Action("Task"),
 }

@@ -18,7 +18,7 @@ MAX_ITEMS = 1000
 _NESTED = "\0"
 
 # Names that the policy format reserves. Accepting one without enforcing it would fail open.
-_NOT_ENFORCED = {"mcp", "devices"}
+_NOT_ENFORCED = {"devices"}
 _TYPE_NAMES = {
     "str": "a string",
     "int": "a whole number",

@@ -2,7 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
 
 from immure.radius.files import within
 from immure.radius.model import Flag, Radius
@@ -20,8 +23,9 @@ IN_PROJECT = (
 
 
 def flags(radius: Radius) -> list[Flag]:
-    found = [*_trifecta(radius), *_executed(radius)]
-    for command in radius.host_commands:
+    found = [*_trifecta(whole := _with_servers(radius)), *_executed(radius)]
+    found += [flag for server in radius.servers for flag in _executed(server.sandbox)]
+    for command in whole.host_commands:
         found.append(
             Flag("host-command", f"`{command.key}` runs on the host, outside any wall: {shlex.join(command.argv)}")
         )
@@ -31,10 +35,23 @@ def flags(radius: Radius) -> list[Flag]:
     return sorted(found, key=lambda flag: not flag.is_severe)
 
 
+def _with_servers(radius: Radius) -> Radius:
+    """The model joins them: what one server reads, it can hand to another."""
+    parts, replace = [radius, *(server.sandbox for server in radius.servers)], msgspec.structs.replace
+
+    def joined(name: str, among: Sequence[object]) -> list[Any]:
+        return [each for part in among for each in getattr(part, name)]
+
+    reaches = [part.files for part in parts]
+    files = replace(radius.files, read=joined("read", reaches), write=joined("write", reaches))
+    return replace(radius, files=files, **{name: joined(name, parts) for name in ("network", "host_commands")})
+
+
 def sources_of(radius: Radius, label: str) -> list[str]:
     found = [place.path for place in (*radius.files.write, *radius.files.read) if label in place.labels]
     found += [host.host for host in radius.network if label in host.labels]
     found += [f"port {port.port}" for port in radius.publish if label in port.labels]
+    found += [f"the server {server.name}" for server in radius.servers if label in server.labels]
     return list(dict.fromkeys([*found, *(tool.name for tool in radius.tools if label in tool.labels)]))
 
 
@@ -110,6 +127,7 @@ def _executed(radius: Radius) -> Iterator[Flag]:
 
 
 def approvals(radius: Radius) -> list[str]:
+    radius = _with_servers(radius)
     found = [f"every call of {tool.name}" for tool in radius.tools if tool.asks]
     for tool in radius.tools:
         found += [

@@ -84,6 +84,25 @@ class Flag(msgspec.Struct, frozen=True):
     is_severe: bool = True
 
 
+class Remembering(msgspec.Struct, frozen=True):
+    namespace: str
+    read: bool
+    write: bool
+    shared: bool
+
+
+class Fronted(msgspec.Struct, frozen=True):
+    """An MCP server."""
+
+    name: str
+    command: tuple[str, ...]
+    resources: tuple[str, ...]
+    prompts: tuple[str, ...]
+    may_ask: tuple[str, ...]
+    labels: tuple[str, ...]
+    sandbox: "Radius"
+
+
 class Radius(msgspec.Struct, kw_only=True):
     format: int = FORMAT_VERSION
     policy: str | None
@@ -108,6 +127,8 @@ class Radius(msgspec.Struct, kw_only=True):
     #: Whether the policy says that somebody will answer questions.
     has_approvals: bool
     quarantine_after: int | None
+    memory: list[Remembering] = []
+    servers: list[Fronted] = []
     flags: list[Flag] = []
     #: What waits for a person.
     approvals: list[str] = []
@@ -143,6 +164,19 @@ def measure(policy: Policy) -> Radius:
         host_commands=commands,
         has_approvals=policy.approvals is not None,
         quarantine_after=_least([each.quarantine.denials for each in policies]),
+        memory=[Remembering(name, each.read, each.write, each.shared) for name, each in policy.memory.items()],
+        servers=[
+            Fronted(
+                name,
+                each.command,
+                each.resources,
+                each.prompts,
+                each.may_ask,
+                each.labels,
+                measure(policy.of_server(name)),
+            )
+            for name, each in policy.mcp.items()
+        ],
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from immure import text
 from immure.radius.files import Files, Place
-from immure.radius.model import Function, Host, Radius
+from immure.radius.model import Fronted, Function, Host, Radius, Remembering
 
 
 class Section(NamedTuple):
@@ -35,7 +35,25 @@ def sections(radius: Radius) -> list[Section]:
         ),
         Section("Rules take away", [(rule.name, " ".join(rule.text.split())) for rule in radius.rules]),
         Section("The policy runs on the host", [(each.key, shlex.join(each.argv)) for each in radius.host_commands]),
+        *[Section("It remembers", list(map(_remembering, radius.memory)))] * bool(radius.memory),
+        *(Section(f"The MCP server {server.name}", list(_server(server))) for server in radius.servers),
     ]
+
+
+def _remembering(grant: Remembering) -> tuple[str, str]:
+    whose = "shared by every agent" if grant.shared else "the agent's own"
+    return grant.namespace, _joined(whose, grant.read and "reads, with each entry's labels", grant.write and "writes")
+
+
+def _server(server: Fronted) -> Iterator[tuple[str, str]]:
+    inside = server.sandbox
+    yield "runs", _joined(shlex.join(server.command), inside.image and f"in {inside.image}", _flow(server.labels))
+    parts = {"reads": _readable(inside), "changes": _writable(inside.files), "sends to": _destinations(inside)}
+    for verb, rows in (*parts.items(), ("uses", _credentials(inside))):
+        yield from ((f"{verb} {thing}", detail) for thing, detail in rows if thing != "programs")
+    yield from (("runs on the host", shlex.join(each.argv)) for each in inside.host_commands)
+    offers = {"resources": server.resources, "prompts": server.prompts, "may ask the client for": server.may_ask}
+    yield from ((what, ", ".join(names)) for what, names in offers.items() if names)
 
 
 def _joined(*parts: object) -> str:

@@ -21,7 +21,29 @@ _TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|\w+|\S', re.DOTALL)
 
 def widenings(new: Policy, old: Policy) -> list[str]:
     parts = (_files, _file_labels, _network, _shared_budgets, _published, _secrets, _tools, _image, _others)
-    return list(dict.fromkeys(line for part in parts for line in part(new, old)))
+    return list(dict.fromkeys(line for part in (*parts, _memory, _servers) for line in part(new, old)))
+
+
+def _memory(new: Policy, old: Policy) -> Iterator[str]:
+    for name, grant in new.memory.items():
+        for access in ("read", "write"):
+            if getattr(grant, access) and not (name in old.memory and old.memory[name].covers(grant, access)):
+                yield f"it can now {access} the {'shared ' * grant.shared}memory {name}"
+
+
+def _servers(new: Policy, old: Policy) -> Iterator[str]:
+    yield from (f"the gateway now offers {name}" for name in new.gateway.tools if name not in old.gateway.tools)
+    for name, server in new.mcp.items():
+        if (before := old.mcp.get(name)) is None or before.command != server.command:
+            yield f"the server {name} is new, or has another command"
+            continue
+        yield from (f"for the server {name}, {line}" for line in widenings(new.of_server(name), old.of_server(name)))
+        for key in ("resources", "prompts", "may_ask", "accepts"):
+            added = [each for each in getattr(server, key) if each not in getattr(before, key)]
+            yield from (f"the server {name} now has `{each}` in `{key}`" for each in added)
+        yield from (
+            f"the server {name} is no longer labelled {each}" for each in before.labels if each not in server.labels
+        )
 
 
 def _image(new: Policy, old: Policy) -> Iterator[str]:
@@ -38,9 +60,10 @@ def _rises(new: float | None, old: float | None) -> bool:
 
 
 def _gives(policy: Policy, label: str) -> bool:
-    """A kept home has whatever labels earlier tasks left in it."""
+    """A kept home and memory have whatever labels earlier tasks left in them, and a server may bring any."""
     grants: list[_Labelled] = [*policy.network, *policy.publish, *policy.tools.values()]
-    return bool(policy.files.home) or label in _at_the_start(policy) or any(label in each.labels for each in grants)
+    inherits = policy.files.home or policy.mcp or any(each.read for each in policy.memory.values())
+    return bool(inherits) or label in _at_the_start(policy) or any(label in each.labels for each in grants)
 
 
 def _at_the_start(policy: Policy) -> set[str]:

@@ -108,6 +108,13 @@ def read_public(path: str) -> list[PublicKey]:
     return keys
 
 
+def memory_key() -> bytes:
+    """It is the hash of bytes that no text encodes to, so no hash in a record gives it away."""
+    import hmac
+
+    return hmac.digest(_made_once(_HASHING, 1).secrets[0], b"\xffmemory", "sha256")
+
+
 def keyed_hash(text: str) -> str:
     """Equal for equal texts within one state folder, and of no use for guessing them without its key."""
     import hmac

@@ -1,0 +1,1 @@
+"""What tasks leave for later tasks, with the labels that it was written under."""

@@ -1,0 +1,95 @@
+"""One task's use of memory. Each use passes the gate, and labels travel with the entries."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from immure.errors import Denied
+from immure.gate import Allow, Denial, Gate, Request, Verdict
+from immure.memory import store
+from immure.memory.store import Entry, Place, Version
+from immure.policy.values import Label
+from immure.steps import Steps
+from immure.text import clipped
+
+LONGEST_KEY, LONGEST_VALUE = 200, 1 << 20
+
+_GRANTED = Allow("memory", "the policy grants this namespace")
+
+
+class Access:
+    def __init__(self, gate: Gate, tasks: Sequence[str], note: Callable[..., None]) -> None:
+        """`tasks` run from the root task down to this one."""
+        self._gate, self._tasks, self._note = gate, tasks, note
+
+    def read(self, namespace: str, key: str) -> Steps[Entry | None]:
+        place = yield from self._permit("read", namespace, _checked_key(key))
+        if not (found := store.latest(place, key)):
+            return None
+        if not self._take(namespace, found):
+            reason, fix = "the entry has been tampered with", "`immure memory repair` removes it"
+            raise Denied(reason, resource=f"{namespace}/{key}", rule="memory.tampered", fix=fix)
+        return None if found[0].entry.value is None else found[0].entry
+
+    def search(self, namespace: str, containing: str) -> Steps[list[Entry]]:
+        """What does not match says something too, so it gives the labels of the whole namespace."""
+        wanted = _checked(containing, "the text to look for", LONGEST_VALUE).casefold()
+        place = yield from self._permit("read", namespace, "")
+        entries = [each for each in self._take(namespace, store.latest(place)) if each.value is not None]
+        return sorted((each for each in entries if wanted in f"{each.key}\n{each.value}".casefold()), key=_key)
+
+    def write(self, namespace: str, key: str, value: str | None) -> Steps[None]:
+        """None removes it."""
+        shown = {} if value is None else {"value": _checked(value, "a value", LONGEST_VALUE)}
+        place = yield from self._permit("write", namespace, _checked_key(key), **shown)
+        scope = self._gate.scope
+        store.write(place, key, value, list(scope.tree.labels), scope.policy.agent, self._tasks)
+
+    def _take(self, namespace: str, found: list[Version]) -> list[Entry]:
+        for version in found:
+            if not version.is_authentic:
+                self._note("memory.tampered", f"{namespace}/{clipped(version.entry.key, LONGEST_KEY)}")
+        entries = [each.entry for each in found if each.is_authentic]
+        labels = {cast(Label, label) for entry in entries for label in entry.labels}
+        self._gate.tree.label(labels, f"the memory {namespace}")
+        return entries
+
+    def _permit(self, access: str, namespace: str, key: str, **shown: str) -> Steps[Place]:
+        scope, resource = self._gate.scope, f"{_checked(namespace, 'a namespace', 512)}/{key}"
+        grant = scope.policy.memory.get(namespace)
+
+        def verdict() -> Verdict:
+            for layer in scope.layers:
+                above = layer.policy.memory.get(namespace)
+                if not (grant and above and above.covers(grant, access)):
+                    fix = f"set `{access} = true` in {layer.describe(f'[memory.{namespace}]')}"
+                    return Denial(
+                        resource, "memory.unlisted", f"the policy does not let it {access} this namespace", fix
+                    )
+            return _GRANTED
+
+        facts = {"namespace": namespace, "key": key}
+        request = Request(f"memory.{access}", resource, arguments=facts | shown, facts=lambda: [facts])
+        if isinstance(answer := (yield from self._gate.deciding(request, verdict)), Denial):
+            raise answer.exception()
+        return "" if grant and grant.shared else scope.policy.agent, namespace
+
+
+def _key(entry: Entry) -> str:
+    return entry.key
+
+
+def _checked_key(key: str) -> str:
+    if not 0 < len(_checked(key, "a key", 4 * LONGEST_KEY)) <= LONGEST_KEY or not key.isprintable():
+        raise ValueError(f"a key is one line of 1 to {LONGEST_KEY} printable characters")
+    return key
+
+
+def _checked(text: str, what: str, longest: int) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} is a str, not {type(text).__name__}")
+    try:
+        if len(text) <= longest and len(text.encode()) <= longest:
+            return text
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} must be valid Unicode") from None
+    raise ValueError(f"{what} has at most {longest:,} bytes")
