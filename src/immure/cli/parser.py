@@ -194,6 +194,28 @@ def _radius_options(verb: _Parser) -> None:
     _policy_options(verb)
 
 
+def _mcp_options(verb: _Parser) -> None:
+    verb.add_argument("-p", "--policy", metavar="FILE", help="what the client may do, and the servers to front")
+    instead = verb.add_mutually_exclusive_group()
+    instead.add_argument("--pin", action="store_true", help="accept the servers' present tools, and show what changed")
+    instead.add_argument("--check", action="store_true", help="only show what changed; exit with 1 if anything did")
+    instead.add_argument("--draft", metavar="JSON", help="print a policy for the `mcpServers` in a client's settings")
+
+
+def _memory_options(verb: _Parser) -> None:
+    actions = verb.add_subparsers(dest="action", metavar="ACTION", required=True)
+    listing = actions.add_parser("list", help="List every entry, with its writer and its labels.")
+    listing.add_argument("--task", metavar="TASK", help="only what this task and its children wrote")
+    listing.set_defaults(handler="memory:show")
+    withdraw = actions.add_parser("withdraw", help="Remove all that a task and its children wrote.")
+    _task_argument(withdraw)
+    withdraw.set_defaults(handler="memory:withdraw")
+    repair = actions.add_parser("repair", help="Remove the entries that have been tampered with.")
+    repair.set_defaults(handler="memory:repair")
+    for each in (listing, withdraw, repair):
+        _json_option(each)
+
+
 def _selftest_options(verb: _Parser) -> None:
     verb.add_argument("--runner", metavar="'COMMAND {}'", help="score another sandbox; {} stands for each probe")
     _json_option(verb)
@@ -255,6 +277,13 @@ _VERBS = {
         "immure image pull registry.example.com/python:3.12",
         _image_options,
     ),
+    "mcp": (
+        "mcp:main",
+        "Serve sandboxed tools and fronted servers over MCP.",
+        "immure mcp -p policy.toml",
+        _mcp_options,
+    ),
+    "memory": ("memory:show", "List and withdraw what tasks remember.", "immure memory withdraw last", _memory_options),
     "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", _json_option),
     "approve": ("approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", _approve_options),
     "deny": ("approvals:answer", "Refuse what a question asks.", "immure deny 3f9c01ab7e", _deny_options),

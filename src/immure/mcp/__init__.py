@@ -1,0 +1,1 @@
+"""One MCP server, with sandboxed tools of its own, in front of other servers."""

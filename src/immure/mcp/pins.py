@@ -1,0 +1,107 @@
+"""The lock file: each server's command and each tool's definition, as a person last accepted them."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from immure.errors import ImmureError, PolicyError
+from immure.mcp import rpc
+from immure.mcp.rpc import Message
+from immure.policy import document
+from immure.policy.servers import Server
+
+FORMAT_VERSION = 1
+
+#: All of a tool that reaches the model or the person. Anything else is dropped.
+_DEFINITION: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("title", "description"), str),
+    **dict.fromkeys(("inputSchema", "outputSchema", "annotations"), dict),
+}
+
+
+class Pinned(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    command: tuple[str, ...]
+    tools: dict[str, Message]
+    image: str | None = None
+
+    def starts_like(self, server: Server) -> bool:
+        return (self.command, self.image) == (server.command, server.image)
+
+
+class _Lock(msgspec.Struct, forbid_unknown_fields=True):
+    version: int
+    servers: dict[str, Pinned]
+
+
+def definitions(listed: Iterable[Message]) -> dict[str, Message]:
+    """A tool that a client would refuse, and with it the whole list, is left out. So is a name that is listed twice."""
+    found: dict[str, list[Message]] = {}
+    for tool in listed:
+        if isinstance(name := tool.get("name"), str) and re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", name):
+            found.setdefault(name, []).append(rpc.only(tool, _DEFINITION))
+    return {
+        name: first
+        for name, (first, *others) in found.items()
+        if not others and first.get("inputSchema", {}).get("type") == "object"
+    }
+
+
+def of(server: Server, listed: Iterable[Message]) -> Pinned:
+    return Pinned(server.command, definitions(listed), server.image and str(server.image))
+
+
+def load(path: str) -> dict[str, Pinned]:
+    if not os.path.lexists(path):
+        return {}
+    fix = "restore it, or remove it and run `immure mcp --pin`"
+    try:
+        data = json.loads(document.read_text(path, "lock file"))
+        if isinstance(data, dict) and type(version := data.get("version")) is int and version != FORMAT_VERSION:
+            raise PolicyError(
+                f"{path}: this release reads version {FORMAT_VERSION}, not {version}", fix="upgrade immure"
+            )
+        return msgspec.convert(data, _Lock).servers
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path}: not a lock file: {error}", fix=fix) from None
+
+
+def save(path: str, servers: dict[str, Pinned]) -> None:
+    content = _text(_Lock(FORMAT_VERSION, servers)).encode()
+    if len(content) > document.MAX_BYTES:
+        raise ImmureError(
+            f"{path} would pass {document.MAX_BYTES >> 20} MiB", fix="front fewer servers with one policy"
+        )
+    real = os.path.realpath(path)
+    draft = f"{real}.{os.urandom(4).hex()}"
+    try:
+        with open(draft, "xb") as file:
+            file.write(content)
+        os.replace(draft, real)
+    except OSError as error:
+        raise ImmureError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if os.path.lexists(draft):
+            os.unlink(draft)
+
+
+def _text(value: object) -> str:
+    """In ASCII, so that a reader sees every invisible character."""
+    return json.dumps(msgspec.to_builtins(value), indent=2, sort_keys=True) + "\n"
+
+
+def differences(name: str, old: Pinned | None, new: Pinned | None) -> Iterator[str]:
+    """Lines for a person."""
+    before, after = (rpc.table(msgspec.to_builtins(each or {"tools": {}})) for each in (old, new))
+    parts = [(f"the {key} of {name}", before.get(key), after.get(key)) for key in ("command", "image")]
+    tools = dict.fromkeys([*after["tools"], *before["tools"]])
+    parts += [(f"{name}__{tool}", before["tools"].get(tool), after["tools"].get(tool)) for tool in tools]
+    for what, was, now in parts:
+        if was != now:
+            yield f"{what} {'is new' if was is None else 'is gone' if now is None else 'has changed'}"
+            left, right = ([] if None in (each, now) else _text(each).splitlines() for each in (was, now))
+            lines = list(difflib.unified_diff(left, right, lineterm="", n=1))[2:]
+            yield from (f"  {line}" for line in lines if not line.startswith("@@"))
