@@ -227,3 +227,27 @@ def test_a_python_program_asks_on_its_terminal_and_has_it_back_afterwards():
         terminal.type("erin\n")
         terminal.expect("hello, erin")
         assert (terminal.wait(), terminal.modes()) == (0, terminal.first_modes)
+
+
+def test_the_relay_does_not_wait_for_keys_that_a_question_has_just_taken():
+    program = """if True:
+        import os, time
+        from immure.cli import relay
+        def question_takes_the_keys(_):
+            relay.in_foreground = lambda _: True
+            return os.read(0, 100)
+        relay.in_foreground = question_takes_the_keys
+        relay.Inward(os.pipe()[1], None)
+        print("first?", flush=True)
+        time.sleep(1)
+        relay.screen.may_relay.clear()
+        print("second?", flush=True)
+        time.sleep(1)
+        os.set_blocking(0, False)
+        print("heard", os.read(0, 100).decode())
+    """
+    with Terminal([sys.executable, "-c", program]) as terminal:
+        for question, keys in (("first", "n\n"), ("second", "y\n")):
+            terminal.expect(question)
+            terminal.type(keys)
+        terminal.expect("heard y", patience=10)

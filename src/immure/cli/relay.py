@@ -111,6 +111,9 @@ class Inward(threading.Thread):
             if os.isatty(0) and not (in_foreground(0) and screen.may_relay.is_set()):
                 self._wait(Wait(until=time.monotonic() + 0.1))
                 continue
+            # A question may have taken those keys since. A read that waited would take the answer to the next one.
+            if not ready_now(Wait((0,), until=0)):
+                continue
             with contextlib.suppress(BlockingIOError):
                 data = os.read(0, BLOCK)
                 self.last_input = time.monotonic()
