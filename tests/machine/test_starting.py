@@ -168,7 +168,7 @@ def test_what_a_guest_cannot_have_is_refused(sandbox, tmp_path):
 
 def test_a_child_keeps_the_wall_and_cannot_turn_on_emulation():
     with Task({"isolation": "microvm"}) as strict, Task(EMULATED) as lenient:
-        assert strict.delegate({}).policy.isolation == "microvm"
+        assert strict.delegate({}).policy.isolation == strict.delegate().policy.isolation == "microvm"
         assert lenient.delegate({}).policy.vm.emulate
         assert not lenient.delegate({"vm": {"emulate": False}}).policy.vm.emulate
         for weaker, key in (({"vm": {"emulate": True}}, "vm.emulate"), ({"isolation": "container"}, "isolation")):

@@ -215,6 +215,7 @@ def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = F
         data = {"image": str(above.image), **data} if above.image else data
         return data if may_repeat and data.get("secrets") else _inheriting(data, above, origin)
 
+    source = {} if source is None else source
     if isinstance(source, str | os.PathLike):
         name = os.path.expanduser(source)
         path = os.path.abspath(name)
