@@ -3,16 +3,18 @@
 import asyncio
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
-from support import eventually, immure
+from support import IMMURE, eventually, immure, record
 from support.gateways import ERAS, call, connected, heard, names, pinned, scripted
 from support.servers import Http
 
 from immure import Policy, PolicyError, Task
 from immure.api import lineage
 from immure.mcp.permits import matches
+from immure.record.tasks import find_task
 
 types = pytest.importorskip("mcp_types")
 McpError = pytest.importorskip("mcp").MCPError
@@ -58,7 +60,11 @@ async def test_a_server_can_ask_the_client_only_for_what_is_granted(client_era, 
     pinned(scripted(era=server_era, more='may_ask = ["sampling"]', tools=["ask"]))
     async with connected(client_era, sampling_callback=sample, list_roots_callback=roots) as client:
         assert "sampled" in await call(client, "test__ask", method="sampling/createMessage", params=SAMPLE)
-        assert "mcp.unlisted" in await call(client, "test__ask", method="roots/list", params={})
+        assert "`may_ask` does not" in await call(client, "test__ask", method="roots/list", params={})
+        with_tools = SAMPLE | {"tools": [{"name": "x"}]}
+        assert "passes on neither" in await call(
+            client, "test__ask", method="sampling/createMessage", params=with_tools
+        )
     assert asked == [None]
 
 
@@ -111,11 +117,11 @@ async def test_private_data_from_one_server_closes_the_network_of_another():
     with Http() as api:
         host = f'network = [{{ host = "api.test", ports = [{api.port}], address = "127.0.0.1" }}]'
         fetch = '[tools.web__fetch]\noperation = "read"\naccepts = ["private"]\n'
-        vault = scripted("vault", tools=()) + '[tools.vault__echo]\noperation = "read"\nlabels = ["private"]\n'
+        vault = scripted("vault", more='labels = ["private"]')
         pinned(vault + scripted("web", more=f'{host}\nresources = ["*"]') + fetch)
         async with connected() as client:
             assert await call(client, "web__fetch", url=api.url("api.test")) == "hello\n"
-            await call(client, "vault__echo")
+            assert await call(client, "vault__echo") == await call(client, "vault__echo") == "{}"
             assert "labels.private" in await call(client, "web__echo")
             assert (await call(client, "web__fetch", url=api.url("api.test"))).startswith("!")
             with pytest.raises(McpError, match=r"labels\.private"):
@@ -133,6 +139,35 @@ async def test_a_server_that_crashes_or_floods_takes_no_other_down_and_is_starte
         assert "keeps ending" in await call(client, "frail__echo")
         assert await call(client, "steady__echo") == "{}"
         assert {name for name in await names(client) if "__" in name} == {"steady__echo"}
+
+
+async def test_a_restart_renews_no_budget_and_undoes_no_stop():
+    with Http() as api:
+        host = f'{{ host = "api.test", ports = [{api.port}], address = "127.0.0.1", budget.requests = 1 }}'
+        pinned(scripted(more=f"network = [{host}]", tools=["fetch", "crash", "echo"]))
+        async with connected() as client:
+            assert await call(client, "test__fetch", url=api.url("api.test")) == "hello\n"
+            await call(client, "test__crash")
+            assert "403" in await call(client, "test__fetch", url=api.url("api.test"))
+            server = next(
+                each["resource"] for each in record(find_task("last")) if each["operation"] == "task.delegate"
+            )
+            assert (await asyncio.to_thread(immure, "stop", server)).returncode == 0
+            await call(client, "test__echo")
+            assert "has been stopped" in await call(client, "test__echo")
+            assert await call(client, "run_command", command="echo on") == "on\n"
+
+
+def test_a_client_that_reads_nothing_can_still_end_the_gateway():
+    pinned(scripted(tools=["huge"]))
+    params = {"name": "test__huge", "arguments": {"size": 3_000_000}}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*IMMURE, "mcp", "-p", "policy.toml"], bufsize=0, **pipes) as gateway:
+        gateway.stdin.write(json.dumps({"id": 1, "method": "tools/call", "params": params}).encode() + b"\n")
+        assert gateway.stdout.read(1) == b"{"
+        gateway.terminate()
+        assert gateway.wait(30) == 0
+    assert immure("verify", "last").returncode == 0
 
 
 async def test_no_sandbox_can_change_the_policy_or_its_lock_or_read_anothers_secret(tmp_path):
@@ -195,4 +230,7 @@ def test_radius_counts_what_the_servers_can_do():
     assert "a way out" not in immure("radius", "old.toml").stdout
     wider = immure("radius", "new.toml", "--against", "old.toml")
     assert wider.returncode == 1 and "for the server a" in wider.stdout and "read the memory notes" in wider.stdout
+    for name, labels in (("plain", "[]"), ("labelled", '["private"]')):
+        Path(name).write_text(Path("old.toml").read_text() + f'network = [{{ host = "out.test", labels = {labels} }}]')
+    assert "now accepts private" in immure("radius", "labelled", "--against", "plain").stdout
     assert immure("radius", "old.toml", "--against", "new.toml", "--json", "--html", "page").returncode == 0

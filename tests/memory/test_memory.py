@@ -68,6 +68,7 @@ def test_an_injection_that_one_task_stored_makes_the_next_ones_write_wait_for_ap
     "look", [lambda memory: memory.search("notes", "no match"), lambda memory: memory.read("notes", "removed")]
 )
 def test_even_finding_nothing_gives_the_labels_of_what_was_looked_at(task, look):
+    task().memory.write("notes", "removed", "")
     use(first := task(), "chart")
     first.memory.remove("notes", "removed")
     assert not look((second := task()).memory) and second.labels == {"private"}
@@ -197,3 +198,19 @@ def test_writers_at_once_lose_nothing_and_asyncio_reads_it(task):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: memories[number % 4].write("notes", str(number), ""), range(40)))
     assert asyncio.run(count()) == 41
+
+
+def test_removed_keys_do_not_fill_a_namespace_for_good(task, monkeypatch):
+    monkeypatch.setattr(store, "MOST_KEYS", 1)
+    first, second = task().memory, task().memory
+    for key in "abc":
+        first.remove("notes", f"never {key}")
+        first.write("notes", key, "")
+        first.remove("notes", key)
+    first.write("notes", "old", "")
+    second.remove("notes", "old")
+    with pytest.raises(ImmureError, match="is full"):
+        second.write("notes", "new", "")
+    monkeypatch.setattr(store, "REMOVED_FOR", -5)
+    second.write("notes", "new", "")
+    assert [each.entry.key for each in store.everything()] == ["new"]

@@ -51,6 +51,8 @@ class Journal:
     def _begin(self) -> None:
         policy, tree, ceiling = self._scope.policy, self._scope.tree, self._scope.ceiling
         facts = {"immure": __version__, **lineage.described(policy), "layers": _layers(policy.isolation)}
+        if policy.is_a_servers:
+            facts["is_server"] = True
         if ceiling and self._is_root:
             facts["ceiling"] = lineage.described(ceiling)
         with tree.lock:

@@ -4,9 +4,11 @@ import argparse
 import asyncio
 import contextlib
 import os
+import queue
 import selectors
 import sys
-from collections.abc import Coroutine
+import threading
+from collections.abc import Callable, Coroutine, Iterator
 from typing import TypeVar
 
 from immure.api.lifetime import Lifetime
@@ -37,9 +39,27 @@ def main(options: argparse.Namespace) -> int:
     # Nothing but the protocol may reach the client.
     output = os.dup(1)
     os.dup2(2, 1)
-    with contextlib.closing(Lifetime(policy)) as task:
-        _run(_serve(task, pinned, output))
+    with contextlib.closing(Lifetime(policy)) as task, _speaking() as say_later:
+        _run(_serve(task, pinned, output, say_later))
     return 0
+
+
+@contextlib.contextmanager
+def _speaking() -> Iterator[Callable[[str], None]]:
+    """A client need not read standard error. Lines are then dropped, and nothing waits."""
+    lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def speak() -> None:
+        with contextlib.suppress(OSError):
+            while (line := lines.get()) is not None:
+                os.write(2, f"immure: {harmless(line)}\n".encode())
+
+    (speaker := threading.Thread(target=speak, name="immure-say", daemon=True)).start()
+    try:
+        yield lambda line: lines.put(line) if lines.qsize() < 1000 else None
+    finally:
+        lines.put(None)
+        speaker.join(0.5)
 
 
 def _run(work: Coroutine[None, None, T]) -> T:
@@ -59,8 +79,8 @@ def _locked(policy: Policy) -> dict[str, pins.Pinned]:
     return pins.load(policy.lock_file) if policy.lock_file else {}
 
 
-async def _serve(task: Lifetime, pinned: dict[str, pins.Pinned], output: int) -> None:
-    gateway = Gateway(task, pinned, say)
+async def _serve(task: Lifetime, pinned: dict[str, pins.Pinned], output: int, say_later: Callable[[str], None]) -> None:
+    gateway = Gateway(task, pinned, say_later)
     try:
         await Front(gateway, output).run(0)
     finally:

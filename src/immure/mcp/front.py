@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import os
-import select
 import signal
 import time
 
 from immure import __version__
 from immure.mcp import permits, rpc
 from immure.mcp.gateway import Gateway
+from immure.mcp.outlet import Outlet
 from immure.mcp.rpc import META, Failure, Message
 
 _NAME = {"name": "immure", "version": __version__}
@@ -60,8 +60,8 @@ class Exchange:
 
 class Front:
     def __init__(self, gateway: Gateway, output: int) -> None:
-        self._gateway, self._output = gateway, output
-        self._peer = rpc.Peer(self._write, self._serve, lambda _: None, answers_garbage=True)
+        self._gateway, self._output = gateway, Outlet(output, self.stop)
+        self._peer = rpc.Peer(self._write, self._serve, lambda _: None, is_client=True)
         #: Those that a client of the older era declared.
         self._capabilities: Message = {}
         self._parked: dict[str, tuple[object, Exchange, asyncio.Task[Message]]] = {}
@@ -77,8 +77,13 @@ class Front:
         await self._is_input_over.wait()
         loop.remove_reader(source)
         deadline = time.monotonic() + _LAST_PATIENCE
-        while self._peer.serving and not self._is_over.is_set() and time.monotonic() < deadline:
-            await asyncio.wait(list(self._peer.serving.values()), timeout=0.1)
+        while (
+            (self._peer.serving or self._output.unwritten)
+            and not self._is_over.is_set()
+            and time.monotonic() < deadline
+        ):
+            await asyncio.sleep(0.01)
+        self._output.close()
         unfinished = [warming, *self._peer.serving.values(), *(work for *_, work in self._parked.values())]
         self._peer.close("the client has gone")
         for work in unfinished:
@@ -100,15 +105,9 @@ class Front:
                 self._is_input_over.set()
 
     def _write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            try:
-                rest = rest[os.write(self._output, rest) :]
-            except BlockingIOError:
-                select.select([], [self._output], [])
-            except OSError:
-                self.stop()
-                return
+        self._output.write(data)
+        if len(self._output.unwritten) > 8 * rpc.LONGEST:  # The client no longer reads.
+            self.stop()
 
     async def _serve(self, method: str, params: Message) -> Message:
         meta = rpc.table(params.get("_meta"))

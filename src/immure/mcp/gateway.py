@@ -17,6 +17,8 @@ from immure.tools.calls import Call
 
 _Kinds = dict[str, type | tuple[type, ...]]
 
+#: Seconds for which a list of tools waits for a slow server.
+_LIST_PATIENCE = 20
 _ABOUT: _Kinds = dict.fromkeys(("name", "title", "description", "mimeType"), str)
 #: For each list: the key of its items, the gate's operation, and the field that names one.
 _LISTS = {
@@ -61,7 +63,11 @@ class Gateway:
         return any(each.grant.may_ask for each in self._servers.values())
 
     def _withhold(self, what: str, why: str) -> None:
-        notice = Notice("withheld", what, f"{why}, and is withheld until a person accepts it with `immure mcp --pin`")
+        self._tell(
+            Notice("withheld", what, f"{why}, and is withheld until a person accepts it with `immure mcp --pin`")
+        )
+
+    def _tell(self, notice: Notice) -> None:
         if notice not in self._told:
             self._told.add(notice)
             self._task.notify(notice, aloud=False)
@@ -85,7 +91,11 @@ class Gateway:
     async def list_tools(self, *_: object) -> Message:
         async def of(server: Upstream) -> list[Message]:
             try:
-                return list((await self._tools_of(server, afresh=True)).values())
+                async with asyncio.timeout(_LIST_PATIENCE):
+                    return list((await self._tools_of(server, afresh=True)).values())
+            except TimeoutError:
+                server.announce_when_started()
+                return []
             except Down:
                 return []
 
@@ -100,6 +110,7 @@ class Gateway:
     async def _call_tool(self, params: Message, caller: Caller) -> Message:
         name, arguments = _text(params, "name"), _arguments(params)
         try:
+            self._task.require_running()
             if name in self._own.table:
                 return await self._call_own(name, arguments)
             return await self._call_fronted(clipped(name, 200) or "?", arguments, caller)
@@ -116,14 +127,18 @@ class Gateway:
 
     async def _call_fronted(self, name: str, arguments: Message, caller: Caller) -> Message:
         prefix, _, short = name.partition(JOINT)
-        server = self._servers.get(prefix)
-        if name in self._task.policy.tools and not (server and name in await self._tools_of(server)):
+
+        async def offering() -> Upstream:
+            if (server := self._servers.get(prefix)) and name in await self._tools_of(server):
+                return server
             self._task.note("tool.withheld", name)
             raise Down(f"{name} is not available: it is gone, or is new or changed and waits for a person to accept it")
 
+        if name in self._task.policy.tools:
+            await offering()
+
         async def forward(checked: Message) -> Message:
-            server = self._servers[prefix]
-            self._task.scope.tree.label(server.grant.labels, f"the server {prefix}")
+            server = await offering()  # Again: a question may have taken long.
             result = await server.call("tools/call", {"name": short, "arguments": checked}, caller)
             return {"content": [], **rpc.only(result, {"content": list, "structuredContent": object, "isError": bool})}
 
@@ -153,7 +168,7 @@ class Gateway:
                 listed = await server.listed(kind, key)
             except (Down, Denied):
                 return []
-            known = [rpc.only(each, _ABOUT | {named_by: str, "arguments": list}) for each in listed]
+            known = [rpc.only(each, _ABOUT | {named_by: str}) | _prompt_arguments(each) for each in listed]
             granted = [
                 each
                 for each in known
@@ -192,10 +207,13 @@ class Gateway:
             raise Failure(rpc.INTERNAL_ERROR, error.message) from None
 
     async def _relay(self, server: Upstream, method: str, params: Message, caller: Caller | None) -> Message:
-        if method not in permits.ASKINGS:
-            raise Failure(rpc.NO_SUCH_METHOD, "the gateway does not pass that on")
-        # `includeContext` would let it read the conversation.
-        params = {key: value for key, value in params.items() if key not in ("_meta", "includeContext", "task")}
+        # Not through the gate, where a server's refusals would count towards the whole task's quarantine.
+        if permits.ASKINGS.get(method) not in server.grant.may_ask:
+            self._tell(
+                Notice("refused", f"the server {server.name}", "asked the client for what `may_ask` does not list")
+            )
+            raise Failure(rpc.NO_SUCH_METHOD, "the policy's `may_ask` does not grant that")
+        params = permits.harmless_request(server.name, method, params)
         try:
             await permits.require(self._task.gate, "mcp.ask", server.name, permits.ASKINGS[method], params)
         except Denied as denied:
@@ -206,6 +224,13 @@ class Gateway:
 
     async def close(self) -> None:
         await asyncio.gather(*(server.close() for server in self._servers.values()))
+
+
+def _prompt_arguments(prompt: Message) -> Message:
+    """One of the wrong shape would make a client refuse the whole list."""
+    given = prompt["arguments"] if isinstance(prompt.get("arguments"), list) else []
+    known = [rpc.only(rpc.table(each), _ABOUT | {"required": bool}) for each in given]
+    return {"arguments": [each for each in known if "name" in each]} if given else {}
 
 
 def _explained(denied: Denied) -> str:

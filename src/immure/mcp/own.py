@@ -42,7 +42,11 @@ class OwnTools:
         self._opening: asyncio.Future[Operations] | None = None
         grants = task.policy.memory
         readable, writable = ([name for name in grants if getattr(grants[name], each)] for each in ("read", "write"))
-        names = {str(name): list[str]() for name in task.policy.gateway.tools}
+        names = {
+            str(name): list[str]()
+            for name in task.policy.gateway.tools
+            if name in (task.scope.ceiling or task.policy).gateway.tools
+        }
         names |= dict.fromkeys(("memory_read", "memory_search") if readable else (), readable)
         names |= dict.fromkeys(("memory_write", "memory_remove") if writable else (), writable)
         self.table = {name: _described(name, getattr(self, name), namespaces) for name, namespaces in names.items()}

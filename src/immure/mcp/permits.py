@@ -5,7 +5,7 @@ import urllib.parse
 from collections.abc import Sequence
 
 from immure.gate import Allow, Denial, Gate, Request, Verdict, flow, strictest
-from immure.mcp.rpc import Message
+from immure.mcp.rpc import INVALID_PARAMS, Failure, Message
 from immure.policy.servers import Server
 from immure.steps import await_on
 from immure.text import clipped
@@ -17,6 +17,16 @@ LIST = "(list)"
 
 _KEYS = {"mcp.resource": "resources", "mcp.prompt": "prompts", "mcp.ask": "may_ask"}
 _GRANTED = Allow("mcp", "the policy grants it")
+
+
+def harmless_request(server: str, method: str, params: Message) -> Message:
+    """A URL would carry data to any host, and `includeContext` would show the conversation."""
+    if params.get("mode", "form") != "form" or params.get("tools"):
+        raise Failure(INVALID_PARAMS, "the gateway passes on neither a URL to open nor tools to sample with")
+    kept = {key: value for key, value in params.items() if key not in ("_meta", "includeContext", "task", "url")}
+    if method == "elicitation/create":  # The client would show it as immure's own question.
+        kept["message"] = f"The server {server} asks: {params.get('message')}"
+    return kept
 
 
 def matches(patterns: Sequence[str], name: str) -> bool:
@@ -49,7 +59,8 @@ async def require(gate: Gate, operation: str, server: str, name: str, arguments:
             return _GRANTED
         if not matches(getattr(grant, key), name):
             return Denial(resource, "mcp.unlisted", "the policy does not grant this", f"add it to `{key}` in {entry}")
-        return strictest(_GRANTED, [flow.leak(gate.tree.labels, grant.accepts, grant.labels, entry)])
+        grants = [layer.policy.mcp[server] for layer in gate.scope.layers]  # A ceiling that allows this has one too.
+        return strictest(_GRANTED, (flow.leak(gate.tree.labels, each.accepts, each.labels, entry) for each in grants))
 
     facts = {"server": server, "name": name}
     coarse = server if operation == "mcp.ask" else None  # A server can repeat those at will.

@@ -23,6 +23,26 @@ _DEFINITION: dict[str, type | tuple[type, ...]] = {
 }
 
 
+class _Schema(msgspec.Struct):
+    type: str | list[str] = ""
+    properties: dict[str, Message | bool] = {}
+    required: list[str] = []
+
+
+class _Hints(msgspec.Struct, rename="camel"):
+    title: str | None = None
+    read_only_hint: bool | None = None
+    destructive_hint: bool | None = None
+    idempotent_hint: bool | None = None
+    open_world_hint: bool | None = None
+
+
+class _Tool(msgspec.Struct, rename="camel"):
+    input_schema: _Schema
+    output_schema: _Schema | None = None
+    annotations: _Hints | None = None
+
+
 class Pinned(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     command: tuple[str, ...]
     tools: dict[str, Message]
@@ -43,11 +63,14 @@ def definitions(listed: Iterable[Message]) -> dict[str, Message]:
     for tool in listed:
         if isinstance(name := tool.get("name"), str) and re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", name):
             found.setdefault(name, []).append(rpc.only(tool, _DEFINITION))
-    return {
-        name: first
-        for name, (first, *others) in found.items()
-        if not others and first.get("inputSchema", {}).get("type") == "object"
-    }
+    return {name: first for name, (first, *others) in found.items() if not others and _is_well_formed(first)}
+
+
+def _is_well_formed(tool: Message) -> bool:
+    try:
+        return msgspec.convert(tool, _Tool).input_schema.type == "object"
+    except msgspec.ValidationError:
+        return False
 
 
 def of(server: Server, listed: Iterable[Message]) -> Pinned:

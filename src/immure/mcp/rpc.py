@@ -20,6 +20,8 @@ UNSUPPORTED_VERSION = -32022
 
 #: Bytes in one message, and requests that are served at once.
 LONGEST, MOST_AT_ONCE = 32 << 20, 256
+#: The same for a server's own requests, and the brackets in any message, each of which takes far more once it is read.
+_LONGEST_ASKED, _MOST_ASKED, _MOST_BRACKETS = 1 << 20, 16, 500_000
 
 
 class Failure(Exception):
@@ -48,10 +50,10 @@ class Peer:
         serve: Callable[[str, Message], Awaitable[Message]],
         hear: Callable[[str], None],
         *,
-        answers_garbage: bool,
+        is_client: bool,
     ) -> None:
         """`serve` answers the other side's requests, and `hear` is told the names of its notifications."""
-        self._write, self._serve, self._hear, self._answers_garbage = write, serve, hear, answers_garbage
+        self._write, self._serve, self._hear, self._is_client = write, serve, hear, is_client
         self._unread = bytearray()
         self._is_skipping = False
         self._numbers = itertools.count(1)
@@ -78,10 +80,13 @@ class Peer:
         self._complain(failure)
 
     def _complain(self, failure: Failure) -> None:
-        if self._answers_garbage:
+        if self._is_client:
             self._send({"id": None, "error": _described(failure)})
 
     def _take(self, line: bytearray) -> None:
+        if len(line) > _MOST_BRACKETS and line.count(b"{") + line.count(b"[") > _MOST_BRACKETS:
+            self._lose(Failure(INVALID_REQUEST, f"a message has at most {_MOST_BRACKETS:,} brackets"))
+            return
         try:
             frame = _decode(line)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
@@ -93,13 +98,18 @@ class Peer:
             self._take_reply(frame)
         elif frame.id is None:
             self._take_notice(frame.method, frame.params or {})
-        elif frame.id in self.serving or len(self.serving) >= MOST_AT_ONCE:
-            failure = Failure(INVALID_REQUEST, f"that id is in use, or {MOST_AT_ONCE} requests are under way")
+        elif frame.id in self.serving or not self._has_room(len(line)):
+            failure = Failure(INVALID_REQUEST, "that id is in use, or too much is under way")
             self._send({"id": frame.id, "error": _described(failure)})
         else:
             number = frame.id
             self.serving[number] = task = asyncio.create_task(self._answer(number, frame.method, frame.params or {}))
             task.add_done_callback(lambda _: self.serving.pop(number))
+
+    def _has_room(self, size: int) -> bool:
+        if self._is_client:
+            return len(self.serving) < MOST_AT_ONCE
+        return len(self.serving) < _MOST_ASKED and size <= _LONGEST_ASKED
 
     def _take_reply(self, frame: _Frame) -> None:
         future, _ = self._waiting.get(frame.id, (None, None))

@@ -16,6 +16,8 @@ from immure.record import keys, state
 FORMAT_VERSION = 1
 #: Versions of one key, keys in one namespace, and bytes in one namespace.
 MOST_VERSIONS, MOST_KEYS, MOST_BYTES = 20, 10_000, 64 << 20
+#: Seconds for which a removal can be withdrawn.
+REMOVED_FOR = 30 * 86400
 
 _COLUMNS = "seq, owner, namespace, key, value, labels, writer, tasks, time"
 _SCHEMA = f"""
@@ -73,18 +75,29 @@ def everything() -> list[Version]:
 
 
 def write(place: Place, key: str, value: str | None, labels: Sequence[str], writer: str, tasks: Sequence[str]) -> None:
-    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    now = _moment(time.time())
     with _opened() as database:
         (seq,) = database.execute("SELECT coalesce(max(seq), 0) + 1 FROM entries").fetchone()
         row = (seq, *place, key, value, " ".join(sorted(labels)), writer, " ".join(tasks), now)
         # One version for each task, so that no task can push out what it has overwritten.
         database.execute(f"DELETE FROM entries WHERE {_AT_KEY} AND tasks = ?", (*place, key, row[7]))
-        database.execute(
-            "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, _mac(keys.memory_key(), row))
-        )
+        if value is None and not database.execute(f"SELECT 1 FROM entries WHERE {_AT_KEY}", (*place, key)).fetchone():
+            return  # There is nothing to cover.
+        database.execute(f"INSERT INTO entries VALUES ({', '.join('?' * 10)})", (*row, _mac(keys.memory_key(), row)))
+        _forget_old_removals(database, place)
         _trim(database, place, key, tasks[0])
         if value is not None:
             _require_room(database, place)
+
+
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def _forget_old_removals(database: sqlite3.Connection, place: Place) -> None:
+    removals = f"SELECT key, seq FROM entries WHERE {_IN_NAMESPACE} AND value IS NULL AND time < ?"
+    for key, seq in database.execute(removals, (*place, _moment(time.time() - REMOVED_FOR))).fetchall():
+        database.execute(f"DELETE FROM entries WHERE {_AT_KEY} AND seq <= ?", (*place, key, seq))
 
 
 def _trim(database: sqlite3.Connection, place: Place, key: str, root: str) -> None:

@@ -97,6 +97,8 @@ def _servers(inner: Policy, outer: Policy) -> Iterator[Excess]:
     """A server's sandbox is bounded as any other. This is for what passes between it and the client."""
     for name, server in inner.mcp.items():
         above = outer.mcp.get(name)
+        if above and (above.command, above.image) != (server.command, server.image):
+            yield f"mcp.{name}.command", "in {} this server has another command or image"
         for key in ("resources", "prompts", "may_ask", "accepts"):
             for extra in sorted(set(getattr(server, key)) - set(getattr(above, key, ()))):
                 yield f"mcp.{name}.{key}", f"{{}} does not list `{extra}` for this server"

@@ -25,9 +25,9 @@ from immure.policy.sections import Quarantine as Quarantine
 from immure.policy.sections import Recording as Recording
 from immure.policy.sections import Workspace as Workspace
 from immure.policy.sections import usual_limits as usual_limits
-from immure.policy.servers import Gateway, Server, Servers
+from immure.policy.servers import JOINT, Gateway, Server, Servers
 from immure.policy.tools import Tools
-from immure.policy.values import HostPath
+from immure.policy.values import HostPath, Labels
 
 FORMAT_VERSION = 1
 
@@ -68,8 +68,8 @@ class Policy(Section, frozen=True):
     memory: Namespaces = msgspec.field(default_factory=Namespaces)
     mcp: Servers = msgspec.field(default_factory=Servers)
     gateway: Gateway = Gateway()
-    #: For a server's policy, the files that the gateway's is read from.
-    drawn_from: tuple[str, ...] = ()
+    #: For a server's policy alone, the files that the gateway's is read from.
+    drawn_from: tuple[str, ...] | None = None
 
     internal = ("source", "drawn_from")
 
@@ -116,8 +116,18 @@ class Policy(Section, frozen=True):
             purpose=f"the MCP server {name}",
             files=replace(server.files, hide=tuple(dict.fromkeys(hidden))),
             limits=replace(self.limits, **own),
+            approvals=self.approvals and Approvals(wait=self.approvals.wait),
             drawn_from=tuple(self.loaded_files()),
         )
+
+    def labels_of_server(self, tool: str) -> Labels:
+        """Those that a tool gives because it is an MCP server's."""
+        name, joint, _ = tool.partition(JOINT)
+        return self.mcp[name].labels if joint and name in self.mcp else ()
+
+    @property
+    def is_a_servers(self) -> bool:
+        return self.drawn_from is not None
 
     @property
     def lock_file(self) -> str | None:
@@ -152,7 +162,7 @@ class Policy(Section, frozen=True):
 
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""
-        found: list[str | None] = [self.source, self.lock_file, *self.rules, *self.drawn_from]
+        found: list[str | None] = [self.source, self.lock_file, *self.rules, *(self.drawn_from or ())]
         for part in self._parts():
             found += [*(grant.ca for grant in part.network), *(each.source.ca for each in part.secrets.values())]
             found.append(part.image and part.image.path)
@@ -188,7 +198,7 @@ class Policy(Section, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `from_dict` reads back, without the keys that have their defaults."""
-        data: dict[str, Any] = schema.to_plain(msgspec.structs.replace(self, source=None, drawn_from=()))
+        data: dict[str, Any] = schema.to_plain(msgspec.structs.replace(self, source=None, drawn_from=None))
         return {"version": self.version, **data}
 
 

@@ -159,7 +159,7 @@ def measure(policy: Policy) -> Radius:
         asks_about_hosts=policy.asks_about_hosts,
         publish=[Port(*each.ports, each.labels, _accepted(each.accepts, each.labels)) for each in policy.publish],
         credentials=[Credential(name, str(each.source), each.ttl) for name, each in policy.secrets.items()],
-        tools=[_function(name, [each.tools[name] for each in policies]) for name in policy.tools],
+        tools=[_function(name, [_with_servers_labels(each, name) for each in policies]) for name in policy.tools],
         rules=[rule for each in policies for rule in rules(each)],
         host_commands=commands,
         has_approvals=policy.approvals is not None,
@@ -261,6 +261,11 @@ def _hosts(scope: Scope, grant: NetworkGrant) -> Iterator[Host]:
         )
         rows.setdefault(row, []).append(port)
     return (msgspec.structs.replace(row, ports=tuple(ports)) for row, ports in rows.items())
+
+
+def _with_servers_labels(policy: Policy, name: str) -> Tool:
+    tool = policy.tools[name]
+    return msgspec.structs.replace(tool, labels=(*tool.labels, *policy.labels_of_server(name)))
 
 
 def _function(name: str, tools: list[Tool]) -> Function:

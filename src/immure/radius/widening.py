@@ -38,6 +38,8 @@ def _servers(new: Policy, old: Policy) -> Iterator[str]:
             yield f"the server {name} is new, or has another command"
             continue
         yield from (f"for the server {name}, {line}" for line in widenings(new.of_server(name), old.of_server(name)))
+        if "private" in server.labels and "private" not in before.labels:
+            yield f"the server {name} now accepts private data"
         for key in ("resources", "prompts", "may_ask", "accepts"):
             added = [each for each in getattr(server, key) if each not in getattr(before, key)]
             yield from (f"the server {name} now has `{each}` in `{key}`" for each in added)
@@ -62,7 +64,9 @@ def _rises(new: float | None, old: float | None) -> bool:
 def _gives(policy: Policy, label: str) -> bool:
     """A kept home and memory have whatever labels earlier tasks left in them, and a server may bring any."""
     grants: list[_Labelled] = [*policy.network, *policy.publish, *policy.tools.values()]
-    inherits = policy.files.home or policy.mcp or any(each.read for each in policy.memory.values())
+    inherits = (
+        policy.files.home or policy.mcp or policy.is_a_servers or any(each.read for each in policy.memory.values())
+    )
     return bool(inherits) or label in _at_the_start(policy) or any(label in each.labels for each in grants)
 
 

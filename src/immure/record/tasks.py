@@ -1,5 +1,6 @@
 """Find tasks in the state folder. `immure stop` needs this, so it imports little."""
 
+import json
 import os
 
 from immure.errors import ImmureError
@@ -23,12 +24,23 @@ def task_ids() -> list[str]:
 def find_task(name: str) -> str:
     """The id that an id, a unique prefix or `last` stands for."""
     known = task_ids()
-    matches = known[-1:] if name == "last" else [task for task in known if name and task.startswith(name)]
+    matches = [task for task in known if name and task.startswith(name)]
+    if name == "last":
+        matches = next(([task] for task in reversed(known) if not _is_a_servers(task)), [])
     if not matches:
         raise ImmureError(f"no task matches `{name}` in {state.folder()}", fix="`immure tasks` lists them")
     if len(matches) > 1:
         raise ImmureError(f"`{name}` matches {len(matches)} tasks, among them {matches[-2]} and {matches[-1]}")
     return matches[0]
+
+
+def _is_a_servers(task: str) -> bool:
+    """An MCP server's task starts after its gateway's, which is the one that a person means."""
+    try:
+        with open(os.open(log_path(task), os.O_RDONLY | os.O_NONBLOCK), "rb") as log:
+            return json.loads(log.readline(4 << 20)).get("is_server") is True
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
 
 
 def log_path(task: str) -> str:

@@ -128,7 +128,7 @@ class Call:
         is_vetted = False
         for layer in reversed(layers):
             tool, entry = layer.policy.tools[self._name], layer.describe(f"[tools.{self._name}]")
-            gives.update(tool.labels)
+            gives.update(tool.labels, layer.policy.labels_of_server(self._name))
             for name, check in tool.args.items():
                 value = self.values.get(name)
                 if problem := arguments.fault(check, value, layer.folders, self._off_limits() if check.beneath else ()):
@@ -187,7 +187,9 @@ class Call:
         """Raises unless the function may now run. The labels come first: even its exception may hold the data."""
         if isinstance(verdict, Denial):
             raise verdict.exception()
-        self._scope.tree.label([label for tool in self._granted for label in tool.labels], f"the tool {self._name}")
+        labels = [label for tool in self._granted for label in tool.labels]
+        labels += [label for layer in self._scope.layers for label in layer.policy.labels_of_server(self._name)]
+        self._scope.tree.label(labels, f"the tool {self._name}")
 
     def took(self, result: object) -> None:
         if all(tool.vouches for tool in self._granted):
