@@ -1,0 +1,103 @@
+"""A deepagents backend: the agent's shell and file tools all act inside one sandbox."""
+
+import asyncio
+import errno
+import secrets
+
+from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.sandbox import BaseSandbox
+
+from immure import Denied, Process, Result, Sandbox
+from immure.integrations.remarks import with_remarks
+
+__all__ = ["ImmureBackend"]
+
+_FILE_ERRORS: dict[int | None, str] = {
+    errno.ENOENT: "file_not_found",
+    errno.EISDIR: "is_directory",
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "permission_denied"),
+    **dict.fromkeys((errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), "invalid_path"),
+}
+
+
+class ImmureBackend(BaseSandbox):
+    """The caller owns `box`, and closes it. `timeout` is for commands that come without one, in seconds."""
+
+    def __init__(self, box: Sandbox, *, timeout: float | None = 120) -> None:
+        self.box = box
+        self._timeout = timeout
+        self._id = f"immure-{box.task.id}-{secrets.token_hex(4)}"  # A task can have several sandboxes.
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        try:
+            return _response(self.box.run(command, timeout=timeout or self._timeout))
+        except (Denied, ValueError) as refusal:
+            return _refused(refusal)
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """Cancelling this kills the command, which the inherited method would leave running in its thread."""
+        starting = asyncio.get_running_loop().run_in_executor(None, self._start, command, timeout)
+        try:
+            process = await asyncio.shield(starting)
+            return _response(await asyncio.to_thread(process.wait))
+        except (Denied, ValueError) as refusal:
+            return _refused(refusal)
+        except asyncio.CancelledError:
+            starting.add_done_callback(_kill)
+            raise
+
+    def _start(self, command: str, timeout: int | None) -> Process:
+        process = self.box.spawn(command, timeout=timeout or self._timeout)
+        process.close_stdin()
+        return process
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return [self._upload(path, content) for path, content in files]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return [self._download(path) for path in paths]
+
+    def _upload(self, path: str, content: bytes) -> FileUploadResponse:
+        try:
+            self.box.files.write(_absolute(path), content)
+        except (Denied, OSError, ValueError) as error:
+            return FileUploadResponse(path, error=_file_error(error))
+        return FileUploadResponse(path)
+
+    def _download(self, path: str) -> FileDownloadResponse:
+        try:
+            return FileDownloadResponse(path, content=self.box.files.read(_absolute(path)))
+        except (Denied, OSError, ValueError) as error:
+            return FileDownloadResponse(path, error=_file_error(error))
+
+
+def _kill(started: asyncio.Future[Process]) -> None:
+    if not started.cancelled() and not started.exception():
+        started.result().kill()
+
+
+def _response(result: Result) -> ExecuteResponse:
+    output = with_remarks((result.stdout + result.stderr).decode(errors="replace"), result)
+    return ExecuteResponse(output, result.exit_code, result.truncated)
+
+
+def _refused(refusal: Denied | ValueError) -> ExecuteResponse:
+    """The model chose the command, so it hears why, with the status that `immure run` would give."""
+    reason = f"denied: {refusal.reason}" if isinstance(refusal, Denied) else refusal
+    return ExecuteResponse(f"immure: {reason}\n", 125)
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError("deepagents' paths are absolute")
+    return path
+
+
+def _file_error(error: Denied | OSError | ValueError) -> str:
+    if isinstance(error, OSError):
+        return _FILE_ERRORS.get(error.errno) or error.strerror or str(error)
+    return "permission_denied" if isinstance(error, Denied) else "invalid_path"

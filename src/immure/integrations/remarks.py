@@ -1,0 +1,23 @@
+"""What a model should be told about a failed command, since frameworks pass on only its output and status."""
+
+from immure import Result
+
+_ENDINGS = {
+    "time": "timed out",
+    "stopped": "was stopped, because its sandbox has ended",
+    "memory": "was killed at the memory limit",
+    "disk": "was killed at the disk limit",
+    "processes": "was killed at the limit on processes",
+}
+
+
+def with_remarks(output: str, result: Result) -> str:
+    """`output`, then a line for each of immure's reasons. A success is left alone: callers parse its output."""
+    if result.exit_code == 0:
+        return output
+    remarks = [f"denied {denial.resource}: {denial.reason}" for denial in result.denials]
+    if result.ended in _ENDINGS:
+        remarks.append(f"the command {_ENDINGS[result.ended]}")
+    if remarks and output and not output.endswith("\n"):
+        output += "\n"
+    return output + "".join(f"immure: {remark}\n" for remark in remarks)
