@@ -1,0 +1,147 @@
+"""test_frameworks.py runs this, on an island."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import inspect_ai
+import pytest
+from inspect_ai.dataset import Sample
+from inspect_ai.log import read_eval_log
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.scorer import includes
+from inspect_ai.solver import generate, use_tools
+from inspect_ai.tool import bash
+from inspect_ai.util import (
+    OutputLimitExceededError,
+    SandboxEnvironmentSpec,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+)
+from inspect_ai.util._sandbox import self_check
+from integrations.manual import listed_exceptions
+from support import immure
+from support.processes import finish
+
+from immure import Policy, PolicyError
+from immure.integrations.inspect_ai import ImmureSandboxEnvironment, sandbox_spec
+
+EXCEPTIONS = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
+
+
+@contextlib.asynccontextmanager
+async def sample(policy=None):
+    config = policy and sandbox_spec(policy).config
+    environments = await ImmureSandboxEnvironment.sample_init("test", config, {})
+    try:
+        yield environments["default"]
+    finally:
+        await ImmureSandboxEnvironment.sample_cleanup("test", config, environments, False)
+
+
+def within(policy, act):
+    async def run():
+        async with sample(policy) as environment:
+            return await act(environment)
+
+    return asyncio.run(run())
+
+
+def test_self_check_fails_only_where_the_manual_says():
+    async def check(name, turns):
+        async with turns, sample() as environment:
+            await getattr(self_check, name)(environment)
+
+    async def check_all():
+        turns = asyncio.Semaphore(4)  # Several checks mostly sleep.
+        return await asyncio.gather(*(check(name, turns) for name in self_check.__all__), return_exceptions=True)
+
+    failures = {name: error for name, error in zip(self_check.__all__, asyncio.run(check_all()), strict=True) if error}
+    assert failures.keys() == EXCEPTIONS, failures
+    assert len(self_check.__all__) - len(failures) >= 46
+    assert listed_exceptions("Inspect AI") == EXCEPTIONS
+
+
+def test_inspect_finds_the_provider_by_its_entry_point():
+    script = "from inspect_ai.util import SandboxEnvironmentSpec as S; print(type(S('immure', {'agent': 'a'}).config))"
+    done = finish(sys.executable, "-c", script)
+    assert "immure.integrations.inspect_ai.PolicyConfig" in done.stdout, done.stderr
+
+
+def test_an_eval_gives_each_sample_its_own_policy_and_a_sealed_record(tmp_path):
+    (tmp_path / "granted").write_text("the granted text\n")
+    (policy := tmp_path / "policy.toml").write_text('[files]\nread = ["granted"]\n')
+    grant = {"files": {"read": [str(tmp_path / "granted")]}}
+
+    def reply(messages, *_):
+        if messages[-1].role == "tool":
+            output = ModelOutput.from_content("mockllm", messages[-1].text)
+        else:
+            output = ModelOutput.for_tool_call("mockllm", "bash", {"command": f"cat own made {tmp_path}/granted"})
+        output.usage = ModelUsage()  # Or Inspect would download a tokenizer to count with.
+        return output
+
+    sandboxes = {
+        "file": ("immure", str(policy)),
+        "dict": SandboxEnvironmentSpec("immure", grant),
+        "policy": sandbox_spec(Policy.from_dict(grant)),
+        "none": "immure",
+    }
+    samples = [
+        Sample("Read.", id=name, target="granted text", sandbox=spec, files={"own": f"{name}="}, setup="echo 1 >made")
+        for name, spec in sandboxes.items()
+    ]
+    task = inspect_ai.Task(samples, solver=[use_tools(bash()), generate()], scorer=includes())
+    model = get_model("mockllm/model", custom_outputs=reply)
+    [log] = inspect_ai.eval(task, model=model, log_dir=str(tmp_path / "logs"), display="none")
+    assert log.status == "success", log.error
+    logged = {each.id: each for each in read_eval_log(log.location).samples}
+    scores = {name: each.scores["includes"].value for name, each in logged.items()}
+    assert scores == {"file": "C", "dict": "C", "policy": "C", "none": "I"}
+    for name, each in logged.items():
+        assert f"{name}=1" in each.output.completion
+    assert logged["policy"].sandbox == sandboxes["policy"]
+    tasks = Path(os.environ["IMMURE_HOME"], "tasks").iterdir()
+    assert [immure("verify", task.name).returncode for task in tasks] == [0] * 4
+
+
+def test_a_loaded_policy_keeps_its_file_read_only(tmp_path):
+    (file := tmp_path / "policy.toml").write_text('[workspace]\npath = "."\n')
+
+    async def act(environment):
+        await environment.write_file("other.toml", "written")
+        with pytest.raises(PermissionError):
+            await environment.write_file("policy.toml", "")
+
+    within(policy := Policy.load(file), act)
+    assert (tmp_path / "other.toml").read_text() == "written"
+    file.write_text("")
+    with pytest.raises(PolicyError, match="no longer holds"):
+        sandbox_spec(policy)
+
+
+def test_a_bad_policy_fails_before_any_sample():
+    config = SandboxEnvironmentSpec("immure", {"netwrok": []}).config
+    with pytest.raises(PolicyError, match="netwrok"):
+        asyncio.run(ImmureSandboxEnvironment.task_init("test", config))
+
+
+def test_refusals_are_errors_that_inspect_shows_to_the_model(tmp_path):
+    (tmp_path / "rules.cedar").write_text('@reason("not that") forbid(principal, action, resource == Command::"env");')
+
+    async def act(environment):
+        with pytest.raises(PermissionError, match="not that"):
+            await environment.exec(["env"])
+        with pytest.raises(OutputLimitExceededError, match="4096 bytes"):
+            await environment.exec(["head", "-c", "5000", "/dev/zero"])
+        assert (await environment.exec(["sh", "-c", "/etc/passwd"])).returncode == 126
+        assert (await environment.exec(["true"], user=str(os.getuid()))).success
+        with pytest.raises(SandboxUserUnsupportedError):
+            await environment.write_file("file", "", user=str(os.getuid() + 1))
+        await environment.box.close()
+        with pytest.raises(SandboxUnavailableError):
+            await environment.exec(["true"])
+
+    within({"rules": [str(tmp_path / "rules.cedar")], "limits": {"output": "4K"}}, act)
