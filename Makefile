@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 FUZZ_TARGETS ?= hosts targets rules dns hello addresses
 FUZZ_SECONDS ?= 20
 
-.PHONY: demo test test-full guest test-user test-guest lint bench fuzz clean
+.PHONY: demo test test-full guest servers test-user test-guest lint bench fuzz clean
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
@@ -18,6 +18,11 @@ test-full: $(VENV)/.test
 # The kernel for the tests of the micro-VM wall, which skip without it.
 guest: $(VENV)/.base
 	IMMURE_HOME=$(CURDIR)/build $(BIN)/immure image guest
+
+# The MCP servers from npm, for the tests of the gateway, which skip without them.
+servers:
+	npm install --prefix build/servers --no-audit --no-fund --ignore-scripts --silent \
+		@modelcontextprotocol/server-filesystem @modelcontextprotocol/server-everything
 
 # As root: the suites that need a kernel, again as an ordinary user with no cgroup.
 test-user:
@@ -51,8 +56,10 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+$(VENV)/.test: EXTRAS := test,test-agents
+$(VENV)/.lint: EXTRAS := lint
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
 	@touch $@
 
 $(VENV)/.fuzz: $(VENV)/.test

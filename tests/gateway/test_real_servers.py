@@ -25,7 +25,7 @@ GRANTS = {
 async def test_git_time_filesystem_and_everything(project, tmp_path, monkeypatch, era):
     types = pytest.importorskip("mcp_types")
     if not (MODULES.exists() and Path(sys.executable).with_name("mcp-server-git").exists()):
-        pytest.skip("needs the `test` extra and `make servers`")
+        pytest.skip("needs the `test-agents` extra and `make servers`")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     node = [need("node"), f"{MODULES}/@modelcontextprotocol/server-{{}}/dist/index.js"]
