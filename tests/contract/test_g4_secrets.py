@@ -190,11 +190,16 @@ def memory(pid):
 
 
 @on_an_island  # There an ordinary user too may read init, which is undumpable.
-def test_neither_the_launcher_nor_init_has_the_secret_in_memory(supervise, sleeper):
+def test_neither_the_launcher_nor_init_has_the_secret_in_memory(wall, supervise, sleeper):
     with Http(lambda request: request.headers["authorization"].encode()) as server:
         script = f"curl -s {BEARER} {server.url('localhost')}; exec {sleeper.command}"
-        supervisor = supervise(script, "--secret", f"TOKEN=localhost:{server.port}", "--env", "DECOY")
-        held = {role: memory(pid) for role, pid in keepers(sleeper.started(), supervisor.pid).items()}
+        supervisor = supervise(
+            script, "--secret", f"TOKEN=localhost:{server.port}", "--env", "DECOY", "--memory", "64M"
+        )
+        above = keepers(workload := sleeper.started(), supervisor.pid)
+        eventually(lambda: server.requests, patience=60)
+        above |= {"init": workload} if wall == "microvm" else {}  # QEMU holds the whole guest.
+        held = {role: memory(pid) for role, pid in above.items()}
     assert shows(server.requests)
     assert {role: shows(data) for role, data in held.items()} == {"supervisor": True, "launcher": False, "init": False}
     assert shows(held["init"], DECOY)
