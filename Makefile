@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FUZZ_TARGETS ?= hosts targets rules dns hello addresses
 FUZZ_SECONDS ?= 20
 
@@ -53,15 +54,20 @@ clean:
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "immure needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(PIP) --editable .
 	@touch $@
 
-$(VENV)/.test: EXTRAS := test,test-agents
-$(VENV)/.lint: EXTRAS := lint
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+$(VENV)/.lint: $(VENV)/.base
+	$(PIP) --editable '.[lint]'
+	@touch $@
+
+# pip takes many minutes to resolve these. It is for where uv, which does not read pip's settings, reaches no index.
+$(VENV)/.test: $(VENV)/.base
+	$(PIP) uv
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python --editable '.[test,test-agents]' \
+		|| $(PIP) --editable '.[test,test-agents]'
 	@touch $@
 
 $(VENV)/.fuzz: $(VENV)/.test
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check 'atheris>=3'
+	$(PIP) 'atheris>=3'
 	@touch $@
