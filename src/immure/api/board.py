@@ -13,7 +13,7 @@ from immure.gate.questions import Answer, Question
 from immure.record import store
 from immure.record.tasks import is_running
 
-_FOLDER = "questions"
+FOLDER = "questions"
 
 
 class Posted(store.Filed):
@@ -30,13 +30,13 @@ class Board:
         posted = Posted(id=question.id, root=self._root, question=question)
         # Not msgspec's encoder, which refuses the lone surrogates that stand for bytes.
         content = json.dumps(msgspec.to_builtins(posted)).encode()
-        store.write(store.path_of(_FOLDER, question.id), content, durable=False)
+        store.write(store.path_of(FOLDER, question.id), content, durable=False)
 
     def remove(self, question: Question) -> None:
         _remove(question.id)
 
     def hear(self, message: control.Message) -> control.Message:
-        who = f"{message['user']}, with `immure {'approve' if message['yes'] is True else 'deny'}`"
+        who = control.sender(message, "approve" if message["yes"] is True else "deny")
         answer = (
             Answer(True, who, message["for_task"] is True)
             if message["yes"] is True
@@ -47,14 +47,14 @@ class Board:
 
 def _remove(question: str) -> None:
     with contextlib.suppress(OSError):
-        os.unlink(store.path_of(_FOLDER, question))
+        os.unlink(store.path_of(FOLDER, question))
 
 
 def waiting(damaged: list[ImmureError]) -> list[Posted]:
     """The most urgent first. Those of a supervisor that has died are removed."""
     found = []
-    for name in store.names(_FOLDER):
-        path = store.path_of(_FOLDER, name)
+    for name in store.names(FOLDER):
+        path = store.path_of(FOLDER, name)
         try:
             with open(path, "rb") as file:
                 data = json.load(file)
@@ -74,7 +74,7 @@ def waiting(damaged: list[ImmureError]) -> list[Posted]:
     return sorted(found, key=lambda each: each.question.expires)
 
 
-def answer(posted: Posted, *, yes: bool, for_task: bool = False) -> bool:
+def answer(posted: Posted, *, yes: bool, for_task: bool = False, by: str | None = None) -> bool:
     """False if it was no longer waiting."""
-    reply = control.ask(posted.root, {"op": "answer", "id": posted.id, "yes": yes, "for_task": for_task})
+    reply = control.ask(posted.root, {"op": "answer", "id": posted.id, "yes": yes, "for_task": for_task, "by": by})
     return bool(reply and reply["taken"])

@@ -8,13 +8,13 @@ import signal
 import socket
 import threading
 import time
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 import msgspec
 
 from immure import guest, steps
 from immure.api.job import MAX_COMMAND_BYTES, Launch
-from immure.api.pipes import BLOCK, Capture, Pipes, waiting_in
+from immure.api.pipes import BLOCK, Capture, Listener, Pipes, waiting_in
 from immure.api.result import Result
 from immure.api.session import Session
 from immure.errors import HostUnsupported
@@ -109,6 +109,9 @@ class _Forms(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     svg: str | None = msgspec.field(name="image/svg+xml", default=None)
     png: bytes | None = msgspec.field(name="image/png", default=None)
     jpeg: bytes | None = msgspec.field(name="image/jpeg", default=None)
+    #: These two are for a notebook alone, as JSON text.
+    plain_data: str | None = msgspec.field(name="application/json", default=None)
+    columns: str | None = msgspec.field(name="application/x-columns+json", default=None)
 
 
 class _Reply(msgspec.Struct, forbid_unknown_fields=True):
@@ -210,18 +213,26 @@ class _Process:
         self.job.close()
 
 
+class Notebook(NamedTuple):
+    """For an interpreter that also takes `!command` and `%pip`, and gives values as JSON."""
+
+    cwd: str
+    env: dict[str, str]
+
+
 class Interpreter:
     """Cells take turns. The first starts the process, and so does the first after a crash."""
 
-    def __init__(self, session: Session, *, follows_another: bool) -> None:
-        self._session = session
+    def __init__(self, session: Session, *, follows_another: bool, notebook: Notebook | None = None) -> None:
+        self._session, self._notebook = session, notebook
         self._process: _Process | None = None
         self._turn, self._bell = threading.Lock(), steps.Bell()
         self._count = 0
         self._has_lost_state = follows_another
-        session.at_close(self._close_if_idle)
+        if not notebook:  # Its owner closes it.
+            session.at_close(self.close_if_idle)
 
-    def _close_if_idle(self) -> None:
+    def close_if_idle(self) -> None:
         """A cell that is running sees the end for itself."""
         if self._turn.acquire(blocking=False):
             self._drop()
@@ -236,7 +247,10 @@ class Interpreter:
         self._turn.release()
         self._bell.ring()
 
-    def run(self, code: str, timeout: float | None) -> Steps[CodeResult]:
+    def run(
+        self, code: str, timeout: float | None, env: dict[str, str] | None = None, listener: Listener | None = None
+    ) -> Steps[CodeResult]:
+        """`env` holds for this cell alone."""
         if not isinstance(code, str):
             raise TypeError("code is a str")
         if len(code) > LONGEST:
@@ -251,28 +265,34 @@ class Interpreter:
                     self._bell.hush(rung)
         try:
             self._count += 1
-            return (yield from self._recorded(code, timeout or math.inf))
+            return (yield from self._recorded(code, timeout or math.inf, env or {}, listener))
         finally:
             self._pass_turn()
             if self._session.cell.cause:  # Only now: a close that found the turn taken has left this to us.
-                self._close_if_idle()
+                self.close_if_idle()
 
-    def _recorded(self, code: str, timeout: float) -> Steps[CodeResult]:
+    def _recorded(self, code: str, timeout: float, env: dict[str, str], listener: Listener | None) -> Steps[CodeResult]:
         session = self._session
-        resource = yield from session.permit_code(code, self._count)
+        resource = yield from session.permit_code(code, self._count, env)
         outcome = {"ended": "stopped"}
         try:
-            result = yield from self._run(code, timeout)
+            result = yield from self._run(code, timeout, env, listener)
             outcome = {"ended": result.ended} | ({"raised": clipped(result.error.name, 200)} if result.error else {})
             return result
         finally:
             session.task.note("code.end", resource[:80], sandbox=session.number, cell=self._count, **outcome)
 
-    def _run(self, code: str, timeout: float) -> Steps[CodeResult]:
+    def _run(self, code: str, timeout: float, env: dict[str, str], listener: Listener | None) -> Steps[CodeResult]:
         session = self._session
         process = yield from self._started()
-        capture, denied_before = Capture(process.limit), session.network.judge.denials()
-        order = {"code": code, "number": self._count, "room": process.room}
+        capture, denied_before = Capture(process.limit, listener), session.network.judge.denials()
+        order = {
+            "code": code,
+            "number": self._count,
+            "room": process.room,
+            "env": env,
+            "is_notebook": bool(self._notebook),
+        }
         process.unsent = memoryview(bytes(process.unsent) + json.dumps(order).encode() + b"\n")
         session.cell.meter.wake()
         try:
@@ -313,6 +333,12 @@ class Interpreter:
             denials=session.denials_since(denied_before, failed=error is not None),
         )
 
+    def end(self) -> Steps[None]:
+        """While no cell is running. The next one starts afresh."""
+        if process := self._process:
+            self._process = None
+            yield from process.end(Capture(0))
+
     def _abandon(self) -> None:
         self._drop()
         self._has_lost_state = True
@@ -337,7 +363,8 @@ class Interpreter:
             return self._process
         session, python = self._session, self._session.python
         argv = [python.executable, "-c", _BOOTSTRAP, str(len(_program()))]
-        launch = Launch(argv, f"{python.executable} (for run_code)", {}, ".", math.inf)
+        cwd, env = self._notebook or (".", {})
+        launch = Launch(argv, f"{python.executable} (for run_code)", env, cwd, math.inf)
         number = yield from session.permit_command(launch.line, launch.cwd, launch.env)
         process = self._process = _Process(session, number, launch, is_forked=bool(python.preload))
         capture = Capture(process.limit)

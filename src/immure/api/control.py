@@ -37,6 +37,13 @@ def user_name(number: int | None = None) -> str:
         return f"uid {number}"
 
 
+def sender(message: Message, verb: str) -> str:
+    """For the record. A server says for whom it speaks."""
+    if isinstance(by := message.get("by"), str):
+        return f"{by}, through the server of {message['user']}"
+    return f"{message['user']}, with `immure {verb}`"
+
+
 @contextlib.contextmanager
 def _address(task: str) -> Iterator[str]:
     """A socket's path has at most 107 bytes, and the state folder's can have more."""
@@ -105,7 +112,7 @@ def ask(task: str, request: Message, patience: float = _PATIENCE) -> Message | N
         raise Unanswered(f"task {task} does not answer", fix="if it is suspended, resume it or end it") from None
 
 
-def stop(task: str, *, quarantine: bool) -> None:
+def stop(task: str, *, quarantine: bool, by: str | None = None) -> None:
     """Returns once the task has ended. The order waits for a supervisor that is suspended."""
     deadline = time.monotonic() + 1
     while not os.path.exists(os.path.join(state.folder(), state.RUNNING, task)) and is_running(task):
@@ -113,7 +120,7 @@ def stop(task: str, *, quarantine: bool) -> None:
             break
         time.sleep(0.005)  # It is just starting, or just ending.
     try:
-        ask(task, {"op": "stop", "quarantine": quarantine}, patience=_STOP_PATIENCE)
+        ask(task, {"op": "stop", "quarantine": quarantine, "by": by}, patience=_STOP_PATIENCE)
     except Unanswered:
         problem = f"task {task} does not answer; if its supervisor is suspended, it will stop as soon as that resumes"
         raise Unanswered(problem, fix="resume or kill the supervisor: `immure log` gives its pid") from None

@@ -5,8 +5,8 @@ import errno
 import os
 import socket
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from immure.api.job import StrPath, as_text
 from immure.api.pipes import BLOCK, Data, as_bytes
@@ -14,6 +14,9 @@ from immure.api.result import FileInfo
 from immure.api.session import Session
 from immure.steps import Steps, Wait
 from immure.walls import replies
+
+if TYPE_CHECKING:
+    from immure.api.watching import Watch
 
 MAX_ENTRIES = 1_000_000
 
@@ -30,20 +33,23 @@ class FileOperations:
         self._session = session
 
     def read(self, path: StrPath, limit: int) -> Steps[bytes]:
+        content = bytearray()
+        yield from self.read_into(content.extend, path, limit)
+        return bytes(content)
+
+    def read_into(self, keep: Callable[[bytes], object], path: StrPath, limit: int) -> Steps[None]:
         if not isinstance(limit, int) or limit < 0:
             raise ValueError("`limit` is a number of bytes")
-        content = bytearray()
         order = yield from self._permitted("read", path, limit=limit)
         with _pipe(ours=0) as (reader, writer), _Errand(self._session, order, writer) as errand:
             while True:
                 yield from errand.wait(Wait((reader[0],)))
                 if not (block := os.read(reader[0], 16 * BLOCK)):
                     break
-                content += block
-                if len(content) > limit:
+                if (limit := limit - len(block)) < 0:
                     raise errand.error(errno.EFBIG)
+                keep(block)
             yield from errand.finish()
-        return bytes(content)
 
     def write(self, path: StrPath, content: Data, mode: int | None) -> Steps[None]:
         data = as_bytes(content)
@@ -61,12 +67,19 @@ class FileOperations:
             os.close(writer.pop())
             yield from errand.finish()
 
-    def list_folder(self, path: StrPath) -> Steps[list[FileInfo]]:
+    def list_folder(self, path: StrPath, most: int | None = None) -> Steps[list[FileInfo]]:
         with _Errand(self._session, (yield from self._permitted("list", path))) as errand:
-            return sorted((yield from errand.finish()), key=lambda entry: entry.name)
+            return sorted((yield from errand.finish(most)), key=lambda entry: entry.name)
 
     def stat(self, path: StrPath) -> Steps[FileInfo]:
-        with _Errand(self._session, (yield from self._permitted("stat", path))) as errand:
+        return (yield from self._one_entry((yield from self._permitted("stat", path))))
+
+    def follow(self, link: StrPath) -> Steps[FileInfo]:
+        """What a link leads to, with the link's text as its name. Its kind is "other" if there is nothing there."""
+        return (yield from self._one_entry({**(yield from self._permitted("stat", link)), "op": "follow"}))
+
+    def _one_entry(self, order: dict[str, Any]) -> Steps[FileInfo]:
+        with _Errand(self._session, order) as errand:
             entries = yield from errand.finish()
         if len(entries) != 1:
             self._session.cell.kill("garbled")
@@ -84,6 +97,32 @@ class FileOperations:
         order = yield from self._permitted("remove", path, recursive=bool(recursive))
         with _Errand(self._session, order) as errand:
             yield from errand.finish()
+
+    def make_folder(self, path: StrPath) -> Steps[None]:
+        """And any that are missing above it. To the gate, that is a write."""
+        with _Errand(self._session, {**(yield from self._permitted("write", path)), "op": "mkdir"}) as errand:
+            yield from errand.finish()
+
+    def move(self, source: StrPath, target: StrPath) -> Steps[None]:
+        """To the gate, that is a read, a write and a removal."""
+        order = yield from self._permitted("read", source)
+        to = (yield from self._permitted("write", target, moved_from=order["path"]))["path"]
+        yield from self._permitted("remove", source, recursive=True)
+        with _Errand(self._session, {**order, "op": "move", "to": to}) as errand:
+            yield from errand.finish()
+
+    def watch(self, path: StrPath, *, recursive: bool) -> "Steps[Watch]":
+        """To the gate, that is a listing."""
+        from immure.api.watching import Watch
+
+        order, cell = (yield from self._permitted("list", path, recursive=recursive)), self._session.cell
+        watch = Watch(cell, cell.ask({**order, "op": "watch"}), order["path"])
+        try:
+            yield from watch.begin()
+        except BaseException:
+            watch.close()
+            raise
+        return watch
 
     def _permitted(
         self, op: str, path: StrPath, data: bytes | memoryview = b"", **options: object
@@ -127,7 +166,8 @@ class _Errand(contextlib.AbstractContextManager["_Errand"]):
                 self._cell.kill("lost")
                 raise self._cell.gone()
 
-    def finish(self) -> Steps[list[FileInfo]]:
+    def finish(self, most: int | None = None) -> Steps[list[FileInfo]]:
+        most = most or MAX_ENTRIES
         entries: list[FileInfo] = []
         while True:
             yield from self.wait(Wait((self._channel.fileno(),)))
@@ -142,8 +182,8 @@ class _Errand(contextlib.AbstractContextManager["_Errand"]):
                 self._cell.kill("garbled")
                 raise self._cell.gone()
             entries += [FileInfo.of(*entry) for entry in reply.entries]
-            if len(entries) > MAX_ENTRIES:
-                raise OSError(errno.EFBIG, f"a listing has at most {MAX_ENTRIES} entries", self._path)
+            if len(entries) > most:
+                raise OSError(errno.EFBIG, f"a listing has at most {most} entries", self._path)
 
     def error(self, code: int) -> OSError:
         return OSError(code, _MEANINGS.get((self._op, code)) or os.strerror(code), self._path)

@@ -37,6 +37,10 @@ class Launch(msgspec.Struct, frozen=True):
     env: dict[str, str]
     cwd: str
     timeout: float
+    #: Whether init is to say which process it is.
+    tells_pid: bool = False
+    #: Its input is then /dev/null. Some programs, ripgrep among them, take even an empty pipe for their input.
+    has_no_input: bool = False
 
     @classmethod
     def of(
@@ -87,12 +91,16 @@ class Job:
         self._began = time.monotonic()
         self.wake_at = self._began + launch.timeout
         order = {"op": "start", "argv": launch.argv, "env": launch.env, "cwd": launch.cwd, "terminal": terminal}
-        self._channel = self._cell.ask({**order, "is_interpreter": len(streams) > 3}, streams)
+        kind = {"is_interpreter": len(streams) > 3, "tells_pid": launch.tells_pid, "has_no_input": launch.has_no_input}
+        self._channel = self._cell.ask({**order, **kind}, streams)
         self._cell.meter.wake()
         self._wants_terminal = terminal is not None
         self._killed_for: str | None = None
         self._end: replies.Exited | None = None
         self.done = False
+        self._wants_pid = launch.tells_pid
+        #: As the sandbox numbers it, and only init's word.
+        self.pid: int | None = None
         #: Why the command could not start, as a shell would say it.
         self.complaint = b""
         #: The master end of its terminal, which becomes the owner's.
@@ -119,6 +127,9 @@ class Job:
             self._wants_terminal, self.terminal = False, descriptors[0]
             return
         wire.close_all(descriptors)
+        if isinstance(reply, replies.Started) and self._wants_pid:
+            self._wants_pid, self.pid = False, reply.pid
+            return
         if isinstance(reply, replies.Paused):
             self.paused = True
             return

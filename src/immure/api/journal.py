@@ -20,7 +20,14 @@ if TYPE_CHECKING:
 
 class Journal:
     def __init__(
-        self, scope: Scope, above: "Journal | None", name: str | None, signers: Sequence[Signer] | None, *, logs: bool
+        self,
+        scope: Scope,
+        above: "Journal | None",
+        name: str | None,
+        signers: Sequence[Signer] | None,
+        tenant: lineage.Tenant | None,
+        *,
+        logs: bool,
     ) -> None:
         """With `logs`, notices that call for the user's attention also go to the `immure` logger."""
         self.notices: list[Notice] = []
@@ -35,7 +42,7 @@ class Journal:
             using = above.record.signers if above else signers
             self.record: Record = Record(scope.policy.agent, name, using, self.forwarders)
             undo.callback(self.record.close)
-            self._begin()
+            self._begin(tenant)
             if signers is not None:  # One that does not work is found before the first effect.
                 undo.callback(scope.tree.unwatch, self._note_labels)
                 self.record.checkpoint()
@@ -48,13 +55,17 @@ class Journal:
 
             self.forwarders.append(Forwarder(policy, search_path(self._scope.policy)))
 
-    def _begin(self) -> None:
-        policy, tree, ceiling = self._scope.policy, self._scope.tree, self._scope.ceiling
+    def _begin(self, tenant: lineage.Tenant | None) -> None:
+        policy, tree, ceilings = self._scope.policy, self._scope.tree, self._scope.ceilings
         facts = {"immure": __version__, **lineage.described(policy), "layers": _layers(policy.isolation)}
         if policy.is_a_servers:
             facts["is_server"] = True
-        if ceiling and self._is_root:
-            facts["ceiling"] = lineage.described(ceiling)
+        if tenant:
+            facts |= {"key": tenant.name} | (
+                {"key_ceiling": lineage.described(ceilings.pop(0))} if tenant.ceiling else {}
+            )
+        if ceilings and self._is_root:
+            facts["ceiling"] = lineage.described(ceilings[0])
         with tree.lock:
             self._labels = tree.labels
             if self.chain:

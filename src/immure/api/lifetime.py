@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast, runtime_c
 from immure import steps
 from immure.api import housekeeping, lineage
 from immure.api.asking import Asking
-from immure.api.control import Control, Handler, Message
+from immure.api.control import Control, Handler, Message, sender
 from immure.api.journal import Journal
 from immure.api.result import Notice
 from immure.errors import PolicyError, SandboxGone
@@ -75,15 +75,19 @@ class Lifetime:
         signers: "Sequence[Signer] | None" = None,
         name: str | None = None,
         scope: Scope | None = None,
+        tenant: lineage.Tenant | None = None,
     ) -> None:
         """With `logs`, notices that call for the user's attention also go to the `immure` logger.
 
         One that has a parent and a `scope` of its own also has its own secrets and image.
         """
         self.parent = parent
+        self.tenant: lineage.Tenant | None = parent.tenant if parent else tenant
         self.root: Lifetime = parent.root if parent and not scope else self
         self.scope: Scope = scope or (
-            Scope(policy, parent=parent.scope) if parent else Scope(policy, ceiling=lineage.ceiling_over(policy))
+            Scope(policy, parent=parent.scope)
+            if parent
+            else Scope(policy, ceilings=lineage.ceilings_over(policy, tenant))
         )
         self.deadline: float = min(
             time.monotonic() + (self.limits.time or math.inf), parent.deadline if parent else math.inf
@@ -110,7 +114,9 @@ class Lifetime:
         self._ended: str | None = None
         self._closed = False
         self._bell = steps.Bell()
-        self._journal: Journal = Journal(self.scope, parent._journal if parent else None, name, signers, logs=logs)
+        self._journal: Journal = Journal(
+            self.scope, parent._journal if parent else None, name, signers, tenant, logs=logs
+        )
         self.record: Record = self._journal.record
         self.notices: list[Notice] = self._journal.notices
         self.gate = Gate(self.record, deadline=self.deadline, scope=self.scope)
@@ -166,7 +172,7 @@ class Lifetime:
 
     @property
     def limits(self) -> Limits:
-        return lineage.limits_of(self.scope.policies, self.scope.ceiling)
+        return lineage.limits_of(self.scope.policies, self.scope.ceilings)
 
     @property
     def vault(self) -> "Vault | None":
@@ -183,7 +189,7 @@ class Lifetime:
             from immure.api.custody import servers_programs
 
             own = [*own, *servers_programs(self.policy)]
-        return [*own, *self.asking.programs, *forwarding]
+        return [*own, *self.asking.programs, *forwarding, *(self.tenant.protected if self.tenant else ())]
 
     def delegate(self, source: PolicySource) -> "Lifetime":
         self.require_running()
@@ -206,7 +212,7 @@ class Lifetime:
     def for_server(self, server: str) -> "Lifetime":
         """The task of one of the policy's MCP servers."""
         policy, name = self.policy.of_server(server), new_task_id()
-        lineage.ceiling_over(policy)
+        lineage.ceilings_over(policy, self.tenant)
         self.gate.require(Request("task.delegate", name, {"server": server}), _NAMED)
         child = Lifetime(policy, logs=self._logs, parent=self, name=name, scope=self.scope.beside(policy))
         try:
@@ -377,7 +383,7 @@ class Lifetime:
 
     def _hear_stop(self, message: Message) -> Message:
         outcome = "quarantined" if message["quarantine"] is True else "stopped"
-        self.order_stop(StopOrder(outcome, f"{message['user']}, with `immure stop`"))
+        self.order_stop(StopOrder(outcome, sender(message, "stop")))
         self.kill("stopped")
         self.abandon()
         return {}

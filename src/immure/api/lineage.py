@@ -1,8 +1,9 @@
-"""What a task may be given by those above it: the site's ceiling, its parent, and its own earlier self."""
+"""What a task may be given by those above it: its ceilings, its parent, and its own earlier self."""
 
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -20,19 +21,41 @@ CEILING = "/etc/immure/ceiling.toml"
 DEEPEST = 16
 
 
-def ceiling_over(policy: Policy) -> Policy | None:
-    """Raises if the site has one that cannot be read, or that the policy passes."""
+class Tenant(NamedTuple):
+    """The server's key for which a task runs."""
+
+    name: str
+    ceiling: Policy | None = None
+    #: The server's own files, which no sandbox may change.
+    protected: tuple[str, ...] = ()
+
+
+def ceilings_over(policy: Policy, tenant: Tenant | None = None) -> list[Policy]:
+    """Raises if the policy passes one of them, or if the site has one that cannot be read."""
+    if not (tenant and tenant.ceiling):
+        return _sites_ceiling(policy)
+    from immure.policy import bounds
+
+    # An image gives nothing of the host's, and a ceiling could name only one.
+    ceiling = msgspec.structs.replace(tenant.ceiling, image=tenant.ceiling.image or policy.image)
+    name = f"the ceiling of the key `{tenant.name}`"
+    bounds.require_within(policy, ceiling, name, is_ceiling=True)
+    bounds.require_same_secrets(policy, ceiling, name)
+    return [ceiling, *_sites_ceiling(policy)]
+
+
+def _sites_ceiling(policy: Policy) -> list[Policy]:
     try:
         os.lstat(CEILING)
     except (FileNotFoundError, NotADirectoryError):
-        return None
+        return []
     except OSError as error:
         raise PolicyError(f"cannot tell whether this site has {CEILING}: {error.strerror}") from None
     from immure.policy import bounds
 
     ceiling = Policy.load(CEILING)
     bounds.require_within(policy, ceiling, f"the site's ceiling, {CEILING},", is_ceiling=True)
-    return ceiling
+    return [ceiling]
 
 
 def under(scope: Scope, source: PolicySource, *, is_own: bool = False) -> Policy:
@@ -101,10 +124,10 @@ def described(policy: Policy) -> dict[str, object]:
     return {"policy": plain, **({"rules": {file: file.digest for file in policy.rules}} if policy.rules else {})}
 
 
-def limits_of(policies: Iterable[Policy], ceiling: Policy | None) -> Limits:
+def limits_of(policies: Iterable[Policy], ceilings: Iterable[Policy]) -> Limits:
     """The least of each. `policies` end with the root task's, whose defaults bound the rest."""
     *inner, root = (policy.limits for policy in policies)
-    others = [*inner, *([ceiling.limits] if ceiling else [])]
+    others = [*inner, *(ceiling.limits for ceiling in ceilings)]
     least = {}
     for name in Limits.__struct_fields__ if others else ():
         if given := [value for each in others if (value := getattr(each, name)) is not None]:
@@ -114,9 +137,9 @@ def limits_of(policies: Iterable[Policy], ceiling: Policy | None) -> Limits:
 
 
 def file_labels(scope: Scope) -> Iterator[tuple[tuple[Label, ...], str]]:
-    """The labels of the task's file grants and of the ceiling's that overlap them, each with its path."""
+    """The labels of the task's file grants and of the ceilings' that overlap them, each with its path."""
     yield from ((labels, path) for path, labels in _file_grants(scope.policy) if labels)
-    for path, labels in _file_grants(scope.ceiling) if scope.ceiling else ():
+    for path, labels in (grant for ceiling in scope.ceilings for grant in _file_grants(ceiling)):
         theirs = _real(path)
         for own in (_real(each) for each, _ in _file_grants(scope.policy) if labels):
             if os.path.commonpath([own, theirs]) in (own, theirs):

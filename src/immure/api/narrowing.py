@@ -70,4 +70,4 @@ def _require_possible(task: Lifetime, layer: Layer, with_sandboxes: list[Lifetim
 
 
 def _lowers_a_limit(task: Lifetime, new: Policy) -> bool:
-    return lineage.limits_of([new, *task.scope.policies], task.scope.ceiling) != task.limits
+    return lineage.limits_of([new, *task.scope.policies], task.scope.ceilings) != task.limits

@@ -1,13 +1,14 @@
 """A command's three pipes, from the supervisor's side."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import struct
 import termios
 import weakref
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
 from immure.api.job import Job, Launch
 from immure.api.session import Session
@@ -16,10 +17,16 @@ from immure.inside import wire
 
 Source = Literal["stdout", "stderr"]
 Data = bytes | bytearray | memoryview | str
+Listener = Callable[[Source, bytes], None]
 
 BLOCK = 1 << 16
 
 _open_pipes: "weakref.WeakSet[Pipes]" = weakref.WeakSet()
+
+
+class Size(NamedTuple):
+    rows: int
+    columns: int
 
 
 def waiting_in(pipe: int) -> int:
@@ -46,9 +53,18 @@ def last_of(pipe: int, session: Session) -> Iterator[bytes]:
 
 
 class Pipes:
-    def __init__(self, session: Session, launch: Launch, number: int, channel: int | None = None) -> None:
-        """It takes `channel`, which the command gets as descriptor 3."""
+    def __init__(
+        self,
+        session: Session,
+        launch: Launch,
+        number: int,
+        channel: int | None = None,
+        size: Size | None = None,
+    ) -> None:
+        """It takes `channel`, which the command gets as descriptor 3. With a `size`, the command has a terminal."""
         self._session = session
+        self._terminal: int | None = None
+        terminal = {"size": size, "modes": None, "streams": [0, 1, 2]} if size else None
         self.stdin: int | None = None
         self.outputs: dict[int, Source] = {}
         theirs: list[int] = []
@@ -64,13 +80,26 @@ class Pipes:
                 theirs.append(writer)
             for ours in (self.stdin, *self.outputs):
                 os.set_blocking(ours, False)
-            self.job = Job(session, launch, number, theirs + extra)
+            self.job = Job(session, launch, number, theirs + extra, terminal)
         except BaseException:
             self.close_stdin()
             self.close_outputs()
             raise
         finally:
             wire.close_all(theirs + extra)
+
+    def join_terminal(self) -> None:
+        """Once the job has its terminal, that is its input and its output."""
+        if (master := self.job.terminal) is not None:
+            self.job.terminal, self._terminal = None, master
+            os.set_blocking(master, False)
+            self.outputs[master] = "stdout"
+            self.close_stdin()
+            self.stdin = os.dup(master)
+
+    def resize(self, size: Size) -> None:
+        if self._terminal is not None and self._terminal in self.outputs:
+            termios.tcsetwinsize(self._terminal, size)
 
     def feed(self, data: memoryview) -> memoryview:
         """Write what fits, and return the rest. Raises BrokenPipeError once nothing reads it."""
@@ -87,15 +116,26 @@ class Pipes:
             data = os.read(pipe, BLOCK)
         except BlockingIOError:
             return source, b""
+        except OSError as error:
+            if error.errno != errno.EIO:  # That is how a terminal ends.
+                raise
+            data = b""
         if not data:
             del self.outputs[pipe]
             os.close(pipe)
         return source, data
 
     def rest(self) -> Iterator[tuple[Source, bytes]]:
-        for pipe, source in self.outputs.items():
-            for data in last_of(pipe, self._session):
+        for pipe, source in list(self.outputs.items()):
+            for data in self._last_on_screen(pipe) if pipe == self._terminal else last_of(pipe, self._session):
                 yield source, data
+
+    def _last_on_screen(self, master: int) -> Iterator[bytes]:
+        """A terminal gives a page at a time, and a background job could go on filling it."""
+        for _ in range(64):
+            if not (data := self.read(master)[1]):
+                return
+            yield data
 
     def close_stdin(self) -> None:
         stdin, self.stdin = self.stdin, None
@@ -119,8 +159,9 @@ os.register_at_fork(after_in_child=_let_go_after_fork)
 class Capture:
     """The start of each stream, up to the output limit."""
 
-    def __init__(self, limit: float) -> None:
-        self._limit = int(limit)
+    def __init__(self, limit: float, listener: Listener | None = None) -> None:
+        """`listener` is given each piece that is kept, as it comes."""
+        self._limit, self._listener = int(limit), listener
         self._kept: dict[Source, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
         self.truncated = False
 
@@ -128,6 +169,8 @@ class Capture:
         room = self._limit - len(self._kept[source])
         self._kept[source] += data[:room]
         self.truncated |= len(data) > room
+        if self._listener and data and room:
+            self._listener(source, data[:room])
 
     def streams(self) -> tuple[bytes, bytes]:
         return bytes(self._kept["stdout"]), bytes(self._kept["stderr"])

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+import msgspec
+
 from immure import steps
 from immure.api.job import Launch
-from immure.api.pipes import BLOCK, Capture, Data, Pipes, Source, as_bytes
+from immure.api.pipes import BLOCK, Capture, Data, Pipes, Size, Source, as_bytes
 from immure.api.result import Chunk, Result
 from immure.api.session import Session
 from immure.steps import Steps, Wait
@@ -20,7 +22,7 @@ _STREAM_WINDOW = 16 * BLOCK
 
 def run(session: Session, launch: Launch, stdin: memoryview) -> Steps[Result]:
     number = yield from session.permit_command(launch.line, launch.cwd, launch.env, stdin)
-    pipes = Pipes(session, launch, number)
+    pipes = Pipes(session, launch if stdin else msgspec.structs.replace(launch, has_no_input=True), number)
     job, capture = pipes.job, Capture(session.cell.limits.output.amount)
     try:
         try:
@@ -58,10 +60,13 @@ def _fed(pipes: Pipes, data: memoryview) -> memoryview:
 class Spawned:
     """A command whose output immure's own thread collects, so that it never blocks for want of a reader."""
 
-    def __init__(self, session: Session, launch: Launch, number: int) -> None:
-        self._session = session
+    def __init__(
+        self, session: Session, launch: Launch, number: int, size: Size | None = None, *, captures: bool = True
+    ) -> None:
+        """With a `size`, it runs on a terminal. Unless it `captures`, its output is only streamed."""
+        self._session, self._captures = session, captures
         self._limit = session.cell.limits.output.amount
-        self._pipes = Pipes(session, launch, number)
+        self._pipes = Pipes(session, launch, number, size=size)
         self._capture = Capture(self._limit)
         self._lock = threading.RLock()
         self._unread: collections.deque[tuple[Source, bytes]] = collections.deque()
@@ -86,6 +91,9 @@ class Spawned:
                         for pipe in pipes.outputs.keys() & ready:
                             self._keep(*pipes.read(pipe))
                         job.advance(readable=job.fileno() in ready)
+                        pipes.join_terminal()
+                    if job.pid and job.fileno() in ready:
+                        self._news.ring()
             with self._lock:
                 for piece in pipes.rest():
                     self._keep(*piece)
@@ -101,7 +109,7 @@ class Spawned:
         self._news.ring()
 
     def _keep(self, source: Source, data: bytes) -> None:
-        self._capture.add(source, data)
+        self._capture.add(source, data if self._captures else b"")
         if data and (self._readers or self._unread_bytes < 2 * self._limit):
             if self._unread and self._unread[-1][0] == source and len(self._unread[-1][1]) < 4096:
                 self._unread[-1] = source, self._unread[-1][1] + data
@@ -150,6 +158,15 @@ class Spawned:
                     return Chunk.of(source, data)
             if self.poll():
                 return None
+
+    def pid(self) -> Steps[int | None]:
+        """For a launch that `tells_pid`. None if it could not start."""
+        yield from self._until(lambda: self._pipes.job.pid or self._outcome)
+        return self._pipes.job.pid
+
+    def resize(self, size: Size) -> None:
+        with self._lock:
+            self._pipes.resize(size)
 
     def poll(self) -> Result | None:
         if isinstance(self._outcome, Exception):

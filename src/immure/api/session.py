@@ -104,7 +104,9 @@ class Session:
             self.cell = cell = self._new_cell(origin)
             undo.callback(cell.release)
             undo.callback(cell.end, "stopped")
-            self.layout = layout = Layout(policy, start, task.programs, above=task.scope.layers[1:])
+            self.layout = layout = Layout(
+                policy, start, task.programs, above=task.scope.layers[1:], is_tenants=bool(task.tenant)
+            )
             undo.callback(layout.guards.close)
             self.network = SandboxNetwork(task.network, self.number, publishes=not self.is_fork)
             undo.callback(self.network.close)
@@ -280,13 +282,12 @@ class Session:
         self._unfinished[number] = resource
         return number
 
-    def permit_code(self, code: str, number: int) -> Steps[str]:
+    def permit_code(self, code: str, number: int, env: Mapping[str, str]) -> Steps[str]:
         """Returns the cell as the record has it."""
-        concealed = self._concealed(code, {})
+        concealed = self._concealed(code, env)
         resource, details = clipped(concealed, _RECORDED_LENGTH), {"sandbox": self.number, "cell": number}
-        yield from self._permit(
-            Request("code.run", resource, details, None, {"code": concealed}, lambda: [{"command": code}])
-        )
+        arguments = {"code": concealed, **({"env": env} if env else {})}
+        yield from self._permit(Request("code.run", resource, details, None, arguments, lambda: [{"command": code}]))
         return resource
 
     def permit_wall(self, operation: str, **details: object) -> Steps[None]:

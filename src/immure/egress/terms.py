@@ -123,14 +123,14 @@ def _unlisted(layer: Layer, host: str, port: int) -> Denial:
 
 
 def _together(scope: Scope, terms: tuple[Term, ...], host: str, resource: str) -> Terms | Denial:
-    ceiling = terms[0].grant if terms[0].layer.is_ceiling else None
-    root, *inner = (term.grant for term in terms[bool(ceiling) :])
-    grant, trusts = root, _trusts_any_address(root, host)
-    if ceiling:
-        if root.address not in (None, ceiling.address) and not ceiling.private_addresses:
-            return Denial(resource, "network.private", f"{terms[0].layer.policy.source} does not allow this address")
-        grant = msgspec.structs.replace(root, address=root.address or ceiling.address, ca=root.ca or ceiling.ca)
-        trusts = _trusts_any_address(grant, host) and _trusts_any_address(ceiling, host)
+    ceilings = [term for term in reversed(terms) if term.layer.is_ceiling]
+    root, *inner = (term.grant for term in terms[len(ceilings) :])
+    grant = root
+    for layer, ceiling, *_ in ceilings:
+        if grant.address not in (None, ceiling.address) and not ceiling.private_addresses:
+            return Denial(resource, "network.private", f"{layer.policy.source} does not allow this address")
+        grant = msgspec.structs.replace(grant, address=grant.address or ceiling.address, ca=grant.ca or ceiling.ca)
+    trusts = all(_trusts_any_address(each, host) for each in (grant, *(term.grant for term in ceilings)))
     if root.host == host and is_fixed(host) and not (root.address or root.private_addresses):
         trusts &= all(each.host != "*" for each in inner)
     if root.secret:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Layer:
-    """One policy: a task's own, an earlier one that it narrowed, an ancestor's or the site's ceiling."""
+    """One policy: a task's own, an earlier one that it narrowed, an ancestor's or a ceiling."""
 
     def __init__(self, policy: Policy, *, is_ceiling: bool = False) -> None:
         self.policy, self.is_ceiling = policy, is_ceiling
@@ -93,10 +93,11 @@ class Tree:
 class Scope:
     """One task's place in its tree."""
 
-    def __init__(self, policy: Policy, *, parent: "Scope | None" = None, ceiling: Policy | None = None) -> None:
+    def __init__(self, policy: Policy, *, parent: "Scope | None" = None, ceilings: Iterable[Policy] = ()) -> None:
+        """`ceilings` are a server key's and the site's, in that order."""
         self.tree: Tree = parent.tree if parent else Tree(policy.purpose)
         self._parent = parent
-        self._own = (Layer(policy), *([Layer(ceiling, is_ceiling=True)] if ceiling else ()))
+        self._own = (Layer(policy), *(Layer(each, is_ceiling=True) for each in ceilings))
         self._dropped = Dropped()
 
     def beside(self, policy: Policy) -> "Scope":
@@ -108,7 +109,7 @@ class Scope:
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """The newest of its own first, and the ceiling last."""
+        """The newest of its own first, and the ceilings last."""
         return self._own + self._parent.layers if self._parent else self._own
 
     @property
@@ -121,8 +122,8 @@ class Scope:
         return [layer.policy for layer in self.layers if not layer.is_ceiling]
 
     @property
-    def ceiling(self) -> Policy | None:
-        return outermost.policy if (outermost := self.layers[-1]).is_ceiling else None
+    def ceilings(self) -> list[Policy]:
+        return [layer.policy for layer in self.layers if layer.is_ceiling]
 
     @property
     def dropped(self) -> Dropped:

@@ -42,10 +42,15 @@ class Commands:
         """Run one command, and pass it the signals that arrive on its channel. Closing the channel kills it."""
         mark = self._mark = max(self._mark - 1, 0)
         resource.setrlimit(_MARK, (mark, mark))
+        if order.get("has_no_input") and os.access(os.devnull, os.R_OK):
+            descriptors[0], pipe = os.open(os.devnull, os.O_RDONLY), descriptors[0]
+            os.close(pipe)
         child, leader = self._launch(order, channel, descriptors)
         while descriptors:
             os.close(descriptors.pop())
         self._channels[child] = channel
+        if order.get("tells_pid"):
+            _tell(channel, {"kind": "started", "pid": leader})
         while True:
             yield channel.fileno(), select.POLLIN
             message, _ = wire.read_order(channel)
@@ -123,10 +128,7 @@ class Commands:
                     "cpu_seconds": usage.ru_utime + usage.ru_stime,
                     "peak_memory": usage.ru_maxrss * 1024,
                 }
-                try:  # noqa: SIM105
-                    wire.send(channel, report)
-                except OSError:  # The supervisor has stopped listening.
-                    pass
+                _tell(channel, report)
 
     def _kill(self, mark: int) -> None:
         """Kill the processes with this mark or a forged one, and return once they are dead."""
@@ -159,6 +161,13 @@ def fork(work: Callable[[], object], environment: dict[str, str], streams: list[
         work()
     finally:
         os._exit(1)
+
+
+def _tell(channel: socket.socket, report: Message) -> None:
+    try:  # noqa: SIM105
+        wire.send(channel, report)
+    except OSError:  # The supervisor has stopped listening.
+        pass
 
 
 def _signal(pid: int, number: int) -> None:

@@ -27,7 +27,7 @@ _NAMES_PER_PACKET = 32
 off_limits: set[int] = set()
 
 
-def _require_allowed(file: int) -> None:
+def require_allowed(file: int) -> None:
     if off_limits and os.fstat(file).st_dev in off_limits:
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
@@ -82,10 +82,36 @@ def describe(order: Message, channel: socket.socket, descriptors: list[int]) -> 
     return iter(())
 
 
+def follow(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    """A link's text, as the name of what it leads to. That has no mode if there is nothing there."""
+    descriptors.append(os.open(order["path"], os.O_PATH | os.O_NOFOLLOW))
+    require_allowed(descriptors[-1])
+    text = os.readlink("", dir_fd=descriptors[-1])
+    entry = _entry(text, os.stat(order["path"])) if os.path.exists(order["path"]) else (text, 0, 0, 0.0)
+    wire.send(channel, {"kind": "entries", "entries": [entry]})
+    wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
+def make_folder(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    _make_parents(path := order["path"].rstrip("/") or order["path"])
+    os.mkdir(path)
+    wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
+def move(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    os.lstat(order["path"])  # Before any folder is made for it.
+    _make_parents(order["to"].rstrip("/"))
+    os.rename(order["path"], order["to"])
+    wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
 def list_folder(order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
     folder = os.open(order["path"], os.O_RDONLY | os.O_DIRECTORY)
     descriptors.append(folder)
-    _require_allowed(folder)
+    require_allowed(folder)
     batch = []
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -141,7 +167,7 @@ def _open_regular(path: str, flags: int, descriptors: list[int]) -> int:
     # O_NONBLOCK, or a FIFO under this name would hang init.
     file = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
     descriptors.append(file)
-    _require_allowed(file)
+    require_allowed(file)
     mode = os.fstat(file).st_mode
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -154,4 +180,13 @@ def _entry(name: str, status: os.stat_result) -> tuple[str, int, int, float]:
     return name, status.st_mode, status.st_size, status.st_mtime
 
 
-HANDLERS = {"read": read, "write": write, "stat": describe, "list": list_folder, "remove": remove}
+HANDLERS = {
+    "read": read,
+    "write": write,
+    "stat": describe,
+    "follow": follow,
+    "list": list_folder,
+    "mkdir": make_folder,
+    "move": move,
+    "remove": remove,
+}

@@ -12,7 +12,7 @@ import signal
 import socket
 import time
 
-from immure.inside import commands, confine, files, linux, network, wire
+from immure.inside import commands, confine, files, linux, network, watching, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ class Init:
             "drain": _drain,
             "socket": network.lend_socket,
             "listen": network.lend_listener,
+            "watch": watching.watch,
             **files.HANDLERS,
         }
         self._poll = select.poll()

@@ -216,3 +216,11 @@ def landlock_add_rule(ruleset: int, beneath: int, access: int) -> None:
 
 def landlock_restrict_self(ruleset: int) -> None:
     _syscall("landlock_restrict_self", 446, ruleset, 0)
+
+
+def inotify_init() -> int:
+    return _checked("inotify_init1", _libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def inotify_add_watch(instance: int, path: str, mask: int) -> int:
+    return _checked("inotify_add_watch", _libc.inotify_add_watch(instance, os.fsencode(path), ctypes.c_uint32(mask)))

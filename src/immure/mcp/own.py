@@ -45,7 +45,7 @@ class OwnTools:
         names = {
             str(name): list[str]()
             for name in task.policy.gateway.tools
-            if name in (task.scope.ceiling or task.policy).gateway.tools
+            if all(name in ceiling.gateway.tools for ceiling in task.scope.ceilings)
         }
         names |= dict.fromkeys(("memory_read", "memory_search") if readable else (), readable)
         names |= dict.fromkeys(("memory_write", "memory_remove") if writable else (), writable)

@@ -69,6 +69,13 @@ def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = No
         raise PolicyError(f"{inner.source or 'policy'}: files.home: the task above has no home `{inner.files.home}`")
 
 
+def require_same_secrets(inner: Policy, outer: Policy, name: str) -> None:
+    """Each comes from the same source, and goes to no other destination."""
+    found = [f"secrets.{each}" for each, secret in inner.secrets.items() if outer.secrets.get(each) != secret]
+    for key in (*found, *(key for key, _ in _secrets(inner, outer))):
+        raise PolicyError(f"{inner.source or 'policy'}: {key}: {name} does not have this secret, for this destination")
+
+
 def _accepting(key: str, accepts: Sequence[Label], outer: Sequence[Label], given: Sequence[Label]) -> Iterator[Excess]:
     for label in set(accepts) - set(outer) - ({"private"} & set(given)):
         yield f"{key}.accepts", f"{{}} does not accept `{label}` here"

@@ -136,24 +136,24 @@ class Radius(msgspec.Struct, kw_only=True):
 
 def measure(policy: Policy) -> Radius:
     """Raises `PolicyError` where a task would not start under the site's ceiling."""
-    scope = Scope(policy, ceiling=lineage.ceiling_over(policy))
+    scope = Scope(policy, ceilings=lineage.ceilings_over(policy))
     policies = [layer.policy for layer in scope.layers]
     commands = [
         *host_commands(policy),
-        *(each for each in host_commands(policies[-1]) if scope.ceiling and each.key == "record.forward"),
+        *(each for each in host_commands(policies[-1]) if scope.ceilings and each.key == "record.forward"),
     ]
     named = [os.path.join(each.folder, word) for each in commands for word in each.argv["/" not in each.argv[0] :]]
     reach = files.on_this_machine(policy, scope.layers[1:], [path for path in named if os.path.isfile(path)])
     given = {path: labels for labels, path in lineage.file_labels(scope)}
     return Radius(
         policy=policy.source,
-        ceiling=scope.ceiling.source if scope.ceiling else None,
+        ceiling=scope.ceilings[0].source if scope.ceilings else None,
         agent=policy.agent,
         isolation=policy.isolation,
         may_be_emulated=policy.may_be_emulated,
         image=policy.image and str(policy.image),
-        limits=limits(lineage.limits_of([policy], scope.ceiling)),
-        files=_with_labels(reach, given) if scope.ceiling else reach,
+        limits=limits(lineage.limits_of([policy], scope.ceilings)),
+        files=_with_labels(reach, given) if scope.ceilings else reach,
         variables=variables(policy),
         network=[host for grant in policy.network for host in _hosts(scope, grant)],
         asks_about_hosts=policy.asks_about_hosts,
@@ -237,7 +237,7 @@ def _hosts(scope: Scope, grant: NetworkGrant) -> Iterator[Host]:
         found = terms.for_destination(scope, grant.host, port)
         if isinstance(found, Denial):
             continue
-        ceiling = found.each[0].grant if scope.ceiling else None
+        ceiling = found.each[0].grant if scope.ceilings else None
         # The ceiling may have narrower entries beneath a wildcard, and those may accept more.
         bounding = found.each[-1:] if "*" in grant.host else found.each
         own = {label for each in matching(scope.policy.network, grant.host, port) for label in each.labels}

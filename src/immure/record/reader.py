@@ -29,18 +29,21 @@ class Summary(msgspec.Struct, frozen=True):
     ended: str | None = None
 
 
-def entries(task: str, *, follows: bool = False) -> Iterator[Entry]:
-    """With `follows`, it waits for more for as long as the task runs."""
+def entries(task: str, *, follows: bool = False, start: int = 0) -> Iterator[Entry]:
+    """With `follows`, it waits for more for as long as the task runs. It skips `start` lines."""
     path = log_path(task)
     try:
         with open(path, "rb") as file:
             for number, line in enumerate(_following(file, task) if follows else file, 1):
                 if not line.endswith(b"\n"):
                     return  # It is being written, or its writer crashed.
+                if 1 < number <= start:
+                    continue
                 entry = _parse(line, f"{path}: line {number}")
                 if number == 1 and entry.get("format") not in range(1, FORMAT_VERSION + 1):
                     raise ImmureError(f"{path}: unknown record format {entry.get('format')!r}", fix="upgrade immure")
-                yield entry
+                if number > start:
+                    yield entry
     except OSError as error:
         raise ImmureError(f"cannot read {path}: {error.strerror}") from None
 

@@ -21,6 +21,12 @@ def task_ids() -> list[str]:
         raise ImmureError(f"cannot read {path}: {error.strerror}") from None
 
 
+def running_ids() -> list[str]:
+    """Oldest first. It looks only at those that have a socket."""
+    path = os.path.join(state.folder(), state.RUNNING)
+    return sorted(filter(is_running, os.listdir(path))) if os.path.isdir(path) else []
+
+
 def find_task(name: str) -> str:
     """The id that an id, a unique prefix or `last` stands for."""
     known = task_ids()

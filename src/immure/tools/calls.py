@@ -125,7 +125,7 @@ class Call:
         """From the outermost in, because a layer has the labels and `trusted` arguments of those above it."""
         labels = self._scope.tree.labels
         gives: set[Label] = set()
-        is_vetted = False
+        is_vetted, root = False, len(self._scope.policies) - 1
         for layer in reversed(layers):
             tool, entry = layer.policy.tools[self._name], layer.describe(f"[tools.{self._name}]")
             gives.update(tool.labels, layer.policy.labels_of_server(self._name))
@@ -135,7 +135,7 @@ class Call:
                     yield Denial(self._name, f"tools.args.{name}", f"`{name}` {problem}")
                 if check.trusted and not (check.optional and (value is None or self._plain.get(name) == [])):
                     is_vetted = True
-                    yield self._distrust(name, value, layers[layers.index(layer) - layer.is_ceiling :])
+                    yield self._distrust(name, value, layers[min(layers.index(layer), root) :])
             if tool.ask:
                 yield Ask("tools.ask", "the policy asks about this tool")
             yield flow.leak(labels, tool.accepts, gives, entry)

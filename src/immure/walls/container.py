@@ -87,6 +87,7 @@ class Cell:
         self.limits = limits.settle(asked, self._launcher.nest.place, kept_home=bool(self._kept), is_root=user.uid == 0)
         writable = [path for path, writes in access.grants.items() if writes]
         tools = toolchains.find(caller, user.home, [*writable, *access.distrusted], {access.folder, *writable})
+        user = user.as_tenant() if access.is_tenants else user
         access.files.update(furnishing.files)
         access.replaced.update(furnishing.replaced)
         mounts, cores = view.build(access, tools, user), self.limits.cores()

@@ -30,6 +30,7 @@ class ImageView:
         home = self._real(self._usable_home(home))
         # Of two steps for one place the later wins, so what the image asks for comes first.
         own = [Folder(home), Folder(access.folder), *_kept_home(home, access), *self._system(furnishing)]
+        own += [Folder(self._real(users.TENANTS_HOME))] * access.is_tenants
         own += [File(path, content) for path, content in access.files.items()]
         return view.build_over([step for step in own if step.target != "/"], access)
 
@@ -55,7 +56,7 @@ class ImageView:
     def folder(self, policy: Policy, access: view.Access) -> str:
         if access.workspace and not policy.workdir:
             return access.folder
-        wanted = policy.workdir or self.image.settings.working_dir or view.EMPTY_WORKSPACE
+        wanted = policy.workdir or self.image.settings.working_dir or access.folder
         plain = os.path.normpath("/" + wanted.lstrip("/"))
         return plain if paths.enclosing(plain, access.grants) else self._real(wanted)
 

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -32,6 +32,15 @@ class Exited(Reply, frozen=True):
     peak_memory: _Count
 
 
+class Started(Reply, frozen=True):
+    pid: Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+
+
+class Changed(Reply, frozen=True):
+    name: str
+    how: Literal["create", "write", "remove", "rename", "chmod"]
+
+
 class Terminal(Reply, frozen=True):
     pass
 
@@ -56,7 +65,7 @@ class Garbled(OSError):
     """init said something that it may not."""
 
 
-_ANY = Ready | Failed | Exited | Terminal | Socket | Paused | Entries | Done
+_ANY = Ready | Failed | Started | Exited | Changed | Terminal | Socket | Paused | Entries | Done
 
 
 def parse(body: bytes) -> Reply:

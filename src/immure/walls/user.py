@@ -6,6 +6,9 @@ import os
 import pwd
 from typing import NamedTuple
 
+#: Where code that was written for E2B expects to be.
+TENANTS_HOME = "/home/user"
+
 
 class User(NamedTuple):
     uid: int
@@ -15,6 +18,10 @@ class User(NamedTuple):
     full_name: str
     home: str
     shell: str
+
+    def as_tenant(self) -> "User":
+        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+        return User(self.uid, self.gid, "user", "user", "", TENANTS_HOME, shell)
 
 
 def current() -> User:

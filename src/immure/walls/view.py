@@ -49,6 +49,8 @@ class Access(msgspec.Struct):
     distrusted: tuple[str, ...] = ()
     #: Whether a file mode is all that keeps back something which would otherwise be hidden or copied.
     rests_on_modes: bool = False
+    #: Whether it is for a server's tenant, and not for the caller.
+    is_tenants: bool = False
 
     def writes(self, path: str) -> bool:
         grant = paths.enclosing(path, self.grants)

@@ -18,6 +18,8 @@ CARRIED = re.compile(
 )
 
 _DEEPEST_INCLUDE = 10
+# Inside, another user's files have no owner that git knows. Its check protects nothing there.
+_ANY_OWNER = Setting("safe", None, "directory", "*")
 
 
 class UserConfig:
@@ -30,14 +32,15 @@ class UserConfig:
         files = ["/etc/gitconfig", *([chosen] if chosen else [f"{self._base}/git/config", f"{home}/.gitconfig"])]
         self.settings = [setting for path in files for setting in self._read(path, 0)]
 
-    def files(self, folder: str) -> dict[str, str]:
-        """The sandbox's system-wide git files, to be put in `folder`."""
+    def files(self, folder: str, *, is_personal: bool = True) -> dict[str, str]:
+        """The sandbox's system-wide git files, to be put in `folder`. If `is_personal`, with the user's settings."""
+        if not is_personal:
+            return {f"{folder}/gitconfig": gitconfig.render([_ANY_OWNER])}
         settings = [each for each in self.settings if CARRIED.fullmatch(each.dotted) and not each.value.startswith("!")]
         for name in ("author.name", "author.email", "committer.name", "committer.email"):
             if value := os.environ.get(f"GIT_{name.replace('.', '_').upper()}"):
                 settings.append(Setting(name.partition(".")[0], None, name.partition(".")[2], value))
-        # Inside, another user's files have no owner that git knows. Its check protects nothing there.
-        settings.append(Setting("safe", None, "directory", "*"))
+        settings.append(_ANY_OWNER)
         files = {}
         for key, usual in (("excludesfile", "ignore"), ("attributesfile", "attributes")):
             path = gitconfig.last(self.settings, f"core.{key}") or f"{self._base}/git/{usual}"

@@ -39,13 +39,15 @@ class Layout:
         above: Sequence[Layer] = (),
         *,
         is_bound: bool = False,
+        is_tenants: bool = False,
     ) -> None:
         """`start` is where commands should start, if it lies in the workspace. The host executes `programs`.
 
         `above` are the layers that bound it, the nearest first. With `is_bound`, it only bounds another.
+        A tenant is not the caller, and has a user's name and home of its own.
         """
         user = users.current()
-        self._home = os.path.realpath(user.home)
+        self._home = self._home_inside = os.path.realpath(user.home)
         self.findings: list[Finding] = []
         #: On the process wall, the guards that are only watched.
         self.unguarded: Unguarded | None = None
@@ -61,6 +63,9 @@ class Layout:
             self._note("installation", path, "is read-only inside because immure itself runs from it")
         if self._root and start and paths.within(start, self._root):
             access.folder = start
+        if is_tenants:
+            access.is_tenants, self._home_inside = True, users.TENANTS_HOME
+            access.folder = access.folder if self._root else users.TENANTS_HOME
         self._keep_home(policy)
         if any(access.grants.values()):
             imports.shield(access.writes)
@@ -71,7 +76,7 @@ class Layout:
         self.remotes = remotes
         self._index = f"{found.git_folder}/index" if found else None
         self._etc = view.OWN_ETC if paths.enclosing("/etc", access.grants) else "/etc"
-        access.files.update(config.files(self._etc))
+        access.files.update(config.files(self._etc, is_personal=not is_tenants))
         self._hooks_path = gitconfig.last(config.settings, "core.hookspath")
         self.guards = self._guard(named, hidden, self._hooks_path)
         is_live = self._root and access.writes(self._root) and not access.held
@@ -98,8 +103,10 @@ class Layout:
             return
         nearest, origin = above[0].policy, policy.source or "policy"
         if above[0].is_ceiling:
-            outer = self._allowed_by(bounds.present_part(nearest))
-            bounds.confine(self.access, outer, origin, f"the site's ceiling, {nearest.source},")
+            whose = "the" if self.access.is_tenants else "the site's"
+            for ceiling in (layer.policy for layer in above):
+                outer = self._allowed_by(bounds.present_part(ceiling))
+                bounds.confine(self.access, outer, origin, f"{whose} ceiling, {ceiling.source},")
         else:
             layout = Layout(nearest, None, programs, above[1:], is_bound=True)
             layout.guards.close()
@@ -149,7 +156,7 @@ class Layout:
 
     def _keep_home(self, policy: Policy) -> None:
         if policy.files.home:
-            if holder := paths.enclosing(self._home, self.access.grants):
+            if holder := paths.enclosing(self._home_inside, self.access.grants):
                 raise PolicyError(f"the kept home `{policy.files.home}` and the grant of {holder} both want to be HOME")
             self.access.kept_home = os.path.realpath(state.ensure("homes", policy.files.home))
 
