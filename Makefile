@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+UV := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
+NPM := npm install --no-audit --no-fund --ignore-scripts --silent --prefix
 FUZZ_TARGETS ?= hosts targets rules dns hello addresses
 FUZZ_SECONDS ?= 20
 
-.PHONY: demo test test-full guest servers test-user test-guest lint bench fuzz clean
+.PHONY: demo test test-full guest servers sdks test-user test-guest lint bench fuzz clean
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
@@ -22,8 +24,16 @@ guest: $(VENV)/.base
 
 # The MCP servers from npm, for the tests of the gateway, which skip without them.
 servers:
-	npm install --prefix build/servers --no-audit --no-fund --ignore-scripts --silent \
-		@modelcontextprotocol/server-filesystem @modelcontextprotocol/server-everything
+	$(NPM) build/servers @modelcontextprotocol/server-filesystem @modelcontextprotocol/server-everything
+
+# The E2B SDKs, for the tests of the server, which skip without them. The newest in JavaScript needs Node 22.
+sdks: $(VENV)/.test
+	$(UV) --target build/sdks/python-newest --upgrade e2b e2b-code-interpreter
+	$(UV) --target build/sdks/python-2.45 'e2b==2.45.*' e2b-code-interpreter
+	$(NPM) build/sdks/node-newest e2b@latest @e2b/code-interpreter@latest
+	$(NPM) build/sdks/node-2.45 e2b@2.45.0 '@e2b/code-interpreter@<2.8'
+	node -e 'process.exit(parseInt(process.versions.node) < 22 | 0)' || test -x build/node/bin/node \
+		|| micromamba create --yes --quiet --prefix $(CURDIR)/build/node --channel conda-forge 'nodejs>=22.19'
 
 # As root: the suites that need a kernel, again as an ordinary user with no cgroup.
 test-user:
@@ -64,8 +74,8 @@ $(VENV)/.lint: $(VENV)/.base
 # pip takes many minutes to resolve these. It is for where uv, which does not read pip's settings, reaches no index.
 $(VENV)/.test: $(VENV)/.base
 	$(PIP) uv
-	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python --editable '.[test,test-agents]' \
-		|| $(PIP) --editable '.[test,test-agents]'
+	$(UV) --editable '.[test,test-agents,test-server]' \
+		|| $(PIP) --editable '.[test,test-agents,test-server]'
 	@touch $@
 
 $(VENV)/.fuzz: $(VENV)/.test

@@ -56,6 +56,18 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
+def _actions(verb: _Parser, *, required: bool = True) -> Any:
+    return verb.add_subparsers(dest="action", metavar="ACTION", required=required, prog=verb.prog)
+
+
+def _action(actions: Any, name: str, handler: str, summary: str, example: str = "") -> _Parser:
+    """`example` is what follows its name."""
+    added: _Parser = actions.add_parser(name, help=summary, description=summary)
+    added.epilog = f"example:\n  {added.prog} {example}".rstrip()
+    added.set_defaults(handler=handler)
+    return added
+
+
 def _policy_options(verb: _Parser) -> None:
     def many(group: Any, flag: str, metavar: str, text: str) -> None:
         group.add_argument(flag, metavar=metavar, action="append", default=[], help=text)
@@ -169,18 +181,17 @@ def _prune_options(verb: _Parser) -> None:
 
 
 def _image_options(verb: _Parser) -> None:
-    actions = verb.add_subparsers(dest="action", metavar="ACTION", required=True)
+    actions = _actions(verb)
 
-    def action(name: str, handler: str, summary: str) -> _Parser:
-        added = actions.add_parser(name, help=summary, description=summary)
-        added.set_defaults(handler=handler)
-        _json_option(added)
+    def action(name: str, handler: str, summary: str, example: str = "") -> _Parser:
+        _json_option(added := _action(actions, name, handler, summary, example))
         return added
 
-    pull = action("pull", "image:pull", "Fetch an image, or the present one of its tag, and print its digest.")
+    summary = "Fetch an image, or the present one of its tag, and print its digest."
+    pull = action("pull", "image:pull", summary, "registry.example.com/python:3.12")
     pull.add_argument("name", metavar="REF", help="REGISTRY/NAME[:TAG][@DIGEST], oci:FOLDER or docker-archive:FILE")
     action("list", "image:show", "List the images in the cache, the longest unused first.")
-    prune = action("prune", "image:prune", "Remove images that are not in use, the longest unused first.")
+    prune = action("prune", "image:prune", "Remove images that are not in use, the longest unused first.", "--size 5G")
     prune.add_argument("--size", metavar="SIZE", default="0", help="stop once the rest fit in this; by default 0")
     guest = action("guest", "image:guest", "Prepare the micro-VM's kernel from the distribution's packages.")
     guest.add_argument("--from", dest="source", metavar="PATH", help="take it from this .deb or root folder instead")
@@ -203,17 +214,41 @@ def _mcp_options(verb: _Parser) -> None:
 
 
 def _memory_options(verb: _Parser) -> None:
-    actions = verb.add_subparsers(dest="action", metavar="ACTION", required=True)
-    listing = actions.add_parser("list", help="List every entry, with its writer and its labels.")
+    actions = _actions(verb)
+    listing = _action(actions, "list", "memory:show", "List every entry, with its writer and its labels.")
     listing.add_argument("--task", metavar="TASK", help="only what this task and its children wrote")
-    listing.set_defaults(handler="memory:show")
-    withdraw = actions.add_parser("withdraw", help="Remove all that a task and its children wrote.")
+    withdraw = _action(actions, "withdraw", "memory:withdraw", "Remove all that a task and its children wrote.", "last")
     _task_argument(withdraw)
-    withdraw.set_defaults(handler="memory:withdraw")
-    repair = actions.add_parser("repair", help="Remove the entries that have been tampered with.")
-    repair.set_defaults(handler="memory:repair")
+    repair = _action(actions, "repair", "memory:repair", "Remove the entries that have been tampered with.")
     for each in (listing, withdraw, repair):
         _json_option(each)
+
+
+def _serve_options(verb: _Parser) -> None:
+    verb.add_argument("-p", "--policy", metavar="FILE", help="the ceiling and usual template of a key that has none")
+    verb.add_argument("--templates", metavar="FOLDER", help="each NAME.toml in it is the template NAME")
+    verb.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="by default 127.0.0.1")
+    verb.add_argument("--port", metavar="N", type=int, default=8740, help="by default 8740; 0 for any free one")
+    verb.add_argument("--name", metavar="HOST", action="append", default=[], help="a name that the console answers to")
+    verb.add_argument("--tls-cert", metavar="FILE", help="serve TLS with this chain, in PEM")
+    verb.add_argument("--tls-key", metavar="FILE", help="its key, if that is in another file")
+    verb.add_argument("--insecure-http", action="store_true", help="serve without TLS beyond loopback")
+    verb.add_argument(
+        "--largest-file", metavar="SIZE", default="256M", help="of an upload or download; by default 256M"
+    )
+    keys = _action(_actions(verb, required=False), "keys", "serve:list_keys", "Manage the server's keys.", "list")
+    actions = _actions(keys)
+    _json_option(_action(actions, "list", "serve:list_keys", "List the stored keys.", "--json"))
+    revoke = _action(actions, "revoke", "serve:revoke_key", "End a key and its sandboxes now.", "ci")
+    revoke.add_argument("key", metavar="NAME")
+    add = _action(actions, "add", "serve:add_key", "Make a key, and print it once.", "ci --ceiling ci.toml")
+    add.add_argument("key", metavar="NAME", help="its identity, in the record of each of its tasks")
+    add.add_argument("--role", choices=("tenant", "operator", "viewer"), default="tenant", help="by default tenant")
+    add.add_argument("--ceiling", metavar="FILE", help="a policy that bounds its sandboxes, and is its usual template")
+    add.add_argument("--sandboxes", metavar="N", type=int, help="at once; by default 256")
+    add.add_argument("--memory", metavar="SIZE", help="the sum of their memory limits; by default no limit")
+    add.add_argument("--timeout", metavar="DURATION", help="the longest time-out of one; by default 24h")
+    add.add_argument("--rate", metavar="N", type=float, help="requests a second; by default 1000")
 
 
 def _selftest_options(verb: _Parser) -> None:
@@ -282,6 +317,12 @@ _VERBS = {
         "Serve sandboxed tools and fronted servers over MCP.",
         "immure mcp -p policy.toml",
         _mcp_options,
+    ),
+    "serve": (
+        "serve:main",
+        "Serve sandboxes to the E2B SDKs, and a console to their operator.",
+        "immure serve -p policy.toml --port 8740",
+        _serve_options,
     ),
     "memory": ("memory:show", "List and withdraw what tasks remember.", "immure memory withdraw last", _memory_options),
     "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", _json_option),

@@ -1,0 +1,247 @@
+"""Create, list, pause, resume and kill."""
+
+import asyncio
+import math
+import os
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from immure.server import egress, service, templates, web
+from immure.server.accounts import Account
+from immure.server.e2b import entry
+from immure.server.e2b.processes import launch_of
+from immure.server.fleet import Order
+from immure.server.hosted import Hosted, Terms
+from immure.server.web import Refusal
+
+#: The SDKs choose their features by it. Later ones promise metadata on files.
+ENVD_VERSION = "0.5.7"
+#: The SDKs make a URL for a sandbox's port from this. Without it, they would make one that leads to E2B.
+DOMAIN = "immure.invalid"
+USUAL_TIMEOUT = 300
+LONGEST_REQUEST = 256 << 10
+
+_Seconds = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+_Hosts = Annotated[list[str], msgspec.Meta(max_length=256)]
+
+
+class _Network(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    allow_out: _Hosts = []
+    deny_out: _Hosts = []
+    allow_internet_access: bool = msgspec.field(default=True, name="allow_internet_access")
+    # No port is served, so these three have nothing to act on.
+    allow_public_traffic: bool = False
+    mask_request_host: str = ""
+    expose_localhost_ports: bool = False
+    rules: Any = None
+    egress_proxy: Any = None
+    dns_servers: Any = None
+    https_ports: Any = None
+
+    def wishes(self, *, has_internet: bool = True) -> egress.Wishes:
+        if self.rules or self.egress_proxy or self.dns_servers or self.https_ports:
+            raise web.unsupported("network rules, proxies or resolvers in a request: put them in the template")
+        is_cut_off = not (has_internet and self.allow_internet_access)
+        return egress.Wishes(self.allow_out, [*self.deny_out, *["0.0.0.0/0"] * is_cut_off])
+
+
+class _Switch(msgspec.Struct):
+    enabled: bool = False
+
+
+class _Size(msgspec.Struct, rename="camel", kw_only=True):
+    cpu_count: Annotated[int, msgspec.Meta(ge=1, le=65536)] | None = None
+    memory_mb: Annotated[int, msgspec.Meta(ge=16, le=2**30)] | None = msgspec.field(default=None, name="memoryMB")
+
+
+class _New(_Size, rename="camel", forbid_unknown_fields=True, kw_only=True):
+    """A field that is not known may be a restriction, so it is refused."""
+
+    template: str = msgspec.field(default=templates.USUAL[0], name="templateID")
+    timeout: _Seconds | None = None
+    metadata: dict[str, str] = {}
+    env_vars: dict[str, str] = {}
+    allow_internet_access: bool = msgspec.field(default=True, name="allow_internet_access")
+    network: _Network = msgspec.field(default_factory=_Network)
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: _Switch = msgspec.field(default_factory=_Switch)
+    paused_retention_seconds: _Seconds | None = None
+    secure: bool = True
+    mcp: Any = None
+    iam: Any = None
+    volume_mounts: Any = None
+
+
+class _Resume(_Size, kw_only=True):
+    timeout: _Seconds | None = None
+    memory: bool = True
+
+
+class _Timeout(msgspec.Struct):
+    timeout: _Seconds
+
+
+class _Listing(msgspec.Struct, rename="camel"):
+    metadata: str = ""
+    state: str = "running,paused"
+    template: str | None = None
+    started_after: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    order: Literal["asc", "desc"] = "desc"
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+    next_token: str = ""
+
+
+def _timeout(account: Account, asked: int | None) -> float:
+    return min(USUAL_TIMEOUT, account.key.quotas.timeout) if asked is None else account.timeout(asked)
+
+
+def _order(shared: service.Service, account: Account, new: _New) -> Order:
+    if new.mcp or new.iam or new.volume_mounts:
+        raise web.unsupported("E2B's MCP gateway, identity tokens or volumes")
+    launch_of(["true"], new.env_vars, ".")
+    policy, tenant = shared.templates.choose(new.template, account.key, shared.accounts.keyring.current().values())
+    terms = Terms(
+        template=new.template,
+        metadata=new.metadata,
+        env=new.env_vars,
+        timeout=_timeout(account, new.timeout),
+        retention=account.timeout(new.paused_retention_seconds or account.key.quotas.timeout),
+        pauses_at_timeout=new.auto_pause,
+        keeps_processes_at_timeout=new.auto_pause_memory,
+        resumes_on_use=new.auto_resume.enabled,
+    )
+    policy = templates.with_limits(policy, tenant, new.memory_mb and new.memory_mb << 20, new.cpu_count)
+    return Order(policy, tenant, new.network.wishes(has_internet=new.allow_internet_access), terms)
+
+
+async def create(request: Request) -> Response:
+    shared, account = service.of(request), entry.account(request)
+    order = _order(shared, account, await web.body(request, _New, LONGEST_REQUEST))
+    return web.answer(_described(await shared.fleet.start(account, order, request.headers.get("idempotency-key"))), 201)
+
+
+async def show(request: Request) -> Response:
+    return web.answer(_described(entry.owned(request)))
+
+
+async def listing(request: Request) -> Response:
+    account, wanted = entry.account(request), web.query(request, _Listing)
+    is_reversed = wanted.order == "desc"
+    found = [each for each in service.of(request).fleet.of(account) if _matches(each, wanted)]
+    found.sort(key=lambda each: each.id, reverse=is_reversed)
+    found = [each for each in found if not wanted.next_token or _is_past(each.id, wanted.next_token, is_reversed)]
+    page = found[: wanted.limit]
+    more = {"X-Next-Token": page[-1].id} if len(found) > len(page) else None
+    return web.answer([_listed(each) for each in page], headers=more)
+
+
+def _is_past(name: str, token: str, is_reversed: bool) -> bool:
+    return name < token if is_reversed else name > token
+
+
+def _matches(hosted: Hosted, wanted: _Listing) -> bool:
+    pairs = [(unquote(name), unquote(value)) for name, value in parse_qsl(wanted.metadata, keep_blank_values=True)]
+    return (
+        _state(hosted) in wanted.state.split(",")
+        and wanted.template in (None, hosted.terms.template)
+        and (wanted.started_after is None or hosted.started >= wanted.started_after.timestamp())
+        and all(hosted.terms.metadata.get(name) == value for name, value in pairs)
+    )
+
+
+async def kill(request: Request) -> Response:
+    await service.of(request).fleet.end(entry.owned(request), "its client")
+    return Response(status_code=204)
+
+
+async def set_timeout(request: Request) -> Response:
+    hosted, asked = entry.owned(request), await web.body(request, _Timeout)
+    if hosted.is_paused:
+        raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
+    hosted.deadline = time.monotonic() + hosted.account.timeout(asked.timeout)
+    return Response(status_code=204)
+
+
+async def pause(request: Request) -> Response:
+    hosted, asked = entry.owned(request), await web.body(request, _Resume)
+    if not await hosted.pause(keeps_processes=asked.memory):
+        raise Refusal(409, "the sandbox is paused already")
+    return Response(status_code=204)
+
+
+async def connect(request: Request) -> Response:
+    hosted, asked = entry.owned(request), await web.body(request, _Resume)
+    if asked.cpu_count or asked.memory_mb:
+        raise web.unsupported("changing the size of a sandbox")
+    was_paused = await hosted.resume(_timeout(hosted.account, asked.timeout), keeps_processes=asked.memory)
+    return web.answer(_described(hosted), 201 if was_paused else 200)
+
+
+async def narrow_network(request: Request) -> Response:
+    hosted, asked = entry.owned(request), await web.body(request, _Network, LONGEST_REQUEST)
+    wishes = asked.wishes()
+    if not wishes.denied and len(hosted.task.scope.policies) > 1:
+        raise Refusal(403, "the sandbox has given up part of its network, and cannot have that back")
+    await asyncio.to_thread(egress.restrict, hosted.task, wishes)
+    return Response(status_code=204)
+
+
+def _state(hosted: Hosted) -> str:
+    return "paused" if hosted.is_paused else "running"
+
+
+def _listed(hosted: Hosted) -> dict[str, object]:
+    limits = hosted.session.cell.limits
+    ends = datetime.fromtimestamp(time.time() + min(hosted.deadline, hosted.task.deadline) - time.monotonic(), UTC)
+    return {
+        "sandboxID": hosted.id,
+        "templateID": hosted.terms.template,
+        "alias": hosted.terms.template,
+        "clientID": "immure",
+        "envdVersion": ENVD_VERSION,
+        "state": _state(hosted),
+        "metadata": hosted.terms.metadata,
+        "startedAt": datetime.fromtimestamp(hosted.started, UTC),
+        "endAt": ends,
+        "expiresAt": ends if hosted.is_paused else None,
+        "pausedRetentionSeconds": int(hosted.terms.retention),
+        "cpuCount": math.ceil(limits.cpus.amount) if limits.cpus else os.cpu_count(),
+        "memoryMB": int(limits.memory.amount) >> 20,
+        "diskSizeMB": int(limits.disk.amount) >> 20,
+    }
+
+
+def _described(hosted: Hosted) -> dict[str, object]:
+    terms = hosted.terms
+    return _listed(hosted) | {
+        "domain": DOMAIN,
+        "envdAccessToken": hosted.token,
+        # The interpreter's SDK sends only this one with its requests about contexts.
+        "trafficAccessToken": hosted.token,
+        "lifecycle": {"autoResume": terms.resumes_on_use, "onTimeout": "pause" if terms.pauses_at_timeout else "kill"},
+    }
+
+
+ROUTES = [
+    Route(f"{version}/sandboxes{path}", endpoint, methods=[method])
+    for version in ("/v2", "")
+    for method, path, endpoint in (
+        ("POST", "", create),
+        ("GET", "", listing),
+        ("DELETE", "/{sandbox}", kill),
+        ("GET", "/{sandbox}", show),
+        ("POST", "/{sandbox}/connect", connect),
+        ("POST", "/{sandbox}/resume", connect),
+        ("POST", "/{sandbox}/pause", pause),
+        ("POST", "/{sandbox}/timeout", set_timeout),
+        ("PUT", "/{sandbox}/network", narrow_network),
+    )
+]

@@ -1,0 +1,1 @@
+"""The console, and the routes behind it."""
