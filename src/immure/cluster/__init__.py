@@ -1,0 +1,16 @@
+"""The `Sandbox` interface over the machines of a Ray cluster."""
+
+import importlib.util
+
+if importlib.util.find_spec("ray") is None:
+    raise ModuleNotFoundError(
+        "immure.cluster needs Ray, which is not installed\n  fix: pip install 'immure[cluster]'", name="ray"
+    )
+
+from immure.cluster.driver import Cluster
+from immure.cluster.fleet import NodeInfo
+from immure.cluster.mapping import ItemsFailed
+from immure.cluster.records import Collected
+from immure.cluster.remote import RemoteCheckpoint, RemoteProcess, RemoteSandbox
+
+__all__ = ["Cluster", "Collected", "ItemsFailed", "NodeInfo", "RemoteCheckpoint", "RemoteProcess", "RemoteSandbox"]

@@ -1,0 +1,211 @@
+"""`Sandbox`, `Process` and `Files`, for a sandbox on a node. Every object is safe to use from threads."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal as signals
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self, cast
+
+from immure.api.handles import MAX_READ
+from immure.api.result import Chunk, FileInfo, Notice, Result
+from immure.cluster.capacity import Room
+from immure.cluster.fleet import Fleet, Place
+from immure.cluster.handles import Handle, RemoteTask
+from immure.errors import ImmureError, SandboxGone
+from immure.policy import Policy
+
+if TYPE_CHECKING:
+    from immure.api.cells import CodeResult
+    from immure.api.job import Command, StrPath
+    from immure.api.operations import Paths, Variables
+    from immure.api.pipes import Data
+    from immure.gate.questions import Approver
+    from immure.workspace.review import Applied, Change
+
+
+class RemoteCheckpoint:
+    """A sandbox's files at one moment, kept on its node until its task ends, or until `discard`."""
+
+    def __init__(self, handle: Handle, name: str, task: str) -> None:
+        self.id, self._handle, self._task = name, handle, task
+
+    def discard(self) -> None:
+        self._handle.use("discard")
+
+
+class RemoteSandbox:
+    """It has the members of `immure.Sandbox`, with the same results and exceptions."""
+
+    def __init__(self, handle: Handle, need: Room, task: RemoteTask) -> None:
+        self._handle, self._need, self.task = handle, need, task
+        #: The id of its node.
+        self.node = handle.link.node
+        self.files = RemoteFiles(handle)
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        return self.task.notices
+
+    def run(
+        self,
+        command: Command,
+        *,
+        timeout: float | None = None,
+        stdin: Data | None = b"",
+        env: Variables = None,
+        cwd: StrPath | None = ".",
+    ) -> Result:
+        options = {"timeout": timeout, "stdin": _plain(stdin), "env": dict(env or {}), "cwd": _plain(cwd)}
+        return cast(Result, self._handle.use("run", _plain(command), **options))
+
+    def spawn(
+        self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
+    ) -> RemoteProcess:
+        handle, _ = self._handle.make("spawn", _plain(command), timeout=timeout, env=dict(env or {}), cwd=_plain(cwd))
+        return RemoteProcess(handle)
+
+    def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
+        return cast("CodeResult", self._handle.use("run_code", code, timeout=timeout))
+
+    def checkpoint(self) -> RemoteCheckpoint:
+        new = self.task._handle.child()  # It outlasts a fork that made it.
+        name = new.link.call("make", new.key, self._handle.key, "checkpoint")
+        return RemoteCheckpoint(new, name, self.task.id)
+
+    def rollback(self, checkpoint: RemoteCheckpoint) -> None:
+        self._handle.link.call("rollback", self._handle.key, self._key_of(checkpoint))
+
+    def fork(self, checkpoint: RemoteCheckpoint | None = None) -> RemoteSandbox:
+        """On the same node, even if that is full: it could wait for ever for the room that its parent holds."""
+        mark, new = None if checkpoint is None else self._key_of(checkpoint), self.task._handle.child()
+        new.link.call("fork", new.key, self._handle.key, mark, self._need)
+        new.link.claims[new.key] = self._need
+        self.task._keys.append(new.key)
+        return RemoteSandbox(new, self._need, self.task)
+
+    def _key_of(self, checkpoint: RemoteCheckpoint) -> str:
+        if not isinstance(checkpoint, RemoteCheckpoint):
+            raise TypeError("expected what `checkpoint` returned")
+        if checkpoint._task != self.task.id:
+            raise ImmureError(f"checkpoint {checkpoint.id} is of another task or another workspace")
+        return checkpoint._handle.key
+
+    def changes(self, paths: Paths = None) -> list[Change]:
+        return cast("list[Change]", self._handle.use("changes", _listed(paths)))
+
+    def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
+        return cast(str, self._handle.use("diff", _listed(paths), raw=raw))
+
+    def apply(self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False) -> Applied:
+        return cast("Applied", self._handle.use("apply", _listed(paths), guarded=guarded, overwrite=overwrite))
+
+    def undo(self, *, overwrite: bool = False) -> tuple[Change, ...]:
+        return cast("tuple[Change, ...]", self._handle.use("undo", overwrite=overwrite))
+
+    def discard(self) -> None:
+        self._handle.use("discard")
+
+    def close(self) -> None:
+        """It does not raise for a node that has been lost."""
+        if self._handle is self.task._handle:
+            self.task.close()
+            return
+        with contextlib.suppress(SandboxGone):
+            self._handle.link.call_uncancelled("end", self._handle.key)
+        self._handle.link.free(self._handle.key)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<RemoteSandbox of task {self.task.id} on {self._handle.link.address}>"
+
+
+class RemoteProcess:
+    """It has the methods of `immure.Process`."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def stream(self) -> Iterator[Chunk]:
+        stream, _ = self._handle.make("stream")
+        try:
+            while (chunk := stream.link.call("next_chunk", stream.key)) is not None:
+                yield chunk
+        finally:
+            stream.fleet.dropped.put((stream.link, stream.key))
+
+    def write(self, data: Data) -> None:
+        self._handle.use("write", _plain(data))
+
+    def close_stdin(self) -> None:
+        self._handle.use("close_stdin")
+
+    def signal(self, number: int = signals.SIGTERM) -> None:
+        self._handle.use("signal", number)
+
+    def kill(self) -> None:
+        self._handle.use("kill")
+
+    def poll(self) -> Result | None:
+        return cast(Result | None, self._handle.use("poll"))
+
+    def wait(self, timeout: float | None = None) -> Result:
+        return cast(Result, self._handle.link.call_uncancelled("use", self._handle.key, "wait", timeout))
+
+
+class RemoteFiles:
+    """It has the methods of `Sandbox.files`."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
+        return cast(bytes, self._handle.use("files.read", _plain(path), limit=limit))
+
+    def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
+        self._handle.use("files.write", _plain(path), _plain(data), mode=mode)
+
+    def stat(self, path: StrPath) -> FileInfo:
+        return cast(FileInfo, self._handle.use("files.stat", _plain(path)))
+
+    def exists(self, path: StrPath) -> bool:
+        return cast(bool, self._handle.use("files.exists", _plain(path)))
+
+    def remove(self, path: StrPath, *, recursive: bool = False) -> None:
+        self._handle.use("files.remove", _plain(path), recursive=recursive)
+
+    def list(self, path: StrPath = ".") -> list[FileInfo]:
+        return cast("list[FileInfo]", self._handle.use("files.list", _plain(path)))
+
+
+def start(fleet: Fleet, place: Place, policy: Policy, approver: Approver | None) -> RemoteSandbox:
+    link, key = place.link, place.key
+    try:
+        if approver is not None:
+            link.inbox.approvers[key] = approver
+        name = link.call_uncancelled("open", key, policy, has_approver=approver is not None)
+    except BaseException:
+        fleet.forget(link, key)
+        raise
+    link.tasks.append(name)
+    handle = Handle(fleet, link, key)
+    return RemoteSandbox(handle, place.need, RemoteTask(handle, name, policy))
+
+
+def _plain(value: object) -> object:
+    """The node may lack the caller's own classes, and a view cannot be sent."""
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return bytes(value) if isinstance(value, memoryview) else value
+
+
+def _listed(paths: Paths) -> object:
+    return _plain(paths if paths is None or isinstance(paths, str | os.PathLike) else list(paths))
