@@ -49,7 +49,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy --strict src bench
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.base
+bench: $(VENV)/.test
 	@$(BIN)/python -m bench $(ARGS)
 
 fuzz: $(VENV)/.fuzz
