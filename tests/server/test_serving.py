@@ -13,7 +13,7 @@ from support import eventually, immure
 from support.island import on_an_island
 from support.processes import Sleeper
 from support.servers import Authority
-from support.serving import KEY, OPERATOR_KEY
+from support.serving import KEY, OPERATOR_KEY, toml
 
 
 def test_it_serves_tls(serve, tmp_path):
@@ -55,6 +55,22 @@ def test_a_shutdown_ends_every_sandbox_and_seals_its_record(serve):
     client.join()
     assert (server.process.returncode, sleeper.pids(), ended[0].error["code"]) == (0, [], "unavailable")
     assert [immure("verify", each.id).returncode for each in (box, paused)] == [0, 0]
+
+
+def test_a_shutdown_does_not_wait_for_a_start_that_waits_for_a_person(serve, tmp_path):
+    (tmp_path / "ask.cedar").write_text('@ask forbid (principal, action == Action::"sandbox.start", resource);')
+    server, answers = serve("-p", toml(tmp_path, "policy", more="rules = ['ask.cedar']\n[approvals]")), []
+    (client := threading.Thread(target=lambda: answers.append(server.api("POST", "/sandboxes", {})))).start()
+    eventually(lambda: server.operator("questions").json)
+    server.stop()
+    client.join()
+    assert (server.process.returncode, answers[0].status, immure("verify", "last").returncode) == (0, 403, 0)
+
+
+def test_a_listing_has_a_limit_in_bytes(server):
+    box = server.create()
+    box.run("n=$(printf '\\1%.0s' $(seq 250)); for i in $(seq 15); do mkdir $n; cd $n; done; seq 2000 | xargs touch")
+    assert [box.call("/filesystem.Filesystem/ListDir", depth=depth).status for depth in (15, 16)] == [200, 413]
 
 
 def test_nothing_outlives_a_killed_server(serve):

@@ -1,7 +1,7 @@
 """What a tenant gets, and what is kept from it."""
 
 import pytest
-from support import images, need
+from support import images, immure, need
 from support.processes import Sleeper
 from support.servers import Http
 from support.serving import KEY, fetching, new_key, toml
@@ -36,6 +36,9 @@ def test_a_kept_home_is_each_keys_own(serve, tmp_path):
     server, other = serve("-p", toml(tmp_path, "policy", more="[files]\nhome = 'work'")), new_key("other")
     server.create().run("echo kept > note")
     assert [server.create(key).run("cat note").exit_code for key in (KEY, other)] == [0, 1]
+    server.create(other).run("echo kept > note")
+    immure("serve", "keys", "revoke", "other")
+    assert server.create(new_key("other")).run("cat note").exit_code == 1
 
 
 def test_a_template_must_lie_within_the_keys_ceiling(serve, tmp_path):
@@ -143,3 +146,28 @@ def test_a_rule_on_files_also_covers_moving_and_making(serve, tmp_path):
     assert [box.call("/filesystem.Filesystem/MakeDir", path=name).status for name in ("no", "yes")] == [403, 200]
     moves = [box.call("/filesystem.Filesystem/Move", source="yes", destination=name).status for name in ("no", "also")]
     assert moves == [403, 200]
+
+
+def test_no_sandbox_can_change_what_another_template_runs_on_the_host(serve, tmp_path):
+    (templates := tmp_path / "templates").mkdir()
+    (script := tmp_path / "get.sh").write_text("echo dummy-secret-value")
+    toml(templates, "open", more=f"[workspace]\npath = '{tmp_path}'")
+    source = f"[secrets.T]\nfrom = {{ command = ['sh', '{script}'] }}"
+    toml(templates, "lent", {"host": "api.test", "secret": "T"}, more=source)
+    box = serve("--templates", templates).create(templateID="open")
+    assert [box.run(f"echo >> {name}").exit_code == 0 for name in ("free", "get.sh")] == [True, False]
+
+
+def test_a_template_with_no_grants_also_hides_the_others_secrets(serve, tmp_path):
+    shown = need("busybox")
+    toml(tmp_path, "lent", {"host": "api.test", "secret": "T"}, more=f"[secrets.T]\nfrom = 'file:{shown}'")
+    servers = serve(), serve("--templates", tmp_path)
+    assert [each.create().run(f"head -c 1 {shown} | wc -c").output.endswith("1\n") for each in servers] == [True, False]
+
+
+def test_a_ceiling_that_an_earlier_sandbox_could_write_is_refused(serve, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    server = serve("-p", toml(tmp_path, "policy", more=f"[workspace]\npath = '{shared}'"))
+    server.create()
+    keys = [new_key(folder.name[:4], "--ceiling", toml(folder, "ceiling")) for folder in (shared, tmp_path)]
+    assert [server.api("POST", "/sandboxes", {}, key).status for key in keys] == [403, 201]

@@ -122,8 +122,8 @@ class _Reply(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @functools.cache
-def _program() -> bytes:
-    with open(os.path.join(os.path.dirname(guest.__file__), "cells.py"), "rb") as file:
+def _program(name: str = "cells.py") -> bytes:
+    with open(os.path.join(os.path.dirname(guest.__file__), name), "rb") as file:
         return file.read()
 
 
@@ -291,7 +291,7 @@ class Interpreter:
             "number": self._count,
             "room": process.room,
             "env": env,
-            "is_notebook": bool(self._notebook),
+            "notebook": self._notebook and _program("notebook.py").decode(),
         }
         process.unsent = memoryview(bytes(process.unsent) + json.dumps(order).encode() + b"\n")
         session.cell.meter.wake()

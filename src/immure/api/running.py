@@ -168,6 +168,10 @@ class Spawned:
         with self._lock:
             self._pipes.resize(size)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._outcome is not None
+
     def poll(self) -> Result | None:
         if isinstance(self._outcome, Exception):
             raise self._outcome

@@ -21,7 +21,7 @@ from immure.errors import HostUnsupported, ImmureError, SandboxGone
 from immure.record.signing import PublicKey
 
 _LOOK_AGAIN = 0.5
-_START_WITHIN = 100.0
+_START_WITHIN, _SEAL_WITHIN = 100.0, 5.0
 # A call that had to queue might be the very one that ends those before it.
 _CALLS_AT_ONCE = 1_000_000
 
@@ -142,6 +142,8 @@ class Link:
             if self._actor is not None and ray.is_initialized():
                 # It may only have been out of reach, and what was reported as gone must not run on.
                 with contextlib.suppress(ray.exceptions.RayError):
+                    sealing = self._actor.call.remote(next(self._numbers), "shut", pickle.dumps(((), {})))
+                    ray.wait([sealing], timeout=_SEAL_WITHIN)
                     ray.kill(self._actor)
 
     def _start(self) -> None:

@@ -40,7 +40,8 @@ class Cells:
     def __init__(self, channel: int) -> None:
         self._channel, self._unread = channel, b""
         self._pid = os.getpid()
-        self._is_running = self._is_notebook = False
+        self._is_running = False
+        self._notebook: Any = None
         self._results: list[dict[str, str]] = []
         self._loop: Any = None
         self._streams = sys.stdout, sys.stderr
@@ -59,7 +60,7 @@ class Cells:
             line, _, self._unread = self._unread.partition(b"\n")
             if line:
                 order = json.loads(line)
-                self._is_notebook = order["is_notebook"]
+                self._notebook = self._notebook or (order["notebook"] and _notebook(order["notebook"]))
                 with _variables(order["env"]):
                     self._send(_fitted(self._run(order["code"], f"<cell {order['number']}>"), order["room"]))
 
@@ -80,7 +81,7 @@ class Cells:
         try:
             try:
                 self._is_running = True
-                value = self._evaluate(_as_python(code) if self._is_notebook else code, name)
+                value = self._evaluate(self._notebook.as_python(code) if self._notebook else code, name)
                 if value is not None:
                     builtins.__dict__["_"] = value
                     forms = self._shown(value)
@@ -135,7 +136,7 @@ class Cells:
         self._results.extend(map(self._shown, values))
 
     def _shown(self, value: object) -> dict[str, str]:
-        return {**_forms(value), **(_data_forms(value) if self._is_notebook else {})}
+        return {**_forms(value), **(self._notebook.data_forms(value) if self._notebook else {})}
 
     def show_figures(self, *_: object, **__: object) -> None:
         pyplot = sys.modules.get("matplotlib.pyplot")
@@ -157,51 +158,14 @@ def _variables(given: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _as_python(code: str) -> str:
-    """Rewrite a notebook's own lines. Only one at which Python stops is touched, so a string never is."""
-    first, _, rest = code.lstrip().partition("\n")
-    if first.strip() in ("%%bash", "%%sh"):
-        return _in_a_shell(rest)
-    lines = code.split("\n")
-    while "!" in code or "%" in code:
-        try:
-            compile("\n".join(lines), "", "exec", ast.PyCF_ONLY_AST | _TOP_LEVEL_AWAIT, dont_inherit=True)
-            break
-        except SyntaxError as error:
-            number = min(error.lineno or 1, len(lines)) - 1
-        line = lines[number].lstrip()
-        python = _translated(line.rstrip())
-        if python is None:
-            break
-        lines[number] = lines[number][: -len(line)] + python
-    return "\n".join(lines)
-
-
-def _translated(line: str) -> str | None:
-    word, _, rest = line.partition(" ")
-    if line.startswith("!"):
-        return _in_a_shell(line[1:])
-    return {
-        "%pip": _in_a_shell(f"'{sys.executable}' -m pip {rest}"),
-        "%cd": f"__import__('os').chdir(__import__('os').path.expanduser({rest.strip() or '~'!r}))",
-        "%matplotlib": "pass",
-    }.get(word)
-
-
-def _in_a_shell(command: str) -> str:
-    shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-    return f"_exit_code = __import__('subprocess').call({[shell, '-c', command]!r})"
-
-
-def _data_forms(value: Any) -> dict[str, str]:
-    with contextlib.suppress(Exception):
-        if isinstance(value, (dict, list)):
-            return {"application/json": json.dumps(value, allow_nan=False)}
-        if "pandas" in sys.modules and issubclass(type(value), sys.modules["pandas"].DataFrame):
-            rows = json.loads(value.to_json(orient="values", date_format="iso", double_precision=15))
-            columns = {str(name): [row[place] for row in rows] for place, name in enumerate(value.columns)}
-            return {"application/x-columns+json": json.dumps(columns)}
-    return {}
+def _notebook(source: str) -> types.ModuleType:
+    """The workspace is off the path meanwhile, so no file there stands in for a module."""
+    module, path = types.ModuleType("notebook"), sys.path[:]
+    sys.path[:] = filter(None, path)
+    exec(compile(source, _described.__code__.co_filename, "exec"), module.__dict__)
+    sys.path[:] = path
+    module.install()
+    return module
 
 
 def _tools_folder() -> str:

@@ -37,13 +37,13 @@ def adopt(descriptor: int) -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, descriptor)
 
 
-def send(channel: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
-    """Send a message. One too long for a packet travels in a memory file, which only `read_order` accepts."""
-    send_body(channel, _encode(message).encode(), descriptors)
+def send(channel: socket.socket, message: Message, descriptors: Sequence[int] = (), most: int = MAX_PACKET) -> None:
+    """Send a message. One of more than `most` bytes travels in a memory file, which only `read_order` accepts."""
+    send_body(channel, _encode(message).encode(), descriptors, most)
 
 
-def send_body(channel: socket.socket, body: bytes, descriptors: Sequence[int] = ()) -> None:
-    if len(body) <= MAX_PACKET:
+def send_body(channel: socket.socket, body: bytes, descriptors: Sequence[int] = (), most: int = MAX_PACKET) -> None:
+    if len(body) <= most:
         _send_packet(channel, body, descriptors)
         return
     with open(linux.memfd_create("immure-order"), "wb") as spill:

@@ -11,6 +11,8 @@ from immure.server.web import Refusal
 
 #: A key's requests that may be open at once. Each running command has one.
 MOST_OPEN = 2048
+#: The bytes in their bodies, other than files.
+MOST_HELD = 128 << 20
 #: A key's sandboxes that start at once, and its files that are on their way. Others wait their turn.
 MOST_STARTING, MOST_TRANSFERS = 4, 8
 
@@ -21,7 +23,7 @@ class Account:
     def __init__(self, key: Key) -> None:
         self.key = key
         self.starting, self.transfers = asyncio.Semaphore(MOST_STARTING), asyncio.Semaphore(MOST_TRANSFERS)
-        self.sandboxes = self._open = self._memory = 0
+        self.sandboxes = self._open = self._memory = self._held = 0
         self._allowance, self._as_of = 2 * key.quotas.rate + 1, time.monotonic()
 
     @contextlib.contextmanager
@@ -38,6 +40,17 @@ class Account:
             yield
         finally:
             self._open -= 1
+
+    @contextlib.contextmanager
+    def holding(self, count: int) -> Iterator[None]:
+        """So many bytes of a request's body."""
+        if self._held + count > MOST_HELD:
+            raise Refusal(429, f"this key's open requests may have {text.size(MOST_HELD)} together")
+        self._held += count
+        try:
+            yield
+        finally:
+            self._held -= count
 
     @contextlib.contextmanager
     def sandbox(self, memory: int) -> Iterator[None]:

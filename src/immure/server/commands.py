@@ -64,9 +64,12 @@ class Commands:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._relays: dict[Command, asyncio.Task[None]] = {}
-        self.running: list[Command] = []
-        # One order at a time, so that a busy init cannot make the event loop wait.
+        # One order at a time, so that a busy init has room for it.
         self._turn = asyncio.Lock()
+
+    @property
+    def running(self) -> list[Command]:
+        return [command for command in self._relays if not command.spawned.has_ended]
 
     async def start(self, launch: Launch, size: Size | None, told: object, tag: str | None) -> Command:
         """Follow it before the next await, or its first output is lost."""
@@ -84,15 +87,13 @@ class Commands:
         if pid is None:
             said = (await await_on(spawned.wait(None))).stderr
             raise session.cell.gone() if session.cell.cause else Refusal(400, os.fsdecode(said).strip())
-        self.running.append(command := Command(spawned, pid, told, tag, has_terminal=size is not None))
+        command = Command(spawned, pid, told, tag, has_terminal=size is not None)
         self._relays[command] = asyncio.create_task(self._relay(command))
         return command
 
     async def _relay(self, command: Command) -> None:
         try:
-            outcome = await command.relay()
-            self.running.remove(command)
-            await command.tell(outcome)
+            await command.tell(await command.relay())
         finally:
             del self._relays[command]
 

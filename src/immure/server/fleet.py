@@ -34,6 +34,7 @@ class Fleet:
         self._accounts = accounts
         self.live: dict[str, Hosted] = {}
         self._shares: dict[Hosted, contextlib.ExitStack] = {}
+        self._opening: dict[Lifetime, Account] = {}
         self._starts: dict[object, asyncio.Task[Hosted]] = {}
         self._chores: set[asyncio.Task[object]] = set()
         self.is_closing = False
@@ -54,11 +55,32 @@ class Fleet:
                 if self.is_closing:
                     raise Refusal(503, "the server is shutting down")
                 began = time.monotonic()
-                session = await asyncio.to_thread(_open, order)
+                session = await asyncio.to_thread(self._open, account, order)
             self.started, self.seconds_starting = self.started + 1, self.seconds_starting + time.monotonic() - began
             hosted = Hosted(session, account, order.terms)
             self.live[hosted.id], self._shares[hosted] = hosted, share.pop_all()
             return hosted
+
+    def _open(self, account: Account, order: Order) -> Session:
+        """In a thread."""
+        task = Lifetime(order.policy, tenant=order.tenant)
+        self._opening[task] = account
+        try:
+            egress.restrict(task, order.wishes)
+            (session := Session.open(task)).cell.never_wait()
+            return session
+        except BaseException:
+            task.close()
+            raise
+        finally:
+            del self._opening[task]
+
+    def _stop_unwanted_starts(self) -> None:
+        """One may be waiting for a person or a registry."""
+        for task, account in self._opening.copy().items():
+            if not task.stopped and (self.is_closing or not self._accounts.is_valid(account)):
+                task.order_stop(StopOrder("stopped", "the server's shutdown, or the revocation of its key"))
+                task.abandon()
 
     def find(self, name: str) -> Hosted | None:
         if hosted := self.live.get(name):
@@ -110,6 +132,7 @@ class Fleet:
                     self._accounts.keyring.reload()
                 for hosted in list(self.live.values()):
                     self._look_after(hosted)
+                self._stop_unwanted_starts()
             except OSError as error:
                 logging.getLogger("immure").warning("immure: cannot read the keys: %s", error.strerror)
 
@@ -119,13 +142,3 @@ class Fleet:
             for hosted in list(self.live.values()):
                 self.end(hosted, "the server's shutdown")
             await asyncio.gather(*self._chores, return_exceptions=True)
-
-
-def _open(order: Order) -> Session:
-    task = Lifetime(order.policy, tenant=order.tenant)
-    try:
-        egress.restrict(task, order.wishes)
-        return Session.open(task)
-    except BaseException:
-        task.close()
-        raise

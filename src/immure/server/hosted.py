@@ -76,7 +76,7 @@ class Hosted:
             raise unsupported("users other than `user` and `root`")
 
     async def errand(self, steps: Steps[T]) -> T:
-        """Few at a time, so that a busy init cannot make the event loop wait."""
+        """Few at a time, so that a busy init has room for them."""
         async with self._errands:
             return await await_on(steps)
 

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import errno
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -99,7 +100,14 @@ async def pieces(request: Request, limit: float) -> AsyncGenerator[bytes, None]:
             return
         if (limit := limit - len(piece)) < 0:
             raise too_long
+        if limit < math.inf and (hold := request.scope.get("hold")):  # An endless body is passed on as it comes.
+            at_end(request).enter_context(hold(len(piece)))
         yield piece
+
+
+def meter(request: Request, hold: Callable[[int], contextlib.AbstractContextManager[None]]) -> None:
+    """Each piece of its body is held by this until its end."""
+    request.scope["hold"] = hold
 
 
 async def content(request: Request, limit: int = LONGEST_BODY) -> bytes:
@@ -127,8 +135,14 @@ class Stream(Response):
     """Its source is cancelled as soon as the client leaves, even while it has nothing to say."""
 
     def __init__(
-        self, source: AsyncGenerator[bytes, None], media_type: str, headers: Mapping[str, str] | None = None
+        self,
+        source: AsyncGenerator[bytes, None],
+        media_type: str,
+        headers: Mapping[str, str] | None = None,
+        patience: float | None = None,
     ) -> None:
+        """With `patience`, a client that reads nothing for so many seconds is dropped."""
+        self._patience = patience
         self._source, self.status_code, self.media_type = source, 200, media_type
         self.init_headers(headers)
 
@@ -142,7 +156,11 @@ class Stream(Response):
         async with contextlib.aclosing(self._source):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             async for piece in self._source:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                try:
+                    async with asyncio.timeout(self._patience):
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
+                except TimeoutError:
+                    return
         await send({"type": "http.response.body"})
 
 

@@ -40,6 +40,7 @@ class Cell:
     _clone = "start"
     is_emulated = False
     _walker: Walker | None = None
+    _longest_packet = wire.MAX_PACKET
 
     def __init__(self, *, is_warm: bool = False) -> None:
         """Ask for the clone now, so that the kernel makes its namespaces while the plan is being made.
@@ -170,7 +171,7 @@ class Cell:
             with theirs, self._lock:
                 if self.cause:
                     raise self.gone()
-                wire.send(self._control, order, [theirs.fileno(), *descriptors])
+                wire.send(self._control, order, [theirs.fileno(), *descriptors], self._longest_packet)
         except (ConnectionError, BlockingIOError):
             ours.close()
             self.kill("lost")
@@ -179,6 +180,11 @@ class Cell:
             ours.close()
             raise
         return ours
+
+    def never_wait(self) -> None:
+        """For a supervisor that others share. Orders take little room, and an init that leaves none is ended."""
+        self._longest_packet = 600
+        self._control.setblocking(False)
 
     def hear(self, channel: socket.socket) -> tuple[replies.Reply | None, list[int]]:
         """The next reply on a readable channel. None means that the sandbox has ended."""

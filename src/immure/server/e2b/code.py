@@ -15,7 +15,7 @@ from immure.api.pipes import Source
 from immure.server import contexts, web
 from immure.server.contexts import Context
 from immure.server.e2b import entry
-from immure.server.e2b.processes import launch_of
+from immure.server.e2b.processes import Variables, launch_of
 from immure.server.hosted import Hosted
 from immure.server.web import Refusal
 
@@ -34,7 +34,7 @@ class _Cell(msgspec.Struct):
     code: str
     context_id: str | None = None
     language: str | None = None
-    env_vars: dict[str, str] | None = None
+    env_vars: Variables | None = None
 
 
 class _New(msgspec.Struct):

@@ -19,8 +19,14 @@ _PORTS = ("49983", "49999")
 
 def account(request: Request) -> Account:
     found = service.of(request).accounts.of(request.headers.get("x-api-key", ""), "tenant")
-    web.at_end(request).enter_context(found.request())
+    _charge(request, found)
     return found
+
+
+def _charge(request: Request, payer: Account) -> None:
+    web.at_end(request).enter_context(payer.request())
+    if request.scope["path"] != "/files":
+        web.meter(request, payer.holding)
 
 
 def owned(request: Request) -> Hosted:
@@ -65,7 +71,7 @@ def _is_ahead(expiry: str | None) -> bool:
 
 
 async def _entered(request: Request, hosted: Hosted, *, wakes: bool) -> Hosted:
-    web.at_end(request).enter_context(hosted.account.request())
+    _charge(request, hosted.account)
     hosted.require_user(request.query_params.get("username") or _basic_user(request))
     if hosted.is_paused and wakes and hosted.terms.resumes_on_use:
         await hosted.resume(hosted.terms.timeout)

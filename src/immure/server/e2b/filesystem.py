@@ -1,5 +1,6 @@
 """Listing, describing, making, moving and removing."""
 
+import asyncio
 import contextlib
 import errno
 import posixpath
@@ -16,7 +17,7 @@ from immure.server.e2b.processes import launch_of
 from immure.server.hosted import Hosted
 from immure.server.web import Refusal
 
-MOST_LISTED = 100_000
+MOST_LISTED, LONGEST_LISTING = 50_000, 24 << 20
 
 _TYPES = {"file": "FILE_TYPE_FILE", "folder": "FILE_TYPE_DIRECTORY"}
 _FORMATS = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK}
@@ -74,17 +75,20 @@ async def _stat(hosted: Hosted, asked: _Path) -> object:
 
 
 async def _list(hosted: Hosted, asked: _Listing) -> object:
-    top = hosted.path(asked.path)
     entries: list[dict[str, object]] = []
-    pending = await _children(hosted, top, 1)
-    while pending:
-        if len(entries) + len(pending) > MOST_LISTED:
-            raise Refusal(413, f"a listing has at most {MOST_LISTED} entries")
-        path, info, depth = pending.pop()
-        entries.append(await _entry(hosted, path, info))
-        if info.is_dir and depth < asked.depth:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                pending += await _children(hosted, path, depth + 1)
+    async with hosted.account.transfers:
+        pending, room = await _children(hosted, hosted.path(asked.path), 1), LONGEST_LISTING
+        while pending:
+            folder, info, depth = pending.pop()
+            entries.append(await _entry(hosted, path := posixpath.join(folder, info.name), info))
+            room -= len(ascii(entries[-1]))
+            if room < 0 or len(entries) + len(pending) > MOST_LISTED:
+                raise Refusal(413, f"a listing has at most {MOST_LISTED} entries, in {LONGEST_LISTING >> 20}M")
+            if info.is_dir and depth < asked.depth:
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                    pending += await _children(hosted, path, depth + 1)
+            elif len(entries) % 500 == 0:
+                await asyncio.sleep(0)
     return {"entries": entries}
 
 
@@ -96,7 +100,7 @@ async def _children(hosted: Hosted, folder: str, depth: int) -> list[tuple[str, 
         if depth > 1:
             raise
         raise Refusal(400, f"{folder} is not a folder") from None
-    return [(posixpath.join(folder, each.name), each, depth) for each in reversed(found)]
+    return [(folder, each, depth) for each in reversed(found)]
 
 
 async def _make_folder(hosted: Hosted, asked: _Path) -> object:

@@ -17,15 +17,23 @@ from immure.server.e2b import rpc
 from immure.server.hosted import Hosted
 from immure.server.web import Refusal
 from immure.steps import await_on
+from immure.text import clipped
 
 _Cells = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+Variables = Annotated[dict[str, str], msgspec.Meta(max_length=1000)]
 
 
 class _Config(msgspec.Struct, omit_defaults=True):
     cmd: str
-    args: list[str] = []
-    envs: dict[str, str] = {}
+    args: Annotated[list[str], msgspec.Meta(max_length=10_000)] = []
+    envs: Variables = {}
     cwd: str | None = None
+
+    def abridged(self) -> "_Config":
+        """What is kept of it, for a listing."""
+        if len(msgspec.json.encode(self)) <= 16 << 10:
+            return self
+        return _Config(clipped(self.cmd, 200), [clipped(each, 1000) for each in self.args[:8]])
 
 
 class _Size(msgspec.Struct):
@@ -43,7 +51,7 @@ class _Terminal(msgspec.Struct):
 class _Start(msgspec.Struct):
     process: _Config
     pty: _Terminal | None = None
-    tag: str | None = None
+    tag: Annotated[str, msgspec.Meta(max_length=256)] | None = None
     stdin: bool = True
 
 
@@ -102,7 +110,7 @@ async def _start(hosted: Hosted, asked: _Start, seconds: float) -> AsyncGenerato
         [config.cmd, *config.args], hosted.terms.env | config.envs, hosted.path(config.cwd or ""), seconds
     )
     launch = msgspec.structs.replace(launch, has_no_input=not (asked.stdin or size))
-    command = await hosted.commands.start(launch, size, config, asked.tag)
+    command = await hosted.commands.start(launch, size, config.abridged(), asked.tag)
     async with contextlib.aclosing(_events(hosted, command)) as events:
         async for event in events:
             yield event

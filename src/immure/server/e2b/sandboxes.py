@@ -16,7 +16,7 @@ from starlette.routing import Route
 from immure.server import egress, service, templates, web
 from immure.server.accounts import Account
 from immure.server.e2b import entry
-from immure.server.e2b.processes import launch_of
+from immure.server.e2b.processes import Variables, launch_of
 from immure.server.fleet import Order
 from immure.server.hosted import Hosted, Terms
 from immure.server.web import Refusal
@@ -26,7 +26,7 @@ ENVD_VERSION = "0.5.7"
 #: The SDKs make a URL for a sandbox's port from this. Without it, they would make one that leads to E2B.
 DOMAIN = "immure.invalid"
 USUAL_TIMEOUT = 300
-LONGEST_REQUEST = 256 << 10
+LONGEST_REQUEST, LONGEST_METADATA = 256 << 10, 16 << 10
 
 _Seconds = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 _Hosts = Annotated[list[str], msgspec.Meta(max_length=256)]
@@ -67,7 +67,7 @@ class _New(_Size, rename="camel", forbid_unknown_fields=True, kw_only=True):
     template: str = msgspec.field(default=templates.USUAL[0], name="templateID")
     timeout: _Seconds | None = None
     metadata: dict[str, str] = {}
-    env_vars: dict[str, str] = {}
+    env_vars: Variables = {}
     allow_internet_access: bool = msgspec.field(default=True, name="allow_internet_access")
     network: _Network = msgspec.field(default_factory=_Network)
     auto_pause: bool = False
@@ -91,7 +91,7 @@ class _Timeout(msgspec.Struct):
 
 class _Listing(msgspec.Struct, rename="camel"):
     metadata: str = ""
-    state: str = "running,paused"
+    state: Annotated[str, msgspec.Meta(max_length=100)] = "running,paused"
     template: str | None = None
     started_after: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     order: Literal["asc", "desc"] = "desc"
@@ -106,6 +106,8 @@ def _timeout(account: Account, asked: int | None) -> float:
 def _order(shared: service.Service, account: Account, new: _New) -> Order:
     if new.mcp or new.iam or new.volume_mounts:
         raise web.unsupported("E2B's MCP gateway, identity tokens or volumes")
+    if len(web.encoded(new.metadata)) > LONGEST_METADATA:
+        raise Refusal(400, f"a sandbox's metadata has at most {LONGEST_METADATA} bytes")
     launch_of(["true"], new.env_vars, ".")
     policy, tenant = shared.templates.choose(new.template, account.key, shared.accounts.keyring.current().values())
     terms = Terms(
@@ -125,7 +127,9 @@ def _order(shared: service.Service, account: Account, new: _New) -> Order:
 async def create(request: Request) -> Response:
     shared, account = service.of(request), entry.account(request)
     order = _order(shared, account, await web.body(request, _New, LONGEST_REQUEST))
-    return web.answer(_described(await shared.fleet.start(account, order, request.headers.get("idempotency-key"))), 201)
+    hosted = await shared.fleet.start(account, order, request.headers.get("idempotency-key"))
+    shared.templates.note(hosted.session.layout.access)
+    return web.answer(_described(hosted), 201)
 
 
 async def show(request: Request) -> Response:
@@ -135,7 +139,9 @@ async def show(request: Request) -> Response:
 async def listing(request: Request) -> Response:
     account, wanted = entry.account(request), web.query(request, _Listing)
     is_reversed = wanted.order == "desc"
+    pairs = {(unquote(name), unquote(value)) for name, value in parse_qsl(wanted.metadata, keep_blank_values=True)}
     found = [each for each in service.of(request).fleet.of(account) if _matches(each, wanted)]
+    found = [each for each in found if pairs <= each.terms.metadata.items()]
     found.sort(key=lambda each: each.id, reverse=is_reversed)
     found = [each for each in found if not wanted.next_token or _is_past(each.id, wanted.next_token, is_reversed)]
     page = found[: wanted.limit]
@@ -148,12 +154,10 @@ def _is_past(name: str, token: str, is_reversed: bool) -> bool:
 
 
 def _matches(hosted: Hosted, wanted: _Listing) -> bool:
-    pairs = [(unquote(name), unquote(value)) for name, value in parse_qsl(wanted.metadata, keep_blank_values=True)]
     return (
         _state(hosted) in wanted.state.split(",")
         and wanted.template in (None, hosted.terms.template)
         and (wanted.started_after is None or hosted.started >= wanted.started_after.timestamp())
-        and all(hosted.terms.metadata.get(name) == value for name, value in pairs)
     )
 
 

@@ -21,6 +21,8 @@ from immure.server.hosted import Hosted
 from immure.server.web import Refusal
 
 MOST_FILES = 1000
+#: Seconds that a client has for each block of a download. Its key has few turns.
+READING_PATIENCE = 30.0
 
 _BLOCK = 1 << 20
 # What a workload wrote is never a page of this origin's.
@@ -37,7 +39,7 @@ async def download(request: Request) -> Response:
     path, spool = hosted.path(request.query_params.get("path", "")), await _spool(request, hosted)
     await hosted.errand(hosted.files.read_into(spool.write, path, largest))
     headers = {**_AS_A_DOWNLOAD, "Content-Length": str(spool.tell())}
-    return web.Stream(_blocks(spool), "application/octet-stream", headers)
+    return web.Stream(_blocks(spool), "application/octet-stream", headers, READING_PATIENCE)
 
 
 async def _blocks(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
