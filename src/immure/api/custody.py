@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from immure.api.control import Message
 from immure.api.result import Notice
@@ -12,6 +13,9 @@ from immure.credentials.lease import Note
 from immure.credentials.vault import Vault
 from immure.gate import Gate
 from immure.policy import Policy
+
+if TYPE_CHECKING:
+    from immure.attest.attester import Attester
 
 
 class Custody:
@@ -23,12 +27,15 @@ class Custody:
         note: Note,
         notify: Callable[[Notice], None],
         whole: Policy | None = None,
+        attester: "Attester | None" = None,
     ) -> None:
         """For a server's policy, `whole` is the gateway's."""
         self._note, self._notify = note, notify
         self._retrying = threading.Thread(target=self._retry, name="immure-owed", daemon=True)
         runs_commands = any(secret.source.command for secret in policy.secrets.values())
-        self.vault = Vault(policy, task, gate, note, search_path(whole or policy) if runs_commands else os.defpath)
+        self.vault = Vault(
+            policy, task, gate, note, search_path(whole or policy) if runs_commands else os.defpath, attester
+        )
         try:
             self._retrying.start()
         except BaseException:

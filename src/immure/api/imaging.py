@@ -1,15 +1,13 @@
-"""An image's part in a task tree, which keeps one digest throughout, and in a sandbox, which has a layer of its own."""
+"""An image's part in a sandbox, which has a layer of its own."""
 
 import contextlib
 import os
-import threading
 from typing import TYPE_CHECKING
 
 from immure.api import marks
 from immure.api.lifetime import Lifetime
+from immure.api.tree_image import TreeImage
 from immure.errors import HostUnsupported
-from immure.gate import Allow, Request
-from immure.images import pull
 from immure.policy.image import ImageName
 from immure.record import state
 from immure.walls.container import Cell
@@ -21,27 +19,6 @@ if TYPE_CHECKING:
     from immure.api.evidence import Evidence
     from immure.api.marks import Checkpoint
 
-_NAMED = Allow("policy", "the policy names this image")
-
-
-class TreeImage:
-    """Pulled for the first sandbox of the tree, and kept from pruning until `close`."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holds = contextlib.ExitStack()
-        self._image: pull.Image | None = None
-
-    def get(self, task: Lifetime, name: ImageName) -> pull.Image:
-        with self._lock:
-            if self._image is None:
-                task.gate.require(Request("image.load", str(name), {}), _NAMED)
-                self._image = self._holds.enter_context(pull.use(name, tick=task.require_running))
-            return self._image
-
-    def close(self) -> None:
-        self._holds.close()
-
 
 def new_cell(
     task: Lifetime, name: ImageName, number: int, mark: "Checkpoint | None", at_end: contextlib.ExitStack
@@ -49,7 +26,7 @@ def new_cell(
     """Its layer starts as that of `mark`, and is removed when `at_end` closes."""
     from immure.egress.trust import SYSTEM_BUNDLES
 
-    image = task.tree_image(TreeImage).get(task, name)
+    image = task.tree_image(TreeImage).get(task.gate, task.require_running, name)
     folder = f"{os.path.realpath(state.ensure(state.LAYERS))}/{task.record.task}.{number}"
     os.mkdir(folder, 0o700)
     at_end.callback(steward.remove, folder)

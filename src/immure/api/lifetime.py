@@ -23,6 +23,7 @@ from immure.record.writer import Record, new_task_id
 
 if TYPE_CHECKING:
     from immure.api.custody import Custody
+    from immure.attest.attester import Attester
     from immure.credentials.vault import Vault
     from immure.egress.network import TaskNetwork
     from immure.gate.questions import Approver
@@ -114,6 +115,9 @@ class Lifetime:
         self._ended: str | None = None
         self._closed = False
         self._bell = steps.Bell()
+        self._attester: Attester | None = parent._attester if parent else self._own_attester()
+        if self._attester and not parent:
+            signers = (*(signers or ()), *self._attester.signers)
         self._journal: Journal = Journal(
             self.scope, parent._journal if parent else None, name, signers, tenant, logs=logs
         )
@@ -124,6 +128,8 @@ class Lifetime:
         try:
             if hasattr(os, "O_PATH"):
                 self._control = Control(self.record.task, self._handlers)
+            if self._attester:
+                self._attest(self._attester)
             if self.root is self:
                 self._begin_tree()
             self.take_file_labels()
@@ -131,6 +137,22 @@ class Lifetime:
             self.note("task.failed", self.record.task, reason=getattr(error, "message", type(error).__name__))
             self.close()
             raise
+
+    def _own_attester(self) -> "Attester | None":
+        if not (self.policy.uses_a_broker or any(layer.policy.attestation for layer in self.scope.layers)):
+            return None
+        from immure.api import attesting
+
+        return attesting.attester_for(self.policy, self.scope.ceilings, self.tenant)
+
+    def _attest(self, attester: "Attester") -> None:
+        from immure.api import attesting, tree_image
+
+        if self.policy.image and not self.parent:
+            image = self.tree_image(tree_image.TreeImage).get(self.gate, self.require_running, self.policy.image)
+            attester.image = image.id.removeprefix("sha256:")
+        attesting.begin(attester, self.record)
+        self.listen("attest", lambda message: attesting.answer(attester, self.record.task, message))
 
     def _begin_tree(self) -> None:
         """Most tasks have neither a kept home nor credentials, and load none of that code."""
@@ -150,7 +172,13 @@ class Lifetime:
             from immure.api.custody import Custody
 
             self._custody = Custody(
-                policy, self.record.task, self.gate, self.note, self.notify, (self.parent or self).policy
+                policy,
+                self.record.task,
+                self.gate,
+                self.note,
+                self.notify,
+                (self.parent or self).policy,
+                self._attester,
             )
             self._possessions.callback(self._custody.close)
             if policy.secrets:

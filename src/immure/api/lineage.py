@@ -28,6 +28,8 @@ class Tenant(NamedTuple):
     ceiling: Policy | None = None
     #: The server's own files, which no sandbox may change.
     protected: tuple[str, ...] = ()
+    #: The policy as the operator wrote it.
+    template: Policy | None = None
 
 
 def ceilings_over(policy: Policy, tenant: Tenant | None = None) -> list[Policy]:

@@ -38,7 +38,8 @@ def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> P
         data["workspace"]["mode"] = options.workspace
     if options.ask_hosts:
         data.setdefault("approvals", {})["unlisted_hosts"] = "ask"
-    return msgspec.structs.replace(Policy.from_dict(data, base="/"), source=filed.source)
+    policy = msgspec.structs.replace(Policy.from_dict(data, base="/"), source=filed.source)
+    return policy.as_confidential() if options.confidential else policy
 
 
 def _flags_alone(options: argparse.Namespace) -> Policy:

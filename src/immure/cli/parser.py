@@ -77,6 +77,7 @@ def _policy_options(verb: _Parser) -> None:
         "--isolation", metavar="WALL", help="container (the default), the stronger microvm or the weaker process"
     )
     verb.add_argument("--image", metavar="REF", help="use this image's programs, and by default an empty workspace")
+    _confidential_option(verb)
     files = verb.add_argument_group("files and variables")
     files.add_argument("--workspace", metavar="MODE", help="live (the default), review, readonly or empty")
     many(files, "--read", "PATH", "show a file or folder, read-only")
@@ -134,6 +135,7 @@ def _verify_options(verb: _Parser) -> None:
     )
     verb.add_argument("--checkpoint", metavar="FILE", help="a checkpoint, or a forwarded copy, that was kept elsewhere")
     verb.add_argument("--proof", metavar="SEQ", type=int, help="print the proof of that entry")
+    _evidence_options(verb)
     _json_option(verb)
 
 
@@ -224,15 +226,71 @@ def _memory_options(verb: _Parser) -> None:
         _json_option(each)
 
 
-def _serve_options(verb: _Parser) -> None:
-    verb.add_argument("-p", "--policy", metavar="FILE", help="the ceiling and usual template of a key that has none")
-    verb.add_argument("--templates", metavar="FOLDER", help="each NAME.toml in it is the template NAME")
+def _listening_options(verb: _Parser, port: int) -> None:
     verb.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="by default 127.0.0.1")
-    verb.add_argument("--port", metavar="N", type=int, default=8740, help="by default 8740; 0 for any free one")
-    verb.add_argument("--name", metavar="HOST", action="append", default=[], help="a name that the console answers to")
+    verb.add_argument("--port", metavar="N", type=int, default=port, help=f"by default {port}; 0 for any free one")
     verb.add_argument("--tls-cert", metavar="FILE", help="serve TLS with this chain, in PEM")
     verb.add_argument("--tls-key", metavar="FILE", help="its key, if that is in another file")
     verb.add_argument("--insecure-http", action="store_true", help="serve without TLS beyond loopback")
+
+
+def _confidential_option(verb: _Parser) -> None:
+    text = "require an SEV-SNP or TDX guest, keep keys in its memory, and take secrets only from a broker"
+    verb.add_argument("--confidential", action="store_true", help=text)
+
+
+def _with_option(verb: Any, text: str) -> None:
+    verb.add_argument("--with", dest="given", metavar="FILE", nargs="+", action="extend", default=[], help=text)
+
+
+def _evidence_options(verb: _Parser) -> None:
+    group = verb.add_argument_group("evidence from hardware")
+    _with_option(group, "certificates, revocation lists, collateral, or a TPM's enrolled key")
+    group.add_argument("--at", metavar="TIME", help="judge dates as of this moment, in UTC; by default now")
+    group.add_argument("--nonce", metavar="HEX", help="the one that you chose")
+    for name in ("measurement", "runtime", "policy", "image"):
+        text = f"an accepted {name if name == 'measurement' else f'digest of the {name}'}"
+        group.add_argument(f"--{name}", metavar="HEX", action="append", default=[], help=text)
+    group.add_argument("--pcrs", metavar="N,...", help="those that a TPM's measurement is of")
+    group.add_argument("--min-tcb", metavar="PART=N,...", action="append", default=[], help="such as snp=8")
+
+
+def _attest_options(verb: _Parser) -> None:
+    actions = _actions(verb)
+    example = "report.bin --kind snp --with vcek.der chain.pem"
+    verify = _action(actions, "verify", "attest:verify", "Check evidence, offline.", example)
+    verify.add_argument("evidence", metavar="EVIDENCE", help="immure's, or a bare report in binary or hex")
+    verify.add_argument("--kind", choices=("tpm", "snp", "tdx"), help="a bare report needs it")
+    _evidence_options(verify)
+    _json_option(verify)
+    show = _action(actions, "evidence", "attest:show_evidence", "Print a task's evidence.", "last --nonce 9f3a")
+    _task_argument(show)
+    show.add_argument("--nonce", metavar="HEX", help="have the running task make fresh evidence for this")
+    show.add_argument("--challenge", metavar="HEX", help="and open this, from `attest challenge`")
+    digests = _action(actions, "digests", "attest:digests", "Print what a task's evidence would say.", "-p policy.toml")
+    digests.add_argument("--ceiling", metavar="FILE", help="that of the server's key")
+    _json_option(digests)
+    _policy_options(digests)
+    enrol = _action(actions, "enrol", "attest:enrol", "Print the attestation key of this machine's TPM.", "> tpm.pem")
+    enrol.add_argument("--identity", action="store_true", help="with its maker's certificate, for `attest challenge`")
+    example = "identity.json --with maker.pem --keep kept.json"
+    challenge = _action(actions, "challenge", "attest:challenge", "Challenge a TPM that its maker endorses.", example)
+    challenge.add_argument("identity", metavar="IDENTITY", help="from `attest enrol --identity`")
+    _with_option(challenge, "the maker's certificates and revocation lists")
+    challenge.add_argument("--keep", metavar="FILE", required=True, help="a new file, to give to `attest verify`")
+
+
+def _broker_options(verb: _Parser) -> None:
+    verb.add_argument("file", metavar="FILE", help="its release rules")
+    _listening_options(verb, 8741)
+
+
+def _serve_options(verb: _Parser) -> None:
+    verb.add_argument("-p", "--policy", metavar="FILE", help="the ceiling and usual template of a key that has none")
+    verb.add_argument("--templates", metavar="FOLDER", help="each NAME.toml in it is the template NAME")
+    _listening_options(verb, 8740)
+    verb.add_argument("--name", metavar="HOST", action="append", default=[], help="a name that the console answers to")
+    _confidential_option(verb)
     verb.add_argument(
         "--largest-file", metavar="SIZE", default="256M", help="of an upload or download; by default 256M"
     )
@@ -324,6 +382,13 @@ _VERBS = {
         "immure serve -p policy.toml --port 8740",
         _serve_options,
     ),
+    "attest": (
+        "attest:verify",
+        "Make and check evidence from a TPM, SEV-SNP or TDX.",
+        "immure attest verify report.bin --kind snp --with vcek.der chain.pem",
+        _attest_options,
+    ),
+    "broker": ("broker:main", "Release secrets to attested runtimes.", "immure broker broker.toml", _broker_options),
     "memory": ("memory:show", "List and withdraw what tasks remember.", "immure memory withdraw last", _memory_options),
     "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", _json_option),
     "approve": ("approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", _approve_options),

@@ -23,6 +23,7 @@ _LEFT_OUT |= {
     "format",
     "cwd",
     "ceiling",
+    "evidence",
     "key_ceiling",
     "rules",
     "plan",

@@ -4,19 +4,17 @@ import argparse
 import os
 import re
 import time
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 
+from immure.cli import listening as flags
 from immure.cli.speech import print_json, print_table, say
 from immure.errors import ImmureError
 from immure.policy.values import Duration, Size
 from immure.server import keys
 from immure.server.keys import Key, Role
 from immure.text import size
-
-if TYPE_CHECKING:
-    import socket
 
 V = TypeVar("V", Size, Duration)
 
@@ -33,26 +31,15 @@ def main(options: argparse.Namespace) -> int:
         from immure.server import listening, service, templates
     except ModuleNotFoundError as error:
         raise ImmureError(f"the server needs {error.name}", fix="install immure with its extra `server`") from None
-    if options.tls_key and not options.tls_cert:
-        raise ImmureError("`--tls-key` needs `--tls-cert`")
-    if not 0 <= options.port <= 65535:
-        raise ImmureError("`--port` is from 0, for any free one, to 65535")
-    tls = listening.tls_context(options.tls_cert, options.tls_key) if options.tls_cert else None
     largest = _read("--largest-file", Size, options.largest_file)
     stored = _working_keys()
-    chosen = templates.Templates(
-        options.templates, options.policy, [*filter(None, [options.tls_key or options.tls_cert])]
-    )
+    hidden = [*filter(None, [options.tls_key or options.tls_cert])]
+    chosen = templates.Templates(options.templates, options.policy, hidden, is_confidential=options.confidential)
     chosen.check(stored)
-    with listening.listen(options.host, options.port) as listener:
-        is_local = listening.is_loopback(listener)
-        if not (is_local or tls or options.insecure_http):
-            fix = "give `--tls-cert` and `--tls-key`; or behind a proxy that ends the TLS, `--insecure-http`"
-            raise ImmureError(f"on {options.host}, keys would cross the network unencrypted", fix=fix)
-        passing, made = _passing_keys(stored, is_local=is_local)
+    with flags.listening(options, options.name[0] if options.name else None) as (listener, tls, url):
+        passing, made = _passing_keys(stored, is_local=flags.is_loopback(listener))
         names = [name.lower().rstrip(".") for name in (*options.name, options.host)]
         shared = service.Service(keys.Keyring(passing), chosen, names=names, largest_file=largest)
-        url = _url(listener, options.name[0] if options.name else None, has_tls=bool(tls))
         listening.serve(shared, listener, tls, lambda: _announce(url, made))
     return 0
 
@@ -95,12 +82,6 @@ def _check(variable: str, text: str, role: Role, *, is_local: bool) -> None:
         say(f"{variable} is short enough for another user of this machine to guess")
     if role == "tenant" and not re.fullmatch(r"e2b_[0-9a-f]+", text):
         say(f"some releases of the E2B SDKs take only a key of `e2b_` and hexadecimal digits, unlike {variable}")
-
-
-def _url(listener: "socket.socket", name: str | None, *, has_tls: bool) -> str:
-    address, port = listener.getsockname()[:2]
-    host = (name if has_tls else None) or ("localhost" if address in ("0.0.0.0", "::") else address)
-    return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _announce(url: str, made: dict[Role, str]) -> None:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -16,7 +17,11 @@ from immure.record.tasks import LOG_NAME, find_task, log_path
 from immure.record.writer import is_task_id
 from immure.text import harmless
 
+if TYPE_CHECKING:
+    from immure.attest.findings import Findings
+
 _LONGEST_PROOF = 64 << 20
+_EXPECTATIONS = ("at", "nonce", "measurement", "pcrs", "min_tcb", "runtime", "policy", "image")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -25,7 +30,17 @@ def main(options: argparse.Namespace) -> int:
         return _check_proof(path, options)
     compares = options.checkpoint is not None
     kept = proofs.kept_checkpoints(options.checkpoint, _claimed_task(path)) if compares else ()
-    found = verify.verify(path, _trusted(options.key, path), kept)
+    try:
+        attested, vouched_for = _attested(path, options)
+    except Forged as error:
+        print(
+            json.dumps({"state": "untrusted", "detail": str(error)})
+            if options.json
+            else harmless(f"untrusted: {error}")
+        )
+        return 1
+    found = verify.verify(path, vouched_for or _trusted(options.key, path), kept)
+    assurance = attested.assurance if attested else _unchecked_assurance(path)
     is_sound = found.state in ("sealed", "running", "crashed")
     if options.proof is not None:
         if not is_sound:
@@ -33,11 +48,46 @@ def main(options: argparse.Namespace) -> int:
         sys.stdout.buffer.write(proofs.export(path, options.proof).encode())  # UTF-8, whatever the locale.
         return 0
     if options.json:
-        print_json(msgspec.to_builtins(found))
+        print_json(msgspec.to_builtins(found) | {"assurance": assurance, "attestation": msgspec.to_builtins(attested)})
     else:
         agrees = ", and it agrees with the checkpoint that was kept" if compares and is_sound else ""
         print(harmless(f"{found.state}: {found.detail}{agrees}"))
+        if is_sound:
+            print(harmless(f"assurance: {assurance}"))
+        if is_sound and attested:
+            from immure.cli.attest import show
+
+            show(attested)
     return int(found.state != "sealed")
+
+
+def _attested(folder: str, options: argparse.Namespace) -> "tuple[Findings | None, set[PublicKey]]":
+    """With `--with`, the keys to trust are those that the hardware vouches for. Raises `Forged`."""
+    asked = [f"--{name.replace('_', '-')}" for name in _EXPECTATIONS if getattr(options, name) not in (None, [])]
+    if not options.given:
+        if asked:
+            raise ImmureError(f"`{asked[0]}` is about evidence, which only `--with` checks")
+        return None, set()
+    if options.key or not options.measurement:
+        raise ImmureError(
+            "`--with` takes the place of `--key`, and needs `--measurement`: any machine can make evidence"
+        )
+    from immure.attest import evidence, material, records
+    from immure.cli.attest import expected_from
+
+    _refuse_from_within(options.given, folder)
+    given, expected = material.load(options.given), expected_from(options)
+    try:
+        return records.appraise(folder, given, expected)
+    except evidence.Refused as refusal:
+        raise Forged(refusal.message) from None
+
+
+def _unchecked_assurance(folder: str) -> str:
+    if entry := verify.attestation_in(folder):
+        kind = entry.get("resource") if entry.get("resource") in ("tpm", "snp", "tdx") else "unknown"
+        return f"software, since its {kind} evidence was not checked; give `--with` and `--measurement`"
+    return "software: it rests on the signing machine and its root"
 
 
 def _locate(name: str) -> str:
@@ -65,19 +115,22 @@ def _claimed_task(folder: str) -> str:
 
 
 def _trusted(given: list[str], folder: str | None) -> set[PublicKey]:
+    _refuse_from_within(paths := given or keys.public_files(), folder)
+    return {key for path in paths for key in keys.read_public(path)}
+
+
+def _refuse_from_within(paths: list[str], folder: str | None) -> None:
     """Whoever could change a record could put a key of their own beside it."""
-    paths = given or keys.public_files()
     for path in paths if folder else ():
         places = (os.path.realpath(path), os.path.realpath(os.path.dirname(os.path.abspath(path))))
         if any(f"{place}{os.sep}".startswith(os.path.join(os.path.realpath(folder or ""), "")) for place in places):
             problem = f"the key {path} lies in the record's own folder, so it proves nothing"
             raise ImmureError(problem, fix="get the key from the signer by another way")
-    return {key for path in paths for key in keys.read_public(path)}
 
 
 def _check_proof(path: str, options: argparse.Namespace) -> int:
-    if options.checkpoint is not None or options.proof is not None:
-        raise ImmureError(f"{path} is a file, and `--checkpoint` and `--proof` need a record's folder")
+    if options.checkpoint is not None or options.proof is not None or options.given or options.measurement:
+        raise ImmureError(f"{path} is a file, and `--checkpoint`, `--proof` and `--with` need a record's folder")
     try:
         with open(path, "rb") as file:
             data = file.read(_LONGEST_PROOF)

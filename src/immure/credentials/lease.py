@@ -10,7 +10,7 @@ import string
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -19,6 +19,9 @@ from immure.credentials.debts import REVOKE_SECONDS, Owing
 from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
 from immure.policy.secrets import AWS_KEY_ID, AWS_SECRET, AWS_SESSION, Secret, Source, Stored
+
+if TYPE_CHECKING:
+    from immure.attest.attester import Attester
 
 #: Records an outcome: an operation, a resource and details.
 Note = Callable[..., None]
@@ -46,8 +49,10 @@ class Lease:
         destinations: tuple[str, ...],
         note: Note,
         search_path: str = os.defpath,
+        attester: "Attester | None" = None,
     ) -> None:
         """`search_path` is the PATH for the source's commands."""
+        self._attester, self._ttl = attester, float(secret.ttl or math.inf)
         self.id = f"lease-{os.urandom(5).hex()}"
         self.name, self.secret, self._task, self._note = name, secret, task, note
         self.destinations = destinations
@@ -74,7 +79,6 @@ class Lease:
         if self.name == AWS_SECRET:
             self.aws = _aws_key(self.secret)
         self._client = sources.read(self.source.client_secret) if self.source.client_secret else None
-        ttl = self.secret.ttl
         self._listing = inventory.Listing(
             inventory.Item(
                 id=self.id,
@@ -90,7 +94,7 @@ class Lease:
         self._obtain()
         # As long as the value, so that an echo of it can be replaced without disturbing any length around it.
         self.placeholder = _placeholder(max(len(self.values[-1].reveal()), _SHORTEST))
-        if ttl:
+        if (ttl := self._ttl) < math.inf:
             self._ends_at = time.time() + ttl
             self._listing.update(expires=inventory.timestamp(self._ends_at))
             threading.Thread(target=self._expire, args=(ttl,), name="immure-lease", daemon=True).start()
@@ -101,6 +105,8 @@ class Lease:
         source, began, seconds = self.source, time.time(), math.inf
         if source.stored:
             value = sources.read(source.stored)
+        elif source.broker:
+            value = self._from_broker()
         elif self._client:
             from immure.credentials import oauth
 
@@ -115,6 +121,15 @@ class Lease:
         with self._lock:
             self.values.append(value)
             self._good_until, self._renew_at = began + seconds, began + max(seconds / 2, seconds - 300)
+
+    def _from_broker(self) -> Value:
+        from immure.credentials import brokered
+
+        if self._attester is None:
+            raise Unavailable(f"{self.source} needs evidence, and this task has none")
+        value, seconds = brokered.fetch(self.source, self.name, self._task, self._attester)
+        self._ttl = min(self._ttl, seconds)
+        return value
 
     def _from_command(self) -> Value:
         source, folder = self.source, self.source.folder or "/"

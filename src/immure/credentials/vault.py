@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from immure.credentials import sources
 from immure.credentials.lease import Lease, Note
@@ -12,13 +13,24 @@ from immure.errors import PolicyError
 from immure.gate import Allow, Gate, Request
 from immure.policy import Policy, hosts
 
+if TYPE_CHECKING:
+    from immure.attest.attester import Attester
+
 #: A shorter value turns up in ordinary text by chance.
 _RECOGNISABLE = 8
 _LEASED = Allow("secrets", "the policy leases it to this task")
 
 
 class Vault:
-    def __init__(self, policy: Policy, task: str, gate: Gate, note: Note, search_path: str = os.defpath) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        task: str,
+        gate: Gate,
+        note: Note,
+        search_path: str = os.defpath,
+        attester: "Attester | None" = None,
+    ) -> None:
         """Raises, with nothing left leased, unless every secret has a value."""
         self.leases: dict[str, Lease] = {}
         try:
@@ -26,7 +38,7 @@ class Vault:
                 grants = [grant for grant in policy.network if name in grant.secret]
                 destinations = tuple(hosts.with_port(grant.host, port) for grant in grants for port in grant.ports)
                 with _naming(name):
-                    lease = Lease(str(name), secret, task, destinations, note, search_path)
+                    lease = Lease(str(name), secret, task, destinations, note, search_path, attester)
                     details = {"lease": lease.id, "source": str(lease.source), "destinations": destinations}
                     gate.require(Request("secret.lease", name, details), _LEASED)
                     self.leases[name] = lease

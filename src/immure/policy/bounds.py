@@ -43,6 +43,7 @@ def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = No
     )
     found += [("python.preload", "what is imported ahead")] * bool(is_own)
     found += [(f"mcp.{name}", "a server") for name, each in inner.mcp.items() if said.mcp.get(name) != each]
+    found += [("attestation", "what is attested")] * (inner.attestation not in (None, outer.attestation))
     found += [("record.forward", "a command")] * (inner.record.forward not in ((), said.record.forward))
     for number, grant in enumerate(inner.network):
         for key, port in itertools.product(("address", "ca"), grant.ports):

@@ -8,12 +8,13 @@ import msgspec
 
 from immure.errors import PolicyError
 from immure.policy import document, schema
+from immure.policy.attestation import Attestation
 from immure.policy.image import ImageName, ImagePath, ImageUser
 from immure.policy.memory import Namespaces
 from immure.policy.network import NetworkGrant, Published, check_claims
 from immure.policy.rules import RuleFile, require_cedar_files
 from immure.policy.schema import Section
-from immure.policy.secrets import Secrets, check_secrets
+from immure.policy.secrets import Secret, Secrets, check_secrets
 from immure.policy.sections import VM as VM
 from immure.policy.sections import Approvals as Approvals
 from immure.policy.sections import Env as Env
@@ -70,6 +71,7 @@ class Policy(Section, frozen=True):
     gateway: Gateway = Gateway()
     #: For a server's policy alone, the files that the gateway's is read from.
     drawn_from: tuple[str, ...] | None = None
+    attestation: Attestation | None = None
 
     internal = ("source", "drawn_from")
 
@@ -155,10 +157,23 @@ class Policy(Section, frozen=True):
     def asks_about_hosts(self) -> bool:
         return self.approvals is not None and self.approvals.unlisted_hosts == "ask"
 
+    @property
+    def uses_a_broker(self) -> bool:
+        return any(secret.source.broker for _, secret in self.all_secrets())
+
+    def as_confidential(self) -> Self:
+        """For `--confidential`."""
+        if self.attestation and self.attestation.require == "tpm":
+            raise PolicyError(f"--confidential: {self.source or 'the policy'} requires a TPM")
+        return msgspec.structs.replace(self, attestation=Attestation("confidential"))
+
+    def all_secrets(self) -> list[tuple[str, Secret]]:
+        """Its own, and its servers'."""
+        return [each for part in self._parts() for each in part.secrets.items()]
+
     def secret_files(self) -> list[str]:
         """Every file that a secret is read from. Sandboxes never see them."""
-        secrets = [each for part in self._parts() for each in part.secrets.items()]
-        return [store.file for name, secret in secrets for store in secret.stores(name) if store.file]
+        return [store.file for name, secret in self.all_secrets() for store in secret.stores(name) if store.file]
 
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""

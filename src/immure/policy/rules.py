@@ -40,6 +40,7 @@ ACTIONS = {
     ),
     "network.accept": Action("Host", "host", _AT_A_HOST),
     "secret.lease": Action("Secret"),
+    "secret.release": Action("Secret"),
     "secret.use": Action("Secret", "secret", {**_AT_A_HOST, "secret": "String"}),
     "image.load": Action("Image"),
     "sandbox.start": Action("Wall"),

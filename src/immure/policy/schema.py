@@ -104,6 +104,7 @@ def _without_none(kind: Any) -> Any:
 def _checked(value: Any, kind: Any, where: str) -> Any:
     """Check keys, choices and lengths, which msgspec would report with less help, and expand shorthands."""
     kind = _without_none(kind)
+    kind = typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind
     if _is_section(kind):
         if hasattr(kind, "shorthand") and not isinstance(value, Mapping):
             value = {kind.shorthand: value}

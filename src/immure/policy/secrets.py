@@ -67,7 +67,7 @@ class Endpoint(str):
 
 
 class Source(Section, frozen=True):
-    """One of three: `stored` (written as a plain string), a `command`, or an OAuth client with a `token_url`."""
+    """`stored` (written as a plain string), a `command`, an OAuth client with a `token_url`, or a `broker`."""
 
     stored: Stored | None = None
 
@@ -85,6 +85,10 @@ class Source(Section, frozen=True):
     scopes: tuple[_Word, ...] = ()
     ca: HostPath | None = None
 
+    broker: Endpoint | None = None
+    #: What the broker calls it, where that differs.
+    name: VariableName | None = None
+
     shorthand = "stored"
 
     @staticmethod
@@ -93,10 +97,11 @@ class Source(Section, frozen=True):
             "stored": {"stored"},
             "command": {"command", "revoke", "folder"},
             "token_url": {"token_url", "revocation_url", "client_id", "client_secret", "client_auth", "scopes", "ca"},
+            "broker": {"broker", "name", "ca"},
         }
         kind = next((name for name in kinds if table.get(name)), None)
         if kind is None:
-            raise ValueError('expected "env:NAME", "file:PATH", or a table with `command` or `token_url`')
+            raise ValueError('expected "env:NAME", "file:PATH", or a table with `command`, `token_url` or `broker`')
         if strays := sorted(table.keys() - kinds[kind]):
             raise ValueError(f"`{strays[0]}` does not go with `{kind}`")
         if kind == "token_url" and not (table.get("client_id") and table.get("client_secret")):
@@ -108,6 +113,8 @@ class Source(Section, frozen=True):
         """It names the source, and nothing that could be a value."""
         if self.command:
             return f"the command {os.path.basename(self.command[0])}"
+        if self.broker:
+            return f"the broker at {self.broker.partition('?')[0]}"
         return str(self.stored or f"the OAuth client {self.client_id} at {(self.token_url or '').partition('?')[0]}")
 
 

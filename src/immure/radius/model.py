@@ -13,6 +13,7 @@ from immure.gate import Denial, Scope
 from immure.policy import NetworkGrant, Policy
 from immure.policy.model import usual_limits
 from immure.policy.network import matching
+from immure.policy.requirement import required
 from immure.policy.tools import Argument, Tool
 from immure.radius import files
 from immure.radius.files import Files
@@ -127,6 +128,9 @@ class Radius(msgspec.Struct, kw_only=True):
     #: Whether the policy says that somebody will answer questions.
     has_approvals: bool
     quarantine_after: int | None
+    #: "software", "any", "tpm" or "confidential": what the policy requires, and a task does not start without.
+    assurance: str = "software"
+    allows_emulator: bool = False
     memory: list[Remembering] = []
     servers: list[Fronted] = []
     flags: list[Flag] = []
@@ -145,7 +149,10 @@ def measure(policy: Policy) -> Radius:
     named = [os.path.join(each.folder, word) for each in commands for word in each.argv["/" not in each.argv[0] :]]
     reach = files.on_this_machine(policy, scope.layers[1:], [path for path in named if os.path.isfile(path)])
     given = {path: labels for labels, path in lineage.file_labels(scope)}
+    attestation = required(policy, scope.ceilings)
     return Radius(
+        assurance=attestation.require if attestation else "software",
+        allows_emulator=bool(attestation and attestation.allow_emulator and attestation.require != "confidential"),
         policy=policy.source,
         ceiling=scope.ceilings[0].source if scope.ceilings else None,
         agent=policy.agent,

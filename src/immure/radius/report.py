@@ -9,6 +9,13 @@ from immure import text
 from immure.radius.files import Files, Place
 from immure.radius.model import Fronted, Function, Host, Radius, Remembering
 
+_ASSURANCES = {
+    "software": "software: it rests on this machine and its root",
+    "any": "a TPM or a confidential guest attests what booted; with a TPM, root can still read memory",
+    "tpm": "a TPM attests what booted, and signs the record; root can still read memory",
+    "confidential": "an SEV-SNP or TDX guest attests what booted, and keeps its memory from the host",
+}
+
 
 class Section(NamedTuple):
     title: str
@@ -78,6 +85,7 @@ def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
             f"{name} {'unlimited' if amount is None else text.size(amount) if is_size else f'{amount:.15g}{unit}'}"
         )
     yield "limits", ", ".join(shown)
+    yield "assurance", _joined(_ASSURANCES[radius.assurance], radius.allows_emulator and "an emulator will do")
     if radius.ceiling:
         yield "ceiling", radius.ceiling
     if radius.quarantine_after:

@@ -9,6 +9,7 @@ from immure.errors import PolicyError
 from immure.policy import NetworkGrant, Policy, hosts
 from immure.policy.model import WALLS
 from immure.policy.network import Published, deciding, matching
+from immure.policy.requirement import required
 from immure.policy.tools import Argument, Tool
 from immure.radius import files, hazards, model
 from immure.tools.arguments import LONGEST_MATCHED
@@ -21,7 +22,15 @@ _TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|\w+|\S', re.DOTALL)
 
 def widenings(new: Policy, old: Policy) -> list[str]:
     parts = (_files, _file_labels, _network, _shared_budgets, _published, _secrets, _tools, _image, _others)
-    return list(dict.fromkeys(line for part in (*parts, _memory, _servers) for line in part(new, old)))
+    return list(dict.fromkeys(line for part in (*parts, _memory, _servers, _attestation) for line in part(new, old)))
+
+
+def _attestation(new: Policy, old: Policy) -> Iterator[str]:
+    now, before = required(new, ()), required(old, ())
+    if before and (not now or before.require not in ("any", now.require)):
+        yield f"it no longer requires attestation{f' of the kind `{before.require}`' * bool(now)}"
+    elif before and now and (now.allow_emulator > before.allow_emulator or set(before.pcrs) - set(now.pcrs)):
+        yield "its attestation now accepts an emulator, or covers fewer PCRs"
 
 
 def _memory(new: Policy, old: Policy) -> Iterator[str]:

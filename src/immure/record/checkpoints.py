@@ -35,7 +35,7 @@ class Checkpoint(NamedTuple):
         lines = []
         for signer in signers:
             key = PublicKey.of(signer)
-            stamp = b"" if key.algorithm == "Ed25519" else int(time.time()).to_bytes(8)
+            stamp = b"" if key.algorithm != "ML-DSA-44" else int(time.time()).to_bytes(8)
             signature = stamp + signer.sign(self._message(key, stamp))
             if type(signer) is not SoftwareSigner and not self.is_signed_by(key, signature):
                 raise Forged(f"was given a false {key.algorithm} signature by {key.name}")
@@ -43,13 +43,13 @@ class Checkpoint(NamedTuple):
         return f"{self.text}\n{''.join(lines)}"
 
     def _message(self, key: PublicKey, stamp: bytes) -> bytes:
-        if key.algorithm == "Ed25519":
+        if key.algorithm != "ML-DSA-44":
             return self.text.encode()
         name, origin = (len(each).to_bytes(1) + each.encode() for each in (key.name, self.origin))
         return b"subtree/v1\n\0" + name + stamp + origin + (0).to_bytes(8) + self.size.to_bytes(8) + self.root
 
     def is_signed_by(self, key: PublicKey, signature: bytes) -> bool:
-        start = 0 if key.algorithm == "Ed25519" else 8
+        start = 0 if key.algorithm != "ML-DSA-44" else 8
         return key.verifies(signature[start:], self._message(key, signature[:start]))
 
 

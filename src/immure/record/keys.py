@@ -44,17 +44,16 @@ def _made_once(kind: str, count: int) -> Stored:
     return found
 
 
-def signers() -> Sequence[Signer]:
+def signers(name: str | None = None) -> Sequence[Signer]:
     """Those for a new task. The first call in a state folder makes them."""
     found = _made_once(_SIGNING, 2)
-    return _signers(found.id, *found.secrets)
+    return _signers(name or NAMED + found.id, *found.secrets)
 
 
 @functools.lru_cache(maxsize=4)
-def _signers(number: str, classical: bytes, lattice: bytes) -> tuple[Signer, ...]:
+def _signers(name: str, classical: bytes, lattice: bytes) -> tuple[Signer, ...]:
     from cryptography.exceptions import UnsupportedAlgorithm
 
-    name = NAMED + number
     try:
         return SoftwareSigner(name, "Ed25519", classical), SoftwareSigner(name, "ML-DSA-44", lattice)
     except UnsupportedAlgorithm:

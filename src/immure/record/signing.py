@@ -5,10 +5,14 @@ import re
 from hashlib import sha256
 from typing import Literal, NamedTuple, Protocol
 
-Algorithm = Literal["Ed25519", "ML-DSA-44"]
+Algorithm = Literal["Ed25519", "ML-DSA-44", "ECDSA-P256-SHA256"]
 
 #: C2SP's type byte, and the length of a public key.
-_KINDS: dict[Algorithm, tuple[bytes, int]] = {"Ed25519": (b"\x01", 32), "ML-DSA-44": (b"\x06", 1312)}
+_KINDS: dict[Algorithm, tuple[bytes, int]] = {
+    "Ed25519": (b"\x01", 32),
+    "ML-DSA-44": (b"\x06", 1312),
+    "ECDSA-P256-SHA256": (b"\x02", 91),
+}
 _NAME = re.compile(r"[!-*,-~]{1,255}")
 
 
@@ -24,10 +28,10 @@ class Signer(Protocol):
 
     @property
     def public_key(self) -> bytes:
-        """Raw, as RFC 8032 or FIPS 204 encodes it."""
+        """Raw, as RFC 8032 or FIPS 204 encodes it. For ECDSA, a SubjectPublicKeyInfo in DER."""
 
     def sign(self, message: bytes, /) -> bytes:
-        """The plain signature, with no pre-hash and no context. It may be called from any thread."""
+        """The plain signature, with no pre-hash and no context; for ECDSA, in DER. Any thread may call it."""
 
 
 def decode(text: str) -> bytes:
@@ -69,6 +73,8 @@ class PublicKey(NamedTuple):
 
     @property
     def id(self) -> bytes:
+        if self.algorithm == "ECDSA-P256-SHA256":
+            return sha256(self.material).digest()[:4]
         return sha256(b"%s\n%s%s" % (self.name.encode(), _KINDS[self.algorithm][0], self.material)).digest()[:4]
 
     @property
@@ -80,11 +86,16 @@ class PublicKey(NamedTuple):
 
     def verifies(self, signature: bytes, message: bytes) -> bool:
         from cryptography.exceptions import InvalidSignature
-        from cryptography.hazmat.primitives.asymmetric import ed25519, mldsa
+        from cryptography.hazmat.primitives import hashes
+        from cryptography.hazmat.primitives.asymmetric import ec, ed25519, mldsa
 
-        kind = ed25519.Ed25519PublicKey if self.algorithm == "Ed25519" else mldsa.MLDSA44PublicKey
         try:
-            kind.from_public_bytes(self.material).verify(signature, message)
+            if self.algorithm == "ECDSA-P256-SHA256":
+                key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), self.material[-65:])
+                key.verify(signature, message, ec.ECDSA(hashes.SHA256()))
+            else:
+                kind = ed25519.Ed25519PublicKey if self.algorithm == "Ed25519" else mldsa.MLDSA44PublicKey
+                kind.from_public_bytes(self.material).verify(signature, message)
         except (InvalidSignature, ValueError):
             return False
         return True

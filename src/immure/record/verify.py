@@ -1,5 +1,6 @@
 """Check a record against its checkpoint, offline and in one pass."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ from immure.record import checkpoints, merkle
 from immure.record.checkpoints import Checkpoint, Forged, Note, UnknownSigner
 from immure.record.signing import PublicKey, encode
 from immure.record.tasks import LOG_NAME, is_locked
-from immure.record.writer import FORMAT_VERSION, LAST_OPERATION, is_task_id
+from immure.record.writer import ATTESTATION, FORMAT_VERSION, LAST_OPERATION, is_task_id
 
 State = Literal["sealed", "running", "crashed", "tampered", "untrusted", "unsigned"]
 
@@ -74,6 +75,15 @@ def note_in(folder: str) -> Note | None:
     except FileNotFoundError:
         return None
     return Note.read(data) if data else None
+
+
+def attestation_in(folder: str) -> dict[str, Any] | None:
+    """Unchecked. It comes before all but the loading of an image."""
+    with contextlib.suppress(OSError), open_plain(os.path.join(folder, LOG_NAME)) as file:
+        for _ in range(20):
+            if (entry := _fields(file.readline(4 * _PIECE))).get("operation") == ATTESTATION:
+                return entry
+    return None
 
 
 def verify(folder: str, trusted: Collection[PublicKey], kept: Iterable[Note] = ()) -> Finding:

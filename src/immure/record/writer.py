@@ -19,6 +19,8 @@ from immure.record.tasks import LOG_NAME
 FORMAT_VERSION = 2
 #: A record is sealed when its checkpoint covers a line with this operation.
 LAST_OPERATION = "task.end"
+#: The operation of the line that has the evidence of an attested task.
+ATTESTATION = "attestation"
 
 _DIGITS = "0123456789abcdefghjkmnpqrstvwxyz"
 # ASCII only, so that whatever text a workload supplies stays on one inert line.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import resource
 import signal
 import socket
@@ -14,7 +13,6 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from immure.errors import ImmureError
 from immure.server import web
 from immure.server.app import App
 from immure.server.service import Service
@@ -51,8 +49,10 @@ class _Connection(H11Protocol):
         super().connection_lost(exc)
 
     def _close_if_idle(self) -> None:
-        if self.cycle is None or self.cycle.response_complete:
+        if self.cycle is None or self.cycle.response_complete or self.transport.is_closing():
             self.transport.abort()
+        else:
+            self._timer = self.loop.call_later(FIRST_PATIENCE, self._close_if_idle)
 
 
 class _Server(uvicorn.Server):
@@ -60,40 +60,6 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """`serve` takes them, so that the sandboxes end before the connections that wait on them."""
         yield
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        with contextlib.ExitStack() as undo:
-            listener = undo.enter_context(socket.socket(family, kind, protocol))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-            listener.listen()
-            undo.pop_all()
-    except (OSError, UnicodeError) as error:
-        problem = f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}"
-        raise ImmureError(problem, fix="choose another with `--host` or `--port`") from None
-    return listener
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-
-
-def tls_context(certificate: str, key: str | None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.set_alpn_protocols(["http/1.1"])
-    try:
-        context.load_cert_chain(certificate, key, password="")
-    except OSError as error:
-        reason = (
-            "they are not a certificate and its unencrypted key, in PEM" if isinstance(error, ssl.SSLError) else None
-        )
-        raise ImmureError(
-            f"cannot use {certificate} and {key or 'the key in it'}: {reason or error.strerror}"
-        ) from None
-    return context
 
 
 def serve(service: Service, listener: socket.socket, tls: ssl.SSLContext | None, ready: Callable[[], None]) -> None:

@@ -2,18 +2,24 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from immure import text
 from immure.api.lineage import Tenant, ceilings_over, limits_of
+from immure.attest.attester import Attester
+from immure.credentials import sources
 from immure.errors import ImmureError, PolicyError
-from immure.policy import Limits, Policy
+from immure.policy import Limits, Policy, requirement
+from immure.policy.attestation import Attestation
 from immure.policy.model import usual_limits
 from immure.policy.values import HomeName, HostPath, Size
-from immure.server.keys import Key
+from immure.radius.model import host_commands
+from immure.server.keys import PASSING, Key
 from immure.server.web import Refusal
+from immure.walls.view import Access
 
 #: What the SDKs ask for when they are given no template.
 USUAL = ("base", "code-interpreter-v1")
@@ -26,17 +32,21 @@ _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 class Templates:
     """Each file is read again once it has changed."""
 
-    def __init__(self, folder: str | None, policy: str | None, hidden: Sequence[str]) -> None:
+    def __init__(self, folder: str | None, policy: str | None, hidden: Sequence[str], *, is_confidential: bool) -> None:
         """`policy` is the ceiling of a key that has none of its own. No sandbox sees the files in `hidden`."""
         self._folder, self._policy = (each and os.path.abspath(os.path.expanduser(each)) for each in (folder, policy))
         self._hidden = tuple(HostPath(os.path.abspath(path)) for path in hidden)
+        self._is_confidential = is_confidential
+        self._given: dict[object, Access] = {}
         self._loaded: dict[str, tuple[Policy, object]] = {}
 
     def check(self, keys: Iterable[Key]) -> None:
         if self._folder and not os.path.isdir(self._folder):
             raise PolicyError(f"--templates: {self._folder} is not a folder")
-        for path in self._files(keys):
-            self._load(path)
+        for policy in (*map(self._load, self._files(keys)), self._moded(Policy())):
+            requirement.required(policy, ())
+        if self._is_confidential:
+            Attester(Attestation("confidential"), "").measurement()
 
     def _files(self, keys: Iterable[Key]) -> list[str]:
         named = [f"{self._folder}/{name}.toml" for name in self.names()]
@@ -50,9 +60,12 @@ class Templates:
         policy, as_of = self._loaded.get(path, (None, None))
         if policy is None or as_of != _versions(policy.loaded_files()):
             before = _versions([path])
-            policy = Policy.load(path)
+            policy = self._moded(Policy.load(path))
             self._loaded[path] = policy, before + _versions(policy.loaded_files()[1:])
         return policy
+
+    def _moded(self, policy: Policy) -> Policy:
+        return policy.as_confidential() if self._is_confidential else policy
 
     def choose(self, name: str, key: Key, keys: Iterable[Key]) -> tuple[Policy, Tenant]:
         """`keys` are all of them: no sandbox may change what any key runs under, nor read its secrets."""
@@ -60,18 +73,31 @@ class Templates:
         if name in self.names():
             policy = self._load(f"{self._folder}/{name}.toml")
         elif name in USUAL:
-            policy = ceiling or Policy()
+            policy = ceiling or self._moded(Policy())
         else:
             raise Refusal(404, f"there is no template `{text.clipped(name, 100)}`")
-        others = self._readable(self._files(keys)) if _has_host_files(policy) else []
-        protected = [*filter(None, [self._folder]), *(path for each in others for path in each.loaded_files())]
+        self._require_unexposed(path for each in (policy, ceiling) if each for path in _relied_on(each))
+        others = self._readable(self._files(keys))
+        protected = [*filter(None, [self._folder]), *(path for each in others for path in _relied_on(each))]
         secrets = [HostPath(path) for each in others for path in each.secret_files()]
+        owner = key.id if key.id in PASSING.values() else f"{key.id}-{key.digest[:8]}"
         files = msgspec.structs.replace(
             policy.files,
             hide=tuple(dict.fromkeys((*policy.files.hide, *self._hidden, *secrets))),
-            home=policy.files.home and HomeName(f"{key.id}.{policy.files.home}"),
+            home=policy.files.home and HomeName(f"{owner}.{policy.files.home}"),
         )
-        return msgspec.structs.replace(policy, files=files), Tenant(key.id, ceiling, tuple(protected))
+        return msgspec.structs.replace(policy, files=files), Tenant(key.id, ceiling, tuple(protected), policy)
+
+    def note(self, access: Access) -> None:
+        """What a sandbox was given. Its wall protects only the files that were known when it started."""
+        if any(access.grants.values()):
+            self._given[frozenset(access.grants.items()), frozenset(access.hidden)] = access
+
+    def _require_unexposed(self, files: Iterable[str]) -> None:
+        for path in files if self._given else ():
+            if any(access.writes(os.path.realpath(path)) for access in self._given.values()):
+                problem = f"an earlier sandbox could change {path}, which was not in use when that started"
+                raise PolicyError(problem, fix="check the file, then move it or restart the server")
 
     def _readable(self, paths: Iterable[str]) -> list[Policy]:
         """One that has a mistake in it is still protected, as it was last read."""
@@ -84,8 +110,14 @@ class Templates:
         return found
 
 
-def _has_host_files(policy: Policy) -> bool:
-    return bool(policy.files.read or policy.files.write or policy.workspace)
+def _relied_on(policy: Policy) -> list[str]:
+    """The files that the host reads or runs for it, and the folders in which it would look for those."""
+    found = policy.loaded_files()
+    commands = [each for part in (policy, *map(policy.of_server, policy.mcp)) for each in host_commands(part)]
+    for _, argv, folder in map(msgspec.structs.astuple, commands):
+        found += sources.files_of([os.path.expanduser(argv[0]), *argv[1:]], folder)
+        found += filter(None, [shutil.which(argv[0])])
+    return [*found, *filter(os.path.isdir, os.get_exec_path() if commands else ())]
 
 
 def _versions(paths: Iterable[str]) -> list[object]:

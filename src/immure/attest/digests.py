@@ -1,0 +1,44 @@
+"""The digests of the runtime and of a policy. Each is only as true as the code that takes it."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from immure.errors import PolicyError
+from immure.policy import Policy
+
+
+@functools.cache
+def of_runtime() -> str:
+    """Of a listing of the package's files, as `sha256sum` prints one."""
+    top = Path(__file__).parents[1]
+    names = sorted(str(path.relative_to(top)) for path in top.rglob("*") if path.is_file())
+    listing = "".join(f"{_of_file(top / name)}  {name}\n" for name in names if "__pycache__" not in name)
+    return hashlib.sha256(os.fsencode(listing)).hexdigest()
+
+
+def of_policy(policy: Policy, ceilings: Iterable[Policy]) -> str:
+    """A ceiling counts: it can give a host an address and an authority."""
+    parts = [_whole(each) for each in (policy, *(ceiling for ceiling in ceilings if ceiling != policy))]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _whole(policy: Policy) -> dict[str, object]:
+    """With the content of the files that it trusts."""
+    parts = (policy, *map(policy.of_server, policy.mcp))
+    authorities = [grant.ca for part in parts for grant in part.network]
+    authorities += [secret.source.ca for part in parts for secret in part.secrets.values()]
+    pins = policy.lock_file if policy.lock_file and os.path.exists(policy.lock_file) else None
+    files = {str(path): _of_file(Path(path)) for path in (*authorities, pins) if path}
+    return {"policy": policy.to_dict(), "files": files | {str(file): file.digest for file in policy.rules}}
+
+
+def _of_file(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise PolicyError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,61 @@
+"""What a verifier expects, and what it found."""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from immure.attest.evidence import Claims, Kind, Refused
+
+#: No TPM is ever called hardware: immure pins no maker of TPMs, and an emulator can say anything of itself.
+Level = Literal["hardware", "endorsed", "enrolled", "emulator"]
+
+
+class Expected(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a field is empty, anything passes, and the findings say so."""
+
+    at: datetime
+    nonce: bytes | None = None
+    measurements: Collection[bytes] = ()
+    pcrs: Collection[int] = ()
+    least_tcb: Mapping[str, int] = {}
+    runtimes: Collection[str] = ()
+    policies: Collection[str] = ()
+    images: Collection[str] = ()
+
+
+class Findings(msgspec.Struct, kw_only=True):
+    kind: Kind
+    level: Level = "emulator"
+    #: The level, as a phrase.
+    assurance: str = ""
+    #: In hex.
+    measurement: str = ""
+    tcb: dict[str, int] = {}
+    claims: Claims | None = None
+    checked: list[str] = []
+    unchecked: list[str] = []
+
+    def require(self, holds: object, what: str, otherwise: str) -> None:
+        if not holds:
+            raise Refused(otherwise)
+        self.checked.append(what)
+
+    def compare_measurement(self, actual: bytes, expected: Collection[bytes]) -> None:
+        self.measurement = actual.hex()
+        if not expected:
+            self.unchecked.append("the measurement, so anything may have booted")
+            return
+        self.require(actual in expected, "the measurement", f"the measurement is {actual.hex()}, which is not expected")
+
+    def compare_tcb(self, actual: dict[str, int], least: Mapping[str, int]) -> None:
+        self.tcb = actual
+        for name, number in least.items():
+            if name not in actual:
+                raise Refused(f"the TCB has no part `{name}`; it has {', '.join(actual)}")
+            self.require(
+                actual[name] >= number, f"{name} is at least {number}", f"{name} is {actual[name]}, below {number}"
+            )
+        if not least:
+            self.unchecked.append("a minimum TCB of your own")

@@ -1,0 +1,96 @@
+"""What a verifier brings: certificates, revocation lists, keys and collateral, each known by its content."""
+
+import contextlib
+import re
+import warnings
+from base64 import b64decode
+from collections.abc import Callable, Iterable
+
+import msgspec
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
+
+from immure.attest import evidence, structures
+from immure.attest.evidence import Refused
+
+_PEM = re.compile(r"-----BEGIN [A-Z0-9 ]+-----(.*?)-----END ", re.DOTALL)
+UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
+
+
+class Challenge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a verifier keeps of its challenge. Only the TPM that has both keys can find `secret`."""
+
+    format: int
+    endorsement_certificate: bytes
+    attestation_key: bytes
+    secret: bytes
+
+
+class Material(msgspec.Struct):
+    certificates: list[x509.Certificate] = []
+    revocations: list[x509.CertificateRevocationList] = []
+    keys: list[PublicKeyTypes] = []
+    #: Intel's, as JSON.
+    collateral: list[str] = []
+    challenges: list[Challenge] = []
+    #: For a bare quote.
+    signatures: list[bytes] = []
+
+
+def certificate(data: bytes) -> x509.Certificate:
+    """Raises ValueError."""
+    with warnings.catch_warnings(action="ignore"):  # AMD gives every chip's the serial number 0.
+        return x509.load_der_x509_certificate(data)
+
+
+def load(paths: Iterable[str]) -> Material:
+    found = Material()
+    for path in paths:
+        data = evidence.content(path)
+        text = evidence.as_text(data)
+        if text and text.startswith("{"):
+            _take_json(found, text, path)
+        elif not all([_take(found, piece) for piece in ([data] if text is None else _pieces(text))] or [False]):
+            kinds = "a certificate, a revocation list, a public key, a TPM's signature or Intel's collateral"
+            raise Refused(f"{path} is not {kinds}, or is cut short")
+    return found
+
+
+def _pieces(text: str) -> list[bytes]:
+    try:
+        if (count := text.count("-----BEGIN ")) == 0:
+            return [evidence.from_hex(text)]
+        blocks = _PEM.findall(text)
+        return [b64decode(block.encode("ascii", "ignore")) for block in blocks] if len(blocks) == count else []
+    except ValueError:
+        return []
+
+
+def _take_json(found: Material, text: str, path: str) -> None:
+    if "tcb_info" in evidence.parsed(text, dict[str, msgspec.Raw], path):
+        found.collateral.append(text)
+    elif (kept := evidence.parsed(text, Challenge, path)).format == evidence.FORMAT_VERSION:
+        found.challenges.append(kept)
+    else:
+        raise Refused(f"{path} has the unknown format {kept.format}", fix="upgrade immure")
+
+
+def _take(found: Material, data: bytes) -> bool:
+    def signature() -> None:
+        structures.Signature.read(data)
+        found.signatures.append(data)
+
+    attempts: tuple[Callable[[], None], ...] = (
+        lambda: found.certificates.append(certificate(data)),
+        lambda: found.revocations.append(x509.load_der_x509_crl(data)),
+        lambda: found.keys.append(serialization.load_der_public_key(data)),
+        lambda: found.keys.append(structures.Public.read(data).key),
+        signature,
+    )
+    for attempt in attempts:
+        with contextlib.suppress(*UNREADABLE, Refused):
+            attempt()
+            return True
+    return False

@@ -1,0 +1,142 @@
+"""The few structures of a TPM 2.0 that evidence has. It does no I/O."""
+
+import hashlib
+import re
+from typing import NamedTuple, Self
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, utils
+from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
+
+from immure.attest.evidence import Refused
+
+SHA256 = 0x0B
+#: Made in this TPM, and never to leave it.
+STAYS_INSIDE = 0x2 | 0x10 | 0x20
+#: It signs only what the TPM itself has produced.
+ATTESTS = STAYS_INSIDE | 0x10000 | 0x40000
+QUOTE, CERTIFICATION = 0x8018, 0x8017
+
+_FROM_A_TPM, _RSA, _ECC, _NONE, _RSASSA, _ECDSA = 0xFF544347, 0x01, 0x23, 0x10, 0x14, 0x18
+_HASHES: dict[int, hashes.HashAlgorithm] = {SHA256: hashes.SHA256(), 0x0C: hashes.SHA384()}
+_CURVES: dict[int, ec.EllipticCurve] = {3: ec.SECP256R1(), 4: ec.SECP384R1()}
+
+
+class _Reader:
+    def __init__(self, data: bytes, what: str) -> None:
+        self._rest, self._what = data, what
+
+    def require(self, holds: object, otherwise: str) -> None:
+        if not holds:
+            raise Refused(f"{self._what} {otherwise}")
+
+    def take(self, count: int) -> bytes:
+        self.require(count <= len(self._rest), "is cut short")
+        taken, self._rest = self._rest[:count], self._rest[count:]
+        return taken
+
+    def number(self, size: int) -> int:
+        return int.from_bytes(self.take(size))
+
+    def sized(self) -> bytes:
+        return self.take(self.number(2))
+
+    def end(self) -> None:
+        self.require(not self._rest, "has bytes after its end")
+
+
+class Public(NamedTuple):
+    key: PublicKeyTypes
+    attributes: int
+    #: How the TPM refers to the key with all its properties.
+    name: bytes
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        """A TPM2B_PUBLIC, of a key that signs."""
+        reader = _Reader(data, "the TPM's key")
+        reader.require(reader.number(2) == len(data) - 2, "has the wrong length")
+        kind, naming, attributes, _ = reader.number(2), reader.number(2), reader.number(4), reader.sized()
+        reader.require(kind in (_RSA, _ECC) and naming == SHA256 and reader.number(2) == _NONE, "is of an unknown kind")
+        reader.take(0 if reader.number(2) == _NONE else 2)
+        try:
+            key = _rsa_key(reader) if kind == _RSA else _curve_key(reader)
+        except (ValueError, KeyError):
+            raise Refused("the TPM's key is not a valid one") from None
+        reader.end()
+        return cls(key, attributes, SHA256.to_bytes(2) + hashlib.sha256(data[2:]).digest())
+
+
+def _rsa_key(reader: _Reader) -> PublicKeyTypes:
+    reader.require(2048 <= reader.number(2) <= 4096, "has too few or too many bits")
+    return rsa.RSAPublicNumbers(reader.number(4) or 65537, int.from_bytes(reader.sized())).public_key()
+
+
+def _curve_key(reader: _Reader) -> PublicKeyTypes:
+    curve = _CURVES[reader.number(2)]
+    reader.require(reader.number(2) == _NONE, "is of an unknown kind")
+    return ec.EllipticCurvePublicNumbers(
+        int.from_bytes(reader.sized()), int.from_bytes(reader.sized()), curve
+    ).public_key()
+
+
+class Signature(NamedTuple):
+    digest: hashes.HashAlgorithm
+    #: For ECDSA, in DER.
+    value: bytes
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        reader = _Reader(data, "the TPM's signature")
+        scheme, digest = reader.number(2), reader.number(2)
+        reader.require(scheme in (_RSASSA, _ECDSA) and digest in _HASHES, "is not ECDSA or RSASSA, with SHA-256 or 384")
+        value = reader.sized()
+        if scheme == _ECDSA:
+            value = utils.encode_dss_signature(int.from_bytes(value), int.from_bytes(reader.sized()))
+        reader.end()
+        return cls(_HASHES[digest], value)
+
+    def is_by(self, key: PublicKeyTypes, message: bytes) -> bool:
+        try:
+            if isinstance(key, rsa.RSAPublicKey):
+                key.verify(self.value, message, padding.PKCS1v15(), self.digest)
+            elif isinstance(key, ec.EllipticCurvePublicKey):
+                key.verify(self.value, message, ec.ECDSA(self.digest))
+            else:
+                return False
+        except InvalidSignature:
+            return False
+        return True
+
+
+class Statement(NamedTuple):
+    #: What the caller gave.
+    data: bytes
+    firmware: int
+    #: For a quote, the digest of these PCRs of the SHA-256 bank. For a certification, the key's name.
+    subject: bytes
+    pcrs: tuple[int, ...] = ()
+
+    @classmethod
+    def read(cls, data: bytes, kind: int) -> Self:
+        """A TPMS_ATTEST."""
+        reader = _Reader(data, "the quote" if kind == QUOTE else "the certification of the signing key")
+        reader.require((reader.number(4), reader.number(2)) == (_FROM_A_TPM, kind), "is not one that a TPM makes")
+        _, given, _, firmware = reader.sized(), reader.sized(), reader.take(17), reader.number(8)
+        if kind == QUOTE:
+            reader.require((reader.number(4), reader.number(2)) == (1, SHA256), "is not of the SHA-256 bank alone")
+            chosen = int.from_bytes(reader.take(reader.number(1)), "little")
+            found = cls(
+                given, firmware, reader.sized(), tuple(n for n in range(chosen.bit_length()) if chosen >> n & 1)
+            )
+        else:
+            found = cls(given, firmware, reader.sized())
+            reader.sized()
+        reader.end()
+        return found
+
+    @property
+    def is_an_emulators(self) -> bool:
+        """libtpms and Microsoft's reference simulator give a date for their version, such as 0x20191023."""
+        return re.fullmatch(r"20[1-4]\d(0[1-9]|1[0-2])[0-3]\d", f"{self.firmware >> 32:08x}") is not None

@@ -1,0 +1,1 @@
+"""HTTP between immure and other services, with the standard library."""

@@ -1,0 +1,88 @@
+"""Call a service that a policy names."""
+
+import http.client
+import ssl
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+
+from immure.errors import ImmureError
+from immure.policy import hosts
+from immure.text import clipped, harmless
+
+T = TypeVar("T")
+
+_LONGEST_ANSWER = 1 << 20
+
+
+class Unanswered(ImmureError):
+    """The request may or may not have arrived."""
+
+
+class Rejected(ImmureError):
+    def __init__(self, message: str, status: int, said: "Said") -> None:
+        super().__init__(message)
+        self.status, self.said = status, said
+
+
+class Said(msgspec.Struct):
+    """The body of a refusal."""
+
+    message: str = ""
+    rule: str = ""
+
+
+def send(
+    url: str, body: bytes | None, headers: Mapping[str, str], ca: str | None, seconds: float, method: str | None = None
+) -> tuple[int, bytes]:
+    """The status and the body. An error's message completes a sentence about the caller."""
+    try:
+        request = urllib.request.Request(url, body, dict(headers), method=method)
+        with _opener(url, ca).open(request, timeout=seconds) as response:
+            return response.status, bytes(response.read(_LONGEST_ANSWER))
+    except OSError as error:
+        cause = getattr(error, "reason", error) if isinstance(error, urllib.error.URLError) else error
+        reason = getattr(cause, "verify_message", None) or getattr(cause, "strerror", None) or type(cause).__name__
+        raise Unanswered(f"could not reach its server: {reason}") from None
+    except (http.client.HTTPException, ValueError):
+        raise Unanswered("got an answer that is not HTTP") from None
+
+
+def _opener(url: str, ca: str | None) -> urllib.request.OpenerDirector:
+    """It follows no redirect, which would carry a credential elsewhere."""
+    opener = urllib.request.OpenerDirector()
+    if not hosts.is_loopback(urllib.parse.urlsplit(url).hostname or ""):
+        opener.add_handler(urllib.request.ProxyHandler())
+    if url.startswith("https:"):
+        context = ssl.create_default_context()
+        if ca:
+            context.load_verify_locations(ca)
+        opener.add_handler(urllib.request.HTTPSHandler(context=context))
+    opener.add_handler(urllib.request.HTTPHandler())
+    return opener
+
+
+class Service:
+    """One of immure's own, which speaks JSON."""
+
+    def __init__(self, url: str, ca: str | None, name: str) -> None:
+        self._url, self._ca, self.name = url.rstrip("/"), ca, name
+
+    def call(self, path: str, message: object, model: type[T], *, bearer: str = "", seconds: float = 30) -> T:
+        headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {bearer}"} if bearer else {})}
+        try:
+            status, body = send(self._url + path, msgspec.json.encode(message), headers, self._ca, seconds)
+        except Unanswered as error:
+            raise Unanswered(f"the call to {self.name} {error.message}") from None
+        try:
+            if status == 200:
+                return msgspec.json.decode(body, type=model)
+            said = msgspec.json.decode(body, type=Said)
+        except (ValueError, RecursionError):
+            raise Unanswered(f"{self.name} answered {status}, with what cannot be read") from None
+        said = Said(harmless(clipped(said.message, 1000)), harmless(clipped(said.rule, 100)))
+        raise Rejected(f"{self.name} refused: {said.message}", status, said)
