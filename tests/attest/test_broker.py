@@ -113,6 +113,14 @@ def test_each_part_of_a_rule_must_be_met(scene, changes, said):
     assert said in refusal(scene.policy)
 
 
+def test_a_fault_of_the_brokers_is_recorded_and_not_told(scene, tmp_path):
+    broker = scene.broker()
+    (tmp_path / "key.pem").unlink()
+    assert "key.pem" not in refusal(scene.policy)
+    assert [each["decision"] for each in broker.decisions()] == ["deny"]
+    assert "key.pem" in immure("log", "last", env=broker.env).stdout
+
+
 def test_a_changed_authority_changes_the_policys_digest(tmp_path):
     policy = Policy.from_dict({"network": [{"host": "api.test", "ca": Authority(tmp_path).path}]})
     before = digests.of_policy(policy, ())

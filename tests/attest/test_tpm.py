@@ -14,8 +14,10 @@ from support.attesting import Swtpm
 from immure import HostUnsupported, PolicyError, Task
 from immure.api import lineage
 from immure.attest import appraisal, evidence, material, structures
+from immure.attest.attester import Attester
 from immure.attest.evidence import Refused
 from immure.attest.findings import Expected
+from immure.policy.attestation import Attestation
 from immure.record import checkpoints, keys, merkle
 
 ATTESTED = {"attestation": {"require": "tpm", "allow_emulator": True}}
@@ -183,6 +185,29 @@ def test_a_stolen_disk_cannot_sign_history_again(tpm, tmp_path):
     for options in ((), trust, ("--key", public)):
         done = immure("verify", task.id, *options)
         assert (done.returncode, "lacks its ECDSA-P256-SHA256 signature" in done.stdout) == (1, True)
+
+
+def test_another_boot_cannot_use_the_signing_key(tpm):
+    signer = Attester(Attestation(allow_emulator=True), "").signers[-1]
+    assert signer.sign(b"text")
+    tpm.tool("pcrextend", f"8:sha256={'ab' * 32}")
+    with pytest.raises(HostUnsupported, match="tpm2_sign"):
+        signer.sign(b"text")
+    assert Attester(Attestation(allow_emulator=True), "").signers[-1].public_key != signer.public_key
+
+
+def test_the_current_project_is_part_of_the_policys_digest(project, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    here, there = (json.loads(immure("attest", "digests", "--json", cwd=each).stdout) for each in (project, other))
+    assert (here["policy"] == there["policy"], here["policy_of_run"] == there["policy_of_run"]) == (True, False)
+
+
+def test_a_servers_task_attests_its_own_image(tpm, tmp_path):
+    name = images.Image(images.busybox()).write(tmp_path / "layout")
+    with Task(ATTESTED | {"mcp": {"s": {"command": ["true"], "image": name}}}) as task:
+        ids = task.id, task._lifetime.for_server("s").record.task
+    claims = [next(json.loads(each["evidence"]["claims"]) for each in record(one) if "evidence" in each) for one in ids]
+    assert [bool(each["image"]) for each in claims] == [False, True]
 
 
 def test_a_record_with_no_evidence_or_anothers_is_not_attested(tpm, tmp_path):

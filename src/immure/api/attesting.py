@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from immure.api import lineage
 from immure.api.control import Message
 from immure.api.lineage import Tenant
 from immure.attest import digests
@@ -20,7 +21,14 @@ def attester_for(policy: Policy, ceilings: Sequence[Policy], tenant: Tenant | No
         return None
     if tenant and tenant.template:  # A request can only have narrowed that.
         policy, ceilings = tenant.template, [*filter(None, [tenant.ceiling]), *ceilings[bool(tenant.ceiling) :]]
-    return Attester(wanted, digests.of_policy(policy, ceilings))
+    return Attester(wanted, digest_of(policy, ceilings))
+
+
+def digest_of(policy: Policy, ceilings: Sequence[Policy]) -> str:
+    """A workspace with no path is the current project, so that folder counts too."""
+    parts = (policy, *map(policy.of_server, policy.mcp))
+    is_here = any(each.workspace and each.workspace.mode != "empty" and not each.workspace.path for each in parts)
+    return digests.of_policy(policy, ceilings, lineage.current_project() if is_here else None)
 
 
 def begin(attester: Attester, record: Record) -> None:

@@ -160,8 +160,10 @@ def _file_grants(policy: Policy) -> Iterator[tuple[str, tuple[Label, ...]]]:
 
 
 def _real(path: str) -> str:
-    if path != _PROJECT:
-        return os.path.realpath(path)
+    return current_project() if path == _PROJECT else os.path.realpath(path)
+
+
+def current_project() -> str:
     from immure.workspace.repository import top_level
 
     return top_level(os.getcwd(), os.path.realpath(os.path.expanduser("~")))

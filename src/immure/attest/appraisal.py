@@ -19,6 +19,8 @@ _BY_KIND = {"tpm": quotes.appraise, "snp": snp.appraise, "tdx": tdx.appraise}
 def appraise(evidence: Evidence, given: Material, expected: Expected) -> Findings:
     """Raises `Refused`."""
     claims = files.parsed(evidence.claims, Claims, "the claims") if evidence.claims is not None else None
+    if expected.pcrs and evidence.kind != "tpm":
+        raise Refused("only a TPM has PCRs")
     found = Findings(kind=evidence.kind, claims=claims)
     try:
         with warnings.catch_warnings(action="ignore", category=CryptographyDeprecationWarning):

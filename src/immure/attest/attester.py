@@ -1,5 +1,6 @@
 """One task tree's means of proving what it is."""
 
+import copy
 import functools
 import hashlib
 import os
@@ -22,13 +23,27 @@ class Attester:
     def __init__(self, wanted: Attestation, policy_digest: str) -> None:
         """Raises `HostUnsupported` if this machine cannot give what is wanted."""
         self._wanted, self._policy = wanted, policy_digest
-        #: The digest of its image's configuration, which is known once that has been fetched.
-        self.image: str | None = None
-        self._tpm = None if wanted.require != "tpm" and tsm.is_present() else _the_tpm(wanted)
+        self._image: str | None = None
+        self._tpm = None if _is_a_guest(wanted) else _the_tpm(wanted)
         if wanted.require == "confidential":
             _keep_memory_off_the_disk()
-        self.signers = _signers_with(self._tpm) if self._tpm else _signers_in_memory(os.getpid())
+        self._signing = self._tpm.signing_key(self._boot(self._tpm)) if self._tpm else None
+        self.signers = _signers_with(self._signing) if self._signing else _signers_in_memory(os.getpid())
         self.receiver = Receiver()
+
+    def with_image(self, digest: str | None) -> "Attester":
+        """An MCP server's task has an image of its own."""
+        (other := copy.copy(self))._image = digest
+        return other
+
+    def _boot(self, chip: tpm.Tpm) -> structures.Statement:
+        stated = structures.Statement.read(chip.quote(self._wanted.pcrs, b"\0").message, structures.QUOTE)
+        if stated.is_an_emulators and not self._wanted.allow_emulator:
+            fix = "use a machine with a real one; or for a trial, set `allow_emulator = true` under [attestation]"
+            raise HostUnsupported("the policy requires attestation, and this TPM is an emulator", fix=fix)
+        if set(stated.pcrs) != set(self._wanted.pcrs):
+            raise HostUnsupported("this TPM has no SHA-256 bank for those PCRs", fix="enable it in the firmware")
+        return stated
 
     def identity(self) -> endorsing.Identity | None:
         return endorsing.identity_of(self._tpm) if self._tpm else None
@@ -39,22 +54,18 @@ class Attester:
             task=task,
             runtime=digests.of_runtime(),
             policy=self._policy,
-            image=self.image,
+            image=self._image,
             signing_keys=tuple(str(PublicKey.of(each)) for each in self.signers),
             receiving_key=self.receiver.public_key,
             is_confidential=self._wanted.require == "confidential",
         )
         text = msgspec.json.encode(claims).decode()
-        return self._quoted(self._tpm, text, challenge) if self._tpm else _reported(text)
+        return (
+            self._quoted(self._tpm, self._signing, text, challenge) if self._tpm and self._signing else _reported(text)
+        )
 
-    def _quoted(self, chip: tpm.Tpm, claims: str, challenge: bytes | None) -> Evidence:
+    def _quoted(self, chip: tpm.Tpm, signing: tpm.SigningKey, claims: str, challenge: bytes | None) -> Evidence:
         quote = chip.quote(self._wanted.pcrs, binding(claims, "tpm"))
-        stated = structures.Statement.read(quote.message, structures.QUOTE)
-        if stated.is_an_emulators and not self._wanted.allow_emulator:
-            fix = "use a machine with a real one; or for a trial, set `allow_emulator = true` under [attestation]"
-            raise HostUnsupported("the policy requires attestation, and this TPM is an emulator", fix=fix)
-        if set(stated.pcrs) != set(self._wanted.pcrs):
-            raise HostUnsupported("this TPM has no SHA-256 bank for those PCRs", fix="enable it in the firmware")
         return Evidence(
             format=FORMAT_VERSION,
             kind="tpm",
@@ -62,17 +73,23 @@ class Attester:
             report=quote.message,
             signature=quote.signature,
             attestation_key=chip.attestation_key,
-            signing_key=chip.signing_key,
-            certification=chip.certification,
+            signing_key=signing.public,
+            certification=signing.certification,
             activation=chip.activate(challenge) if challenge else None,
         )
 
     def measurement(self) -> bytes:
-        if self._tpm:
-            return structures.Statement.read(
-                self._tpm.quote(self._wanted.pcrs, b"\0").message, structures.QUOTE
-            ).subject
-        return tsm.report(bytes(64)).measurement
+        return self._boot(self._tpm).subject if self._tpm else tsm.report(bytes(64)).measurement
+
+
+def _is_a_guest(wanted: Attestation) -> bool:
+    """Where a TPM will also do, the kernel's folder may be there with no provider behind it."""
+    if wanted.require == "any" and tsm.is_present() and tpm.address():
+        try:
+            tsm.report(bytes(64))
+        except HostUnsupported:
+            return False
+    return wanted.require != "tpm" and tsm.is_present()
 
 
 def _reported(claims: str) -> Evidence:
@@ -98,10 +115,10 @@ def this_tpm() -> tpm.Tpm:
     return tpm.at(address)
 
 
-def _signers_with(chip: tpm.Tpm) -> Sequence[Signer]:
+def _signers_with(key: tpm.SigningKey) -> Sequence[Signer]:
     """Under a name of their own. Whoever trusts that name then needs all three, so the disk's two are not enough."""
-    name = f"immure/tpm/{hashlib.sha256(chip.signing_key + keys.signers()[0].public_key).hexdigest()[:16]}"
-    return *keys.signers(name), tpm.TpmSigner(name, chip)
+    name = f"immure/tpm/{hashlib.sha256(key.public + keys.signers()[0].public_key).hexdigest()[:16]}"
+    return *keys.signers(name), tpm.TpmSigner(name, key)
 
 
 @functools.cache

@@ -20,10 +20,10 @@ def of_runtime() -> str:
     return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 
-def of_policy(policy: Policy, ceilings: Iterable[Policy]) -> str:
+def of_policy(policy: Policy, ceilings: Iterable[Policy], project: str | None = None) -> str:
     """A ceiling counts: it can give a host an address and an authority."""
     parts = [_whole(each) for each in (policy, *(ceiling for ceiling in ceilings if ceiling != policy))]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([project, *parts], sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def _whole(policy: Policy) -> dict[str, object]:
@@ -31,6 +31,7 @@ def _whole(policy: Policy) -> dict[str, object]:
     parts = (policy, *map(policy.of_server, policy.mcp))
     authorities = [grant.ca for part in parts for grant in part.network]
     authorities += [secret.source.ca for part in parts for secret in part.secrets.values()]
+    authorities += [grant.ca for grant in policy.devices]
     pins = policy.lock_file if policy.lock_file and os.path.exists(policy.lock_file) else None
     files = {str(path): _of_file(Path(path)) for path in (*authorities, pins) if path}
     return {"policy": policy.to_dict(), "files": files | {str(file): file.digest for file in policy.rules}}

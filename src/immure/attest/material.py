@@ -16,7 +16,7 @@ from immure.attest import evidence, structures
 from immure.attest.evidence import Refused
 
 _PEM = re.compile(r"-----BEGIN [A-Z0-9 ]+-----(.*?)-----END ", re.DOTALL)
-UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
+UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
 
 class Challenge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,7 +42,12 @@ class Material(msgspec.Struct):
 def certificate(data: bytes) -> x509.Certificate:
     """Raises ValueError."""
     with warnings.catch_warnings(action="ignore"):  # AMD gives every chip's the serial number 0.
-        return x509.load_der_x509_certificate(data)
+        try:  # Its parts are parsed at their first use.
+            found = x509.load_der_x509_certificate(data)
+            _ = found.extensions, found.subject, found.issuer, found.not_valid_before_utc, found.not_valid_after_utc
+        except Exception as error:
+            raise ValueError(str(error)) from None
+    return found
 
 
 def load(paths: Iterable[str]) -> Material:

@@ -35,7 +35,7 @@ def appraise(evidence: Evidence, given: Material, expected: Expected, found: Fin
     found.compare_tcb({"firmware": quote.firmware}, expected.least_tcb)
     found.compare_measurement(quote.subject, expected.measurements)
     if evidence.claims:
-        _require_certified(evidence, key, found)
+        _require_certified(evidence, key, quote, found)
     return quote.data
 
 
@@ -102,7 +102,7 @@ def endorsement_chain(
     return chain
 
 
-def _require_certified(evidence: Evidence, key: PublicKeyTypes, found: Findings) -> None:
+def _require_certified(evidence: Evidence, key: PublicKeyTypes, quote: Statement, found: Findings) -> None:
     if not (evidence.certification and evidence.signing_key and found.claims):
         raise Refused("the evidence does not show where the record's signing key is")
     signing, (message, signature) = Public.read(evidence.signing_key), msgspec.structs.astuple(evidence.certification)
@@ -110,8 +110,9 @@ def _require_certified(evidence: Evidence, key: PublicKeyTypes, found: Findings)
     found.require(
         Signature.read(signature).is_by(key, message)
         and Statement.read(message, structures.CERTIFICATION).subject == signing.name
-        and signing.attributes & structures.STAYS_INSIDE == structures.STAYS_INSIDE
+        and signing.attributes & (structures.STAYS_INSIDE | structures.TAKES_A_PASSWORD) == structures.STAYS_INSIDE
+        and signing.policy == quote.as_policy()
         and chains.der(signing.key) in claimed,
-        "a signing key of the record's cannot leave that TPM",
-        "the TPM does not certify a signing key of the record's as its own",
+        "a signing key of the record's cannot leave that TPM, and signs only after this boot",
+        "the TPM does not certify a signing key of the record's as its own, and this boot's",
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import struct
 from typing import NamedTuple, Self
 
 from cryptography.exceptions import InvalidSignature
@@ -16,6 +17,8 @@ SHA256 = 0x0B
 STAYS_INSIDE = 0x2 | 0x10 | 0x20
 #: It signs only what the TPM itself has produced.
 ATTESTS = STAYS_INSIDE | 0x10000 | 0x40000
+#: A password will do in the place of its policy.
+TAKES_A_PASSWORD = 0x40
 QUOTE, CERTIFICATION = 0x8018, 0x8017
 
 _FROM_A_TPM, _RSA, _ECC, _NONE, _RSASSA, _ECDSA = 0xFF544347, 0x01, 0x23, 0x10, 0x14, 0x18
@@ -51,13 +54,15 @@ class Public(NamedTuple):
     attributes: int
     #: How the TPM refers to the key with all its properties.
     name: bytes
+    #: The digest of what must hold for it to be used.
+    policy: bytes
 
     @classmethod
     def read(cls, data: bytes) -> Self:
         """A TPM2B_PUBLIC, of a key that signs."""
         reader = _Reader(data, "the TPM's key")
         reader.require(reader.number(2) == len(data) - 2, "has the wrong length")
-        kind, naming, attributes, _ = reader.number(2), reader.number(2), reader.number(4), reader.sized()
+        kind, naming, attributes, policy = reader.number(2), reader.number(2), reader.number(4), reader.sized()
         reader.require(kind in (_RSA, _ECC) and naming == SHA256 and reader.number(2) == _NONE, "is of an unknown kind")
         reader.take(0 if reader.number(2) == _NONE else 2)
         try:
@@ -65,7 +70,7 @@ class Public(NamedTuple):
         except (ValueError, KeyError):
             raise Refused("the TPM's key is not a valid one") from None
         reader.end()
-        return cls(key, attributes, SHA256.to_bytes(2) + hashlib.sha256(data[2:]).digest())
+        return cls(key, attributes, SHA256.to_bytes(2) + hashlib.sha256(data[2:]).digest(), policy)
 
 
 def _rsa_key(reader: _Reader) -> PublicKeyTypes:
@@ -135,6 +140,11 @@ class Statement(NamedTuple):
             reader.sized()
         reader.end()
         return found
+
+    def as_policy(self) -> bytes:
+        """For a quote: the digest of TPM2_PolicyPCR with its PCRs as they were."""
+        chosen = sum(1 << number for number in self.pcrs if number < 24).to_bytes(3, "little")
+        return hashlib.sha256(bytes(32) + struct.pack(">IIHB", 0x17F, 1, SHA256, 3) + chosen + self.subject).digest()
 
     @property
     def is_an_emulators(self) -> bool:

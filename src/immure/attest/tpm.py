@@ -12,7 +12,7 @@ from pathlib import Path
 
 from immure.attest import chains
 from immure.attest.evidence import Signed
-from immure.attest.structures import Public, Signature
+from immure.attest.structures import Public, Signature, Statement
 from immure.errors import HostUnsupported
 from immure.record import state
 from immure.record.signing import Algorithm
@@ -24,8 +24,8 @@ VARIABLE = "TPM2TOOLS_TCTI"
 # Not the caller's PATH, on which a workload may have put a program.
 _PROGRAMS = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin"
 _PATIENCE = 25
-_INSIDE = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|sign"
-_ATTRIBUTES = {"attesting": f"{_INSIDE}|restricted", "signing": _INSIDE}
+_INSIDE = "fixedtpm|fixedparent|sensitivedataorigin|noda|sign"
+_KEY = "-C", "e", "-G", "ecc256:ecdsa-sha256:null"
 #: Where makers put the certificate of the RSA endorsement key.
 _CERTIFICATE = "0x1c00002"
 
@@ -74,41 +74,68 @@ def working(address: str | None) -> Iterator[Work]:
         yield Work(folder, address)
 
 
-class Tpm:
-    def __init__(self, address: str) -> None:
-        self._address = address
-        self._contexts: dict[str, bytes] = {}
-        with working(address) as work:
-            self.attestation_key, self.signing_key = (self._make(work, name) for name in _ATTRIBUTES)
-            self._use(work, "certify", "-c", "signing", "-C", "attesting", "-g", "sha256", "-o", "out", "-s", "proof")
-            self.certification = Signed(work.read("out"), work.read("proof"))
+class _Key:
+    """A primary key, whose context is made again if a reset of the TPM has voided it."""
 
-    def _make(self, work: Work, name: str) -> bytes:
-        work.run("createprimary", "-C", "e", "-G", "ecc256:ecdsa-sha256:null", "-a", _ATTRIBUTES[name], "-c", name)
+    def __init__(self, work: Work, name: str, *options: str, **files: bytes) -> None:
+        self.name, self._options, self._files = name, options, files
+        self.make(work)
         work.run("readpublic", "-c", name, "-o", "public")
-        self._contexts[name] = work.read(name)
-        return work.read("public")
+        self.public = work.read("public")
 
-    def _use(self, work: Work, name: str, *arguments: str, **files: bytes) -> None:
+    def make(self, work: Work) -> None:
+        work.run("createprimary", *_KEY, *self._options, "-c", self.name, **self._files)
+        self.context = work.read(self.name)
+
+    def use(self, work: Work, command: str, *arguments: str, **files: bytes) -> None:
         try:
-            work.run(name, *arguments, **self._contexts, **files)
-        except HostUnsupported:  # A reset of the TPM voids its contexts.
-            for each in _ATTRIBUTES:
-                self._make(work, each)
-            work.run(name, *arguments, **self._contexts, **files)
+            work.run(command, "-c", self.name, *arguments, **{self.name: self.context}, **files)
+        except HostUnsupported:
+            self.make(work)
+            work.run(command, "-c", self.name, *arguments, **files)
 
-    def quote(self, pcrs: Iterable[int], data: bytes) -> Signed:
-        chosen = f"sha256:{','.join(map(str, sorted(set(pcrs))))}"
-        with working(self._address) as work:
-            self._use(
-                work, "quote", "-c", "attesting", "-l", chosen, "-q", "data", "-m", "out", "-s", "proof", data=data
-            )
-            return Signed(work.read("out"), work.read("proof"))
+
+def _selection(pcrs: Iterable[int]) -> str:
+    return f"sha256:{','.join(map(str, sorted(set(pcrs))))}"
+
+
+class SigningKey:
+    """It signs only while the PCRs are as they were, so no other boot of the machine can sign history again."""
+
+    def __init__(self, address: str, attesting: _Key, quote: Statement) -> None:
+        self._address, self._policy = address, f"pcr:{_selection(quote.pcrs)}"
+        with working(address) as work:
+            attesting.make(work)
+            self._key = _Key(work, "signing", "-a", _INSIDE, "-L", "policy", policy=quote.as_policy())
+            self._key.use(work, "certify", "-C", attesting.name, "-g", "sha256", "-o", "out", "-s", "proof")
+            self.public, self.certification = self._key.public, Signed(work.read("out"), work.read("proof"))
 
     def sign(self, message: bytes) -> bytes:
         with working(self._address) as work:
-            self._use(work, "sign", "-c", "signing", "-g", "sha256", "-o", "proof", "text", text=message)
+            self._key.use(work, "sign", "-p", self._policy, "-g", "sha256", "-o", "proof", "text", text=message)
             return Signature.read(work.read("proof")).value
+
+
+class Tpm:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._signing: dict[bytes, SigningKey] = {}
+        with working(address) as work:
+            self._attesting = _Key(work, "attesting", "-a", f"{_INSIDE}|userwithauth|restricted")
+        self.attestation_key = self._attesting.public
+
+    def quote(self, pcrs: Iterable[int], data: bytes) -> Signed:
+        with working(self._address) as work:
+            self._attesting.use(
+                work, "quote", "-l", _selection(pcrs), "-q", "data", "-m", "out", "-s", "proof", data=data
+            )
+            return Signed(work.read("out"), work.read("proof"))
+
+    def signing_key(self, quote: Statement) -> SigningKey:
+        """The one for the boot that the quote shows."""
+        if (policy := quote.as_policy()) not in self._signing:
+            self._signing[policy] = SigningKey(self._address, self._attesting, quote)
+        return self._signing[policy]
 
     @functools.cached_property
     def endorsement_certificate(self) -> bytes | None:
@@ -123,7 +150,7 @@ class Tpm:
         """Only a TPM that has both the endorsement key and the attestation key can open it."""
         keys = "-c", "attesting", "-C", "endorsing", "-P", "session:session"
         with working(self._address) as work:
-            self._make(work, "attesting")
+            self._attesting.make(work)
             work.run("createek", "-G", "rsa", "-c", "endorsing")
             work.run("startauthsession", "--policy-session", "-S", "session")
             try:
@@ -138,12 +165,12 @@ class Tpm:
 class TpmSigner:
     algorithm: Algorithm = "ECDSA-P256-SHA256"
 
-    def __init__(self, name: str, tpm: Tpm) -> None:
-        self.name, self._tpm = name, tpm
-        self.public_key = chains.der(Public.read(tpm.signing_key).key)
+    def __init__(self, name: str, key: SigningKey) -> None:
+        self.name, self._key = name, key
+        self.public_key = chains.der(Public.read(key.public).key)
 
     def sign(self, message: bytes, /) -> bytes:
-        return self._tpm.sign(message)
+        return self._key.sign(message)
 
 
 def address() -> str | None:

@@ -68,7 +68,7 @@ class Rule(Section, frozen=True):
             at=at,
             nonce=nonce,
             measurements=[bytes.fromhex(each) for each in self.measurement],
-            pcrs=self.pcrs,
+            pcrs=self.pcrs if self.kind == "tpm" else (),
             least_tcb=self.min_tcb,
             runtimes=self.runtime,
             policies=self.policy,

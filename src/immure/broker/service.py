@@ -1,9 +1,11 @@
 """Challenge, check, record, and only then release."""
 
 import contextlib
+import hashlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from immure.credentials.lease import Lease
 from immure.errors import ImmureError
 from immure.gate import Allow, Denial, Request
 from immure.policy.secrets import Secret
+from immure.text import clipped
 from immure.web.small import Caller, Refusal, Route
 
 #: Seconds in which a challenge must be answered, and how many may be open.
@@ -72,20 +75,33 @@ class Broker:
 
     def _challenge(self, caller: Caller, greeting: protocol.Greeting) -> protocol.Challenge:
         self._count(caller)
-        nonce, (credential, kept) = os.urandom(32).hex(), self._credential(greeting)
+        nonce, (credential, kept) = os.urandom(32).hex(), self._credential(caller, greeting)
         with self._lock:
             self._open[nonce] = _Open(greeting.secret, time.monotonic() + NONCE_LIFETIME, kept)
             if len(self._open) > MOST_NONCES:
                 del self._open[next(iter(self._open))]
         return protocol.Challenge(nonce, credential)
 
-    def _credential(self, greeting: protocol.Greeting) -> tuple[bytes | None, material.Challenge | None]:
+    def _credential(
+        self, caller: Caller, greeting: protocol.Greeting
+    ) -> tuple[bytes | None, material.Challenge | None]:
         """For a TPM that some rule's root endorses. Any other is left to be refused with its evidence."""
         for rule in self._rules_for(greeting.secret, "tpm"):
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(Refused), self._recording_faults(caller, greeting.secret):
                 if greeting.tpm and (given := material.load(rule.files)).certificates:
                     return endorsing.challenge(greeting.tpm, given, datetime.now(UTC))
         return None, None
+
+    @contextlib.contextmanager
+    def _recording_faults(self, caller: Caller, secret: str) -> Iterator[None]:
+        """The cause of a fault of the broker's own is for its record, and not for the caller."""
+        try:
+            yield
+        except Refused:
+            raise
+        except Exception as error:
+            self._task.note("broker.fault", secret, address=caller.address, reason=clipped(str(error), 500))
+            raise Refused("a rule cannot be used; the broker's record says why") from None
 
     def _release(self, caller: Caller, proof: protocol.Proof) -> protocol.Release:
         self._count(caller)
@@ -96,9 +112,9 @@ class Broker:
                 caller, "(unknown)", "broker.nonce", "the nonce is unknown, used or expired", nonce=proof.nonce
             )
         try:
-            rule, found = self._rule_met(asked, proof.nonce, proof.evidence)
+            rule, found = self._rule_met(caller, asked, proof.nonce, proof.evidence)
         except ImmureError as error:
-            raise self._deny(caller, asked.secret, "broker.evidence", error.message, nonce=proof.nonce) from None
+            raise self._deny(caller, asked.secret, "broker.evidence", error.message, **_traces(proof)) from None
         if (claims := found.claims) is None:
             raise self._deny(caller, asked.secret, "broker.evidence", "it has no claims", nonce=proof.nonce)
         details: dict[str, object] = {
@@ -114,13 +130,16 @@ class Broker:
         purpose = sealing.purpose(claims.task, asked.secret, proof.nonce)
         return protocol.Release(sealing.seal(content, claims.receiving_key, purpose))
 
-    def _rule_met(self, asked: _Open, nonce: str, evidence: Evidence) -> tuple[Rule, Findings]:
+    def _rule_met(self, caller: Caller, asked: _Open, nonce: str, evidence: Evidence) -> tuple[Rule, Findings]:
         problems = []
         for rule in self._rules_for(asked.secret, evidence.kind):
             try:
-                given = material.load(rule.files)
-                given.challenges += [asked.kept] if asked.kept else []
-                found = appraisal.appraise(evidence, given, rule.expected(bytes.fromhex(nonce), datetime.now(UTC)))
+                with self._recording_faults(caller, asked.secret):
+                    given = material.load(rule.files)
+                    given.challenges += [asked.kept] if asked.kept else []
+                    found = appraisal.appraise(evidence, given, rule.expected(bytes.fromhex(nonce), datetime.now(UTC)))
+                if found.claims:  # Before the release is recorded, in case the key is of no use.
+                    sealing.seal(b"", found.claims.receiving_key, b"")
                 if found.level == "emulator" and not rule.allow_emulator:
                     raise Refused("the TPM is an emulator")
                 if found.kind != "tpm" and not (found.claims and found.claims.is_confidential):
@@ -153,3 +172,9 @@ class Broker:
     def close(self) -> None:
         for lease in self._leases:
             lease.end("ended")
+
+
+def _traces(proof: protocol.Proof) -> dict[str, object]:
+    """Of evidence that was refused. A stranger's could be long."""
+    digest = hashlib.sha256(msgspec.json.encode(proof.evidence)).hexdigest()
+    return {"nonce": proof.nonce, "claimed": (proof.evidence.claims or "")[:400], "evidence_sha256": digest}

@@ -83,12 +83,13 @@ def show(found: Findings) -> None:
     rows = [("measurement", found.measurement), ("tcb", ",".join(f"{name}={n}" for name, n in found.tcb.items()))]
     if claims := found.claims:
         rows += [(name, getattr(claims, name) or "none") for name in ("task", "runtime", "policy", "image")]
+        rows += [("mode", "confidential" if claims.is_confidential else "not confidential")]
     rows += [*(("checked", each) for each in found.checked), *(("not checked", each) for each in found.unchecked)]
     print("\n".join(harmless(f"  {name:<12} {text}") for name, text in rows))
 
 
 def digests(options: argparse.Namespace) -> int:
-    from immure.api import lineage
+    from immure.api import attesting, lineage
     from immure.attest import digests
     from immure.attest.attester import Attester
     from immure.cli.flags import policy_from
@@ -97,15 +98,21 @@ def digests(options: argparse.Namespace) -> int:
     from immure.policy.attestation import Attestation
 
     policy, for_run = (policy_from(options, has_workspace=each) for each in (False, True))
-    ceilings = [*map(Policy.load, filter(None, [options.ceiling])), *lineage.ceilings_over(policy)]
-    found = {"runtime": digests.of_runtime(), "policy": digests.of_policy(policy, ceilings)}
-    found |= {"policy_of_run": digests.of_policy(for_run, ceilings)}
+    keys = [Policy.load(options.ceiling)] if options.ceiling else []
+    ceilings = [
+        *(each.as_confidential() if options.confidential else each for each in keys),
+        *lineage.ceilings_over(policy),
+    ]
+    found = {"runtime": digests.of_runtime(), "policy": attesting.digest_of(policy, ceilings)}
+    found |= {"policy_of_run": attesting.digest_of(for_run, ceilings)}
     if policy.image:
         with pull.use(policy.image) as image:
             found["image"] = image.id.removeprefix("sha256:")
     try:
         wanted = requirement.required(policy, ceilings) or Attestation()
-        found["measurement"] = Attester(wanted, found["policy"]).measurement().hex()
+        found["measurement"] = (
+            Attester(msgspec.structs.replace(wanted, allow_emulator=True), found["policy"]).measurement().hex()
+        )
     except ImmureError as error:
         say(f"there is no measurement: {error.message}")
     print(json.dumps(found) if options.json else "\n".join(f'{name} = "{value}"' for name, value in found.items()))

@@ -129,8 +129,8 @@ def _refuse_from_within(paths: list[str], folder: str | None) -> None:
 
 
 def _check_proof(path: str, options: argparse.Namespace) -> int:
-    if options.checkpoint is not None or options.proof is not None or options.given or options.measurement:
-        raise ImmureError(f"{path} is a file, and `--checkpoint`, `--proof` and `--with` need a record's folder")
+    if any(getattr(options, name) not in (None, []) for name in ("checkpoint", "proof", "given", *_EXPECTATIONS)):
+        raise ImmureError(f"{path} is a file, and every option but `--key` and `--json` needs a record's folder")
     try:
         with open(path, "rb") as file:
             data = file.read(_LONGEST_PROOF)

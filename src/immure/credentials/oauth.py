@@ -49,7 +49,9 @@ def _post(client: Source, secret: Value, url: str, form: dict[str, str]) -> byte
     else:
         fields |= {"client_id": client.client_id or "", "client_secret": secret.reveal()}
     try:
-        status, body = calling.send(url, urllib.parse.urlencode(fields).encode(), headers, client.ca, SECONDS)
+        status, body = calling.send(
+            url, urllib.parse.urlencode(fields).encode(), headers, client.ca, SECONDS, ca_alone=False
+        )
     except calling.Unanswered as error:
         raise Unavailable(f"{client} {error.message}") from None
     if status // 100 != 2:

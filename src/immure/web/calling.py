@@ -1,6 +1,7 @@
 """Call a service that a policy names."""
 
 import http.client
+import socket
 import ssl
 import urllib.error
 import urllib.parse
@@ -20,7 +21,9 @@ _LONGEST_ANSWER = 1 << 20
 
 
 class Unanswered(ImmureError):
-    """The request may or may not have arrived."""
+    def __init__(self, message: str, *, may_have_arrived: bool = True) -> None:
+        super().__init__(message)
+        self.may_have_arrived = may_have_arrived
 
 
 class Rejected(ImmureError):
@@ -37,28 +40,41 @@ class Said(msgspec.Struct):
 
 
 def send(
-    url: str, body: bytes | None, headers: Mapping[str, str], ca: str | None, seconds: float, method: str | None = None
+    url: str,
+    body: bytes | None,
+    headers: Mapping[str, str],
+    ca: str | None,
+    seconds: float,
+    *,
+    method: str | None = None,
+    is_direct: bool = False,
+    ca_alone: bool = True,
 ) -> tuple[int, bytes]:
-    """The status and the body. An error's message completes a sentence about the caller."""
+    """The status and the body. An error's message completes a sentence about the caller.
+
+    Unless it `is_direct`, it goes through the proxy that the environment names. Unless `ca_alone`, the system's
+    authorities are trusted beside `ca`.
+    """
     try:
         request = urllib.request.Request(url, body, dict(headers), method=method)
-        with _opener(url, ca).open(request, timeout=seconds) as response:
+        with _opener(url, ca, is_direct=is_direct, ca_alone=ca_alone).open(request, timeout=seconds) as response:
             return response.status, bytes(response.read(_LONGEST_ANSWER))
     except OSError as error:
         cause = getattr(error, "reason", error) if isinstance(error, urllib.error.URLError) else error
         reason = getattr(cause, "verify_message", None) or getattr(cause, "strerror", None) or type(cause).__name__
-        raise Unanswered(f"could not reach its server: {reason}") from None
+        is_unsent = isinstance(cause, ConnectionRefusedError | socket.gaierror | ssl.SSLCertVerificationError)
+        raise Unanswered(f"could not reach its server: {reason}", may_have_arrived=not is_unsent) from None
     except (http.client.HTTPException, ValueError):
         raise Unanswered("got an answer that is not HTTP") from None
 
 
-def _opener(url: str, ca: str | None) -> urllib.request.OpenerDirector:
+def _opener(url: str, ca: str | None, *, is_direct: bool, ca_alone: bool) -> urllib.request.OpenerDirector:
     """It follows no redirect, which would carry a credential elsewhere."""
     opener = urllib.request.OpenerDirector()
-    if not hosts.is_loopback(urllib.parse.urlsplit(url).hostname or ""):
+    if not (is_direct or hosts.is_loopback(urllib.parse.urlsplit(url).hostname or "")):
         opener.add_handler(urllib.request.ProxyHandler())
     if url.startswith("https:"):
-        context = ssl.create_default_context()
+        context = ssl.create_default_context(cafile=ca if ca_alone else None)
         if ca:
             context.load_verify_locations(ca)
         opener.add_handler(urllib.request.HTTPSHandler(context=context))
@@ -77,7 +93,9 @@ class Service:
         try:
             status, body = send(self._url + path, msgspec.json.encode(message), headers, self._ca, seconds)
         except Unanswered as error:
-            raise Unanswered(f"the call to {self.name} {error.message}") from None
+            raise Unanswered(
+                f"the call to {self.name} {error.message}", may_have_arrived=error.may_have_arrived
+            ) from None
         try:
             if status == 200:
                 return msgspec.json.decode(body, type=model)
