@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from immure.gate.questions import Approval, Question
     from immure.policy import Policy
     from immure.record.signing import Signer
+    from immure.tools.sites import Outcome
     from immure.workspace.review import Applied, Change
 
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "gate.questions": ("Approval", "Question"),
     "policy": ("Policy",),
     "record.signing": ("Signer",),
+    "tools.sites": ("Outcome",),
 }
 
 __all__ = [
@@ -49,6 +51,7 @@ __all__ = [
     "HostUnsupported",
     "ImmureError",
     "Notice",
+    "Outcome",
     "Policy",
     "PolicyError",
     "Process",

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from immure.api.pipes import Data
     from immure.api.remembering import AsyncMemory
     from immure.api.running import Spawned
+    from immure.api.things import Devices
     from immure.gate.questions import Approver
     from immure.workspace.review import Applied, Change
 
@@ -55,6 +56,12 @@ class AsyncTask(TaskHandle):
         from immure.api.remembering import AsyncMemory
 
         return AsyncMemory(self._lifetime, self)
+
+    @property
+    def devices(self) -> Devices:
+        from immure.api.things import AsyncThing, Devices
+
+        return Devices(self._lifetime, self, AsyncThing)
 
     async def close(self) -> None:
         await _to_the_end(self._lifetime.close)

@@ -23,6 +23,7 @@ from immure.record.writer import Record, new_task_id
 
 if TYPE_CHECKING:
     from immure.api.custody import Custody
+    from immure.api.sites import Site
     from immure.attest.attester import Attester
     from immure.credentials.vault import Vault
     from immure.egress.network import TaskNetwork
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from immure.tools.guard import Offered
 
 _NAMED = Allow("policy", "the policy names this server")
+_HAS_DEVICES = Allow("devices", "the policy names this site")
 _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
 
 
@@ -108,6 +110,8 @@ class Lifetime:
         self._possessions = contextlib.ExitStack()
         #: Its handle keeps them alive: a function may refer to the handle, whose collection ends the task.
         self.tools: weakref.WeakValueDictionary[str, Offered] = weakref.WeakValueDictionary()
+        #: Those of its devices, if it is a root task.
+        self.sites: list[Site] = []
         self._has_checkpoints = False
         self._image: Closable | None = None
         self._home = policy.files.home  # It may be given up later.
@@ -148,9 +152,10 @@ class Lifetime:
     def _attest(self, attester: "Attester") -> None:
         from immure.api import attesting, tree_image
 
-        if self.policy.image and not self.parent:
-            image = self.tree_image(tree_image.TreeImage).get(self.gate, self.require_running, self.policy.image)
-            attester.image = image.id.removeprefix("sha256:")
+        if self.root is self:
+            name = self.policy.image
+            image = self.tree_image(tree_image.TreeImage).get(self.gate, self.require_running, name) if name else None
+            attester = self._attester = attester.with_image(image.id.removeprefix("sha256:") if image else None)
         attesting.begin(attester, self.record)
         self.listen("attest", lambda message: attesting.answer(attester, self.record.task, message))
 
@@ -183,8 +188,19 @@ class Lifetime:
             self._possessions.callback(self._custody.close)
             if policy.secrets:
                 self.listen("revoke", self._custody.revoke)
+        if policy.devices:
+            self._join_sites()
         if policy.secrets and self.deadline != math.inf:  # Leases end on time even if no sandbox ever starts.
             steps.in_background(self._keep_time())
+
+    def _join_sites(self) -> None:
+        from immure.api import sites
+
+        for grants in sites.by_site(self.policy):
+            self.gate.require(Request("device.token", str(grants[0].gateway)), _HAS_DEVICES)
+            site = sites.Site(self.policy, grants, self.record.task, self.note, lambda: self.is_running)
+            self.sites.append(self._possessions.enter_context(contextlib.closing(site)))
+            self.tools.update(site.offered)
 
     def take_file_labels(self) -> None:
         for labels, path in lineage.file_labels(self.scope):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from immure.api.pipes import Data
     from immure.api.remembering import Memory
     from immure.api.running import Spawned
+    from immure.api.things import Devices
     from immure.gate.questions import Approver
     from immure.workspace.review import Applied, Change
 
@@ -37,6 +38,13 @@ class Task(TaskHandle):
         from immure.api.remembering import Memory
 
         return Memory(self._lifetime, self)
+
+    @property
+    def devices(self) -> Devices:
+        """The things that its `[[devices]]` grant, by name."""
+        from immure.api.things import Devices, Thing
+
+        return Devices(self._lifetime, self, Thing)
 
     def close(self) -> None:
         self._lifetime.close()

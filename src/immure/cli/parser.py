@@ -280,6 +280,21 @@ def _attest_options(verb: _Parser) -> None:
     challenge.add_argument("--keep", metavar="FILE", required=True, help="a new file, to give to `attest verify`")
 
 
+def _devices_options(verb: _Parser) -> None:
+    actions = _actions(verb)
+    summary = "Print a description's surface; exit with 1 if any input is unbounded."
+    check = _action(actions, "check", "devices:check", summary, "bed.json")
+    check.add_argument("file", metavar="THING.json", help="a Thing Description, or a site's file")
+    _json_option(check)
+    serve = _action(actions, "serve", "devices:serve", "Run a site's gateway.", "site.toml")
+    serve.add_argument("file", metavar="SITE.toml")
+    _listening_options(serve, 8742)
+    stop = _action(actions, "stop", "devices:stop", "Latch the emergency stop.", "site.toml --reason 'a fall'")
+    stop.add_argument("--reason", metavar="TEXT", default="")
+    for each in (stop, _action(actions, "clear", "devices:clear", "Clear the emergency stop.", "site.toml")):
+        each.add_argument("site", metavar="SITE", help="its file, or its name")
+
+
 def _broker_options(verb: _Parser) -> None:
     verb.add_argument("file", metavar="FILE", help="its release rules")
     _listening_options(verb, 8741)
@@ -389,6 +404,12 @@ _VERBS = {
         _attest_options,
     ),
     "broker": ("broker:main", "Release secrets to attested runtimes.", "immure broker broker.toml", _broker_options),
+    "devices": (
+        "devices:check",
+        "Put physical devices behind a site's own bounds.",
+        "immure devices serve site.toml",
+        _devices_options,
+    ),
     "memory": ("memory:show", "List and withdraw what tasks remember.", "immure memory withdraw last", _memory_options),
     "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", _json_option),
     "approve": ("approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", _approve_options),

@@ -16,7 +16,12 @@ _KEPT_BY_ONE_MACHINE = "a cluster has none, since each node would keep its own"
 def require_portable(policy: Policy, paths: Collection[str], variables: Collection[str]) -> None:
     """On the driver. `paths` and `variables` are those that the caller means as a node's."""
     origin = policy.source or "policy"
-    for key, value in {"files.home": policy.files.home, "memory": policy.memory, "mcp": policy.mcp}.items():
+    for key, value in {
+        "files.home": policy.files.home,
+        "memory": policy.memory,
+        "mcp": policy.mcp,
+        "devices": policy.devices,
+    }.items():
         if value:
             raise PolicyError(f"{origin}: {key}: {_KEPT_BY_ONE_MACHINE}", fix="remove it, or use a local `Sandbox`")
     if policy.workspace and policy.workspace.mode != "empty" and not policy.workspace.path:

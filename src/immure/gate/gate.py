@@ -40,7 +40,7 @@ class Asked(NamedTuple):
     labels: frozenset[str]
 
 
-class _Reply(NamedTuple):
+class Reply(NamedTuple):
     to: Asked
     question: str | None
     answer: "Answer"
@@ -93,7 +93,7 @@ class Gate:
             raise verdict.exception()
 
     def attempt(
-        self, request: Request, grant: Grant, charge: Charge | None = None, reply: _Reply | None = None
+        self, request: Request, grant: Grant, charge: Charge | None = None, reply: Reply | None = None
     ) -> Allow | Denial | Asked:
         """Decide without waiting. Where a person would have to be asked, nothing is spent or recorded."""
         with self.tree.lock:
@@ -130,7 +130,7 @@ class Gate:
             self._desk.withdraw(self._record.task)
 
     def _judge(
-        self, request: Request, grant: Grant, charge: Charge | None, reply: _Reply | None
+        self, request: Request, grant: Grant, charge: Charge | None, reply: Reply | None
     ) -> tuple[Allow | Denial | Asked, Mapping[str, object]]:
         notes: Mapping[str, object] = {"question": reply.question} if reply and reply.question else {}
         if reply and not reply.answer.is_yes:
@@ -162,7 +162,7 @@ class Gate:
             if layer.rules:
                 yield from layer.rules.objections(self.scope.policy.agent, request, self.tree.labels)
 
-    def _approval(self, request: Request, asked: Asked, reply: _Reply | None) -> Mapping[str, object] | None:
+    def _approval(self, request: Request, asked: Asked, reply: Reply | None) -> Mapping[str, object] | None:
         """A yes covers what the person saw: if the labels or the reasons have changed since, they are asked again."""
         if reply and reply.to == asked:
             notes: dict[str, object] = {"question": reply.question, "approved_by": reply.answer.text}
@@ -179,20 +179,25 @@ class Gate:
         charge: Charge | None,
         gone: Callable[[], object],
     ) -> Steps[Allow | Denial]:
-        from immure.gate.questions import Answer
-
         while True:
-            try:
-                question, answer = yield from self._put(asked, request, gone)
-            except Exception as error:
-                question, answer = None, Answer(False, f"asking failed: {getattr(error, 'message', None) or error}")
-            except BaseException:
-                self.attempt(request, grant, None, _Reply(asked, None, Answer(False, "the wait was interrupted")))
-                raise
-            verdict = self.attempt(request, grant, charge, _Reply(asked, question, answer))
+            verdict = self.attempt(request, grant, charge, (yield from self.ask(asked, request, gone)))
             if not isinstance(verdict, Asked):
                 return verdict
             asked = verdict
+
+    def ask(self, asked: Asked, request: Request, gone: Callable[[], object]) -> Steps[Reply]:
+        """Put the question that `attempt` found due. The reply counts for nothing until `attempt` is given it."""
+        from immure.gate.questions import Answer
+
+        try:
+            return Reply(asked, *(yield from self._put(asked, request, gone)))
+        except Exception as error:
+            return Reply(asked, None, Answer(False, f"asking failed: {getattr(error, 'message', None) or error}"))
+        except BaseException:
+            self.attempt(
+                request, lambda: asked.ask, None, Reply(asked, None, Answer(False, "the wait was interrupted"))
+            )
+            raise
 
     def _put(self, asked: Asked, request: Request, gone: Callable[[], object]) -> Steps[tuple[str | None, "Answer"]]:
         """The id is None if the question was never put, or if this effect joined it and left before the answer."""

@@ -1,10 +1,14 @@
 """What the client is offered, and the way of each request through the gate to its tool or server."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
+
+import msgspec
 
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
+from immure.api.sites import Site
 from immure.errors import Denied, ImmureError
 from immure.mcp import permits, pins, rpc
 from immure.mcp.own import OwnTools
@@ -32,6 +36,7 @@ class Gateway:
     def __init__(self, task: Lifetime, pinned: dict[str, pins.Pinned], say: Callable[[str], None]) -> None:
         self._task, self._pinned, self._say = task, pinned, say
         self._own = OwnTools(task)
+        self._devices = {name: site for site in task.sites for name in site.offers}
         self._owner = task.tool_owner()
         #: Set by the client's side: to say that the tools may have changed, and to ask outside any call.
         self.on_change: Callable[[], None] = lambda: None
@@ -103,6 +108,7 @@ class Gateway:
         return {
             "tools": [
                 *(each.definition for each in self._own.table.values()),
+                *(_definition(name, site) for name, site in self._devices.items()),
                 *(each for some in found for each in some),
             ]
         }
@@ -113,6 +119,8 @@ class Gateway:
             self._task.require_running()
             if name in self._own.table:
                 return await self._call_own(name, arguments)
+            if name in self._devices:
+                return await self._gated(name, arguments, lambda checked: self._call_device(name, checked))
             return await self._call_fronted(clipped(name, 200) or "?", arguments, caller)
         except Denied as denied:
             return rpc.text_result(_explained(denied), is_error=True)
@@ -124,6 +132,10 @@ class Gateway:
         if not any(name in layer.policy.tools for layer in self._task.scope.layers):
             return await self._own.call(name, arguments)
         return await self._gated(name, arguments, lambda checked: self._own.call(name, checked))
+
+    async def _call_device(self, name: str, arguments: Message) -> Message:
+        outcome = await asyncio.to_thread(self._devices[name].call, name, arguments)
+        return rpc.text_result(json.dumps(msgspec.to_builtins(outcome)), is_error=outcome.status != "confirmed")
 
     async def _call_fronted(self, name: str, arguments: Message, caller: Caller) -> Message:
         prefix, _, short = name.partition(JOINT)
@@ -237,6 +249,10 @@ def _explained(denied: Denied) -> str:
     """For a model, which should neither try again nor look for a way round."""
     advice = "Do without it, or tell the user" + (f", who can {denied.fix}" if denied.fix else "")
     return f"Denied by the policy ({denied.rule}): {denied.message}. {advice}."
+
+
+def _definition(name: str, site: Site) -> Message:
+    return {"name": name, "description": site.offers[name].description, "inputSchema": site.offers[name].schema}
 
 
 def _text(params: Message, key: str) -> str:

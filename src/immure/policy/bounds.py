@@ -21,7 +21,7 @@ Excess = tuple[str, str]
 def require_within(inner: Policy, outer: Policy, name: str, *, is_ceiling: bool = False) -> None:
     """`name` is what messages call `outer`. Under a ceiling, a person can be asked about the hosts that it has."""
     found = [*_tools(inner, outer), *_network(inner, outer), *_others(inner, outer), *_memory(inner, outer)]
-    found += _servers(inner, outer)
+    found += [*_servers(inner, outer), *_devices(inner, outer, is_ceiling=is_ceiling)]
     has_every_host = outer.asks_about_hosts or any(grant.host == "*" for grant in outer.network)
     if inner.asks_about_hosts and not (has_every_host or is_ceiling):
         found.append(("approvals.unlisted_hosts", "{} denies them"))
@@ -73,6 +73,8 @@ def require_plain(inner: Policy, outer: Policy, *, repeating: Policy | None = No
 def require_same_secrets(inner: Policy, outer: Policy, name: str) -> None:
     """Each comes from the same source, and goes to no other destination."""
     found = [f"secrets.{each}" for each, secret in inner.secrets.items() if outer.secrets.get(each) != secret]
+    sites = [grant.site for grant in outer.devices]
+    found += [f"devices[{number}].key" for number, grant in enumerate(inner.devices) if grant.site not in sites]
     for key in (*found, *(key for key, _ in _secrets(inner, outer))):
         raise PolicyError(f"{inner.source or 'policy'}: {key}: {name} does not have this secret, for this destination")
 
@@ -112,6 +114,16 @@ def _servers(inner: Policy, outer: Policy) -> Iterator[Excess]:
                 yield f"mcp.{name}.{key}", f"{{}} does not list `{extra}` for this server"
         for label in sorted(set(above.labels if above else ()) - set(server.labels)):
             yield f"mcp.{name}.labels", f"in {{}} it is labelled `{label}`"
+
+
+def _devices(inner: Policy, outer: Policy, *, is_ceiling: bool) -> Iterator[Excess]:
+    """What it may do with them is compared as tools. A ceiling may leave the site, or the key, to the task."""
+    above = {grant.thing: grant for grant in outer.devices}
+    for number, grant in enumerate(inner.devices):
+        if (other := above.get(grant.thing)) is None:
+            yield f"devices[{number}]", f"{{}} does not grant `{grant.thing}`"
+        elif grant.gateway and (other.gateway not in (None, grant.gateway) if is_ceiling else other.site != grant.site):
+            yield f"devices[{number}].gateway", "{} has another site or key for it"
 
 
 def _network(inner: Policy, outer: Policy) -> Iterator[Excess]:

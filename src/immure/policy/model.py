@@ -9,6 +9,7 @@ import msgspec
 from immure.errors import PolicyError
 from immure.policy import document, schema
 from immure.policy.attestation import Attestation
+from immure.policy.devices import DeviceGrant, with_tools_of
 from immure.policy.image import ImageName, ImagePath, ImageUser
 from immure.policy.memory import Namespaces
 from immure.policy.network import NetworkGrant, Published, check_claims
@@ -72,6 +73,7 @@ class Policy(Section, frozen=True):
     #: For a server's policy alone, the files that the gateway's is read from.
     drawn_from: tuple[str, ...] | None = None
     attestation: Attestation | None = None
+    devices: tuple[DeviceGrant, ...] = ()
 
     internal = ("source", "drawn_from")
 
@@ -86,6 +88,14 @@ class Policy(Section, frozen=True):
         if self.python.preload and self.isolation == "microvm":
             raise ValueError("`python.preload` forks a process of the host's, so it cannot be used in a micro-VM")
         self._check_servers()
+        if self.devices:
+            self._take_devices()
+
+    def _take_devices(self) -> None:
+        msgspec.structs.force_setattr(self, "tools", with_tools_of(self.devices, self.tools, list(self.mcp)))
+        passed = {name for part in self._parts() for name in part.env.passed}
+        for variable in (grant.key.variable for grant in self.devices if grant.key and grant.key.variable in passed):
+            raise ValueError(f"env.pass: {variable} is the key to a site's devices, so it cannot go inside")
 
     def _check_servers(self) -> None:
         for name in self.mcp:
@@ -173,11 +183,13 @@ class Policy(Section, frozen=True):
 
     def secret_files(self) -> list[str]:
         """Every file that a secret is read from. Sandboxes never see them."""
-        return [store.file for name, secret in self.all_secrets() for store in secret.stores(name) if store.file]
+        stores = [store for name, secret in self.all_secrets() for store in secret.stores(name)]
+        return [store.file for store in (*stores, *(each.key for each in self.devices)) if store and store.file]
 
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""
         found: list[str | None] = [self.source, self.lock_file, *self.rules, *(self.drawn_from or ())]
+        found += [grant.ca for grant in self.devices]
         for part in self._parts():
             found += [*(grant.ca for grant in part.network), *(each.source.ca for each in part.secrets.values())]
             found.append(part.image and part.image.path)
@@ -214,7 +226,9 @@ class Policy(Section, frozen=True):
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `from_dict` reads back, without the keys that have their defaults."""
         data: dict[str, Any] = schema.to_plain(msgspec.structs.replace(self, source=None, drawn_from=None))
-        return {"version": self.version, **data}
+        for name in (name for grant in self.devices for name, _ in grant.tools()):
+            del data["tools"][name]
+        return {"version": self.version, **{key: value for key, value in data.items() if key != "tools" or value}}
 
 
 PolicySource = Policy | Mapping[str, Any] | str | os.PathLike[str] | None

@@ -42,6 +42,7 @@ ACTIONS = {
     "secret.lease": Action("Secret"),
     "secret.release": Action("Secret"),
     "secret.use": Action("Secret", "secret", {**_AT_A_HOST, "secret": "String"}),
+    "device.token": Action("Client"),
     "image.load": Action("Image"),
     "sandbox.start": Action("Wall"),
     **dict.fromkeys(("sandbox.checkpoint", "sandbox.rollback", "sandbox.fork"), Action("Wall")),

@@ -17,8 +17,6 @@ MAX_ITEMS = 1000
 
 _NESTED = "\0"
 
-# Names that the policy format reserves. Accepting one without enforcing it would fail open.
-_NOT_ENFORCED = {"devices"}
 _TYPE_NAMES = {
     "str": "a string",
     "int": "a whole number",
@@ -137,8 +135,6 @@ def _checked_section(table: Mapping[Any, Any], model: type[msgspec.Struct], wher
 
 
 def _why_unknown(key: str, keys: dict[str, Any]) -> str:
-    if key in _NOT_ENFORCED:
-        return "this release does not enforce this key, so it does not accept it"
     for name, kind in keys.items():
         if _is_section(section := _without_none(kind)) and key in _keys(section):
             return f"unknown key; did you mean `{key}` under [{name}]?"

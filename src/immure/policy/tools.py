@@ -130,6 +130,8 @@ class ToolBudget(Section, frozen=True):
     calls: _Count | None = None
     rate: Rate | None = None
     sum: Sums = msgspec.field(default_factory=Sums)
+    #: With this, `calls` and `sum` are for any window of that length, and not for the whole task.
+    per: Duration | None = None
 
 
 class Tool(Section, frozen=True):

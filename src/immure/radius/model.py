@@ -14,7 +14,7 @@ from immure.policy import NetworkGrant, Policy
 from immure.policy.model import usual_limits
 from immure.policy.network import matching
 from immure.policy.requirement import required
-from immure.policy.tools import Argument, Tool
+from immure.policy.tools import Argument, Tool, ToolBudget
 from immure.radius import files
 from immure.radius.files import Files
 
@@ -92,6 +92,14 @@ class Remembering(msgspec.Struct, frozen=True):
     shared: bool
 
 
+class Device(msgspec.Struct, frozen=True):
+    """Its readings and actions are among the tools."""
+
+    thing: str
+    gateway: str | None
+    tools: tuple[str, ...]
+
+
 class Fronted(msgspec.Struct, frozen=True):
     """An MCP server."""
 
@@ -133,6 +141,7 @@ class Radius(msgspec.Struct, kw_only=True):
     allows_emulator: bool = False
     memory: list[Remembering] = []
     servers: list[Fronted] = []
+    devices: list[Device] = []
     flags: list[Flag] = []
     #: What waits for a person.
     approvals: list[str] = []
@@ -172,6 +181,7 @@ def measure(policy: Policy) -> Radius:
         has_approvals=policy.approvals is not None,
         quarantine_after=_least([each.quarantine.denials for each in policies]),
         memory=[Remembering(name, each.read, each.write, each.shared) for name, each in policy.memory.items()],
+        devices=[Device(each.thing, each.gateway, tuple(dict(each.tools()))) for each in policy.devices],
         servers=[
             Fronted(
                 name,
@@ -277,7 +287,7 @@ def _with_servers_labels(policy: Policy, name: str) -> Tool:
 
 def _function(name: str, tools: list[Tool]) -> Function:
     labels = sorted({label for tool in tools for label in tool.labels})
-    calls = _least([tool.budget.calls for tool in tools])
+    calls = _least([tool.budget.calls for tool in tools if not tool.budget.per])
     numeric = [name for tool in tools for name, kind in tool.kinds().items() if kind == "number"]
     checks: dict[str, str] = {}
     for argument, check in (each for tool in tools for each in tool.args.items()):
@@ -292,14 +302,20 @@ def _function(name: str, tools: list[Tool]) -> Function:
         vouches=all(tool.vouches for tool in tools),
         trusted=tuple(dict.fromkeys(name for tool in tools for name, check in tool.args.items() if check.trusted)),
         most_calls=calls,
-        rates=tuple(dict.fromkeys(str(tool.budget.rate) for tool in tools if tool.budget.rate)),
+        rates=tuple(dict.fromkeys(rate for tool in tools for rate in _rates(tool.budget))),
         most_spent={each: _most_spent(each, tools, calls) for each in numeric if tools[0].operation != "read"},
     )
 
 
+def _rates(budget: ToolBudget) -> Iterator[str]:
+    yield from [str(budget.rate)] * bool(budget.rate)
+    for what, most in {"calls": budget.calls, **budget.sum}.items() if budget.per else ():
+        yield from [f"{most} {what}/{budget.per:g}s"] * (most is not None)
+
+
 def _most_spent(name: str, tools: list[Tool], calls: int | None) -> float | None:
     """By a budget on the sum, or by the number of calls and the largest value that one can have."""
-    bounds = [tool.budget.sum[name] for tool in tools if name in tool.budget.sum]
+    bounds = [tool.budget.sum[name] for tool in tools if name in tool.budget.sum and not tool.budget.per]
     for check in (tool.args[name] for tool in tools if name in tool.args):
         numbers = [each for each in check.choices or () if isinstance(each, int | float)]
         each_call = min(math.inf if check.max is None else check.max, max(numbers, default=math.inf))

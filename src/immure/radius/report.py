@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from immure import text
 from immure.radius.files import Files, Place
-from immure.radius.model import Fronted, Function, Host, Radius, Remembering
+from immure.radius.model import Device, Fronted, Function, Host, Radius, Remembering
 
 _ASSURANCES = {
     "software": "software: it rests on this machine and its root",
@@ -27,13 +27,17 @@ class Section(NamedTuple):
 
 def sections(radius: Radius) -> list[Section]:
     who = "somebody has been named to answer" if radius.has_approvals else "with no approver or terminal, it is denied"
+    physical = {name for each in radius.devices for name in each.tools}
     return [
         Section("Where it runs", list(_wall(radius))),
         Section("It can read", list(_readable(radius))),
         Section("It can change and destroy", list(_writable(radius.files)), "nothing on this machine"),
         Section("Data can go to", list(_destinations(radius)), "no host"),
         Section("It can use, and never read", list(_credentials(radius)), "no credential"),
-        Section("It can call", [(tool.name, _tool(tool)) for tool in radius.tools], "no tool"),
+        Section(
+            "It can call", [(tool.name, _tool(tool)) for tool in radius.tools if tool.name not in physical], "no tool"
+        ),
+        *(_device(each, radius) for each in radius.devices),
         Section("The most that it can spend", list(_spending(radius))),
         Section(
             "It waits for a person",
@@ -45,6 +49,12 @@ def sections(radius: Radius) -> list[Section]:
         *[Section("It remembers", list(map(_remembering, radius.memory)))] * bool(radius.memory),
         *(Section(f"The MCP server {server.name}", list(_server(server))) for server in radius.servers),
     ]
+
+
+def _device(device: Device, radius: Radius) -> Section:
+    rows = [(tool.name, _tool(tool)) for tool in radius.tools if tool.name in device.tools]
+    site = ("site", f"{device.gateway or 'that of the root task'}, whose own bounds can only take away")
+    return Section(f"The physical device {device.thing}", [*rows, site])
 
 
 def _remembering(grant: Remembering) -> tuple[str, str]:

@@ -22,7 +22,9 @@ _TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|\w+|\S', re.DOTALL)
 
 def widenings(new: Policy, old: Policy) -> list[str]:
     parts = (_files, _file_labels, _network, _shared_budgets, _published, _secrets, _tools, _image, _others)
-    return list(dict.fromkeys(line for part in (*parts, _memory, _servers, _attestation) for line in part(new, old)))
+    return list(
+        dict.fromkeys(line for part in (*parts, _memory, _servers, _attestation, _devices) for line in part(new, old))
+    )
 
 
 def _attestation(new: Policy, old: Policy) -> Iterator[str]:
@@ -31,6 +33,18 @@ def _attestation(new: Policy, old: Policy) -> Iterator[str]:
         yield f"it no longer requires attestation{f' of the kind `{before.require}`' * bool(now)}"
     elif before and now and (now.allow_emulator > before.allow_emulator or set(before.pcrs) - set(now.pcrs)):
         yield "its attestation now accepts an emulator, or covers fewer PCRs"
+
+
+def _devices(new: Policy, old: Policy) -> Iterator[str]:
+    """What it may do with them is compared as tools."""
+    before = {grant.thing: grant.site for grant in old.devices}
+    for grant in new.devices:
+        if before.get(grant.thing) != grant.site:
+            yield (
+                f"it has the device {grant.thing}, at another site or with another key"
+                if grant.thing in before
+                else f"it has the device {grant.thing}"
+            )
 
 
 def _memory(new: Policy, old: Policy) -> Iterator[str]:
@@ -260,6 +274,8 @@ def _tool(now: Tool, before: Tool) -> Iterator[str]:
     yield from ["it no longer asks"] * (before.ask and not now.ask)
     yield from ["it now vouches"] * (now.vouches and not before.vouches)
     yield from ["its budget of calls is larger, or gone"] * _rises(now.budget.calls, before.budget.calls)
+    if before.budget.calls is not None or before.budget.sum:
+        yield from ["its budget's window is shorter"] * ((now.budget.per or math.inf) < (before.budget.per or math.inf))
     if limit := before.budget.rate:
         rate = now.budget.rate
         yield from ["its rate is higher, or gone"] * (

@@ -3,6 +3,10 @@
 import collections
 import time
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Annotated
+
+import msgspec
 
 from immure.gate import Denial, Layer
 from immure.policy.tools import ToolBudget
@@ -18,27 +22,72 @@ class _Account:
         self.sums: dict[str, Exact] = dict.fromkeys(budget.sum, 0)
         self.window = budget.rate.seconds if budget.rate else 0
         self.latest: collections.deque[float] = collections.deque(maxlen=budget.rate.calls if budget.rate else 0)
+        #: With `per`, the calls that still count, and their amounts.
+        self.counted: collections.deque[tuple[float, Mapping[str, Exact]]] = collections.deque()
+
+    def forget_the_past(self, now: float) -> None:
+        while self.counted and self.counted[0][0] + (self.budget.per or 0) <= now:
+            amounts = self.counted.popleft()[1]
+            self.calls -= 1
+            for name in self.sums:
+                self.sums[name] -= amounts.get(name, 0)
 
     def shortfall(self, amounts: Mapping[str, Exact], now: float) -> tuple[str, str] | None:
         """The budget's key, and the reason."""
-        budget = self.budget
+        self.forget_the_past(now)
+        budget, per = self.budget, f" in {self.budget.per:g} s" if self.budget.per else ""
         if budget.calls is not None and self.calls >= budget.calls:
-            return "calls", f"it would pass the budget of {budget.calls} calls"
+            return "calls", f"it would pass the budget of {budget.calls} calls{per}"
         if budget.rate and len(self.latest) == self.latest.maxlen and (wait := self.latest[0] + self.window - now) > 0:
             return "rate", f"it would pass the rate of {budget.rate}; there is room again in {wait:.1f} s"
         for name, most in budget.sum.items():
             if amounts[name] > (left := (amount(most) or 0) - self.sums[name]):
                 return (
                     f"sum.{name}",
-                    f"it would pass the budget of {most} for `{name}`, of which {float(left):g} is left",
+                    f"it would pass the budget of {most} for `{name}`{per}, of which {float(left):g} is left",
                 )
         return None
 
     def take(self, amounts: Mapping[str, Exact], now: float) -> None:
-        self.calls += 1
         self.latest.append(now)
+        self.count(amounts, now)
+
+    def count(self, amounts: Mapping[str, Exact], when: float) -> None:
+        self.calls += 1
         for name in self.sums:
-            self.sums[name] += amounts[name]
+            self.sums[name] += amounts.get(name, 0)
+        if self.budget.per:
+            self.counted.append((when, amounts))
+
+
+class Spent(msgspec.Struct, frozen=True):
+    """What lies within a budget's windows, each by its age in seconds."""
+
+    latest: list[float]
+    #: The amounts are fractions, as text.
+    counted: list[tuple[float, dict[str, Annotated[str, msgspec.Meta(pattern=r"^\d{1,700}(/[1-9]\d{0,700})?\Z")]]]]
+
+    def older_by(self, seconds: float) -> "Spent":
+        return Spent([age + seconds for age in self.latest], [(age + seconds, each) for age, each in self.counted])
+
+
+def spending(layer: Layer, now: float) -> dict[str, Spent]:
+    accounts = {name: _account(layer, name) for name, tool in layer.policy.tools.items() if tool.budget != _NONE}
+    return {
+        name: Spent(
+            [now - when for when in account.latest],
+            [(now - when, {key: str(each) for key, each in amounts.items()}) for when, amounts in account.counted],
+        )
+        for name, account in accounts.items()
+    }
+
+
+def restore(layer: Layer, spent: Mapping[str, Spent], now: float) -> None:
+    for name in spent.keys() & layer.policy.tools.keys():
+        account = _account(layer, name)
+        account.latest.extend(now - age for age in spent[name].latest)
+        for age, amounts in spent[name].counted:
+            account.count({key: Fraction(each) for key, each in amounts.items()}, now - age)
 
 
 def charge(layers: Sequence[Layer], tool: str, values: Mapping[str, object], takes: bool) -> Denial | None:

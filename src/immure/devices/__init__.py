@@ -1,0 +1,1 @@
+"""The gateway that a site runs between agents and its physical devices."""
