@@ -3,9 +3,14 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
+import pytest
 from devices.rooms import crash, edit, questions, said, site_record, task_in
 from support import eventually, immure
+from support.servers import Http
+
+from immure import Denied
 
 
 def running(task):
@@ -77,3 +82,73 @@ def test_a_safe_state_is_tried_until_it_is_confirmed(room):
     eventually(lambda: any(each.get("outcome") == "failed" for each in site_record(room)[-3:]))
     room.start_broker()
     eventually(lambda: not room.devices["bed"].state["massage"])
+
+
+def test_a_safe_command_that_is_refused_does_not_hold_up_the_next(room):
+    edit(room, 'safe = [{ action = "massage"', 'safe = [{ action = "tilt", args.value = 0 }, { action = "massage"')
+    room.start_gateway()
+    bed = room.devices["bed"]
+    with task_in(room) as task:
+        running(task)
+        assert said(task.devices["bed"].tilt, 10) == "confirmed"
+        bed.state["rails_up"] = False
+        eventually(lambda: said(task.devices["bed"].tilt, 10) != "confirmed")
+    eventually(lambda: not bed.state["massage"])
+    assert bed.state["angle"] == 10
+    bed.state["rails_up"] = True
+    eventually(lambda: bed.state["angle"] == 0)
+
+
+def test_what_a_task_left_running_ends_although_another_uses_the_thing(room):
+    room.start_gateway()
+    with task_in(room) as second:
+        with task_in(room) as first:
+            running(first)
+            assert said(second.devices["bed"].tilt, 5) == "confirmed"
+        eventually(lambda: not room.devices["bed"].state["massage"])
+
+
+def test_a_safe_command_is_sent_again_once_an_unanswered_one_has_expired(room):
+    edit(room, "actions.massage]", 'actions.massage]\nexpires = "1s"')
+    answers = iter([(202, {}, b"")])
+    with Http(lambda request: next(answers, b"0")) as device:
+        edit(room, f"mqtt://127.0.0.1:{room.port}", device.url("127.0.0.1", ""), "bed.json")
+        room.start_gateway()
+        with task_in(room) as task:
+            assert said(task.devices["bed"].massage, True) == "unknown"
+        eventually(lambda: any(each["operation"] == "device.safe" for each in site_record(room)))
+    unknown, safe = (next(each for each in site_record(room) if wanted in each.values()) for wanted in _MOMENTS)
+    assert (datetime.fromisoformat(safe["time"]) - datetime.fromisoformat(unknown["time"])).total_seconds() > 1
+    assert [each.body for each in device.requests][-1] == b"false"
+
+
+_MOMENTS = ("actuate", "device.safe")
+
+
+def test_stopping_the_gateways_own_task_still_makes_things_safe(room):
+    room.start_gateway()
+    with task_in(room) as task:
+        running(task)
+        room.ask("stop", site_record(room)[0]["task"])
+        room.gateway.wait(30)
+        assert not room.devices["bed"].state["massage"]
+
+
+def test_a_childs_question_goes_with_it_and_only_a_task_with_a_grant_sets_the_stop(room):
+    room.start_gateway()
+    with task_in(room) as task, ThreadPoolExecutor(1) as pool:
+        with pytest.raises(Denied):
+            task.delegate({}).devices.emergency_stop()
+        with task.delegate({"devices": [{"thing": "dispenser", "actions": ["dispense"]}]}) as child:
+            waiting = pool.submit(said, child.devices["dispenser"].dispense, medicine="paracetamol", tablets=1)
+            eventually(lambda: questions(room))
+        assert (waiting.result(30), questions(room), room.devices["dispenser"].deeds) == ("site.irreversible", [], [])
+        running(task)
+
+
+def test_a_mistake_in_the_sites_file_does_not_stand_in_the_way_of_a_stop(room):
+    room.start_gateway()
+    edit(room, "[approvals]", "oops = \n[approvals]")
+    room.ask("devices", "stop", "site.toml")
+    with task_in(room) as task:
+        assert said(task.devices["bed"].massage, True) == "site.emergency_stop"

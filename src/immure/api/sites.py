@@ -45,7 +45,7 @@ class Site:
             raise PolicyError(f"the task has no token for its devices: {error.message}") from None
         self.offers = {name: offer for name, offer in self._token.offers.items() if name in tools}
         #: Its task refers to these weakly.
-        self.offered = {name: Offered(self._function(name, offer), ()) for name, offer in self.offers.items()}
+        self.offered = {name: _Ordering(self, name) for name, offer in self.offers.items()}
         self._keeper = threading.Thread(target=self._keep, name="immure-site", daemon=True)
         self._keeper.start()
 
@@ -74,17 +74,10 @@ class Site:
             self._is_over.set()
             self._service.call(sites.END, self._wish, sites.Nothing, bearer=self._bearer(), seconds=5)
 
-    def _function(self, name: str, offer: sites.Offer) -> Callable[..., Outcome]:
-        def call(**arguments: Any) -> Outcome:
-            return self.call(name, arguments)
-
-        call.__name__, call.__doc__ = name, offer.description
-        return call
-
-    def call(self, name: str, arguments: dict[str, Any]) -> Outcome:
-        """Once the task's own gate has allowed it."""
+    def call(self, name: str, arguments: dict[str, Any], gone: Callable[[], object]) -> Outcome:
+        """Once the task's own gate has allowed it. The site drops what it has not yet sent when `gone` is true."""
         try:
-            outcome = self._send(sites.Order(name, arguments))
+            outcome = self._send(sites.Order(name, arguments), gone)
         except Rejected as error:
             rule = f"site.{error.said.rule or 'refused'}"
             self._note("device.end", name, outcome="refused", rule=rule, reason=error.said.message)
@@ -96,10 +89,12 @@ class Site:
         self._note("device.end", name, outcome=outcome.status, **({"command": outcome.id[:64]} if outcome.id else {}))
         return outcome
 
-    def _send(self, order: sites.Order) -> Outcome:
+    def _send(self, order: sites.Order, gone: Callable[[], object]) -> Outcome:
         """It is sent again only where the site, after a restart, did not know the token, and so did nothing."""
         try:
-            return self._service.call(sites.CALL, order, Outcome, bearer=self._token.token, seconds=_LONGEST_WAIT)
+            return self._service.call(
+                sites.CALL, order, Outcome, bearer=self._token.token, seconds=_LONGEST_WAIT, gone=gone
+            )
         except Rejected as error:
             if error.status != 401:
                 raise
@@ -107,7 +102,9 @@ class Site:
             self._renew()
         except Unanswered as error:
             return Outcome("failed", detail=error.message)
-        return self._service.call(sites.CALL, order, Outcome, bearer=self._token.token, seconds=_LONGEST_WAIT)
+        return self._service.call(
+            sites.CALL, order, Outcome, bearer=self._token.token, seconds=_LONGEST_WAIT, gone=gone
+        )
 
     def emergency_stop(self, reason: str) -> None:
         self._service.call(sites.STOP, sites.Alarm(reason[:1000]), sites.Nothing, bearer=self._bearer(), seconds=10)
@@ -115,6 +112,19 @@ class Site:
     def close(self) -> None:
         self._is_over.set()
         self._keeper.join()
+
+
+class _Ordering(Offered):
+    def __init__(self, site: Site, name: str) -> None:
+        self._site, self._name = site, name
+        super().__init__(self.for_caller(bool), ())
+
+    def for_caller(self, gone: Callable[[], object]) -> Callable[..., Outcome]:
+        def call(**arguments: Any) -> Outcome:
+            return self._site.call(self._name, arguments, gone)
+
+        call.__name__, call.__doc__ = self._name, self._site.offers[self._name].description
+        return call
 
 
 def _for_the_site(tool: Tool) -> dict[str, Any]:

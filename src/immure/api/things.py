@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -28,12 +30,13 @@ class Thing:
             raise TypeError("an action takes one value, or named arguments")
         return self._call(tool_name(self._name, action), {**dict(zip(["value"], value, strict=False)), **arguments})
 
-    def _call(self, name: str, arguments: dict[str, object]) -> Any:
+    def _call(self, name: str, arguments: dict[str, object], gone: Callable[[], object] = bool) -> Any:
         def absent(**_: object) -> Outcome:
             raise Denied("it is not a device's", resource=name, rule="tools.unlisted")
 
         offered = next((site.offered[name] for site in self._task.root.sites if name in site.offered), None)
-        return guard(offered.function if offered else absent, self._task.tool_owner(), name, ())(**arguments)
+        function = offered.for_caller(lambda: gone() or not self._task.is_running) if offered else absent
+        return guard(function, self._task.tool_owner(), name, ())(**arguments)
 
     def __getattr__(self, action: str) -> Callable[..., Any]:
         if action.startswith("_"):
@@ -42,11 +45,20 @@ class Thing:
 
 
 class AsyncThing(Thing):
-    """Cancelling an await does not recall a command."""
+    """Cancelling an await withdraws a command that the site has not yet sent."""
 
-    async def _call(self, name: str, arguments: dict[str, object]) -> Any:
+    async def _call(self, name: str, arguments: dict[str, object], gone: Callable[[], object] = bool) -> Any:
         self._task.asking.adopt_loop()
-        return await asyncio.to_thread(super()._call, name, arguments)
+        return await in_a_thread(functools.partial(super()._call, name, arguments))
+
+
+async def in_a_thread(call: Callable[[Callable[[], object]], Outcome]) -> Outcome:
+    """`call` is given a function that says whether the await is over."""
+    is_over = threading.Event()
+    try:
+        return await asyncio.to_thread(call, is_over.is_set)
+    finally:
+        is_over.set()
 
 
 class Devices:
@@ -59,8 +71,12 @@ class Devices:
         return self._kind(self._task, self._keeps, name)
 
     def emergency_stop(self, reason: str = "") -> None:
-        """Latch the stop at each of the task's sites. Only an operator there can clear it."""
+        """Latch the stop at each site where the task has a grant. Only an operator there can clear it."""
+        self._task.require_running()
+        granted = self._task.policy.tools.keys() - self._task.scope.dropped.tools
+        if not (sites := [site for site in self._task.root.sites if granted & site.offers.keys()]):
+            raise Denied("the task has no device", resource="emergency_stop", rule="tools.unlisted")
         self._task.note("device.stop", self._task.record.task, reason=reason[:1000])
         with contextlib.ExitStack() as stack:  # One that fails must not spare the others.
-            for site in self._task.root.sites:
+            for site in sites:
                 stack.callback(site.emergency_stop, reason)

@@ -125,8 +125,8 @@ class Toolbox:
         if is_granted and not offered:
             raise LookupError(f"{name} is granted, but was never given to `task.tool`")
         # What is not granted is denied and recorded like any other call.
-        function, ambient = (offered.function, offered.ambient) if offered else (_nothing, ())
         owner = self._task.tool_owner(gone=lambda: self._cell.cause or _has_hung_up(line))
+        function, ambient = (offered.for_caller(owner.gone or bool), offered.ambient) if offered else (_nothing, ())
         tool = guard(function, owner, clipped(name, 200) or "?", ambient)
         result = tool(*call.args, **call.options)
         if inspect.isasyncgen(result):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 
 from immure.api.control import user_name
 from immure.cli.speech import print_json, print_table, say
@@ -74,7 +75,10 @@ def serve(options: argparse.Namespace) -> int:
 def _site_named(text: str) -> str:
     """By its file or by its name. A mistake elsewhere in the file must not stand in the way of a stop."""
     try:
-        return Name.read(document.read(text).get("name") if "." in text or "/" in text else text)
+        if "." not in text and "/" not in text:
+            return Name.read(text)
+        named = re.search(r"""^\s*name\s*=\s*["']([^"'\n]*)["']""", document.read_text(text, "site"), re.MULTILINE)
+        return Name.read(named[1] if named else document.read(text).get("name"))
     except ValueError as error:
         raise PolicyError(f"{text}: name: {error}") from None
 

@@ -1,6 +1,7 @@
 """From an order to a command: readings, the gate, the ledger, and only then the wire."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -29,6 +30,8 @@ TURN_PATIENCE = 15.0
 # For a device that takes a command at its last moment.
 _MARGIN = 0.25
 _SAFE = Allow("safe", "the site declares this safe state")
+# A device that is left running is worse than a gap in the record.
+_NO_BAR_TO_SAFETY = ("record.unwritable", "task.ended")
 _IRREVERSIBLE = Ask("irreversible", "it cannot be undone")
 
 
@@ -94,9 +97,12 @@ class Actuator:
         while True:
             with contextlib.ExitStack() as turn:
                 scene = None if isinstance(early(), Denial) else turn.enter_context(self._turn(action))
+                owner = self.ledger.running.get(action.tool)
                 verdict = session.gate.attempt(request, whole, charge, reply)
                 if isinstance(verdict, Allow):
-                    return self._send(action, call.values, name)
+                    outcome = self._send(action, call.values, name, lambda: not (self.latch.why() or is_gone()))
+                    self._keep_owner(action, outcome, owner)
+                    return outcome
             if not isinstance(verdict, Asked):
                 raise verdict.exception()
             reply = block_on(session.gate.ask(verdict, request, lambda: is_gone() or self.latch.why()))
@@ -118,10 +124,21 @@ class Actuator:
             request = Request(
                 "actuate", action.tool, {"arguments": given, "command": name}, facts=lambda: [{"args": given}]
             )
-            verdict = self._task.gate.attempt(
-                request, lambda: unfit or strictest(_SAFE, self._objections(action, given, scene)), charge
-            )
-            return isinstance(verdict, Allow) and self._send(action, given, name).status == "confirmed", given == goal
+            own = unfit or strictest(_SAFE, self._objections(action, given, scene))
+            verdict = self._task.gate.attempt(request, lambda: own, charge)
+            if isinstance(own, Allow) and isinstance(verdict, Denial) and verdict.rule in _NO_BAR_TO_SAFETY:
+                logging.getLogger("immure").warning("immure: %s goes unrecorded: %s", action.tool, verdict.reason)
+                charge(True)
+            elif not isinstance(verdict, Allow):
+                return False, False
+            return self._send(action, given, name, is_wanted).status == "confirmed", given == goal
+
+    def _keep_owner(self, action: Action, outcome: Outcome, owner: str | None) -> None:
+        """A command that did nothing takes nothing over."""
+        if outcome.status == "failed" and owner:
+            with self.ledger.lock, contextlib.suppress(ImmureError, OSError):
+                self.ledger.running[action.tool] = owner
+                self.ledger.save()
 
     @contextlib.contextmanager
     def _turn(self, action: Action) -> Iterator[bounds.Scene | None]:
@@ -155,18 +172,22 @@ class Actuator:
         self._expiry[action.thing] = time.monotonic() + action.bounds.expires
         self.ledger.settles[action.thing] = max(self._expiry[action.thing] + _MARGIN, self._earlier[action.thing])
         if session and self._plan.safe[action.thing]:
-            self.ledger.running[action.thing] = session
+            self.ledger.running[action.tool] = session
         self.ledger.save()
 
-    def _send(self, action: Action, given: dict[str, Any], name: str) -> Outcome:
+    def _send(self, action: Action, given: dict[str, Any], name: str, is_wanted: Callable[[], bool]) -> Outcome:
+        """The disk may have taken long, so it looks once more."""
         settles = self.ledger.settles
         lasts = self._expiry[action.thing] - time.monotonic()
-        if lasts > 0:
+        if lasts > 0 and is_wanted():
             outcome, answered = self._wires.send(
                 action.thing, action.place, Command(name, action.payload(given), lasts)
             )
         else:
-            outcome, answered = Outcome("failed", name, detail="it expired before it could be sent"), time.monotonic()
+            outcome, answered = (
+                Outcome("failed", name, detail="it was stopped or expired before it was sent"),
+                time.monotonic(),
+            )
         if outcome.status != "unknown":  # An earlier one that was may still be on its way.
             with self.ledger.lock:
                 settles[action.thing] = max(answered, self._earlier[action.thing])

@@ -9,7 +9,9 @@ from immure.devices.plan import Action, Plan, SensorName
 from immure.devices.site import Interlock, Step
 from immure.devices.wires import Heard
 from immure.gate import Denial
+from immure.policy.tools import Argument
 from immure.tools import arguments
+from immure.tools.arguments import Exact
 
 
 class Scene(NamedTuple):
@@ -61,10 +63,20 @@ def towards(action: Action, goal: Mapping[str, Any], scene: Scene) -> dict[str, 
     for name, step in action.bounds.step.items():
         start, end, most = map(arguments.amount, (scene.value(action.thing, step), goal[name], step.most))
         if start is not None and end is not None and most is not None and not -most <= end - start <= most:
-            shape = action.part.fields()[name]
-            grain = arguments.amount(shape.multiple_of) or (1 if shape.type == "integer" else None)
-            reached = start + most if end > start else start - most
-            if grain:
-                reached = grain * (reached // grain if end > start else -(-reached // grain))
+            reached = _one_step(action, name, start, end, most)
             given[name] = int(reached) if reached == int(reached) else float(reached)
     return given
+
+
+def _one_step(action: Action, name: str, start: Exact, end: Exact, most: Exact) -> Exact:
+    shape = action.part.fields()[name]
+    if choices := (action.bounds.args.get(name) or Argument()).choices or shape.choices:
+        amounts = (
+            each for each in map(arguments.amount, choices) if each is not None and -most <= each - start <= most
+        )
+        nearer = [each for each in amounts if start < each < end or end < each < start]
+        return (max if end > start else min)(nearer, default=end)  # With none, the step's own check refuses.
+    reached = start + most if end > start else start - most
+    if grain := arguments.amount(shape.multiple_of) or (1 if shape.type == "integer" else None):
+        return grain * (reached // grain if end > start else -(-reached // grain))
+    return reached

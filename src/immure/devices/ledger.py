@@ -25,7 +25,7 @@ class Kept(store.Filed, kw_only=True):
     spent: dict[str, budgets.Spent] = msgspec.field(default_factory=dict)
     #: For each thing, the seconds for which its last command could still take effect.
     unsettled: dict[str, float] = msgspec.field(default_factory=dict)
-    #: For each thing that is not in its safe state, the session that last commanded it.
+    #: For each action since its thing was safe, the session that last commanded it. A stop has the thing's own name.
     running: dict[str, str] = msgspec.field(default_factory=dict)
 
 

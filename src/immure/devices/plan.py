@@ -154,6 +154,9 @@ class _Planner:
     def _action(self, where: str, thing: str, name: str, bounds: Bounds) -> Action:
         action = Action(thing, name, *self._usable(where, name, self._surfaces[thing].actions), bounds)
         fields = action.part.fields()
+        whole = action.part.shape
+        if whole and whole.type == "object" and (whole.choices or whole.one_of):
+            raise ValueError(f"{where}: the gateway takes no `enum`, `const` or `oneOf` on an object; bound each field")
         if not all(each.is_scalar for each in fields.values()):
             raise ValueError(f"{where}: the gateway takes only numbers, texts and booleans, alone or in one object")
         for each in {*bounds.args, *bounds.step, *bounds.budget.sum} - fields.keys():

@@ -23,7 +23,7 @@ class Hours(str):
     def read(cls, value: object) -> Self:
         clock = r"\s*([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)\s*"
         match = re.fullmatch(f"{clock}[-\u2013]{clock}", value) if isinstance(value, str) else None
-        if not match or (match[1], match[2]) == (match[3], match[4]):
+        if not match or (int(match[1]), match[2]) == (int(match[3]), match[4]):
             raise ValueError(f'{value!r} is not a span of the day; write it like "07:00-22:00"')
         return cls("{:0>2}:{}-{:0>2}:{}".format(*match.groups()))
 

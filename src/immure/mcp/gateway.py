@@ -9,6 +9,7 @@ import msgspec
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
 from immure.api.sites import Site
+from immure.api.things import in_a_thread
 from immure.errors import Denied, ImmureError
 from immure.mcp import permits, pins, rpc
 from immure.mcp.own import OwnTools
@@ -134,7 +135,7 @@ class Gateway:
         return await self._gated(name, arguments, lambda checked: self._own.call(name, checked))
 
     async def _call_device(self, name: str, arguments: Message) -> Message:
-        outcome = await asyncio.to_thread(self._devices[name].call, name, arguments)
+        outcome = await in_a_thread(lambda gone: self._devices[name].call(name, arguments, gone))
         return rpc.text_result(json.dumps(msgspec.to_builtins(outcome)), is_error=outcome.status != "confirmed")
 
     async def _call_fronted(self, name: str, arguments: Message, caller: Caller) -> Message:

@@ -115,6 +115,8 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
     if origin is tuple and isinstance(value, Mapping) and _is_section(options[0]):
         raise _Misfit(f"{where}: expected a list of tables; in a file, head each with [[{where}]]")
     if origin is Literal and isinstance(value, str) and value not in options:
+        if not all(isinstance(each, str) for each in options):
+            raise _Misfit(f"{where}: expected {' or '.join(map(str, options))}, without quotes")
         hint = did_you_mean(value, options)
         raise _Misfit(f"{where}: `{clipped(value, 80)}` is not a choice (choose {' or '.join(options)}){hint}")
     return value

@@ -31,6 +31,10 @@ class Offered:
     def __init__(self, function: Callable[..., Any], ambient: Collection[str]) -> None:
         self.function, self.ambient = function, (ambient,) if isinstance(ambient, str) else tuple(ambient)
 
+    def for_caller(self, gone: Callable[[], object]) -> Callable[..., Any]:
+        """`gone` says when nobody wants the result any more."""
+        return self.function
+
 
 def guard(function: F, owner: Owner, name: str | None, ambient: Collection[str]) -> F:
     guarded = _Guarded(function, owner, name, [ambient] if isinstance(ambient, str) else ambient)
