@@ -128,6 +128,8 @@ def _checked_section(table: Mapping[Any, Any], model: type[msgspec.Struct], wher
     for key in table:
         if key not in keys:
             raise _Misfit(f"{prefix}{clipped(str(key), 80)}: {_why_unknown(str(key), keys)}")
+        if hasattr(keys[key], "section") and isinstance(table[key], str | int) and (name := _section_with(key, keys)):
+            raise _Misfit(f"{prefix}{key}: expected tables here; did you mean `{key}` under [{name}]?")
     table = dict(table)  # `check_keys` may fill in defaults.
     try:
         getattr(model, "check_keys", len)(table)
@@ -136,10 +138,14 @@ def _checked_section(table: Mapping[Any, Any], model: type[msgspec.Struct], wher
     return {key: _checked(value, keys[key], prefix + key) for key, value in table.items()}
 
 
+def _section_with(key: str, keys: dict[str, Any]) -> str | None:
+    sections = ((name, _without_none(kind)) for name, kind in keys.items())
+    return next((name for name, section in sections if _is_section(section) and key in _keys(section)), None)
+
+
 def _why_unknown(key: str, keys: dict[str, Any]) -> str:
-    for name, kind in keys.items():
-        if _is_section(section := _without_none(kind)) and key in _keys(section):
-            return f"unknown key; did you mean `{key}` under [{name}]?"
+    if name := _section_with(key, keys):
+        return f"unknown key; did you mean `{key}` under [{name}]?"
     if match := nearest(key, keys):
         return f"unknown key; did you mean `{match}`?"
     return f"unknown key; the keys here are {', '.join(keys)}"
