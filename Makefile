@@ -7,7 +7,7 @@ NPM := npm install --no-audit --no-fund --ignore-scripts --silent --prefix
 FUZZ_TARGETS ?= hosts targets rules dns hello addresses
 FUZZ_SECONDS ?= 20
 
-.PHONY: demo test test-full guest servers sdks test-user test-guest lint bench fuzz clean
+.PHONY: demo test test-full soak guest servers sdks test-user test-guest lint bench fuzz clean
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
@@ -17,6 +17,10 @@ test: $(VENV)/.test
 
 test-full: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+# The long form of tests/strain.
+soak: $(VENV)/.test
+	$(BIN)/python -m pytest -m slow -raP tests/strain $(ARGS)
 
 # The kernel for the tests of the micro-VM wall, which skip without it.
 guest: $(VENV)/.base

@@ -7,6 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from immure.api.aio import AsyncProcess, AsyncSandbox, AsyncTask
     from immure.api.cells import CodeError, CodeResult, Rich
+    from immure.api.handles import prepare_ahead
     from immure.api.marks import Checkpoint
     from immure.api.result import Chunk, FileInfo, Notice, Result, Usage
     from immure.api.sync import Process, Sandbox, Task
@@ -23,6 +24,7 @@ _HOMES = {
     "api.result": ("Chunk", "FileInfo", "Notice", "Result", "Usage"),
     "api.sync": ("Process", "Sandbox", "Task"),
     "api.cells": ("CodeError", "CodeResult", "Rich"),
+    "api.handles": ("prepare_ahead",),
     "api.marks": ("Checkpoint",),
     "workspace.review": ("Applied", "Change"),
     "errors": ("Conflict", "Denied", "HostUnsupported", "ImmureError", "PolicyError", "SandboxGone"),
@@ -64,6 +66,7 @@ __all__ = [
     "Task",
     "Usage",
     "__version__",
+    "prepare_ahead",
 ]
 
 if not TYPE_CHECKING:

@@ -1,5 +1,7 @@
 """The exceptions that immure raises. A command that fails is a result, never one of these."""
 
+import errno
+
 
 class ImmureError(Exception):
     """immure itself refused or failed. `fix` is the way out, where one is known."""
@@ -19,6 +21,28 @@ class PolicyError(ImmureError):
 
 class HostUnsupported(ImmureError):
     """This host cannot enforce a wall, layer or limit, so nothing ran."""
+
+
+class OutOfDescriptors(HostUnsupported, OSError):
+    """The caller's process can open no more files, so nothing was done."""
+
+    def __init__(self, number: int) -> None:
+        fix = "close some sandboxes or files, or raise the hard limit of `ulimit -n`"
+        HostUnsupported.__init__(self, "this process has too many open files", fix=fix)
+        self.errno, self.strerror = number, self.message
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return type(self), (self.errno,)
+
+
+def name_shortage(error: BaseException) -> None:
+    """Raises `OutOfDescriptors` if that is what this is."""
+    if (
+        isinstance(error, OSError)
+        and error.errno in (errno.EMFILE, errno.ENFILE)
+        and not isinstance(error, ImmureError)
+    ):
+        raise OutOfDescriptors(error.errno) from error
 
 
 class SandboxGone(ImmureError):

@@ -4,6 +4,7 @@ A `Steps` generator yields what it waits for and is sent the descriptors that be
 interrupts the wait (Ctrl-C, a cancelled await) is thrown into it, and it may go on waiting in order to clean up.
 """
 
+import collections
 import contextlib
 import heapq
 import itertools
@@ -14,7 +15,9 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Generator, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
+
+from immure.errors import name_shortage
 
 T = TypeVar("T")
 
@@ -65,6 +68,9 @@ def block_on(steps: Steps[T]) -> T:
     except StopIteration as finished:
         result: T = finished.value
         return result
+    except OSError as error:
+        name_shortage(error)
+        raise
     finally:
         _driver.blocks = was_blocking
         steps.close()  # Ctrl-C can land between two waits, and its traceback would keep the steps alive.
@@ -92,6 +98,9 @@ async def await_on(steps: Steps[T]) -> T:
     except StopIteration as finished:
         result: T = finished.value
         return result
+    except OSError as error:
+        name_shortage(error)
+        raise
 
 
 async def _sleep_through(wait: Wait) -> None:
@@ -152,20 +161,20 @@ class _Background:
         self._poll = select.epoll()
         self._door = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poll.register(self._door, select.POLLIN)
-        self._arrivals: list[Steps[None]] = []
+        self._arrivals: collections.deque[tuple[Steps[None], Wait]] = collections.deque()
         self._waits: dict[Steps[None], Wait] = {}
         self._owners: dict[int, Steps[None]] = {}
         self._timers: list[tuple[float, int, Steps[None]]] = []
         self._order = itertools.count()
         threading.Thread(target=self._serve, name="immure", daemon=True).start()
 
-    def add(self, steps: Steps[None]) -> None:
-        self._arrivals.append(steps)
+    def add(self, steps: Steps[None], wait: Wait) -> None:
+        self._arrivals.append((steps, wait))
         os.eventfd_write(self._door, 1)
 
     def _serve(self) -> None:
         while True:
-            due: dict[Steps[None], Any] = {}
+            due: dict[Steps[None], list[int]] = {}
             for descriptor, _ in self._poll.poll(_seconds_until(self._timers[0][0]) if self._timers else -1):
                 if descriptor == self._door:
                     os.eventfd_read(self._door)
@@ -176,18 +185,19 @@ class _Background:
                 until, _, steps = heapq.heappop(self._timers)
                 if steps in self._waits and self._waits[steps].until == until:
                     due.setdefault(steps, [])
-            while self._arrivals:
-                due[self._arrivals.pop(0)] = None
             for steps, ready in due.items():
                 self._advance(steps, ready)
+            while self._arrivals:
+                steps, first = self._arrivals.popleft()
+                self._advance(steps, [], first)
 
-    def _advance(self, steps: Steps[None], ready: Any) -> None:
+    def _advance(self, steps: Steps[None], ready: list[int], first: Wait | None = None) -> None:
         before = self._waits.pop(steps, Wait())
         for descriptor in _events(before):
             if self._owners.pop(descriptor, None):
                 self._poll.unregister(descriptor)
         try:
-            wait = self._waits[steps] = steps.send(ready)
+            wait = self._waits[steps] = first or steps.send(ready)
             for descriptor, events in _events(wait).items():
                 self._poll.register(descriptor, events)
                 self._owners[descriptor] = steps
@@ -209,11 +219,15 @@ _inherited: list[object] = []
 
 
 def in_background(steps: Steps[None]) -> None:
-    """Run to the end on immure's own thread. The steps must own the descriptors that they wait for."""
+    """Run to the end on immure's own thread. The steps must own the descriptors that they wait for.
+
+    Up to their first wait they run here, so that the caller hears if they cannot begin.
+    """
     global _background
     with _starting:
         _background = _background or _Background()
-    _background.add(steps)
+    if wait := next(steps, None):
+        _background.add(steps, wait)
 
 
 def _forget_after_fork() -> None:

@@ -20,8 +20,12 @@ def _descendants():
     return len(found) - 1
 
 
-def _holdings():
-    return len(os.listdir("/proc/self/fd")), threading.active_count(), _descendants()
+def holdings():
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": threading.active_count(),
+        "processes": _descendants(),
+    }
 
 
 def require_no_leak(work, rounds=10):
@@ -30,10 +34,10 @@ def require_no_leak(work, rounds=10):
     gc.collect()
     gc.disable()
     try:
-        before = _holdings()
+        before = holdings()
         for _ in range(rounds):
             work()
         # A warm parent's spare fork may not have been made yet when they were first counted.
-        eventually(lambda: all(now <= then + 2 for now, then in zip(_holdings(), before, strict=True)))
+        eventually(lambda: all(now <= before[name] + 2 for name, now in holdings().items()))
     finally:
         gc.enable()

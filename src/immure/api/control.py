@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from immure import steps
-from immure.errors import ImmureError
+from immure.errors import ImmureError, name_shortage
 from immure.record import state
 from immure.record.tasks import is_running
 
@@ -66,18 +66,23 @@ class Control:
                 listener.bind(address)
             os.chmod(self._path, 0o600)
             listener.listen()
+            steps.in_background(self._accept(listener))
         except OSError as error:
             listener.close()
+            self.close()
+            name_shortage(error)
             raise ImmureError(f"cannot listen on {self._path}: {error.strerror}", fix="set IMMURE_HOME") from None
-        steps.in_background(self._accept(listener))
 
     def _accept(self, listener: socket.socket) -> steps.Steps[None]:
         listener.setblocking(False)
         with listener, self._bell.listening() as rung:
             while not self._is_over:
                 yield steps.Wait((listener.fileno(), rung))
-                with contextlib.suppress(OSError, RuntimeError):
-                    threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
+                try:
+                    if not self._is_over:
+                        threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
+                except (OSError, RuntimeError):  # Out of descriptors or threads: the caller waits in the queue.
+                    yield steps.Wait((rung,), until=time.monotonic() + 0.05)
 
     def _answer(self, caller: socket.socket) -> None:
         with caller, contextlib.suppress(OSError, ValueError, LookupError, TypeError):

@@ -112,6 +112,16 @@ class TaskHandle:
         return f"<{type(self).__name__} {self.id}>"
 
 
+def prepare_ahead(count: int = 2) -> contextlib.AbstractContextManager[None]:
+    """Within this block, keep `count` walls built for the sandboxes that this process starts next. None is reused."""
+    require_linux()
+    from immure.walls import spares
+
+    if type(count) is not int or not 1 <= count <= spares.MOST:
+        raise ValueError(f"`count` is a whole number from 1 to {spares.MOST}")
+    return spares.keeping(count)
+
+
 def operations_of(task: Lifetime) -> "Operations":
     """Start a sandbox. What that needs is imported only now, so that the rest works on any system."""
     require_linux()

@@ -15,7 +15,7 @@ from immure.api.asking import Asking
 from immure.api.control import Control, Handler, Message, sender
 from immure.api.journal import Journal
 from immure.api.result import Notice
-from immure.errors import PolicyError, SandboxGone
+from immure.errors import PolicyError, SandboxGone, name_shortage
 from immure.gate import Allow, Gate, Request, Scope
 from immure.policy import Limits, Policy, PolicySource
 from immure.record import state
@@ -140,6 +140,7 @@ class Lifetime:
         except BaseException as error:
             self.note("task.failed", self.record.task, reason=getattr(error, "message", type(error).__name__))
             self.close()
+            name_shortage(error)
             raise
 
     def _own_attester(self) -> "Attester | None":

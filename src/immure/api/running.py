@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import math
 import threading
 import time
@@ -14,6 +15,7 @@ from immure.api.job import Launch
 from immure.api.pipes import BLOCK, Capture, Data, Pipes, Size, Source, as_bytes
 from immure.api.result import Chunk, Result
 from immure.api.session import Session
+from immure.errors import OutOfDescriptors
 from immure.steps import Steps, Wait
 
 #: How far a command may run ahead of a reader of its stream before it has to wait.
@@ -99,7 +101,7 @@ class Spawned:
                     self._keep(*piece)
             outcome = job.result(*self._capture.streams(), truncated=self._capture.truncated)
         except Exception as error:
-            outcome = error
+            outcome = OutOfDescriptors(errno.EMFILE) if getattr(error, "errno", 0) == errno.EMFILE else error
         with self._lock:
             self._outcome = outcome
             pipes.close_outputs()

@@ -16,14 +16,14 @@ from immure.api import housekeeping
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
 from immure.egress.network import SandboxNetwork
-from immure.errors import HostUnsupported, ImmureError, PolicyError
+from immure.errors import HostUnsupported, ImmureError, PolicyError, name_shortage
 from immure.gate import Allow, Denial, Request
 from immure.policy import Policy
 from immure.policy.values import HostPath
 from immure.record import state
 from immure.steps import Steps
 from immure.text import clipped
-from immure.walls import account, landlock
+from immure.walls import account, landlock, spares
 from immure.walls.container import Cell
 from immure.walls.limits import CGROUP_FIX
 from immure.walls.plan import Scratch
@@ -90,6 +90,7 @@ class Session:
             self._start(start, origin)
         except OSError as error:
             task.note("sandbox.failed", task.policy.isolation, sandbox=number, reason=str(error))
+            name_shortage(error)
             raise HostUnsupported(f"cannot start a sandbox: {error}", fix="run `immure doctor`") from error
         except ImmureError as error:
             task.note("sandbox.failed", task.policy.isolation, sandbox=number, reason=error.message)
@@ -120,6 +121,7 @@ class Session:
             cell.draw(task.policy, task.limits, layout.access, task.network.furnishing, task.deadline)
             if task.vault:
                 task.vault.refuse_leaks(cell.plan.environment)
+            cell.find_init()
             described = self._description() | ({"follows": origin.session.number} if origin else {})
             task.gate.require(Request("sandbox.start", task.policy.isolation, described, arguments=described), _GRANTED)
             if self.python.preload:
@@ -154,6 +156,8 @@ class Session:
             from immure.walls.machine.cell import Machine
 
             return Machine()
+        if spares.are_kept() and not self.python.preload:
+            return spares.PreparedCell()
         return Cell(is_warm=bool(self.python.preload))
 
     def _hold(self, began: int, origin: Origin | None) -> None:

@@ -1,5 +1,6 @@
 """The command line: parse, call, print."""
 
+import atexit
 import gc
 import io
 import os
@@ -11,9 +12,22 @@ REFUSED = 125
 def entry() -> int:
     """For a process that does nothing else. Imports make no garbage, and looking for some costs a tenth of a start."""
     gc.set_threshold(100_000)
-    status = main()
+    status: list[int] = []
+    if sys.argv[1:2] == ["run"]:
+        atexit.register(_leave, status)  # First, so that it runs last.
+    status.append(main())
     gc.freeze()
-    return status
+    return status[0]
+
+
+def _leave(status: list[int]) -> None:
+    """Everything is closed by now, and taking the interpreter apart would cost a twentieth of a short run."""
+    if status:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(status[0])
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -29,7 +29,7 @@ _MARK = 10
 class Commands:
     def __init__(self, environment: dict[str, str], oom_score: int, interpreter: Callable[[], object] | None) -> None:
         self._interpreter = interpreter
-        self._environment = environment
+        self.environment = environment
         self._oom_score = oom_score
         self._usual_score = os.pread(oom_score, 16, 0)
         hard = resource.getrlimit(_MARK)[1]
@@ -71,7 +71,7 @@ class Commands:
             os.chdir(order["cwd"])
         except OSError as error:
             raise OSError(errno.ENOTDIR, f"cannot start in this folder: {error.strerror}", order["cwd"]) from None
-        environment = {**self._environment, "PWD": os.getcwd(), **order["env"]}
+        environment = {**self.environment, "PWD": os.getcwd(), **order["env"]}
         argv: list[str] = order["argv"]
         # Children inherit the score, so the kernel picks any of them before init when memory runs out.
         os.pwrite(self._oom_score, b"1000", 0)

@@ -61,12 +61,12 @@ class Init:
     def __init__(self, control: socket.socket, plan: Message, runner: commands.Commands) -> None:
         self._control = control
         self._folder: str = plan["folder"]
-        # The supervisor keeps the time limit. This copy of it holds while the supervisor is suspended.
-        self._deadline = None if plan["seconds"] is None else time.monotonic() + plan["seconds"]
+        self._keep_time(plan["seconds"])
         self._commands = runner
         self.handlers: dict[str, Handler] = {
             "start": self._commands.start,
             "signal_all": self._commands.signal_all,
+            "settle": self._settle,
             "drain": _drain,
             "socket": network.lend_socket,
             "listen": network.lend_listener,
@@ -75,6 +75,16 @@ class Init:
         }
         self._poll = select.poll()
         self._waiting: dict[int, Waits] = {}
+
+    def _keep_time(self, seconds: float | None) -> None:
+        """The supervisor keeps the time limit. This copy of it holds while the supervisor is suspended."""
+        self._deadline = None if seconds is None else time.monotonic() + seconds
+
+    def _settle(self, order: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+        """What a wall that was built ahead could not know."""
+        self._commands.environment = order["environment"]
+        self._keep_time(order["seconds"])
+        return iter(())
 
     def serve(self, handles: dict[str, int]) -> None:
         """Say that it is ready, and give the supervisor these."""

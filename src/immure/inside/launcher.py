@@ -11,9 +11,9 @@ import os
 import select
 import signal
 import socket
-import time
 
 from immure.inside import confine, family, init, linux, parent, wire
+from immure.inside.cgroups import remove_cgroups
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -121,19 +121,3 @@ def _start(op: str, control: socket.socket, supervisor: socket.socket, inits: se
         inits.add(pid)
         if op == "process":
             _unwalled[pid] = control.dup()
-
-
-def remove_cgroups(folder: str, patience: float = 2.0) -> None:
-    """Remove a cgroup and those directly beneath it, waiting for dying processes to leave."""
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            for entry in list(os.scandir(folder)):
-                if entry.is_dir():
-                    os.rmdir(entry.path)
-            os.rmdir(folder)
-        except OSError:
-            if os.path.isdir(folder) and time.monotonic() < deadline:
-                time.sleep(0.005)
-                continue
-        return

@@ -9,7 +9,7 @@ import re
 import threading
 from collections.abc import Callable
 
-from immure.inside.launcher import remove_cgroups
+from immure.inside.cgroups import remove_cgroups
 from immure.walls import hierarchies
 from immure.walls.hierarchies import Place, write
 

@@ -111,6 +111,9 @@ class Cell:
             overlays=access.overlays,
         )
 
+    def find_init(self) -> None:
+        """After `draw`, for a kind whose plan decides where its init comes from."""
+
     def described(self) -> dict[str, object]:
         """What the record says of this kind of cell, beside its plan."""
         return {}
@@ -120,6 +123,11 @@ class Cell:
 
     def confine(self) -> None:
         """Apply the plan. It returns only if every layer is in force."""
+        self._begin_confining()
+        self.handles = self._await_ready()
+        self._watch()
+
+    def _begin_confining(self) -> None:
         self._tell_init(self.plan.to_message())
         # init is building its root meanwhile.
         with contextlib.ExitStack() as stack:
@@ -129,7 +137,10 @@ class Cell:
             except OSError as error:
                 raise diagnosis.explain("cgroups", error.errno or 0, f"{error.filename}: {error.strerror}") from None
             self._tell_init({"op": "join"}, doors)
-        self.handles = self._await_ready()
+
+    def _watch(self) -> None:
+        if self._group is None:
+            raise self.gone()
         self._limit_waiting()
         self.meter = Meter(
             self._limits_on_host(),

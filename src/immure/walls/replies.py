@@ -1,7 +1,9 @@
 """Everything that init may say. It is hostile once a workload runs, so anything else ends the conversation."""
 
+import contextlib
 import json
 import socket
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -66,9 +68,12 @@ class Garbled(OSError):
 
 
 _ANY = Ready | Failed | Started | Exited | Changed | Terminal | Socket | Paused | Entries | Done
+_decode: Callable[[bytes], Reply] = msgspec.json.Decoder(_ANY).decode
 
 
 def parse(body: bytes) -> Reply:
+    with contextlib.suppress(ValueError, RecursionError):
+        return _decode(body)
     try:
         # The standard parser, because a file name may hold the lone surrogates that msgspec refuses.
         reply: Reply = msgspec.convert(json.loads(body), _ANY)

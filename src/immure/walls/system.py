@@ -1,7 +1,6 @@
 """The part of the root that every sandbox has: the system's programs, the harmless parts of /etc, /dev and /proc."""
 
 import functools
-import glob
 import os
 import stat
 
@@ -66,9 +65,12 @@ def steps(user: User) -> tuple[Step, ...]:
 
 @functools.lru_cache(maxsize=4)
 def _steps(user: User, *_as_of: int) -> tuple[Step, ...]:
-    etc = [path for names in ETC.values() for name in names.split() for path in _matches(f"/etc/{name}")]
+    present = sorted(os.listdir("/etc"))
+    etc = [f"/etc/{each}" for names in ETC.values() for name in names.split() for each in _matches(name, present)]
     shown = [step for path in (*PROGRAMS, *etc, "/sys/devices/system/cpu") for step in _show(path)]
-    java_passwords = glob.glob("/etc/java*/management/jmxremote.password")
+    java_passwords = filter(
+        paths.exists, (f"/etc/{each}/management/jmxremote.password" for each in _matches("java*", present))
+    )
     return (
         *_without_repeats(shown),
         *(Mask(path) for path in java_passwords if os.path.realpath(path) == path),
@@ -85,8 +87,9 @@ def _steps(user: User, *_as_of: int) -> tuple[Step, ...]:
     )
 
 
-def _matches(pattern: str) -> list[str]:
-    return sorted(glob.glob(pattern)) if "*" in pattern else [pattern]
+def _matches(pattern: str, names: list[str]) -> list[str]:
+    start, star, end = pattern.partition("*")
+    return [name for name in names if name.startswith(start) and name.endswith(end)] if star else [pattern]
 
 
 def _show(path: str) -> list[Step]:
