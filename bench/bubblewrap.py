@@ -1,7 +1,9 @@
 """Command lines for bubblewrap."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Sequence
+import subprocess
+from collections.abc import Callable, Iterable, Sequence
 
 from bench import peers, timing
 from immure.inside import linux
@@ -35,6 +37,22 @@ def with_mounts(steps: Iterable[plan.Step], command: Sequence[str]) -> timing.Ac
         timing.run(line, pass_fds=files)
 
     return run
+
+
+def kept_open(steps: Iterable[plan.Step]) -> Callable[[contextlib.ExitStack], None]:
+    """Starts one that has run `true`, and waits for its input until the stack is closed."""
+    files: list[int] = []
+    root = [word for step in steps for word in _options(step, files)]
+    line = [peers.BUBBLEWRAP.path(), *_CONFINEMENT, *root, "--remount-ro", "/", "sh", "-c", "/bin/true; echo; read _"]
+
+    def start(stack: contextlib.ExitStack) -> None:
+        for file in files:
+            os.lseek(file, 0, os.SEEK_SET)
+        process = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=files)
+        if not ((output := stack.enter_context(process).stdout) and output.readline()):
+            raise timing.Unavailable("it did not start")
+
+    return start
 
 
 def _options(step: plan.Step, files: list[int]) -> list[str]:

@@ -43,6 +43,39 @@ class FromPyPI(NamedTuple):
         return f"{self.name} {self._version()}".strip()
 
 
+class SourceFromPyPI(NamedTuple):
+    name: str
+    release: str
+
+    def install(self) -> None:
+        if not self._archive().exists():
+            pip = [sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--no-deps"]
+            _install(self.name, [*pip, "--no-binary", self.name, "--dest", str(FOLDER), f"{self.name}=={self.release}"])
+
+    def path(self) -> Path:
+        if not self._archive().exists():
+            raise Unavailable(f"pip could not download {self}")
+        return self._archive()
+
+    def _archive(self) -> Path:
+        return FOLDER / f"{self.name}-{self.release}.tar.gz"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.release}"
+
+
+class OwnInstallation:
+    """This tree as `pipx install .` leaves it. The packages that only tests need would slow its start."""
+
+    def install(self) -> None:
+        _install("immure", [sys.executable, "-m", "venv", "--without-pip", str(FOLDER / "own")])
+        pip = [sys.executable, "-m", "pip", "--python", str(FOLDER / "own/bin/python"), "--disable-pip-version-check"]
+        _install("immure", [*pip, "install", str(FOLDER.parent)])
+
+    def path(self, program: str) -> str:
+        return str(FOLDER / "own/bin" / program)
+
+
 class FromNpm(NamedTuple):
     name: str
     program: str
@@ -84,6 +117,9 @@ class FromSystem(NamedTuple):
 
 
 BUBBLEWRAP = FromSystem("bubblewrap", "bwrap")
+IMMURE = OwnInstallation()
+GCC = FromSystem("gcc", "gcc")
+SIMPLEJSON = SourceFromPyPI("simplejson", "3.20.1")
 RUNSC = FromSystem("runsc", "runsc")
 NONO = FromPyPI("nono-py", "nono_py")
 SANDLOCK = FromPyPI("sandlock", "sandlock")

@@ -40,13 +40,15 @@ class Contender:
         return sorted(self.seconds)[math.ceil(len(self.seconds) * 0.9) - 1]
 
 
-def interleave(contenders: Sequence[Contender], rounds: float) -> None:
+def interleave(contenders: Sequence[Contender], rounds: float, *, pause: float = 0) -> None:
     """Each round runs every contender once, in a new order: the kernel tears one down while the next is running."""
     entrants = [(contender, action) for contender in contenders if (action := _warmed_up(contender))]
     order = random.Random(0)
     for _ in range(math.ceil(rounds)):
         order.shuffle(entrants)
         for contender, action in entrants:
+            if pause:
+                time.sleep(pause)
             start = time.perf_counter()
             action()
             contender.seconds.append(time.perf_counter() - start)

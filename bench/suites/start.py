@@ -1,30 +1,40 @@
 """What it costs to start a sandbox, and a command in one."""
 
+import contextlib
 import json
 import os
 import shutil
-import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from bench import bubblewrap, peers, table, timing
 from bench.timing import Action, Contender
-from immure import Sandbox
+from immure import Sandbox, prepare_ahead
 from immure.api.lifetime import Lifetime
 from immure.api.session import Session
 from immure.policy import Policy, PolicySource
 from immure.walls.plan import Step
 
-PEERS = (peers.NONO, peers.SANDLOCK, peers.SRT)
+PEERS = (peers.NONO, peers.SANDLOCK, peers.SRT, peers.IMMURE)
 
 TRUE = [shutil.which("true", path=os.defpath) or "true"]
 _SYSTEM = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if os.path.exists(path)]
+_LIBRARIES = """
+import argparse, ctypes, hashlib, json, msgspec, socket, threading
+from cryptography.hazmat.primitives.asymmetric import mldsa
+mldsa.MLDSA44PrivateKey.from_seed_bytes(bytes(32))
+"""
 _MANY_FILES, _FILES_IN_A_FOLDER = 200_000, 100
 
 
 def measure(folder: Path, effort: float) -> Iterator[str]:
     yield _new_sandbox(300 * effort)
+    yield _prepared(300 * effort)
+    yield _throughput(int(300 * effort) + 1)
     yield _process_wall(300 * effort)
     yield _open_sandbox(1000 * effort)
     yield _command_line(folder, 40 * effort)
@@ -35,13 +45,48 @@ def _new_sandbox(rounds: float) -> str:
     mounts, limits_by = _default_plan()
     ours = Contender(f"immure, every layer (memory limit: {limits_by})", lambda: partial(_start_run_close, None))
     others = {
-        _peer(f"{peers.BUBBLEWRAP}, the same mounts", partial(bubblewrap.with_mounts, mounts, TRUE)): 2.0,
+        _peer(f"{peers.BUBBLEWRAP}, the same mounts", partial(bubblewrap.with_mounts, mounts, TRUE)): 1.5,
         _peer(f"{peers.BUBBLEWRAP}, a minimal root", partial(bubblewrap.minimal, TRUE)): 2.0,
         _peer(f"{peers.NONO}, no namespaces", partial(timing.in_own_process, _nono)): None,
         _peer(f"{peers.SANDLOCK}, no namespaces", partial(timing.in_own_process, _sandlock)): None,
     }
     timing.interleave([ours, *others], rounds)
     return table.comparison("`Sandbox()`, run `true`, close", ours, others)
+
+
+def _prepared(rounds: float) -> str:
+    ours = Contender("immure, every layer", lambda: partial(_start_run_close, None))
+    others = {
+        _peer(f"{peers.BUBBLEWRAP}, the same mounts", partial(bubblewrap.with_mounts, _default_plan()[0], TRUE)): 1.0,
+        _peer(f"{peers.BUBBLEWRAP}, a minimal root", partial(bubblewrap.minimal, TRUE)): None,
+    }
+    with prepare_ahead():
+        timing.interleave([ours, *others], rounds, pause=0.03)
+    return table.comparison("The same, prepared ahead", ours, others)
+
+
+def _throughput(count: int) -> str:
+    def rates(action: Action) -> Iterator[str]:
+        for threads in (1, 4):
+            with ThreadPoolExecutor(threads) as pool:
+                began = time.perf_counter()
+                list(pool.map(lambda _: action(), range(count)))
+                yield f"{count / (time.perf_counter() - began):.0f}"
+
+    ours, mounts = partial(_start_run_close, None), _default_plan()[0]
+    rows = [("immure", *rates(ours))]
+    with prepare_ahead(8):
+        rows.append(("immure, prepared ahead", *rates(ours)))
+    with contextlib.suppress(timing.Unavailable):
+        each_threads = threading.local()
+
+        def peer() -> None:
+            each_threads.run = getattr(each_threads, "run", None) or bubblewrap.with_mounts(mounts, TRUE)
+            each_threads.run()
+
+        rows.append((f"{peers.BUBBLEWRAP}, the same mounts", *rates(peer)))
+    body = table.markdown(("sandboxes a second", "one thread", "four threads"), rows)
+    return f"### The same, back to back\n\n{count} sandboxes for each figure.\n\n{body}"
 
 
 def _process_wall(rounds: float) -> str:
@@ -56,17 +101,20 @@ def _open_sandbox(rounds: float) -> str:
         ours = Contender("`Sandbox.run`", lambda: partial(_run_in, box))
         bare = Contender("`subprocess.run`, unconfined", lambda: partial(timing.run, TRUE))
         timing.interleave([ours, bare], rounds)
-    return table.comparison("`true` in an open sandbox", ours, {bare: 2.0})
+    return table.comparison("`true` in an open sandbox", ours, {bare: 1.5})
 
 
 def _command_line(folder: Path, rounds: float) -> str:
-    project = _repository(folder / "project")
-    line = [str(Path(sys.executable).with_name("immure")), "run", "--", "true"]
+    project, python = _repository(folder / "project"), peers.IMMURE.path("python")
+    line = [peers.IMMURE.path("immure"), "run", "--", "true"]
     ours = Contender("`immure run -- true`", lambda: partial(timing.run, line, cwd=project))
     others = {
-        _peer(str(peers.SRT), partial(_srt, folder, project)): 0.5,
+        _peer(str(peers.SRT), partial(_srt, folder, project)): 0.333,
         _peer(f"gVisor {peers.RUNSC}", partial(_runsc, folder, project)): None,
-        Contender("`python -c pass`, unconfined", lambda: partial(timing.run, [sys.executable, "-c", "pass"])): None,
+        Contender("`python -c pass`, unconfined", lambda: partial(timing.run, [python, "-c", "pass"])): None,
+        Contender(
+            "Python with msgspec and a signing key", lambda: partial(timing.run, [python, "-c", _LIBRARIES])
+        ): None,
     }
     timing.interleave([ours, *others], rounds)
     return table.comparison("The command line, in a git repository", ours, others)

@@ -199,6 +199,7 @@ def no_descriptors(count):
     with leaving_nothing():
         for free in range(count):
             for work in (with_files, with_a_daemon):
+                time.sleep(0.005)  # What the last one had is closed in the background.
                 with with_only(free % 40):
                     _clearly(work, seen)
             box = Sandbox(NETWORK)

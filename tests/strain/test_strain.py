@@ -3,9 +3,11 @@
 `make soak` runs the long form.
 """
 
+import contextlib
 import glob
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -68,8 +70,9 @@ def test_a_killed_supervisor_takes_everything_with_it(rounds):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as supervisor:
             try:
                 assert supervisor.stdout.readline() == b"\n"
-                held = (os.path.realpath(each) for each in glob.glob(f"/proc/{supervisor.pid}/fd/*"))
-                nests |= {each for each in held if os.path.basename(each).startswith("immure-") and "cgroup" in each}
+                for descriptor in glob.glob(f"/proc/{supervisor.pid}/fd/*"):
+                    with contextlib.suppress(FileNotFoundError):
+                        nests.update(re.findall(r"^/sys/fs/cgroup/.*immure-\w+$", os.readlink(descriptor)))
                 time.sleep(chance.random() / 10)
             finally:
                 supervisor.kill()

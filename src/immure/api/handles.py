@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from immure.api.lifetime import Lifetime, StopOrder
 from immure.api.result import Notice
+from immure.errors import name_shortage
 from immure.policy.model import Policy, PolicySource, as_policy
 from immure.walls.diagnosis import require_linux
 
@@ -130,7 +131,11 @@ def operations_of(task: Lifetime) -> "Operations":
 
     _close_before_the_launcher()
     _with_sandboxes.add(task)
-    return Operations(Session.open(task))
+    try:
+        return Operations(Session.open(task))
+    except OSError as error:
+        name_shortage(error)
+        raise
 
 
 @functools.cache

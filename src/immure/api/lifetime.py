@@ -112,7 +112,7 @@ class Lifetime:
         self.tools: weakref.WeakValueDictionary[str, Offered] = weakref.WeakValueDictionary()
         #: Those of its devices, if it is a root task.
         self.sites: list[Site] = []
-        self._has_checkpoints = False
+        self._has_checkpoints = self._has_clock = False
         self._image: Closable | None = None
         self._home = policy.files.home  # It may be given up later.
         self._order: StopOrder | None = None
@@ -191,8 +191,8 @@ class Lifetime:
                 self.listen("revoke", self._custody.revoke)
         if policy.devices:
             self._join_sites()
-        if policy.secrets and self.deadline != math.inf:  # Leases end on time even if no sandbox ever starts.
-            steps.in_background(self._keep_time())
+        if policy.secrets:  # Leases end on time even if no sandbox ever starts.
+            self._start_clock()
 
     def _join_sites(self) -> None:
         from immure.api import sites
@@ -292,8 +292,7 @@ class Lifetime:
             number = self._started = self._started + 1
             self._under_way += 1
         try:
-            if number == 1 and self.deadline != math.inf and not (self._custody and self._custody.vault.leases):
-                steps.in_background(self._keep_time())
+            self._start_clock()
             yield number
         finally:
             with self._lock:
@@ -371,6 +370,12 @@ class Lifetime:
     def forget(self, member: Member) -> None:
         with self._lock, contextlib.suppress(ValueError):
             self._members.remove(member)
+
+    def _start_clock(self) -> None:
+        with self._lock:
+            if self.deadline != math.inf and not self._has_clock:
+                steps.in_background(self._keep_time())
+                self._has_clock = True
 
     def _keep_time(self) -> steps.Steps[None]:
         with self._bell.listening() as closed:

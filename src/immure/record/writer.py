@@ -61,7 +61,7 @@ class Record:
         if not self.signers:
             raise ValueError("a record needs at least one signer")
         self._keys = keys.publish(self.signers)
-        self._agent = agent
+        self._agent, self._pid = agent, os.getpid()
         #: `_signing` is taken first.
         self._signing, self._lock = threading.RLock(), threading.RLock()
         # The tree is of what was written, not of what is in the file: a change to that is never signed.
@@ -198,9 +198,11 @@ class Record:
 
     def close(self) -> None:
         with self._signing, self._lock:
-            if self._file >= 0:
-                os.close(self._file)
-                self._file = -1
+            if self._file >= 0 and os.getpid() == self._pid:
+                _hold(self._file, is_held=False)  # A fork at the wrong moment may have a copy that it knows nothing of.
+            file, self._file = self._file, -1
+            if file >= 0:
+                os.close(file)
 
 
 def _sign_if_alive(reference: "weakref.ref[Record]") -> None:
@@ -235,11 +237,11 @@ def _second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def _hold(file: int) -> None:
+def _hold(file: int, *, is_held: bool = True) -> None:
     if os.name == "posix":
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX)
+        fcntl.flock(file, fcntl.LOCK_EX if is_held else fcntl.LOCK_UN)
 
 
 def _let_go_after_fork() -> None:
