@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UV := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 NPM := npm install --no-audit --no-fund --ignore-scripts --silent --prefix
-FUZZ_TARGETS ?= hosts targets rules dns hello addresses
+FUZZ_TARGETS ?= $$(PYTHONPATH=tests $(BIN)/python fuzz/run.py --list 2>/dev/null)
 FUZZ_SECONDS ?= 20
 
 .PHONY: demo test test-full soak guest servers sdks test-user test-guest lint bench fuzz clean

@@ -1,4 +1,4 @@
-"""`make fuzz`: search for an input that breaks an invariant of tests/support/invariants.py.
+"""`make fuzz`: search for an input that breaks an invariant of tests/support/invariants.py or parsers.py.
 
 `run.py TARGET [libFuzzer's options]` runs one target, and `run.py TARGET FILE` replays a finding.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["immure"]):
-    from support import invariants
+    from support import invariants, parsers
 
 FOLDER = Path(__file__).resolve().parent.parent / "build" / "fuzz"
 
@@ -46,11 +46,15 @@ TARGETS = {
     "dns": (invariants.check_dns, [bytes.fromhex("beef 0100 0001 0000 0000 0000 0161 0474657374 00 0001 0001")]),
     "hello": (invariants.check_hello, [_client_hello(), b"GET / HTTP/1.1\r\n", invariants.hello.HTTP2_PREFACE]),
     "addresses": (_address, [bytes([10, 0, 0, 1]), bytes.fromhex("20020a000001"), bytes.fromhex("0064ff9b")]),
+    **{name: (parser.check, parser.seeds) for name, parser in parsers.PARSERS.items()},
 }
 
 
 def main():
     program, name, *options = sys.argv
+    if name == "--list":
+        print(*TARGETS)
+        return
     if name not in TARGETS:
         sys.exit(f"there is no target {name!r}; choose from {', '.join(TARGETS)}")
     check, seeds = TARGETS[name]

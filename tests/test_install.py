@@ -59,7 +59,8 @@ def test_a_built_wheel_runs_the_demo(repository, tmp_path):
     [wheel] = (tmp_path / "dist").iterdir()
     shutil.rmtree(repository)
     with zipfile.ZipFile(wheel) as archive:
-        assert "immure/py.typed" in archive.namelist()
+        sources = (each for each in (CHECKOUT / "src").rglob("*.*") if each.is_file() and each.suffix != ".pyc")
+        assert {str(each.relative_to(CHECKOUT / "src")) for each in sources} <= set(archive.namelist())
     install(wheel, tmp_path / "venv")
     check_installation(tmp_path / "venv")
 

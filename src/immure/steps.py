@@ -14,10 +14,13 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Collection, Generator, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Generator, Iterator
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from immure.errors import name_shortage
+
+if TYPE_CHECKING:
+    import socket
 
 T = TypeVar("T")
 
@@ -152,6 +155,22 @@ class Bell:
     def hush(listener: int) -> None:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(listener)
+
+
+def accepting(
+    listener: "socket.socket", bell: Bell, is_over: Callable[[], bool], take: "Callable[[socket.socket], None]"
+) -> Steps[None]:
+    """Give `take` each connection, until the bell rings and it is over. It owns the listener."""
+    listener.setblocking(False)
+    with listener, bell.listening() as rung:
+        while not is_over():
+            yield Wait((listener.fileno(), rung))
+            try:
+                take(listener.accept()[0])
+            except (BlockingIOError, ConnectionError):
+                continue
+            except (OSError, RuntimeError):  # Out of descriptors or threads: the next waits in the kernel's queue.
+                yield Wait((rung,), until=time.monotonic() + 0.1)
 
 
 class _Background:

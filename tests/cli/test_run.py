@@ -148,13 +148,6 @@ def test_version_is_the_packages():
     assert (done.returncode, done.stdout) == (0, f"immure {__version__}\n")
 
 
-@pytest.mark.parametrize("verb", ["run", "demo", "doctor", "tasks", "log"])
-def test_each_command_has_help_with_an_example(verb):
-    done = immure(verb, "--help")
-    assert done.returncode == 0
-    assert f"example:\n  immure {verb}" in done.stdout
-
-
 def test_a_plain_run_imports_nothing_heavy():
     source = "import sys\nfrom immure.cli import main\nassert main(['run', '--', 'true']) == 0\nprint(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", source], stdin=subprocess.DEVNULL, text=True).split())

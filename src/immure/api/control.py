@@ -66,23 +66,15 @@ class Control:
                 listener.bind(address)
             os.chmod(self._path, 0o600)
             listener.listen()
-            steps.in_background(self._accept(listener))
+            steps.in_background(steps.accepting(listener, self._bell, lambda: self._is_over, self._take))
         except OSError as error:
             listener.close()
             self.close()
             name_shortage(error)
             raise ImmureError(f"cannot listen on {self._path}: {error.strerror}", fix="set IMMURE_HOME") from None
 
-    def _accept(self, listener: socket.socket) -> steps.Steps[None]:
-        listener.setblocking(False)
-        with listener, self._bell.listening() as rung:
-            while not self._is_over:
-                yield steps.Wait((listener.fileno(), rung))
-                try:
-                    if not self._is_over:
-                        threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
-                except (OSError, RuntimeError):  # Out of descriptors or threads: the caller waits in the queue.
-                    yield steps.Wait((rung,), until=time.monotonic() + 0.05)
+    def _take(self, caller: socket.socket) -> None:
+        threading.Thread(target=self._answer, args=(caller,), daemon=True).start()
 
     def _answer(self, caller: socket.socket) -> None:
         with caller, contextlib.suppress(OSError, ValueError, LookupError, TypeError):

@@ -7,13 +7,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from immure import steps
 from immure.api import housekeeping, lineage
 from immure.api.asking import Asking
 from immure.api.control import Control, Handler, Message, sender
 from immure.api.journal import Journal
+from immure.api.members import Closable, Member, Walled
+from immure.api.members import StopOrder as StopOrder
 from immure.api.result import Notice
 from immure.errors import PolicyError, SandboxGone, name_shortage
 from immure.gate import Allow, Gate, Request, Scope
@@ -37,34 +39,7 @@ _HAS_DEVICES = Allow("devices", "the policy names this site")
 _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
 
 
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
 C = TypeVar("C", bound=Closable)
-
-
-class Member(Protocol):
-    """A sandbox or a child task."""
-
-    def wind_down(self) -> None: ...
-
-    def kill(self, cause: str) -> None: ...
-
-    def close(self) -> None: ...
-
-
-@runtime_checkable
-class Walled(Member, Protocol):
-    def freeze(self) -> None: ...
-
-    def cut_off(self) -> None: ...
-
-
-class StopOrder(NamedTuple):
-    #: "stopped" or "quarantined".
-    outcome: str
-    by: str
 
 
 class Lifetime:

@@ -7,12 +7,12 @@ import threading
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from immure.api import housekeeping
+from immure.api import housekeeping, weaknesses
 from immure.api.lifetime import Lifetime
 from immure.api.result import Notice
 from immure.egress.network import SandboxNetwork
@@ -23,9 +23,8 @@ from immure.policy.values import HostPath
 from immure.record import state
 from immure.steps import Steps
 from immure.text import clipped
-from immure.walls import account, landlock, spares
+from immure.walls import account, spares
 from immure.walls.container import Cell
-from immure.walls.limits import CGROUP_FIX
 from immure.walls.plan import Scratch
 from immure.workspace.layout import Finding, Layout
 
@@ -137,7 +136,7 @@ class Session:
             self.network.start(cell.handles, cell.lend_socket)
             undo.pop_all()
         self._tell(layout.findings)
-        for notice, asked_for in self._weaknesses():
+        for notice, asked_for in weaknesses.of(task, cell, layout, takes_granted_ports=self.takes_granted_ports):
             # Every record has it. The user hears of it once, and again whenever it touches a limit that they set.
             aloud = state.first_time(f"{zlib.crc32(str(notice).encode()):08x}") or asked_for
             self.task.notify(notice, aloud=aloud)
@@ -204,40 +203,6 @@ class Session:
             "limits": msgspec.to_builtins(self.cell.limits),
             **self.cell.described(),
         }
-
-    def _weaknesses(self) -> Iterator[tuple[Notice, bool]]:
-        for name in ("memory", "processes"):
-            limit = getattr(self.cell.limits, name)
-            if limit.overshoot:
-                message = f"is held by a watcher, not a cgroup, and can be passed by {limit.overshoot}; {CGROUP_FIX}"
-                yield Notice("weaker", f"the {name} limit", message), bool(getattr(self.task.limits, name))
-        if self.takes_granted_ports:
-            message = "has no nf_tables tproxy, so a program inside cannot listen on a port that is granted elsewhere"
-            yield Notice("weaker", "this kernel", message), False
-        abi = self.cell.plan.landlock.abi
-        if self.task.policy.isolation == "microvm":
-            abi = max(abi, landlock.HOST_SOCKETS_ABI) if abi > 1 else abi
-            message = "is emulated, since KVM does not work here: it is slow, and rests on the container around QEMU"
-            yield from [(Notice("weaker", "the micro-VM", message), False)] * self.cell.is_emulated
-        if self.cell.plan.process:
-            yield from self._weaknesses_without_namespaces()
-            abi = max(abi, landlock.HOST_SOCKETS_ABI) if abi > 1 else abi
-        if abi < landlock.HOST_SOCKETS_ABI and self.layout.access.grants:
-            message = f"(ABI {abi}) cannot stop connections to a host socket that lies in a granted folder; hide any"
-            yield Notice("weaker", "this kernel's Landlock", message), False
-        if abi == 1:
-            yield Notice("weaker", "this kernel's Landlock", "(ABI 1) fails each rename between two folders"), False
-
-    def _weaknesses_without_namespaces(self) -> Iterator[tuple[Notice, bool]]:
-        message = "hides the contents of the host's files, but not whether they exist, nor their sizes and times"
-        yield Notice("weaker", "the process wall", message), False
-        message = f"is held by a watcher, and can be passed by {self.cell.limits.disk.overshoot}"
-        yield Notice("weaker", "the disk limit", message), bool(self.task.limits.disk)
-        if unguarded := self.layout.unguarded:
-            message = "cannot keep hooks, policy files and the like read-only in a writable folder, and reports changes"
-            yield Notice("weaker", "the process wall", message), True
-        for path in unguarded.exposed if unguarded is not None else ():
-            yield Notice("weaker", path, "holds credentials, which the process wall cannot take out of it"), True
 
     def _tell(self, findings: Iterable[Finding]) -> None:
         for finding in findings:

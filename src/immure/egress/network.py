@@ -2,7 +2,6 @@
 
 import functools
 import socket
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -119,21 +118,13 @@ class SandboxNetwork:
             steps.in_background(self._accept(listener.dup(), serve))
 
     def _accept(self, listener: socket.socket, serve: _Serve) -> steps.Steps[None]:
-        listener.setblocking(False)
-        with listener, self._bell.listening() as rung:
-            while not self._is_over:
-                yield steps.Wait((listener.fileno(), rung))
-                try:
-                    line = listener.accept()[0]
-                except (BlockingIOError, ConnectionError):
-                    continue
-                except OSError:  # Out of descriptors: the connection waits in the kernel's queue.
-                    yield steps.Wait((rung,), until=time.monotonic() + 0.1)
-                    continue
-                leave_room_above(line.fileno())
-                line.setblocking(True)
-                if not self._circuits.start(line, serve):
-                    self._turn_away(line)
+        def take(line: socket.socket) -> None:
+            leave_room_above(line.fileno())
+            line.setblocking(True)
+            if not self._circuits.start(line, serve):
+                self._turn_away(line)
+
+        return steps.accepting(listener, self._bell, lambda: self._is_over, take)
 
     def _turn_away(self, line: socket.socket) -> None:
         with line:

@@ -1,0 +1,134 @@
+"""The manual's examples work, and its links lead somewhere."""
+
+import ast
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support import need
+from support.processes import finish
+
+from immure import Policy
+from immure.broker import rules
+from immure.cli import parser
+from immure.devices import plan
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+#: These need a cluster, a server, a site or a model. Their own suites run the same calls.
+ONLY_COMPILED = ("cluster.md", "server.md", "devices.md", "integrations.md")
+WITH_AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+MAKEFILE = "upgrade:\n\tfalse\ntest:\n\ttest -e fixed\n"
+
+
+def blocks(page, *languages):
+    found = re.finditer(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [each[2] for each in found if each[1] in languages]
+
+
+def pages_with(*languages):
+    return pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, *languages)], ids=lambda p: p.name)
+
+
+@pytest.fixture
+def reader(project, home, monkeypatch):
+    """The files that the examples speak of."""
+    for folder in (home / "reference", home / "project", project.parent / "build"):
+        folder.mkdir()
+    files = {"policy.toml": "", "Makefile": MAKEFILE, "fix-one.sh": "false", "fix-two.sh": "touch fixed"}
+    for page in PAGES:
+        named = (re.match(r"(?:#|//) (\w+\.\w+)\n", block) for block in blocks(page, "toml", "cedar"))
+        files |= {match[1]: match.string for match in named if match}
+    for name, text in files.items():
+        (project / name).write_text(text)
+        (project / name).chmod(0o755)
+    shutil.copy(ROOT / "examples/care-room/bed.json", project)
+    monkeypatch.setenv("API_TOKEN", "dummy-secret-value")
+    return project
+
+
+def promised(program):
+    """What the comments say that it prints. One that is a sentence promises nothing exact."""
+    comments = re.findall(r"print\(.*\)  # (.*[^.\n])$", program, re.MULTILINE)
+    return [part for comment in comments for part in re.split(", (?:then )?", comment)]
+
+
+@pages_with("python")
+def test_python_examples_print_what_they_say(page, reader):
+    examples = blocks(page, "python")
+    if page.name in ONLY_COMPILED:
+        assert all(compile(each, page.name, "exec", WITH_AWAIT) for each in examples)
+        return
+    need("curl"), need("make")
+    start = "import asyncio\nfrom immure import *\nbox = Sandbox()\n"
+    for example in examples:
+        is_refused = "raises Denied" in example
+        source = start + example + "await asyncio.sleep(0)"
+        program = f"import asyncio; asyncio.run(eval(compile({source!r}, 'example', 'exec', {WITH_AWAIT})))"
+        done = finish(
+            need("unshare"), *["--map-root-user"] * bool(os.geteuid()), "--net", sys.executable, "-c", program
+        )
+        assert (done.returncode, "errors.Denied" in done.stderr) == (is_refused, is_refused), done.stderr
+        assert [each for each in promised(example) if each not in done.stdout] == [], done.stdout
+
+
+@pages_with("toml")
+def test_toml_examples_load(page, reader):
+    for example in blocks(page, "toml"):
+        if "[[release]]" in example:
+            assert set(re.findall(r"^(\w+) =", example, re.MULTILINE)) - {"version"} <= set(
+                rules.Rule.__struct_encode_fields__
+            )
+            continue
+        if "[secrets." in example and "[[network]]" not in example:  # It shows only where a secret comes from.
+            names = re.findall(r"\[secrets\.(\w+)", example)
+            example += "".join(f'[[network]]\nhost = "{n}.test"\nsecret = "{each}"\n' for n, each in enumerate(names))
+        (path := reader / "example.toml").write_text(example)
+        assert plan.load(str(path)) if "[clients." in example else Policy.load(path)
+
+
+def understood(line):
+    words = shlex.split(line.partition(" > ")[0], comments=True)
+    return parser.parse(words[words.index("immure") + 1 :]).verb
+
+
+@pages_with("sh", "console")
+def test_command_lines_are_understood(page):
+    text = "".join(blocks(page, "sh", "console"))
+    for line in re.findall(r"(?:^(?:\$ )?|; )(immure (?!denied)(?:[^;\n']|'[^']*')*)", text, re.MULTILINE):
+        assert understood(line)
+
+
+def helps(words, capsys):
+    with contextlib.suppress(SystemExit):
+        parser.parse([*words, "--help"])
+    yield words, (text := capsys.readouterr().out)
+    listing = re.search(r"^  (?:COMMAND|ACTION)\n((?:    .*\n)+)", text, re.MULTILINE)
+    for name in re.findall(r"^    (\S+)", listing[1] if listing else "", re.MULTILINE):
+        yield from helps([*words, name], capsys)
+
+
+def test_every_help_has_an_example_that_is_understood(capsys):
+    found = list(helps([], capsys))
+    assert {"run", "devices stop", "serve keys add"} <= {" ".join(words) for words, _ in found}
+    for words, text in found:
+        example = text.partition("example:\n")[2].strip()
+        assert example.startswith(" ".join(["immure", *words])), words
+        assert understood(example)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]+))?\)", prose):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor and target.exists() else ()
+        anchors = {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+        broken += [f"{path}#{anchor}"] * (not target.exists() or bool(anchor and anchor not in anchors))
+    assert broken == []
