@@ -5,9 +5,10 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UV := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 NPM := npm install --no-audit --no-fund --ignore-scripts --silent --prefix
 FUZZ_TARGETS ?= $$(PYTHONPATH=tests $(BIN)/python fuzz/run.py --list 2>/dev/null)
+PYTHONS ?= 3.12 3.13
 FUZZ_SECONDS ?= 20
 
-.PHONY: demo test test-full soak guest servers sdks test-user test-guest lint bench fuzz clean
+.PHONY: demo test test-full test-pythons soak guest servers sdks test-user test-guest lint bench fuzz clean
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
@@ -17,6 +18,14 @@ test: $(VENV)/.test
 
 test-full: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+# `make test` under each of these, from conda-forge.
+test-pythons:
+	for version in $(PYTHONS); do \
+		test -x build/python$$version/bin/python \
+			|| micromamba create --yes --quiet --prefix $(CURDIR)/build/python$$version --channel conda-forge python=$$version; \
+		$(MAKE) sdks test PYTHON=$(CURDIR)/build/python$$version/bin/python VENV=build/venv$$version || exit; \
+	done
 
 # The long form of tests/strain.
 soak: $(VENV)/.test

@@ -18,5 +18,7 @@ def mutated(data, chance):
 @pytest.mark.parametrize("name", PARSERS)
 def test_damaged_input_gives_a_value_or_the_parsers_own_refusal(name):
     parser, chance = PARSERS[name], random.Random(0)
+    for seed in parser.seeds:
+        parser.check(seed)
     for _ in range(500):
         parser.check(mutated(chance.choice(parser.seeds), chance))

@@ -158,7 +158,9 @@ PARSERS = {
     ),
     "git-index": Parser(lambda data: list(gitlinks.listed(data, 20)), (ValueError,), [_index(2), _index(4)]),
     "values": Parser(_value, (), [b"1.5 GiB", b"1h30m", b"10/1m"]),
-    "image-name": Parser(_image_name, (ValueError,), [b"a.test:1/b/c:d@sha256:" + b"a" * 64, b"oci:./a:b"]),
+    "image-name": Parser(
+        _image_name, (ValueError,), [b"a.test:1/b/c:d@sha256:" + b"a" * 64, b"oci:./a:b", b".@sha256/:" + b"a" * 64]
+    ),
     "cedar": Parser(_cedar, (PolicyError,), [b'// a\n@id("b;") forbid(principal, action, resource) when { true };']),
     "policy": Parser(_policy, (PolicyError,), [_POLICY]),
     "description": Parser(_from_a_file(description.load), (PolicyError,), [(EXAMPLE / "dispenser.json").read_bytes()]),

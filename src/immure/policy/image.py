@@ -42,6 +42,8 @@ class ImageName(str):
             path, tag, digest = _local(rest)
             if ":" in (path := HostPath.read(path, base)):
                 raise ValueError(f"the path of an image cannot have a colon in it, and {path} has")
+            if path.endswith("@sha256"):
+                raise ValueError(f"the path {path} could not be told from a digest")
             return cls(_spelt(f"oci:{path}" if kind == "oci" else f"{kind}:{path}", tag, digest))
         registry, repository, tag, digest = _remote(value)
         return cls(_spelt(f"{registry}/{repository}", tag or (None if digest else "latest"), digest))
