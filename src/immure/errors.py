@@ -28,7 +28,8 @@ class OutOfDescriptors(HostUnsupported, OSError):
 
     def __init__(self, number: int) -> None:
         fix = "close some sandboxes or files, or raise the hard limit of `ulimit -n`"
-        HostUnsupported.__init__(self, "this process has too many open files", fix=fix)
+        whose, fix = ("this process", fix) if number == errno.EMFILE else ("this machine", "raise `fs.file-max`")
+        HostUnsupported.__init__(self, f"{whose} has too many open files", fix=fix)
         self.errno, self.strerror = number, self.message
 
     def __reduce__(self) -> tuple[type, tuple[object]]:

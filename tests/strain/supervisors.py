@@ -90,9 +90,9 @@ def lifetimes(count):
             eventually(lambda: not gc.collect() and not os.listdir(STATE / "running"))
             time.sleep(0.7)  # The last checkpoints were due.
             gc.collect()
-            marks.append((len(gc.get_objects()), int(Path("/proc/self/statm").read_text().split()[1]) * 4))
-    print("objects and resident kB after each fifth:", marks)
-    assert marks[-1][0] - marks[1][0] < 1000
+            marks.append((sys.getallocatedblocks(), int(Path("/proc/self/statm").read_text().split()[1]) * 4))
+    print("blocks and resident kB after each fifth:", marks)
+    assert marks[-1][0] - marks[1][0] < 4000, "in the long form, that is less than one for each lifetime"
 
 
 def _clearly(work, seen):
@@ -108,12 +108,13 @@ def _some_work():
     with Sandbox() as box:
         box.files.write("a", "x")
         result = box.run("cat a; sleep 0.01")
-        assert result.exit_code != 0 or result.stdout == b"x"
+        assert (result.exit_code, result.stdout) == (0, b"x") or result.ended != "exited"
+        return result.ended
 
 
 def kills(count):
     """Its own launcher, or an init of that, at any moment."""
-    chance, seen = random.Random(0), Counter()
+    chance, seen, nests = random.Random(0), Counter(), set()
 
     def kill(is_init):
         victim = launcher.current().pid
@@ -122,17 +123,21 @@ def kills(count):
                 victim = int(Path(f"/proc/{victim}/task/{victim}/children").read_text().split()[0])
             os.kill(victim, signal.SIGKILL)
 
-    with leaving_nothing():
+    with leaving_nothing(), contextlib.ExitStack() as later:
         for number in range(count):
+            if number == count // 2:
+                later.enter_context(immure.prepare_ahead(1))
             began = time.monotonic()
-            _some_work()
+            assert _some_work() == "exited"
+            nests.update(launcher.current().nest._locks)
             (timer := threading.Timer(chance.random() * (time.monotonic() - began), kill, [number % 3])).start()
             _clearly(_some_work, seen)
             timer.join()
             _clearly(_some_work, Counter())  # The launcher may be only just dying.
         plain()
     print(dict(seen))
-    assert seen.keys() - {"worked"}
+    assert seen.keys() - {"exited"}
+    assert not any(map(os.path.exists, nests - launcher.current().nest._locks.keys()))
 
 
 def until_killed(_):
@@ -196,8 +201,10 @@ def no_descriptors(count):
         box.files.write("a", "x")
         assert box.run(["cat", "a"]).stdout == box.spawn(["cat", "a"]).wait().stdout == b"x"
 
-    with leaving_nothing():
+    with leaving_nothing(), contextlib.ExitStack() as later:
         for free in range(count):
+            if free == 200:
+                later.enter_context(immure.prepare_ahead(2))
             for work in (with_files, with_a_daemon):
                 time.sleep(0.005)  # What the last one had is closed in the background.
                 with with_only(free % 40):

@@ -101,7 +101,8 @@ class Spawned:
                     self._keep(*piece)
             outcome = job.result(*self._capture.streams(), truncated=self._capture.truncated)
         except Exception as error:
-            outcome = OutOfDescriptors(errno.EMFILE) if getattr(error, "errno", 0) == errno.EMFILE else error
+            number = getattr(error, "errno", 0)
+            outcome = OutOfDescriptors(number) if number in (errno.EMFILE, errno.ENFILE) else error
         with self._lock:
             self._outcome = outcome
             pipes.close_outputs()

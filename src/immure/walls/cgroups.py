@@ -79,6 +79,8 @@ class Nest:
         """`limits` is by controller, and names only controllers that have a place."""
         name = next(self._numbers)
         places = {each: Place(f"{at.folder}/{name}", at.version) for each in limits if (at := self.place(each))}
+        for controller in limits.keys() - places.keys():
+            raise OSError(errno.ENOENT, "its cgroup has gone", controller)
         return Group(places, limits)
 
     def remove(self) -> None:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import fcntl
 import os
+import select
 import socket
 import sys
 import threading
@@ -40,6 +41,11 @@ class Launcher:
             return False
         finally:
             self._socket.settimeout(None)
+
+    def has_died(self) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return bool(poll.poll(0))
 
     def start_init(self, *, op: str = "start") -> socket.socket:
         """Ask for a new init or another kind of clone, and return its control socket without waiting for it."""
@@ -102,10 +108,10 @@ _lock = threading.Lock()
 
 
 def current(*, unless: Launcher | None = None) -> Launcher:
-    """This process's launcher, started on first use, or anew if it is `unless`, which was found dead."""
+    """This process's launcher, started on first use, or anew if it has died, as `unless` was found to have."""
     global _current
     with _lock:
-        if _current is not None and _current is unless:
+        if _current is not None and (_current is unless or _current.has_died()):
             _current.stop()
             _current = None
         if _current is None:

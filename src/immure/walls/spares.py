@@ -12,8 +12,8 @@ import msgspec
 
 from immure import steps
 from immure.errors import ImmureError
-from immure.walls import paths
-from immure.walls.container import Cell
+from immure.walls import launcher, paths
+from immure.walls.container import Cell, leave_room_above
 from immure.walls.limits import Settled
 from immure.walls.plan import Bind, Mask, Plan, Redirect, Step
 
@@ -58,30 +58,25 @@ def _identity(path: str) -> tuple[int, int]:
 
 class _Spare(Cell):
     def __init__(self, kind: _Kind) -> None:
-        super().__init__()
-        self.plan, self.limits = self.kind = kind
-        self.held = contextlib.ExitStack()
-        try:
-            self._witness = _Witness(self.plan.mounts, self.held)
+        with contextlib.ExitStack() as held:
+            self._witness = _Witness(kind[0].mounts, held)  # Before the clone copies the host's mounts.
+            super().__init__()
+            self.plan, self.limits = self.kind = kind
+            held.callback(self.release)
+            held.callback(self.end, "stopped")
             self._begin_confining()
-        except BaseException:
-            self.discard()
-            raise
-
-    def is_sound(self) -> bool:
-        """It waits for the building to end."""
-        try:
             self.handles = self._await_ready()
-            return self._witness.holds() and not steps.ready_now(steps.Wait([self.handles["init"]], until=0))
-        except (ImmureError, OSError):
-            return False
+            leave_room_above(max(self.handles.values()))
+            self.held = held.pop_all()
+
+    def is_sound(self, made_by: launcher.Launcher) -> bool:
+        with contextlib.suppress(OSError):
+            is_alive = not steps.ready_now(steps.Wait([self.handles["init"]], until=0))
+            return self._launcher is made_by and is_alive and self._witness.holds()
+        return False
 
     def discard(self) -> None:
-        with self.held:
-            if not self.handles and self._group:
-                self.is_sound()  # Only then can its end be awaited.
-            self.end("stopped")
-            self.release()
+        self.held.close()
 
 
 class _Stock:
@@ -95,18 +90,14 @@ class _Stock:
         self._lock, self._building = threading.Lock(), threading.Lock()
         self._is_served = False
 
-    def take(self, kind: _Kind) -> _Spare | None:
+    def take(self, kind: _Kind, made_by: launcher.Launcher) -> _Spare | None:
         while True:
             with self._lock:
                 if (spare := next((each for each in self.spares if each.kind == kind), None)) is None:
                     return None
                 self.spares.remove(spare)
-            try:
-                if spare.is_sound():
-                    return spare
-            except BaseException:
-                spare.discard()
-                raise
+            if spare.is_sound(made_by):
+                return spare
             spare.discard()
 
     def order(self, kind: _Kind) -> None:
@@ -164,15 +155,16 @@ class PreparedCell(Cell):
         """After `draw`."""
         self._kind = msgspec.structs.replace(self.plan, environment={}, seconds=None), self.limits
         # Building a wall writes to a kept home and to held changes, which only their own task may do.
-        spare = None if self._kept else _stock.take(self._kind)
+        spare = None if self._kept else _stock.take(self._kind, self._launcher)
         if spare is None:
-            unused, self._control = self._control, self._start(self._ask_for_init)
+            # Of no other launcher: the limits were settled for this one's cgroups.
+            unused, self._control = self._control, self._ask_for_init(self._launcher)
+            leave_room_above(self._control.fileno())
             unused.close()
             return
         with spare.held:
             self._control, spare._control = spare._control, self._control
             self.handles, self._group, spare.handles, spare._group = spare.handles, spare._group, {}, None
-            spare.release()
 
     def described(self) -> dict[str, object]:
         return {"prepared": True} if self.handles else {}
@@ -204,8 +196,8 @@ def are_kept() -> bool:
 
 def _forget_after_fork() -> None:
     global _stock
-    for spare in _stock.spares:
-        spare.held.close()
+    for spare in _stock.spares:  # `container` has disowned them already, so this ends nothing.
+        spare.discard()
     _stock = _Stock()
 
 
