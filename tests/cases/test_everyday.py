@@ -162,7 +162,9 @@ def service(project, monkeypatch):
 
 
 def pip_install(wheel):
-    pip = next(Path("/usr/share/python-wheels").glob("pip-*.whl"))
+    """With this Python's own pip. Debian keeps that apart."""
+    folders = (Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled"), Path("/usr/share/python-wheels"))
+    pip = next(each for folder in folders for each in folder.glob("pip-*.whl"))
     return f"python {pip}/pip -q install --no-index {wheel}"
 
 
