@@ -242,7 +242,7 @@ def test_a_flood_of_connections_holds_only_so_many_threads(task):
 
 def test_a_flood_of_calls_is_slowed_and_those_that_wait_end_with_the_sandbox(task, monkeypatch):
     monkeypatch.setattr(toolbox, "BURST", 20 << 10)
-    monkeypatch.setattr(toolbox, "RATE", 10)
+    monkeypatch.setattr(toolbox, "RATE", 1e-6)  # The burst then takes longer to earn than any machine has been up.
     root = task({"one": READ})
     ran, box = noting(root, "one"), root.sandbox()
     flood = """lines = [connect() for _ in range(30)]

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import json
+import math
 import os
 import select
 import socket
@@ -53,7 +54,7 @@ class Toolbox:
         self._bell, self._lock = steps.Bell(), threading.Lock()
         self._open: set[socket.socket] = set()
         self._is_over = False
-        self._paid_until = 0.0
+        self._paid_until = -math.inf  # The monotonic clock starts with the machine, so 0 may be too recent.
         steps.in_background(self._accept(cell.lend_listener(ADDRESS)))
 
     def _accept(self, listener: socket.socket) -> steps.Steps[None]:
