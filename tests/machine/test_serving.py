@@ -1,9 +1,11 @@
 """The host's two servers, spoken to as a guest that has taken over its own kernel would speak."""
 
+import collections
 import contextlib
 import errno
 import json
 import os
+import random
 import socket
 import struct
 
@@ -18,7 +20,10 @@ from immure.inside.machine import lanes
 from immure.walls.container import Cell
 from immure.walls.machine.meter import Notes
 
-LOOKUP, SETATTR, MKDIR, OPEN, READ = 1, 4, 9, 14, 15
+LOOKUP, SETATTR, MKDIR, OPEN, READ, OPENDIR, CREATE = 1, 4, 9, 14, 15, 27, 35
+UNANSWERED = (2, 36, 42)
+#: How many words of eight bytes come before the names, in one request or another.
+WORDS = (0, 1, 2, 5, 11)
 
 
 class Guest:
@@ -33,12 +38,15 @@ class Guest:
         for each in (self.files, self.trunk, self.control):
             each.settimeout(20)
 
-    def call(self, code, node, body):
+    def send(self, code, node, body):
         self.files.sendall(struct.pack("IIQQII8x", 40 + len(body), code, 1, node, 0, 0) + body)
+
+    def call(self, code, node, body):
+        self.send(code, node, body)
         length, failure, _ = struct.unpack("IiQ", self.files.recv(16))
         if failure:
             raise OSError(-failure, os.strerror(-failure))
-        return self.files.recv(length - 16)
+        return self.files.recv(length - 16) if length > 16 else b""
 
     def node(self, path):
         node = 1
@@ -157,3 +165,39 @@ def test_it_cannot_reach_the_servers_own_program(guest, tmp_path):
         with pytest.raises((PermissionError, NotADirectoryError)):
             guest.node(path)
     assert guest.node("/proc")
+
+
+@pytest.mark.parametrize("rounds", [5000, pytest.param(300_000, marks=pytest.mark.slow)])
+def test_senseless_requests_are_answered_and_reach_nothing(guest, tmp_path, rounds):
+    """Every number is small or impossibly large, so that no request can fill a disk."""
+    closed = [tmp_path / name for name in ("shown", "shown/file", "shown/hidden", "other", "other/file")]
+    for path in (closed[2], closed[4]):
+        path.write_text("dummy-secret")
+    (tmp_path / "open/link").symlink_to(closed[4])
+    before, chance, served = [path.stat().st_ctime_ns for path in closed], random.Random(0), set()
+    names = [b"file", b"hidden", b"link", b"a", b"b", b"", b"..", b"../other/file", b"\xff" * 300, bytes(closed[4])]
+    numbers = [0, 0, 0, 1, 2, 8, 0x3F, 100, 0o100644, 0o10644, 2**63, 2**64 - 1]
+    nodes, handles = collections.deque(maxlen=8), collections.deque([0], maxlen=4)
+    for number in range(rounds):
+        if number % 50 == 0:
+            (tmp_path / "open").chmod(0o755)
+            nodes.extend(guest.node(tmp_path / name) for name in ("shown", "shown/file", "open", "open"))
+        code = chance.randrange(47)
+        words = [chance.choice(chance.choice([nodes, handles, numbers, numbers])) for _ in range(chance.choice(WORDS))]
+        body = struct.pack(f"{len(words)}Q", *words) + b"".join(name + b"\0" for name in chance.sample(names, 2))
+        if code in UNANSWERED:
+            guest.send(code, chance.choice(nodes), struct.pack("Q", chance.choice(numbers)))
+            continue
+        try:
+            reply = guest.call(code, chance.choice(nodes), body)
+        except OSError as error:
+            assert error.errno not in (None, errno.EPIPE, errno.ECONNRESET), "the server has gone"
+            continue
+        served.add(code)
+        assert b"dummy-secret" not in reply
+        if code in (LOOKUP, MKDIR, CREATE):
+            nodes.append(struct.unpack_from("Q", reply)[0])
+        if code in (OPEN, OPENDIR, CREATE):
+            handles.append(struct.unpack_from("Q", reply, len(reply) - 16)[0])
+    assert served >= {LOOKUP, SETATTR, MKDIR, OPEN, READ, CREATE}
+    assert [path.stat().st_ctime_ns for path in closed] == before

@@ -7,6 +7,7 @@ import base64
 import contextlib
 import gzip
 import json
+import socket
 import struct
 import tempfile
 import tomllib
@@ -25,6 +26,7 @@ from immure.devices import description
 from immure.egress import echoes, shortcuts
 from immure.images import kernel_files, kernel_modules
 from immure.images.formats import BadImage
+from immure.inside.machine import fuse, trunk
 from immure.policy import image, rules, values
 from immure.policy.tools import Rate
 from immure.record import checkpoints, proofs
@@ -135,6 +137,25 @@ def _reports(data):
             read(data)
 
 
+def _trunk(data):
+    """However it is cut, the frames that come out are the start of what went in."""
+    frames, (ours, theirs) = [], socket.socketpair()
+    with ours, theirs:
+        stream = trunk.Trunk(ours.fileno(), lambda *frame: frames.append(frame))
+        for piece in (data[:7], data[7:4096]):
+            theirs.sendall(piece)
+            stream.turn(0)
+    assert data.startswith(b"".join(struct.pack("<BQI", *head, len(body)) + body for *head, body in frames))
+
+
+def _fuse(data):
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(data)
+        file.seek(0)
+        messages = list(fuse._messages(file.fileno(), 40))
+    assert data.startswith(b"".join(messages)) and all(len(each) >= 40 for each in messages)
+
+
 def _index(version):
     entry = struct.pack("!24xI32xH", 0o160000, 3) + b"\0" * (version == 4) + b"sub" + bytes(1 if version == 4 else 7)
     return struct.pack("!4sII", b"DIRC", version, 1) + entry + bytes(20)
@@ -193,6 +214,8 @@ PARSERS = {
     "reports": Parser(
         _reports, (), [b"\2" + bytes(1183), b"\4\0\2\0\x81" + bytes(700), uuid.UUID(int=1).bytes + bytes(32)]
     ),
+    "trunk": Parser(_trunk, (OSError,), [struct.pack("<BQI2sBQI", 0, 3, 2, b"ab", 3, 3, 0)]),
+    "fuse": Parser(_fuse, (OSError,), [struct.pack("I36x2sI36x", 42, b"a", 40)]),
     "deb": Parser(
         _from_a_file(kernel_files._data_of), (BadImage, ValueError), [b"!<arch>\n%-48s%-10d`\nab" % (b"data.tar", 2)]
     ),

@@ -1,5 +1,6 @@
 """What the process wall does in place of namespaces. Every test runs where no user namespace can be made."""
 
+import json
 import os
 import resource
 import signal
@@ -164,6 +165,26 @@ def test_a_host_socket_in_a_writable_folder_is_unreachable_under_any_name(sandbo
         assert inside(box, own("own") + connect("own")) == "ok"
         assert inside(box, own("moved") + "os.replace('host', 'moved')\n" + connect("moved")) == "EACCES"
         assert unconfined(connect("moved")) == "ok"
+
+
+@pytest.mark.parametrize("rounds", [5000, pytest.param(300_000, marks=pytest.mark.slow)])
+def test_calls_with_senseless_arguments_are_answered_and_reach_nothing(sandbox, tmp_path, rounds):
+    (file := tmp_path / "file").write_text("dummy")
+    box, before = sandbox(), file.stat()
+    box.files.write("babble.py", (Path(__file__).parents[1] / "support/babble.py").read_text())
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener, Tcp() as server:
+        listener.bind("host")
+        listener.listen()
+        arguments = (rounds, file, tmp_path / "host", server.port)
+        result = box.run([PYTHON, "-I", "babble.py", *map(str, arguments)], timeout=600)
+        assert result.exit_code == 0, result
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+        assert server.connections == 0
+    outcomes = json.loads(result.text)
+    assert all(outcomes[name]["ok"] for name in ("chmod", "fchownat", "utimensat", "truncate", "bind", "listen"))
+    assert outcomes["chmod"]["EPERM"] and not any("ENOSYS" in each for each in outcomes.values())
+    assert file.stat().st_ctime_ns == before.st_ctime_ns
 
 
 def test_abstract_names_are_the_sandboxs_own(sandbox, either_landlock):
