@@ -102,6 +102,8 @@ def _listen(address: str, port: int, *, transparent: bool = False) -> int:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if listener.family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        # This leg is only loopback, which a host's default of BBR would pace. Every kernel has Reno.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         try:
             listener.bind((address, port))
         except OSError as error:
