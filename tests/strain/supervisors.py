@@ -78,7 +78,8 @@ def leaving_nothing():
     yield
     with contextlib.suppress(AssertionError):
         eventually(lambda: all(count <= before[name] for name, count in holdings().items()))
-    assert {name: (before[name], count) for name, count in holdings().items() if count > before[name]} == {}
+    grown = {name: (before[name], count) for name, count in holdings().items() if count > before[name]}
+    assert not grown, grown
 
 
 def lifetimes(count):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import resource
 import threading
 from pathlib import Path
 
@@ -41,3 +42,13 @@ def require_no_leak(work, rounds=10):
         eventually(lambda: all(now <= before[name] + 2 for name, now in holdings().items()))
     finally:
         gc.enable()
+
+
+@contextlib.contextmanager
+def no_descriptor_free():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -1,6 +1,9 @@
 import os
 
+from support.leaks import no_descriptor_free
+
 from immure.inside import wire
+from immure.inside.cgroups import remove_cgroups
 from immure.walls import cgroups, hierarchies, launcher
 from immure.walls.hierarchies import Place
 
@@ -16,3 +19,10 @@ def test_a_v2_cgroup_is_claimed_before_an_init_can_be_born_in_it(tmp_path, monke
         unstarted.start_init().close()
     unstarted.let_go()
     assert events == ["memory", "start", "start"]
+
+
+def test_removing_a_sandboxs_cgroup_needs_no_descriptor(tmp_path):
+    (folder := tmp_path / "group").mkdir()
+    with no_descriptor_free():
+        remove_cgroups(str(folder), patience=0)
+    assert not folder.exists()

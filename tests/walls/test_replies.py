@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 
 import pytest
+from support.leaks import no_descriptor_free
 
 from immure.inside import wire
 from immure.walls import replies
@@ -65,6 +67,17 @@ def test_a_descriptor_that_was_not_announced_is_closed(channel):
         replies.receive(ours)
     assert os.read(reader, 1) == b""
     os.close(reader)
+
+
+def test_a_shortage_of_descriptors_here_is_told_from_too_many_sent(channel):
+    ours, inits = channel
+    wire.send(inits, {"kind": "terminal"}, [inits.fileno()])
+    with no_descriptor_free(), pytest.raises(replies.Garbled) as shortage:
+        replies.receive(ours)
+    wire.send(inits, {"kind": "terminal"}, [inits.fileno()] * (wire.MAX_DESCRIPTORS + 1))
+    with pytest.raises(replies.Garbled) as excess:
+        replies.receive(ours)
+    assert (shortage.value.errno, excess.value.errno) == (errno.EMFILE, None)
 
 
 def test_a_missing_descriptor_is_garbled(channel):

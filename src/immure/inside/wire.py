@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import socket
@@ -69,7 +70,9 @@ def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
     ]
     if flags & _CUT:
         close_all(descriptors)
-        raise OSError("a message was too long, or there was no room for its descriptors")
+        if flags & socket.MSG_CTRUNC and len(descriptors) < MAX_DESCRIPTORS:  # The buffer had room for more.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        raise OSError("a message was too long")
     return body, descriptors
 
 

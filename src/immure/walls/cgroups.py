@@ -152,10 +152,7 @@ class Group:
         while self._counters:
             os.close(self._counters.popitem()[1][0])
         for folder in self._versions:
-            try:
-                os.rmdir(folder)
-            except OSError:
-                remove_cgroups(folder)
+            remove_cgroups(folder)
 
 
 def _set_limit(controller: str, place: Place, amount: float) -> None:

@@ -201,8 +201,8 @@ class Cell:
         """The next reply on a readable channel. None means that the sandbox has ended."""
         try:
             reply, descriptors = replies.receive(channel)
-        except replies.Garbled:
-            self.kill("garbled")
+        except replies.Garbled as error:
+            self.kill("starved" if error.errno else "garbled")
             return None, []
         if reply is None:
             self.kill("lost")
@@ -277,6 +277,7 @@ class Cell:
             "disk": "its files passed the disk limit",
             "lost": "its init died",
             "garbled": "its init broke the protocol",
+            "starved": "this process has too many open files to hear from it",
             "unwatched": "its limits could no longer be watched",
             "forked": "it belongs to the process that this one was forked from",
         }

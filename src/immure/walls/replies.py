@@ -1,6 +1,7 @@
 """Everything that init may say. It is hostile once a workload runs, so anything else ends the conversation."""
 
 import contextlib
+import errno
 import json
 import socket
 from collections.abc import Callable
@@ -64,7 +65,7 @@ class Done(Reply, frozen=True):
 
 
 class Garbled(OSError):
-    """init said something that it may not."""
+    """init said something that it may not; or with an `errno`, its descriptors could not be taken."""
 
 
 _ANY = Ready | Failed | Started | Exited | Changed | Terminal | Socket | Paused | Entries | Done
@@ -87,8 +88,8 @@ def receive(channel: socket.socket) -> tuple[Reply | None, list[int]]:
     try:
         body, descriptors = wire.receive(channel)
     except OSError as error:
-        if error.errno is None:  # The call worked, and the packet was cut short.
-            raise Garbled(str(error)) from None
+        if error.errno in (None, errno.EMFILE):  # The call worked, and the packet was cut short.
+            raise Garbled(*error.args) from None
         raise
     try:
         reply = parse(body) if body else None
