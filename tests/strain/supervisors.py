@@ -101,7 +101,7 @@ def _clearly(work, seen):
     try:
         seen[work() or "worked"] += 1
     except ImmureError as error:
-        assert error.message
+        assert error.message and "damaged" not in error.message
         seen[type(error).__name__] += 1
 
 

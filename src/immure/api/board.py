@@ -7,7 +7,7 @@ import os
 import msgspec
 
 from immure.api import control
-from immure.errors import ImmureError
+from immure.errors import ImmureError, name_shortage
 from immure.gate.desk import Desk
 from immure.gate.questions import Answer, Question
 from immure.record import store
@@ -64,6 +64,7 @@ def waiting(damaged: list[ImmureError]) -> list[Posted]:
         except FileNotFoundError:
             continue
         except (ImmureError, OSError, ValueError, LookupError, TypeError) as error:
+            name_shortage(error)
             unreadable = ImmureError(f"{path} cannot be read, or is damaged", fix="remove it")
             damaged.append(error if isinstance(error, ImmureError) else unreadable)
             continue

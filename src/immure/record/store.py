@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from immure.errors import ImmureError
+from immure.errors import ImmureError, name_shortage
 from immure.record import state
 
 FORMAT_VERSION = 1
@@ -55,7 +55,8 @@ def load(path: str, model: type[S]) -> S | None:
         return msgspec.json.decode(content, type=model)
     except FileNotFoundError:
         return None
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError) as error:
+        name_shortage(error)
         raise ImmureError(f"{path} cannot be read, or is damaged", fix="restore it, or remove it") from None
 
 

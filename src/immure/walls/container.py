@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from immure import steps
-from immure.errors import HostUnsupported, SandboxGone
+from immure.errors import HostUnsupported, SandboxGone, name_shortage
 from immure.inside import linux, wire
 from immure.policy import Limits, Policy
 from immure.walls import diagnosis, environment, landlock, launcher, limits, replies, seccomp, system, toolchains, view
@@ -135,6 +135,7 @@ class Cell:
                 self._group = self._launcher.nest.group(self._limits_on_host().for_cgroups())
                 doors = [stack.enter_context(open(door, "wb", 0)).fileno() for door in self._group.doors()]
             except OSError as error:
+                name_shortage(error)
                 raise diagnosis.explain("cgroups", error.errno or 0, f"{error.filename}: {error.strerror}") from None
             self._tell_init({"op": "join"}, doors)
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from immure.errors import HostUnsupported, ImmureError
+from immure.errors import HostUnsupported, ImmureError, name_shortage
 from immure.record import state, store
 from immure.walls.plan import Overlay
 from immure.workspace import trees
@@ -57,7 +57,8 @@ def load(path: str, model: type[T]) -> T:
         if data["format"] != FORMAT_VERSION:
             raise ImmureError(f"{path}: unknown format {data['format']}", fix="upgrade immure")
         return msgspec.convert(data, model)
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        name_shortage(error)
         raise ImmureError(f"{path} cannot be read, or is damaged") from None
 
 
