@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 from support import IMMURE, immure, need
 from support.images import file, hard_link, layer, symlink
+from support.leaks import no_descriptor_free
 from support.servers import Http
 
 from immure import HostUnsupported, ImmureError
@@ -332,6 +333,13 @@ def test_the_command_repairs_damage(host, damage):
             kernel.current()
     assert guest() == first
     assert Path(kernel.current().image).read_bytes() == image("6.1.0-9")
+
+
+def test_a_shortage_of_descriptors_is_not_called_damage(host):
+    guest()
+    with pytest.raises(HostUnsupported, match="too many open files"), no_descriptor_free():
+        kernel.current()
+    assert kernel.current()
 
 
 @pytest.mark.parametrize("compressor", ["xz", "gzip", "zstd", "none"])

@@ -14,7 +14,7 @@ from typing import Annotated
 import msgspec
 
 from immure import text
-from immure.errors import ImmureError
+from immure.errors import ImmureError, OutOfDescriptors
 from immure.images.progress import Progress
 from immure.record import state, store
 
@@ -59,6 +59,8 @@ def current() -> Kernel | None:
     path, fix = f"{folder()}/kernel.json", "run `immure image guest` to prepare it again"
     try:
         description = store.load(path, _Description)
+    except OutOfDescriptors:
+        raise
     except (ImmureError, UnicodeError):
         raise ImmureError(f"the guest's kernel is damaged: {path} cannot be read", fix=fix) from None
     if description is None:

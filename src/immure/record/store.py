@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from immure.errors import ImmureError, name_shortage
+from immure.errors import ImmureError, OutOfDescriptors, name_shortage
 from immure.record import state
 
 FORMAT_VERSION = 1
@@ -73,5 +73,7 @@ def load_all(kind: str, model: type[S], damaged: list[ImmureError]) -> Iterator[
         try:
             if item := load(path_of(kind, name), model):
                 yield item
+        except OutOfDescriptors:
+            raise
         except ImmureError as error:
             damaged.append(error)
