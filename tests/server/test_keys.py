@@ -5,8 +5,13 @@ from pathlib import Path
 
 import pytest
 from support import eventually, immure
+from support.leaks import no_descriptor_free
 from support.processes import Sleeper
 from support.serving import KEY, OPERATOR_KEY, new_key
+
+from immure.errors import OutOfDescriptors
+from immure.record import store
+from immure.server import keys
 
 
 def test_without_a_key_it_makes_and_prints_one_for_each_role(serve):
@@ -50,6 +55,37 @@ def test_revoking_a_key_ends_its_sandboxes_and_logins_and_no_other(serve):
     assert (box.run("true").error["code"], other.run("true").exit_code) == ("unavailable", 0)
     eventually(lambda: server.record(box.id)[-1].get("ended") == "stopped")
     assert server.api("GET", "/sandboxes", key=new_key("ci")).json == []
+
+
+def test_a_revocation_is_not_missed_for_want_of_descriptors():
+    revoked, kept, keyring = keys.digest_of(new_key("ci")), keys.digest_of(new_key("ada")), keys.Keyring([])
+    assert keyring.find(revoked)
+    assert immure("serve", "keys", "revoke", "ci").returncode == 0
+    for _ in range(2):
+        with pytest.raises(OSError, match=r"(?i)too many open files"), no_descriptor_free():
+            keyring.find(revoked)
+    assert not keyring.find(revoked) and keyring.find(kept)
+
+
+def test_while_the_keys_cannot_be_read_requests_are_refused_and_a_time_out_holds(serve):
+    server, sleeper = serve(), Sleeper()
+    box, folder = server.create(), Path(os.environ["IMMURE_HOME"], keys.FOLDER)
+    box.run(sleeper.daemon)
+    sleeper.started()
+    assert server.api("POST", f"/sandboxes/{box.id}/timeout", {"timeout": 2}).status == 204
+    folder.symlink_to(folder.name)
+    assert box.run("true").error and server.api("GET", "/sandboxes").status >= 400
+    eventually(lambda: not sleeper.pids())
+    assert "cannot read the keys" in server.stop()
+    assert "its time-out" in [line.get("why") for line in server.record(box.id)]
+
+
+def test_a_key_that_cannot_be_opened_for_want_of_descriptors_is_not_left_out():
+    new_key("ada"), new_key("ci")
+    found = store.load_all(keys.FOLDER, keys.Key, [])
+    assert next(found).id == "ada"
+    with pytest.raises(OutOfDescriptors), no_descriptor_free():
+        next(found)
 
 
 @pytest.mark.parametrize(

@@ -111,11 +111,15 @@ class Fleet:
         return task
 
     def _look_after(self, hosted: Hosted) -> None:
-        if not hosted.is_alive:
-            self.end(hosted, "it has ended")
-        elif not self._accounts.is_valid(hosted.account):
+        if hosted.is_alive and not self._accounts.is_valid(hosted.account):
             hosted.task.order_stop(StopOrder("stopped", f"the revocation of the key `{hosted.account.key.id}`"))
             self.end(hosted, "its key was revoked")
+        else:
+            self._end_if_due(hosted)
+
+    def _end_if_due(self, hosted: Hosted) -> None:
+        if not hosted.is_alive:
+            self.end(hosted, "it has ended")
         elif time.monotonic() < hosted.deadline:
             return
         elif hosted.terms.pauses_at_timeout and not hosted.is_paused:
@@ -135,6 +139,8 @@ class Fleet:
                 self._stop_unwanted_starts()
             except OSError as error:
                 logging.getLogger("immure").warning("immure: cannot read the keys: %s", error.strerror)
+                for hosted in list(self.live.values()):  # It may be descriptors that are short, and this frees some.
+                    self._end_if_due(hosted)
 
     async def close(self) -> None:
         self.is_closing = True

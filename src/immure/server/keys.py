@@ -97,8 +97,9 @@ class Keyring:
         self._as_of: object = None
 
     def reload(self) -> None:
-        self._as_of = _last_change()
+        as_of = _last_change()
         self._by_digest = {key.digest: key for key in (*stored([]), *self._passing) if not key.revoked}
+        self._as_of = as_of  # Last, or a read that fails would leave a revoked key working.
 
     def find(self, digest: str) -> Key | None:
         return self.current().get(digest)
