@@ -170,13 +170,15 @@ def test_a_host_socket_in_a_writable_folder_is_unreachable_under_any_name(sandbo
 @pytest.mark.parametrize("rounds", [5000, pytest.param(300_000, marks=pytest.mark.slow)])
 def test_calls_with_senseless_arguments_are_answered_and_reach_nothing(sandbox, tmp_path, rounds):
     (file := tmp_path / "file").write_text("dummy")
-    box, before = sandbox(), file.stat()
-    box.files.write("babble.py", (Path(__file__).parents[1] / "support/babble.py").read_text())
+    # A granted folder, because closing a private one while its size is being counted ends the sandbox.
+    (work := tmp_path / "work").mkdir()
+    box, before = sandbox(files={"write": [str(work)]}), file.stat()
+    (work / "babble.py").write_text((Path(__file__).parents[1] / "support/babble.py").read_text())
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener, Tcp() as server:
         listener.bind("host")
         listener.listen()
         arguments = (rounds, file, tmp_path / "host", server.port)
-        result = box.run([PYTHON, "-I", "babble.py", *map(str, arguments)], timeout=600)
+        result = box.run([PYTHON, "-I", "babble.py", *map(str, arguments)], cwd=str(work), timeout=600)
         assert result.exit_code == 0, result
         with pytest.raises(BlockingIOError):
             listener.accept()
