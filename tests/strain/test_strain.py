@@ -101,6 +101,7 @@ def test_a_clock_that_jumps_lengthens_no_limit(rounds, tmp_path):
     library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None) or pytest.skip("needs libfaketime")
     (tmp_path / "clock").write_text("+0")
     settings = {"TIMESTAMP_FILE": tmp_path / "clock", "NO_CACHE": 1, "DONT_FAKE_MONOTONIC": 1}
+    settings["FORCE_MONOTONIC_FIX"] = 0  # With it, Python's threads spin, and a start can outlast the time limit.
     variables = [f"FAKETIME_{name}={value}" for name, value in settings.items()]
     supervise("jumping_clock", rounds, ["env", f"LD_PRELOAD={library}", "NO_FAKE_STAT=1", *variables])
     assert list(states()) == ["sealed"]
