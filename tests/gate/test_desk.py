@@ -102,6 +102,19 @@ def test_a_late_yes_is_a_no_even_before_the_waiter_has_noticed(desk, ask, monkey
     assert not waiter.outcome().is_yes
 
 
+@pytest.mark.parametrize("says_yes", [False, True])
+def test_a_clock_that_is_set_back_gives_a_question_no_more_time(desk, ask, monkeypatch, says_yes):
+    first, earlier, later = ask("1", "host"), time.time() - 86400, time.monotonic() + 601
+    monkeypatch.setattr(time, "time", lambda: earlier)
+    second = ask("2", "host")
+    first.is_gone = True
+    assert (first.outcome().is_yes, second.outcome()) == (False, None)
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    if says_yes:
+        assert not desk.answer("1", YES)
+    assert second.outcome() == Answer(False, "nobody answered in time")
+
+
 def test_merged_questions_are_put_once_and_share_the_answer(desk, ask, board):
     waiters, other = [ask(name, "host") for name in "123"], ask("4", "other host")
     assert board.posted == ["1", "4"]

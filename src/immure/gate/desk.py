@@ -31,6 +31,8 @@ class Channel(Protocol):
 class Pending:
     def __init__(self, question: Question, merges_as: object, *, from_inside: bool) -> None:
         self.question, self.merges_as, self.from_inside = question, merges_as, from_inside
+        #: On the monotonic clock, so that setting the wall clock back gives it no more time.
+        self.deadline = time.monotonic() + question.expires - time.time()
         self.answer: Answer | None = None
         self.waiters: list[socket.socket] = []
 
@@ -75,14 +77,13 @@ class Desk:
         return None
 
     def _answer_to(self, pending: Pending, woken: socket.socket, gone: Callable[[], object]) -> Steps[Answer]:
-        deadline = time.monotonic() + pending.question.expires - time.time()
         while pending.answer is None:
             if gone():
                 return Answer(False, "the question was withdrawn")
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= pending.deadline:
                 self.answer(pending.question.id, Answer(False, "nobody answered in time"))
             else:
-                yield Wait((woken.fileno(),), until=min(deadline, time.monotonic() + _LOOK_AGAIN))
+                yield Wait((woken.fileno(),), until=min(pending.deadline, time.monotonic() + _LOOK_AGAIN))
         return pending.answer
 
     def _leave(self, pending: Pending, waiter: socket.socket) -> None:
@@ -99,7 +100,7 @@ class Desk:
         with self._lock:
             if (pending := self._waiting.pop(question, None)) is None:
                 return False
-            is_late = answer.is_yes and time.time() > pending.question.expires
+            is_late = answer.is_yes and (time.monotonic() > pending.deadline or time.time() > pending.question.expires)
             pending.answer = Answer(False, "nobody answered in time") if is_late else answer
             if pending.from_inside and not pending.answer.is_yes:
                 self._refused.append(time.monotonic())
