@@ -7,28 +7,44 @@ NPM := npm install --no-audit --no-fund --ignore-scripts --silent --prefix
 FUZZ_TARGETS ?= $$(PYTHONPATH=tests $(BIN)/python fuzz/run.py --list 2>/dev/null)
 PYTHONS ?= 3.12 3.13
 FUZZ_SECONDS ?= 20
+JOBS ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: demo test test-full test-pythons soak guest servers sdks test-user test-guest lint bench fuzz clean
+.PHONY: demo test test-system test-clients test-long test-services test-frameworks test-cluster test-vm test-rest
+.PHONY: test-full test-pythons soak guest servers sdks clients toolchains test-user lint bench fuzz clean
+.PHONY: test-guest test-guest-systemd test-guest-aarch64 test-guest-kvm test-guest-no-landlock test-apparmor
 
 demo: $(VENV)/.base
 	$(BIN)/immure demo
 
+# The quick suite. tests/support/suites.py says what is in each suite.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" --suite quick $(ARGS)
 
-test-full: $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+test-system test-clients test-long: test-%: $(VENV)/.test-clients
+	$(PYTEST) -m "not slow" --suite $* $(ARGS)
 
-# `make test` under each of these, from conda-forge.
+test-services test-frameworks test-cluster test-vm: test-%: $(VENV)/.test-all
+	$(PYTEST) -m "not slow" --suite $* $(ARGS)
+
+# The seven suites above in one run, which keeps every worker busy.
+test-rest: $(VENV)/.test-all
+	$(PYTEST) -m "not slow" --skip-suite quick $(ARGS)
+
+# Every suite, with the tests that are marked `slow`.
+test-full: $(VENV)/.test-all
+	$(PYTEST) $(ARGS)
+
+# `make test` and `make test-rest` under each of these, from conda-forge.
 test-pythons:
 	for version in $(PYTHONS); do \
 		test -x build/python$$version/bin/python \
 			|| micromamba create --yes --quiet --prefix $(CURDIR)/build/python$$version --channel conda-forge python=$$version; \
-		$(MAKE) sdks test PYTHON=$(CURDIR)/build/python$$version/bin/python VENV=build/venv$$version || exit; \
+		$(MAKE) sdks test test-rest PYTHON=$(CURDIR)/build/python$$version/bin/python VENV=build/venv$$version || exit; \
 	done
 
 # The long form of tests/strain.
-soak: $(VENV)/.test
+soak: $(VENV)/.test-clients
 	$(BIN)/python -m pytest -m slow -raP tests/strain $(ARGS)
 
 # The kernel for the tests of the micro-VM wall, which skip without it.
@@ -40,7 +56,7 @@ servers:
 	$(NPM) build/servers @modelcontextprotocol/server-filesystem @modelcontextprotocol/server-everything
 
 # The E2B SDKs, for the tests of the server, which skip without them. The newest in JavaScript needs Node 22.
-sdks: $(VENV)/.test
+sdks: $(VENV)/.test-all
 	$(UV) --target build/sdks/python-newest --upgrade e2b e2b-code-interpreter
 	$(UV) --target build/sdks/python-2.45 'e2b==2.45.*' e2b-code-interpreter
 	$(NPM) build/sdks/node-newest e2b@latest @e2b/code-interpreter@latest
@@ -48,7 +64,19 @@ sdks: $(VENV)/.test
 	node -e 'process.exit(parseInt(process.versions.node) < 22 | 0)' || test -x build/node/bin/node \
 		|| micromamba create --yes --quiet --prefix $(CURDIR)/build/node --channel conda-forge 'nodejs>=22.19'
 
-# As root: the suites that need a kernel, again as an ordinary user with no cgroup.
+# Bun, Go, cargo and uv, for the slow tests of opened TLS, which skip without them.
+clients:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/clients --channel conda-forge bun go-nocgo rust uv
+
+# Poetry, conda, pnpm, Yarn, Maven and Gradle, for the slow tests of real projects, which skip without them.
+toolchains:
+	test -x build/clients/bin/cargo || $(MAKE) clients
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/toolchains/conda --channel conda-forge conda poetry
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/toolchains/java --channel conda-forge --no-deps gradle maven
+	$(NPM) build/toolchains/node --global pnpm@10 yarn@1
+	$(NPM) build/toolchains/berry --global @yarnpkg/cli-dist@4
+
+# As root: `make test` and `make test-system` in a fresh copy, as an ordinary user with no cgroup.
 test-user:
 	bash .ci/as-user $(ARGS)
 
@@ -56,13 +84,23 @@ test-user:
 test-guest:
 	bash .ci/in-guest $(ARGS)
 
+# Likewise in the other kinds of guest, which CI does not run. docs/hosts.md says what each shows.
+test-guest-systemd test-guest-aarch64 test-guest-kvm test-guest-no-landlock: test-guest-%:
+	GUEST=$* bash .ci/in-guest $(ARGS)
+
+test-guest-kvm: guest
+
+# As root on Debian: real AppArmor and real Docker, in an emulated Debian 13 guest.
+test-apparmor:
+	bash .ci/apparmor-guest
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src bench
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.test
+bench: $(VENV)/.test-all
 	@$(BIN)/python -m bench $(ARGS)
 
 fuzz: $(VENV)/.fuzz
@@ -75,7 +113,9 @@ clean:
 	rm -rf $(VENV) .bench build dist
 
 $(VENV)/.base: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "immure needs Python 3.11 or later: set PYTHON")'
+	@command -v $(PYTHON) >/dev/null || { echo "immure needs Python 3.11 or later: install python3, or set PYTHON" >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "immure needs Python 3.11 or later: install one, then add PYTHON=python3.11 or the like")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { echo "$(PYTHON) cannot make a virtual environment: install python3-venv (Debian, Ubuntu)" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	@touch $@
@@ -84,11 +124,20 @@ $(VENV)/.lint: $(VENV)/.base
 	$(PIP) --editable '.[lint]'
 	@touch $@
 
-# pip takes many minutes to resolve these. It is for where uv, which does not read pip's settings, reaches no index.
 $(VENV)/.test: $(VENV)/.base
+	$(PIP) --editable '.[test]'
+	@touch $@
+
+# pip takes many minutes to resolve the heavy extras, so uv goes first. uv does not read pip's settings, and may reach
+# no index.
+$(VENV)/.test-clients: $(VENV)/.test
 	$(PIP) uv
-	$(UV) --editable '.[test,test-agents,test-server]' \
-		|| $(PIP) --editable '.[test,test-agents,test-server]'
+	$(UV) --editable '.[test,test-clients]' || $(PIP) --editable '.[test,test-clients]'
+	@touch $@
+
+$(VENV)/.test-all: $(VENV)/.test-clients
+	$(UV) --editable '.[test,test-clients,test-agents,test-server]' \
+		|| $(PIP) --editable '.[test,test-clients,test-agents,test-server]'
 	@touch $@
 
 $(VENV)/.fuzz: $(VENV)/.test

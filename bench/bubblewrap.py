@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable, Iterable, Sequence
 
 from bench import peers, timing
-from immure.inside import linux
+from immure.inside.core import linux
 from immure.walls import plan
 
 # Named one by one, because `--unshare-all` goes on without the user and cgroup namespaces if it cannot make them.
@@ -25,7 +25,7 @@ def minimal(command: Sequence[str]) -> timing.Action:
     return lambda: timing.run(line)
 
 
-def with_mounts(steps: Iterable[plan.Step], command: Sequence[str]) -> timing.Action:
+def with_mounts(steps: Iterable[plan.MountStep], command: Sequence[str]) -> timing.Action:
     """The root that immure builds from these steps."""
     files: list[int] = []
     root = [word for step in steps for word in _options(step, files)]
@@ -39,7 +39,7 @@ def with_mounts(steps: Iterable[plan.Step], command: Sequence[str]) -> timing.Ac
     return run
 
 
-def kept_open(steps: Iterable[plan.Step]) -> Callable[[contextlib.ExitStack], None]:
+def kept_open(steps: Iterable[plan.MountStep]) -> Callable[[contextlib.ExitStack], None]:
     """Starts one that has run `true`, and waits for its input until the stack is closed."""
     files: list[int] = []
     root = [word for step in steps for word in _options(step, files)]
@@ -55,7 +55,7 @@ def kept_open(steps: Iterable[plan.Step]) -> Callable[[contextlib.ExitStack], No
     return start
 
 
-def _options(step: plan.Step, files: list[int]) -> list[str]:
+def _options(step: plan.MountStep, files: list[int]) -> list[str]:
     match step:
         case plan.Bind():
             kind = "--dev-bind" if step.devices else "--bind" if step.writable else "--ro-bind"

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 import immure
-from immure.inside import linux
+from immure.inside.core import linux
 from immure.walls import landlock
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import IMMURE, SLOW_VM, SYSTEM_PATH, git
+from support import IMMURE, SLOW_VM, SYSTEM_PATH, git, suites, this_host
 from support.filters import NO_USER_NAMESPACES
 from support.processes import IMMURE_WITHOUT_CGROUPS
 
-from immure.record import state
-from immure.walls import hierarchies, launcher
+from immure import state
+from immure.walls import launcher
+from immure.walls.limits import hierarchies
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -25,7 +26,7 @@ def home(tmp_path_factory, monkeypatch):
         "[user]\n\tname = Test User\n\temail = user@example.com\n[init]\n\tdefaultBranch = main\n"
     )
     for name in list(os.environ):
-        if not name.startswith("PYTEST_") and name != "CI":
+        if not name.startswith("PYTEST_"):
             monkeypatch.delenv(name)
     state = tmp_path_factory.mktemp("state")
     for name, value in {"HOME": folder, "IMMURE_HOME": state, "PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}.items():
@@ -95,17 +96,83 @@ def _a_host_for_the_wall(request):
         request.getfixturevalue("no_user_namespaces" if wall == "process" else "give_guest")
 
 
-def _no_skips_in_ci(report):
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
-        report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
+def pytest_addoption(parser):
+    parser.addoption(
+        "--suite",
+        action="append",
+        default=[],
+        choices=list(suites.SUITES),
+        help="run only this suite of tests/support/suites.py, unless paths are given; may be repeated",
+    )
+    parser.addoption(
+        "--skip-suite", action="append", choices=list(suites.SUITES), help="leave out this suite; may be repeated"
+    )
+
+
+def _chosen_suites(config):
+    """Return the names of the suites to run. Paths on the command line run whatever suite they are in."""
+    if config.args_source is pytest.Config.ArgsSource.ARGS:
+        return set(suites.SUITES)
+    return set(config.getoption("suite") or suites.SUITES) - set(config.getoption("skip_suite") or ())
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Keep the quick suite from importing the files of the others, whose packages may not be installed."""
+    if collection_path.is_dir():
+        return None
+    chosen = _chosen_suites(config)
+    # Any file may hold a test that boots a micro-VM, and a quick file may hold a test that is marked for any suite.
+    if "vm" not in chosen and suites.of_file(collection_path) not in {suites.QUICK, *chosen}:
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = _chosen_suites(config)
+    config.hook.pytest_deselected(items=[item for item in items if suites.of_test(item) not in chosen])
+    items[:] = [item for item in items if suites.of_test(item) in chosen]
+
+
+def pytest_sessionstart(session):
+    """Before a whole suite, stop with the fix if no wall can start, as when libseccomp is missing."""
+    if session.config.getoption("suite") and "PYTEST_XDIST_WORKER" not in os.environ:
+        error = this_host.start_error()
+        if error and not this_host.forbids_namespaces():
+            pytest.exit("{}\n  fix: {}".format(*error), returncode=1)
+
+
+def _skipping_if_refused_namespaces(item):
+    """Where the host forbids the container wall, a test that fails after it was refused one is skipped."""
+    try:
+        return (yield)
+    except (Exception, pytest.fail.Exception) as error:
+        if this_host.forbids_namespaces():
+            this_host.skip_if_refused_namespaces([item.funcargs.get(name) for name in ("home", "tmp_path")], error)
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    return (yield from _skipping_if_refused_namespaces(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    return (yield from _skipping_if_refused_namespaces(item))
+
+
+def _fail_if_skips_are_forbidden(report):
+    """`.ci/run` sets this variable. It is not CI, which hosted runners set whatever they lack."""
+    if os.environ.get("PYTEST_NO_SKIPS") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"PYTEST_NO_SKIPS makes a skip a failure: {report.longrepr}"
     return report
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return _no_skips_in_ci((yield))
+    return _fail_if_skips_are_forbidden((yield))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
-    return _no_skips_in_ci((yield))
+    return _fail_if_skips_are_forbidden((yield))

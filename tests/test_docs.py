@@ -14,9 +14,9 @@ from support import need
 from support.processes import finish
 
 from immure import Policy
-from immure.broker import rules
 from immure.cli import parser
-from immure.devices import plan
+from immure.services.broker import rules
+from immure.services.devices import plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -108,8 +108,8 @@ def helps(words, capsys):
     with contextlib.suppress(SystemExit):
         parser.parse([*words, "--help"])
     yield words, (text := capsys.readouterr().out)
-    listing = re.search(r"^  (?:COMMAND|ACTION)\n((?:    .*\n)+)", text, re.MULTILINE)
-    for name in re.findall(r"^    (\S+)", listing[1] if listing else "", re.MULTILINE):
+    listing = re.search(r"^  ACTION\n((?:    .*\n)+)", text, re.MULTILINE)
+    for name in re.findall(r"^    (\S+)", listing[1] if listing else "", re.MULTILINE) if words else parser.COMMANDS:
         yield from helps([*words, name], capsys)
 
 

@@ -13,8 +13,8 @@ from bench.timing import Contender
 from immure import Sandbox
 from immure.images import kernel
 from immure.policy import Limits
-from immure.walls.machine import cell, initramfs, snapshots
-from immure.walls.machine.qemu import Qemu
+from immure.walls.microvm import initramfs, snapshots, wall
+from immure.walls.microvm.qemu import Qemu
 
 PEERS = ()
 
@@ -37,7 +37,7 @@ def measure(folder: Path, effort: float) -> Iterator[str]:
 
 
 def _snapshot() -> snapshots.Snapshot:
-    return cell.snapshot_for(Limits(), may_emulate=True)
+    return wall.snapshot_for(Limits(), may_emulate=True)
 
 
 def _start(title: str, like: snapshots.Snapshot, archive: str, rounds: float) -> str:
@@ -71,8 +71,7 @@ def _given(action: timing.Action) -> timing.Action:
 def _restore() -> None:
     guest = Qemu()
     with contextlib.ExitStack() as stack:
-        stack.callback(guest.release)
-        stack.callback(guest.end, "stopped")
+        stack.callback(guest.close)
         stack.enter_context(contextlib.closing(_snapshot())).restore(guest, math.inf)
 
 

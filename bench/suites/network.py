@@ -23,7 +23,7 @@ _CURL, _NODE = peers.FromSystem("curl", "curl"), peers.FromSystem("nodejs", "nod
 _OPENSSL = peers.FromSystem("openssl", "openssl")
 _HOST = "bench.test"
 _ROUNDS = 5
-_MOST_GROWTH_MB = 20
+_MAX_GROWTH_MB = 20
 # Each sandbox puts its authority first in a bundle. Loading the whole bundle would be most of curl's start.
 _OWN_AUTHORITY = """sed '/END CERTIFICATE/q' "$SSL_CERT_FILE\""""
 
@@ -115,6 +115,12 @@ def _compare(folder: Path, origin: _Origin, metric: _Metric, rounds: float) -> s
             name = "immure, opened" if opened else "immure, unopened"
             return contender(name, protocol, lambda: _inside(box, origin, opened=opened))
 
+        def as_on_port_443(protocol: str) -> Contender:
+            policy = _policy(origin, opened=False)
+            policy["network"][0]["tls"] = "open"
+            box = stack.enter_context(Sandbox(policy))
+            return contender("immure, host checked", protocol, lambda: _inside(box, origin, opened=True))
+
         def through_srt(*, opened: bool) -> Contender:
             name = f"{peers.SRT}, {'opened' if opened else 'tunnel'}"
             return contender(name, "tls", partial(_srt, stack, folder, origin, opened=opened), "localhost")
@@ -124,12 +130,14 @@ def _compare(folder: Path, origin: _Origin, metric: _Metric, rounds: float) -> s
         rows = [
             _Row(direct["tls"], direct["tls"]),
             _Row(through_immure("tls", opened=False), direct["tls"], (least, "direct", direct["tls"])),
+            _Row(as_on_port_443("tls"), direct["tls"]),
             _Row(through_srt(opened=False), direct["tls"]),
             _Row(through_immure("tls", opened=True), direct["tls"], (_LEAST_OF_SRT, "srt opened", srt_opened)),
             _Row(srt_opened, direct["tls"]),
             _Row(direct["plain"], direct["plain"]),
             _Row(through_immure("plain", opened=False), direct["plain"], (least, "direct", direct["plain"])),
             _Row(direct["h2"], direct["h2"]),
+            _Row(as_on_port_443("h2"), direct["h2"]),
             _Row(through_immure("h2", opened=True), direct["h2"]),
         ]
         timing.interleave([row.contender for row in rows], rounds)
@@ -208,7 +216,7 @@ def _memory(origin: _Origin) -> str:
     for protocol, opened in (("tls", False), ("tls", True), ("h2", True)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as supervisor:
             growth = supervisor.submit(_growth_in_mb, origin, protocol, opened=opened).result()
-        verdict = f"under {_MOST_GROWTH_MB}: {'met' if growth < _MOST_GROWTH_MB else 'MISSED'}"
+        verdict = f"under {_MAX_GROWTH_MB}: {'met' if growth < _MAX_GROWTH_MB else 'MISSED'}"
         rows.append((f"{_PROTOCOLS[protocol]}, {'opened' if opened else 'unopened'}", f"{growth:.1f}", verdict))
     body = table.markdown(("", "growth of the peak, MB", "target"), rows)
     return f"### The supervisor's memory in a download of 1 GiB\n\n{body}"

@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import table, timing
-from immure.api import control
-from immure.inside import linux
+from immure.inside.core import linux
 from immure.record.tasks import find_task
 from immure.record.writer import Record
+from immure.runtime.supervisor import Supervisor
 
 PEERS = ()
 
@@ -91,7 +91,7 @@ def _stopping(folder: Path, rounds: int) -> str:
 @contextlib.contextmanager
 def _by_order(task: str) -> Iterator[None]:
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(control.ask, task, {"op": "stop", "quarantine": False})
+        answer = pool.submit(Supervisor(task).stop, quarantine=False)
         yield
         answer.result()
 

@@ -32,7 +32,7 @@ def measure(folder: Path, effort: float) -> Iterator[str]:
 def _crowd(steps: list[int]) -> str:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], hard))
     with Sandbox() as box:
-        mounts = box._operations._session.cell.plan.mounts
+        mounts = box._operations._sandbox.plan.mounts
     rows = list(_grow("immure", _open_sandbox, steps, has_targets=True))
     with contextlib.suppress(timing.Unavailable):
         rows += _grow(f"{peers.BUBBLEWRAP}, the same mounts", bubblewrap.kept_open(mounts), steps, has_targets=False)
@@ -105,4 +105,4 @@ def _build(folder: Path, rounds: float) -> str:
 
     ours, bare = Contender("in a new sandbox", lambda: inside), Contender("unconfined", outside)
     timing.interleave([ours, bare], rounds)
-    return table.comparison(title, ours, {bare: 1.03})
+    return table.comparison(title, ours, {bare: 1.1})

@@ -14,10 +14,9 @@ from pathlib import Path
 from bench import bubblewrap, peers, table, timing
 from bench.timing import Action, Contender
 from immure import Sandbox, prepare_ahead
-from immure.api.lifetime import Lifetime
-from immure.api.session import Session
 from immure.policy import Policy, PolicySource
-from immure.walls.plan import Step
+from immure.runtime.features.registry import start_sandbox, start_task
+from immure.walls.plan import MountStep
 
 PEERS = (peers.NONO, peers.SANDLOCK, peers.SRT, peers.IMMURE)
 
@@ -127,7 +126,7 @@ def _large_workspace(folder: Path, rounds: float) -> str:
     large = contender(f"{_MANY_FILES:,} files", _fill(_repository(folder / "large")))
     empty = contender("no files", _repository(folder / "empty"))
     timing.interleave([large, empty], rounds)
-    return table.comparison("Start, `true` and close, in a live git repository", large, {empty: None})
+    return table.comparison("Start, `true` and close, in a live git repository", large, {empty: 1.5})
 
 
 def _start_run_close(policy: PolicySource) -> None:
@@ -140,12 +139,12 @@ def _run_in(box: Sandbox) -> None:
     timing.require_success(result.exit_code, result.stderr)
 
 
-def _default_plan() -> tuple[tuple[Step, ...], str]:
+def _default_plan() -> tuple[tuple[MountStep, ...], str]:
     """The mounts of `Sandbox()`, and the mechanism that holds its memory limit."""
-    task = Lifetime(Policy(), logs=False)
+    task = start_task(Policy(), logs=False)
     try:
-        cell = Session.open(task).cell
-        return cell.plan.mounts, cell.limits.memory.mechanism
+        sandbox = start_sandbox(task)
+        return sandbox.plan.mounts, sandbox.limits.memory.mechanism
     finally:
         task.close()
 
@@ -199,8 +198,9 @@ def _repository(folder: Path) -> Path:
 
 
 def _fill(workspace: Path) -> Path:
+    """Not in `node_modules`, which the search for credential files leaves out."""
     for number in range(_MANY_FILES // _FILES_IN_A_FOLDER):
-        package = workspace / "node_modules" / f"package-{number}"
+        package = workspace / "packages" / f"package-{number}"
         package.mkdir(parents=True)
         for name in range(_FILES_IN_A_FOLDER):
             os.mknod(f"{package}/{name}.js")

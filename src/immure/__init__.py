@@ -1,38 +1,38 @@
 """A containment runtime for AI agents."""
 
-__version__ = "0.1.0"
+from immure.version import __version__ as __version__
 
 # Names load on first use: the launcher imports this package too, and must stay small.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from immure.api.aio import AsyncProcess, AsyncSandbox, AsyncTask
-    from immure.api.cells import CodeError, CodeResult, Rich
-    from immure.api.handles import prepare_ahead
-    from immure.api.marks import Checkpoint
-    from immure.api.result import Chunk, FileInfo, Notice, Result, Usage
+    from immure.api.base import prepare_ahead
     from immure.api.sync import Process, Sandbox, Task
     from immure.errors import Conflict, Denied, HostUnsupported, ImmureError, PolicyError, SandboxGone
     from immure.gate import Denial
-    from immure.gate.questions import Approval, Question
+    from immure.gate.approvals.questions import Approval, Question
     from immure.policy import Policy
     from immure.record.signing import Signer
-    from immure.tools.sites import Outcome
-    from immure.workspace.review import Applied, Change
+    from immure.runtime.checkpoints import Checkpoint
+    from immure.runtime.code import CodeError, CodeResult, Rich
+    from immure.runtime.results import Chunk, FileInfo, Notice, Result, Usage
+    from immure.tools.device_protocol import Outcome
+    from immure.workspace.changes import Applied, Change
 
 _HOMES = {
     "api.aio": ("AsyncProcess", "AsyncSandbox", "AsyncTask"),
-    "api.result": ("Chunk", "FileInfo", "Notice", "Result", "Usage"),
+    "runtime.results": ("Chunk", "FileInfo", "Notice", "Result", "Usage"),
     "api.sync": ("Process", "Sandbox", "Task"),
-    "api.cells": ("CodeError", "CodeResult", "Rich"),
-    "api.handles": ("prepare_ahead",),
-    "api.marks": ("Checkpoint",),
-    "workspace.review": ("Applied", "Change"),
+    "runtime.code": ("CodeError", "CodeResult", "Rich"),
+    "api.base": ("prepare_ahead",),
+    "runtime.checkpoints": ("Checkpoint",),
+    "workspace.changes": ("Applied", "Change"),
     "errors": ("Conflict", "Denied", "HostUnsupported", "ImmureError", "PolicyError", "SandboxGone"),
     "gate": ("Denial",),
-    "gate.questions": ("Approval", "Question"),
+    "gate.approvals.questions": ("Approval", "Question"),
     "policy": ("Policy",),
     "record.signing": ("Signer",),
-    "tools.sites": ("Outcome",),
+    "tools.device_protocol": ("Outcome",),
 }
 
 __all__ = [

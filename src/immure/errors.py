@@ -37,7 +37,7 @@ class OutOfDescriptors(HostUnsupported, OSError):
 
 
 def name_shortage(error: BaseException) -> None:
-    """Raises `OutOfDescriptors` if that is what this is."""
+    """Raise `OutOfDescriptors` if this error means that no more files can be opened."""
     if (
         isinstance(error, OSError)
         and error.errno in (errno.EMFILE, errno.ENFILE)

@@ -33,12 +33,14 @@ class Wait(NamedTuple):
 
 Steps = Generator[Wait, Collection[int], T]
 
-_LONGEST_NAP = 3600.0
+_MAX_NAP_SECONDS = 3600.0
+#: Seconds without an event after which background steps give up their thread.
+_IDLE_AFTER = 0.25
 _driver = threading.local()
 
 
 def _seconds_until(until: float) -> float:
-    return min(max(until - time.monotonic(), 0), _LONGEST_NAP)
+    return min(max(until - time.monotonic(), 0), _MAX_NAP_SECONDS)
 
 
 def _events(wait: Wait) -> dict[int, int]:
@@ -49,7 +51,7 @@ def _events(wait: Wait) -> dict[int, int]:
 
 
 def ready_now(wait: Wait) -> list[int]:
-    """Block for one wait."""
+    """Block until a descriptor of `wait` is ready or its time is up, and return the ready descriptors."""
     poll = select.poll()
     for descriptor, events in _events(wait).items():
         poll.register(descriptor, events)
@@ -57,8 +59,9 @@ def ready_now(wait: Wait) -> list[int]:
 
 
 def block_on(steps: Steps[T]) -> T:
-    """Run to the end in this thread."""
-    was_blocking, _driver.blocks = is_blocking(), True
+    """Run `steps` to completion in this thread."""
+    was_blocking = is_blocking()
+    _driver.blocks = True
     try:
         wait = next(steps)
         while True:
@@ -80,12 +83,46 @@ def block_on(steps: Steps[T]) -> T:
 
 
 def is_blocking() -> bool:
-    """Whether a wait by the steps that call this would hold up their thread, and so any event loop in it."""
+    """Return whether this thread is in `block_on`, where a wait blocks the thread and any event loop in it."""
     return getattr(_driver, "blocks", False)
 
 
+def aside(work: Callable[[], T]) -> Steps[T]:
+    """Run blocking `work` without holding up an event loop. An interruption is raised only once the work is done."""
+    if is_blocking():
+        return work()
+    import concurrent.futures
+
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    bell = Bell()
+    interruption = None
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+        bell.ring()
+
+    with bell.listening() as rung:
+        try:
+            threading.Thread(target=run, name="immure-aside", daemon=True).start()
+        except RuntimeError:  # No thread can start.
+            return work()
+        while not future.done():
+            try:
+                yield Wait((rung,))
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                interruption = error
+    if interruption:
+        raise interruption
+    return future.result()
+
+
 async def await_on(steps: Steps[T]) -> T:
-    """Run to the end on the current asyncio loop."""
+    """Run `steps` to completion on the current asyncio loop."""
     try:
         wait = next(steps)
         while True:
@@ -140,7 +177,7 @@ class Bell:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[int]:
-        """A descriptor that is readable after a ring, until `hush`."""
+        """Give a descriptor that becomes readable at each `ring`, and stays so until it is passed to `hush`."""
         listener = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         with self._lock:
             self._listeners.add(listener)
@@ -160,7 +197,7 @@ class Bell:
 def accepting(
     listener: "socket.socket", bell: Bell, is_over: Callable[[], bool], take: "Callable[[socket.socket], None]"
 ) -> Steps[None]:
-    """Give `take` each connection, until the bell rings and it is over. It owns the listener."""
+    """Pass each new connection to `take`, until `bell` rings with `is_over` true. Then close the listener."""
     listener.setblocking(False)
     with listener, bell.listening() as rung:
         while not is_over():
@@ -169,17 +206,22 @@ def accepting(
                 take(listener.accept()[0])
             except (BlockingIOError, ConnectionError):
                 continue
-            except (OSError, RuntimeError):  # Out of descriptors or threads: the next waits in the kernel's queue.
+            except (OSError, RuntimeError):  # Out of descriptors or threads. New connections wait in the backlog.
                 yield Wait((rung,), until=time.monotonic() + 0.1)
 
 
 class _Background:
-    """The one thread that runs every sandbox's timers, watchers and unattended output."""
+    """Runs every sandbox's timers, watchers and unattended output, so that none can hold up another.
+
+    Any of these `Steps` may block: on a record, a lock or a hostile process's files in /proc. So each has its own
+    thread while it is busy. Idle ones have no thread: a single thread, which runs none of their code, waits for them
+    all.
+    """
 
     def __init__(self) -> None:
         self._poll = select.epoll()
-        self._door = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._poll.register(self._door, select.POLLIN)
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._poll.register(self._wakeup, select.POLLIN)
         self._arrivals: collections.deque[tuple[Steps[None], Wait]] = collections.deque()
         self._waits: dict[Steps[None], Wait] = {}
         self._owners: dict[int, Steps[None]] = {}
@@ -189,47 +231,71 @@ class _Background:
 
     def add(self, steps: Steps[None], wait: Wait) -> None:
         self._arrivals.append((steps, wait))
-        os.eventfd_write(self._door, 1)
+        os.eventfd_write(self._wakeup, 1)
 
     def _serve(self) -> None:
         while True:
-            due: dict[Steps[None], list[int]] = {}
-            for descriptor, _ in self._poll.poll(_seconds_until(self._timers[0][0]) if self._timers else -1):
-                if descriptor == self._door:
-                    os.eventfd_read(self._door)
-                else:
-                    due.setdefault(self._owners[descriptor], []).append(descriptor)
-            now = time.monotonic()
-            while self._timers and self._timers[0][0] <= now:
-                until, _, steps = heapq.heappop(self._timers)
-                if steps in self._waits and self._waits[steps].until == until:
-                    due.setdefault(steps, [])
-            for steps, ready in due.items():
-                self._advance(steps, ready)
+            self._wake_all(self._await_due())
             while self._arrivals:
-                steps, first = self._arrivals.popleft()
-                self._advance(steps, [], first)
+                self._park(*self._arrivals.popleft())
 
-    def _advance(self, steps: Steps[None], ready: list[int], first: Wait | None = None) -> None:
-        before = self._waits.pop(steps, Wait())
-        for descriptor in _events(before):
-            if self._owners.pop(descriptor, None):
-                self._poll.unregister(descriptor)
+    def _await_due(self) -> dict[Steps[None], list[int]]:
+        due: dict[Steps[None], list[int]] = {}
+        for descriptor, _ in self._poll.poll(_seconds_until(self._timers[0][0]) if self._timers else -1):
+            if descriptor == self._wakeup:
+                os.eventfd_read(self._wakeup)
+            else:
+                due.setdefault(self._owners[descriptor], []).append(descriptor)
+        now = time.monotonic()
+        while self._timers and self._timers[0][0] <= now:
+            until, _, steps = heapq.heappop(self._timers)
+            if steps in self._waits and self._waits[steps].until == until:
+                due.setdefault(steps, [])
+        return due
+
+    def _park(self, steps: Steps[None], wait: Wait) -> None:
+        self._waits[steps] = wait
         try:
-            wait = self._waits[steps] = first or steps.send(ready)
             for descriptor, events in _events(wait).items():
                 self._poll.register(descriptor, events)
                 self._owners[descriptor] = steps
-        except StopIteration:
-            return
         except Exception:  # One sandbox's fault must not stop the others' limits.
             sys.excepthook(*sys.exc_info())
-            return
-        if wait.until != math.inf and (wait.until != before.until or not ready):
+        if wait.until != math.inf:
             heapq.heappush(self._timers, (wait.until, next(self._order), steps))
         if len(self._timers) > 2 * len(self._waits) + 64:
-            self._timers = [timer for timer in self._timers if timer[2] in self._waits]
-            heapq.heapify(self._timers)
+            current = {each[2]: each for each in self._timers if self._waits.get(each[2], Wait()).until == each[0]}
+            self._timers = sorted(current.values())
+
+    def _wake_all(self, due: dict[Steps[None], list[int]]) -> None:
+        for steps, ready in due.items():
+            for descriptor in _events(self._waits.pop(steps)):
+                if self._owners.get(descriptor) is steps:
+                    del self._owners[descriptor]
+                    with contextlib.suppress(OSError):
+                        self._poll.unregister(descriptor)
+            try:
+                threading.Thread(target=self._drive, args=(steps, ready), name="immure-step", daemon=True).start()
+            except RuntimeError:  # No thread can start, as when Python is exiting, so run one step in this thread.
+                self._drive(steps, ready, is_borrowed=True)
+
+    def _drive(self, steps: Steps[None], ready: list[int], *, is_borrowed: bool = False) -> None:
+        """Run the steps until they end or fall idle. With `is_borrowed`, run them only as far as their next wait."""
+        try:
+            wait = steps.send(ready)
+            while not is_borrowed:
+                try:
+                    ready = ready_now(wait._replace(until=min(wait.until, time.monotonic() + _IDLE_AFTER)))
+                except OSError:  # `poll` refuses more descriptors than RLIMIT_NOFILE, but `epoll` accepts them.
+                    break
+                if not ready and time.monotonic() < wait.until:
+                    break
+                wait = steps.send(ready)
+            self.add(steps, wait)
+        except StopIteration:
+            pass
+        except Exception:
+            sys.excepthook(*sys.exc_info())
 
 
 _background: _Background | None = None
@@ -238,9 +304,10 @@ _inherited: list[object] = []
 
 
 def in_background(steps: Steps[None]) -> None:
-    """Run to the end on immure's own thread. The steps must own the descriptors that they wait for.
+    """Run `steps` to completion on immure's own threads, where blocking delays no other steps.
 
-    Up to their first wait they run here, so that the caller hears if they cannot begin.
+    The steps must own the descriptors that they wait for, and may be on another thread after each wait. Up to their
+    first wait they run in the calling thread, so that the caller gets the exception if they cannot begin.
     """
     global _background
     with _starting:
@@ -251,8 +318,9 @@ def in_background(steps: Steps[None]) -> None:
 
 def _forget_after_fork() -> None:
     global _background, _starting
-    _inherited.append(_background)  # Collecting it would run the parent's clean-up in this process.
-    _background, _starting = None, threading.Lock()
+    _inherited.append(_background)  # Garbage-collecting the object would run the parent's clean-up in this child.
+    _background = None
+    _starting = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,7 +4,7 @@ from support.gating import echo, refusal
 from support.servers import Http
 
 from immure import Policy, PolicyError, Sandbox, Task
-from immure.api import lineage
+from immure.runtime import delegation
 
 PAY = {"tools": {"pay": {"operation": "write"}}}
 GRANTS_PAY = '[tools.pay]\noperation = "write"\n'
@@ -15,7 +15,7 @@ def ceiling(tmp_path, monkeypatch):
     """Where the site's file would be. Nothing is there yet."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "site").mkdir()
-    monkeypatch.setattr(lineage, "CEILING", str(path := tmp_path / "site/ceiling.toml"))
+    monkeypatch.setattr(delegation, "CEILING", str(path := tmp_path / "site/ceiling.toml"))
     return path
 
 

@@ -12,6 +12,8 @@ from support.leaks import require_no_leak
 from support.processes import Sleeper, python
 
 from immure import AsyncSandbox, Denied, ImmureError, Sandbox, SandboxGone, Task
+from immure.runtime.features.network import Network
+from immure.workspace.held import Held
 
 REVIEW = {"workspace": {"path": ".", "mode": "review"}}
 PLACES = ("/workspace", "~", "/tmp", "/var/tmp", "/dev/shm")
@@ -71,7 +73,8 @@ def review(project):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_rollback_and_a_fork_have_a_private_folder_exactly_as_it_was(box, place):
-    folder = sh(box, f"cd {place}; pwd").strip()
+    # A subfolder, since the Python that runs the tests may be installed in one of these, and is then shown there.
+    folder = sh(box, f"mkdir {place}/own; cd {place}/own; pwd").strip()
     sh(box, FURNISH, cwd=folder)
     before, mark = survey(box, folder), box.checkpoint()
     sh(box, RUIN, cwd=folder)
@@ -353,3 +356,19 @@ def test_a_cancelled_fork_leaves_no_sandbox_behind():
     rules = Path.home() / "rules.cedar"
     rules.write_text('@ask("to be sure") forbid(principal, action == Action::"sandbox.fork", resource);')
     assert ("sandbox.end", 2) in asyncio.run(main())
+
+
+def test_held_changes_are_unlocked_if_a_rollback_cannot_close_the_old_wall(project, monkeypatch):
+    def fail(self):
+        raise OSError("the wall could not be closed")
+
+    with Sandbox(REVIEW) as box:
+        box.run("echo work > file")
+        checkpoint, held = box.checkpoint(), Held(box.task.id, 1)
+        with pytest.raises(ImmureError), held.locked():
+            pass
+        monkeypatch.setattr(Network, "report", fail)
+        with pytest.raises(OSError, match="could not be closed"):
+            box.rollback(checkpoint)
+        with held.locked():
+            assert held.has_uppers

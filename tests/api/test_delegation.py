@@ -7,14 +7,14 @@ from support.gating import echo, entries, refusal
 from support.servers import Http
 
 from immure import AsyncTask, Policy, PolicyError, SandboxGone, Task
-from immure.api import lineage
+from immure.runtime import delegation
 
 READ, WRITE = {"operation": "read"}, {"operation": "write"}
 PARENT = {
     "agent": "lead",
     "tools": {"inbox": {**READ, "labels": ["untrusted"]}, "pay": {**WRITE, "args": {"amount": {"max": 10}}}},
     "network": [{"host": "*.a.test", "allow": ["GET /docs/**", "PUT /notes/*", "PUT /pairs/*/*"]}, {"host": "b.test"}],
-    "env": {"pass": ["EDITOR"]},
+    "env": {"pass": ["FLAVOUR"]},
     "limits": {"memory": "256M", "time": "1h"},
 }
 
@@ -47,7 +47,7 @@ def host(name, **more):
         (host("x.a.test", allow=["PUT /notes/**"]), "network[0].allow"),
         (host("x.a.test", ask=["PUT /pairs/**"]), "network[0].ask"),
         ({"publish": [8000]}, "publish[0]"),
-        ({"env": {"pass": ["PAGER"]}}, "env.pass"),
+        ({"env": {"pass": ["VARIETY"]}}, "env.pass"),
         ({"limits": {"memory": "1G"}}, "limits.memory"),
         ({"limits": {"time": "2h"}}, "limits.time"),
         ({"files": {"home": "other"}}, "files.home"),
@@ -97,7 +97,7 @@ def test_the_record_has_the_chain(task):
 
 
 def test_a_chain_has_an_end(task):
-    for _ in range(lineage.DEEPEST - 1):
+    for _ in range(delegation.DEEPEST - 1):
         task = task.delegate()
     with pytest.raises(PolicyError, match="at most"):
         task.delegate()
@@ -145,9 +145,9 @@ def test_a_child_that_names_no_limit_has_its_parents():
 
 
 def test_a_child_gets_only_the_variables_that_it_lists(task, monkeypatch):
-    monkeypatch.setenv("EDITOR", "ed")
-    policies = ({}, {"env": {"pass": ["EDITOR"]}})
-    assert [task.delegate(each).sandbox().run("echo $EDITOR").text for each in policies] == ["\n", "ed\n"]
+    monkeypatch.setenv("FLAVOUR", "ed")
+    policies = ({}, {"env": {"pass": ["FLAVOUR"]}})
+    assert [task.delegate(each).sandbox().run("echo $FLAVOUR").text for each in policies] == ["\n", "ed\n"]
 
 
 def test_a_child_uses_a_secret_only_if_it_names_it_and_only_within_the_parents_rules(monkeypatch):
@@ -205,7 +205,7 @@ def test_a_child_cannot_name_its_way_past_its_parents_files(with_files, project)
 
 def test_a_child_cannot_read_the_credentials_that_its_parents_git_config_leaves_out(with_files, project):
     git(project, "remote", "add", "origin", "https://user:dummy-secret@a.test/repo")
-    with pytest.raises(PolicyError, match="only a private copy"):
+    with pytest.raises(PolicyError, match="only stand-ins"):
         with_files.delegate({"files": {"read": [".git/config"]}})
     for paths in ([".git"], [".git", ".git/config"]):
         text = with_files.delegate({"files": {"read": paths}}).sandbox().run(["cat", project / ".git/config"]).text

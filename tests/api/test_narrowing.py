@@ -82,11 +82,11 @@ def test_a_yes_does_not_bring_back_what_was_dropped_meanwhile():
 
 @pytest.mark.parametrize("section", ["files", "env", "limits"])
 def test_a_built_wall_refuses_what_it_cannot_take_and_the_next_one_has_it(tmp_path, monkeypatch, section):
-    monkeypatch.setenv("EDITOR", "ed")
+    monkeypatch.setenv("FLAVOUR", "ed")
     (tmp_path / "note").write_text("note")
-    policy = {**BOTH, "files": {"read": [tmp_path]}, "env": {"pass": ["EDITOR"]}, "limits": {}}
+    policy = {**BOTH, "files": {"read": [tmp_path]}, "env": {"pass": ["FLAVOUR"]}, "limits": {}}
     less = {**policy, section: {"output": 500} if section == "limits" else {}}
-    look = f"cat {tmp_path}/note; echo $EDITOR; seq 500"
+    look = f"cat {tmp_path}/note; echo $FLAVOUR; seq 500"
     with Task(policy) as task:
         with task.delegate(policy) as child, child.sandbox() as box:
             with pytest.raises(HostUnsupported, match=section):
@@ -99,15 +99,18 @@ def test_a_built_wall_refuses_what_it_cannot_take_and_the_next_one_has_it(tmp_pa
 
 
 def test_an_older_child_loses_the_variables_and_the_home_that_its_parent_gave_up(monkeypatch):
-    monkeypatch.setenv("EDITOR", "ed")
-    monkeypatch.setenv("PAGER", "less")
-    with Task({"env": {"pass": ["EDITOR", "PAGER"]}, "files": {"home": "kept"}}) as task:
-        grandchild, look = task.delegate(task.policy).delegate(task.policy), "echo $EDITOR $PAGER $(ls ~); touch ~/note"
+    monkeypatch.setenv("FLAVOUR", "ed")
+    monkeypatch.setenv("VARIETY", "less")
+    with Task({"env": {"pass": ["FLAVOUR", "VARIETY"]}, "files": {"home": "kept"}}) as task:
+        grandchild, look = (
+            task.delegate(task.policy).delegate(task.policy),
+            "echo $FLAVOUR $VARIETY $(ls ~); touch ~/note",
+        )
         with grandchild.sandbox() as box:
             box.run(look)
         with grandchild.sandbox() as box:
             assert box.run(look).text == "ed less note\n"
-        task.narrow({"env": {"pass": ["PAGER"]}})
+        task.narrow({"env": {"pass": ["VARIETY"]}})
         assert grandchild.sandbox().run(look).text == "less\n"
 
 
@@ -167,6 +170,6 @@ def test_what_remains_may_repeat_the_rules_and_hashes_of_the_root(tmp_path):
     (tmp_path / "rules.txt").write_text('forbid(principal, action, resource == Tool::"post");')
     tools = {"pay": {**WRITE, "args": {"card": {"hashed": True}}}, "post": WRITE}
     policy = {"tools": tools, "rules": [tmp_path / "rules.txt"]}
-    with Task({**policy, "env": {"pass": ["EDITOR"]}}) as task:
+    with Task({**policy, "env": {"pass": ["FLAVOUR"]}}) as task:
         task.narrow(policy)
         assert refusals(task) == [None, "rules.rules.txt:1"]

@@ -13,7 +13,7 @@ from support.processes import Sleeper, is_running
 from support.servers import Http
 
 from immure import AsyncSandbox, PolicyError, Sandbox, SandboxGone, Task
-from immure.walls import warm
+from immure.walls import preload
 
 WARM = {"python": {"preload": ["json"]}}
 SECRET = "dummy-preload-7c1e5a9b3d2f8046"
@@ -24,6 +24,12 @@ def make_venv(folder):
     """Returns its site-packages."""
     subprocess.run([PYTHON, "-m", "venv", "--without-pip", folder], check=True)
     return next(folder.glob("lib/python3*/site-packages"))
+
+
+@pytest.fixture(autouse=True)
+def _the_python_on_path(monkeypatch):
+    """Tests choose the interpreter by PATH, as the server does, since they cannot install into their own."""
+    monkeypatch.setattr("immure.runtime.sandbox.callers_python", lambda *_: None)
 
 
 @pytest.fixture
@@ -239,7 +245,7 @@ def test_a_fork_has_every_layer_that_a_cold_sandbox_has(project, tmp_path):
             "write the workspace": lambda: open("new", "w"),
             "read outside": lambda: open({str(tmp_path / "outside")!r}),
             "read what is hidden": lambda: open(".env"),
-            "write a guarded path": lambda: open(".git/hooks/pre-commit", "w"),
+            "write what is hidden": lambda: open(".env", "w"),
             "write /usr": lambda: open("/usr/new", "w"),
             "read init": lambda: open("/proc/1/mem", "rb"),
             "make a namespace": lambda: ctypes.CDLL(None).unshare(0x10000000),
@@ -259,7 +265,9 @@ def test_a_fork_has_every_layer_that_a_cold_sandbox_has(project, tmp_path):
         _, neighbour, _, same_parent = processes_of(other)
         assert parent == same_parent
         assert not namespaces(interpreter) & (namespaces(parent) | namespaces(neighbour) | namespaces("self"))
-        assert int(status(interpreter)["Seccomp_filters"]) == int(status(parent)["Seccomp_filters"]) + 1
+        assert (
+            int(status(interpreter)["Seccomp_filters"]) == int(status(parent)["Seccomp_filters"]) + 2
+        )  # And the broker's.
     starts = [each for one in (box, cold) for each in record(one.task.id) if each["operation"] == "sandbox.start"]
     assert starts[0]["layers"] == starts[1]["layers"]
 
@@ -291,6 +299,7 @@ def test_a_fork_reaches_only_granted_hosts_and_keeps_to_its_limits():
         assert refused.error.name == "BlockingIOError" or refused.ended == "processes"
 
 
+@pytest.mark.suite("clients")
 def test_each_fork_has_fresh_random_state(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{SYSTEM_PATH}")
     modules = ["random", "numpy.random", "tempfile", "multiprocessing", "ssl", "uuid"]
@@ -355,7 +364,7 @@ def test_a_spare_fork_that_dies_is_replaced():
 
 
 def test_a_parent_that_makes_way_stays_until_its_sandboxes_have_ended(monkeypatch):
-    monkeypatch.setattr(warm, "MOST_PARENTS", 1)
+    monkeypatch.setattr(preload, "MAX_PARENTS", 1)
     with preloading("csv") as box:
         parent = parent_of(box)
         with preloading("glob") as other:

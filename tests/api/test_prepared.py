@@ -11,8 +11,8 @@ from support.processes import finish
 from support.servers import Http
 
 from immure import Sandbox, prepare_ahead
-from immure.api.lifetime import Lifetime
-from immure.walls import launcher, spares
+from immure.runtime.task import TaskRuntime
+from immure.walls import launcher, pool
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def _prepared():
 def stocked(policy=None):
     for _ in range(2):
         Sandbox(policy).close()
-    eventually(lambda: spares._stock.spares and not spares._stock._is_served)
+    eventually(lambda: pool._pool.spares and not pool._pool._has_builder)
 
 
 def was_prepared(box):
@@ -132,7 +132,7 @@ def test_after_its_launcher_was_killed_the_limits_are_held_as_before():
 
 def test_init_is_told_the_time_limit(monkeypatch):
     stocked(policy := {"limits": {"time": "1s"}})
-    monkeypatch.setattr(Lifetime, "_start_clock", lambda _: None)
+    monkeypatch.setattr(TaskRuntime, "start_clock", lambda _: None)
     with Sandbox(policy) as box:
         assert (was_prepared(box), box.run("sleep 60").ended) == (True, "time")
 
@@ -141,13 +141,13 @@ def test_a_mount_that_was_made_meanwhile_is_seen(project):
     (project / "sub/covered").mkdir(parents=True)
     program = """if True:
         import subprocess, time, immure
-        from immure.walls import spares
+        from immure.walls import pool
         policy = {"workspace": {"path": "."}}
         with immure.prepare_ahead(1):
             for _ in range(2):
                 with immure.Sandbox(policy) as box:
                     print(box.run("ls sub").text.split())
-            while not spares._stock.spares:
+            while not pool._pool.spares:
                 time.sleep(0.01)
             subprocess.run("mount -t tmpfs none sub".split(), check=True)
             print(immure.Sandbox(policy).run("ls sub").text.split())

@@ -13,7 +13,7 @@ from support.leaks import require_no_leak
 from support.processes import Sleeper
 
 from immure import AsyncSandbox, Denied, HostUnsupported, Sandbox, SandboxGone
-from immure.api import cells
+from immure.runtime import code
 
 #: It says that it has begun, and then waits.
 WAITS = "import time; open('/tmp/begun', 'w').close(); time.sleep(60)"
@@ -30,7 +30,7 @@ def either(request):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(cells, "GRACE", 0.3)
+    monkeypatch.setattr(code, "GRACE", 0.3)
 
 
 def is_clean(box):
@@ -117,6 +117,7 @@ def test_bad_arguments_raise(box, code, timeout, error):
         box.run_code(code, timeout=timeout)
 
 
+@pytest.mark.suite("clients")
 def test_figures_come_as_png_and_data_frames_as_html(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{SYSTEM_PATH}")
     with Sandbox({"python": {"executable": sys.executable}}) as box:

@@ -15,9 +15,11 @@ from support.processes import Sleeper, python
 from support.servers import Http, Tcp
 
 from immure import AsyncTask, Sandbox, SandboxGone, Task
-from immure.api import evidence, housekeeping
 from immure.record import keys, verify
 from immure.record.tasks import is_running
+from immure.runtime import housekeeping, quarantine
+from immure.runtime.features.credentials import TaskCredentials
+from immure.runtime.features.workspace import Workspace
 
 PAY = {"tools": {"pay": {"operation": "write"}}}
 KEPT = {"files": {"home": "kept"}}
@@ -156,13 +158,13 @@ def test_a_quarantine_freezes_first_so_that_nothing_can_cover_its_tracks():
 
 
 def test_processes_are_stopped_while_they_are_listed(monkeypatch):
-    sleeper, listing, states = Sleeper(), evidence.processes, []
+    sleeper, listing, states = Sleeper(), quarantine.processes, []
 
     def once_stopped(*given):
         states.append(eventually(lambda: all(each["state"] == "T" for each in listing(*given))))
         return listing(*given)
 
-    monkeypatch.setattr(evidence, "processes", once_stopped)
+    monkeypatch.setattr(quarantine, "processes", once_stopped)
     with Task() as task, task.sandbox() as box:
         box.spawn(sleeper.command.split())
         assert "T (stopped)" not in Path(f"/proc/{sleeper.started()}/status").read_text()
@@ -249,6 +251,31 @@ def test_a_quarantined_home_is_never_used_again(quarantine, found):
         task.stop(quarantine=quarantine)
     with Sandbox(KEPT) as box:
         assert box.run("cat ~/.profile").stdout.decode() == found
+
+
+def test_a_quarantined_home_is_taken_before_the_wait_for_issuers(monkeypatch):
+    home, close, was_there = Path(os.environ["IMMURE_HOME"], "homes/kept"), TaskCredentials.close, []
+    monkeypatch.setenv("TOKEN", "dummy-secret-for-the-test")
+    monkeypatch.setattr(TaskCredentials, "close", lambda self: (was_there.append(home.exists()), close(self)))
+    grant = {"host": "api.test", "secret": "TOKEN"}
+    for is_quarantined in (False, True):
+        with Task(KEPT | {"secrets": {"TOKEN": {"from": "env:TOKEN"}}, "network": [grant]}) as task:
+            task.sandbox().run("echo planted > ~/.profile")
+            task.stop(quarantine=is_quarantined)
+    assert was_there == [True, False]
+
+
+def test_evidence_is_kept_and_the_end_recorded_even_if_a_feature_fails_to_stop(monkeypatch):
+    def fail(self, *, gently):
+        raise OSError("the broker could not finish")
+
+    task = Task()
+    task.sandbox().run("echo planted > /tmp/file")
+    monkeypatch.setattr(Workspace, "stop", fail)
+    with pytest.raises(OSError, match="could not finish"):
+        task.stop(quarantine=True)
+    assert (folder_of(task) / "evidence/sandbox-1/tmp/file").read_text() == "planted\n"
+    assert len(entries(task, "sandbox.end")) == 1
 
 
 def test_a_task_that_shares_the_home_can_neither_read_nor_change_the_evidence():

@@ -5,7 +5,7 @@ import sys
 import threading
 
 import pytest
-from support import record
+from support import eventually, record
 
 from immure import Sandbox, SandboxGone, Task
 
@@ -23,7 +23,7 @@ import mine
 def test_immure_imports_nothing_that_a_workload_planted_beside_the_callers_script(project):
     (project / "agent.py").write_text(AGENT)
     done = subprocess.run([sys.executable, "agent.py"], capture_output=True, text=True, check=True)
-    assert ".envrc is new" in done.stderr
+    assert ".envrc is run or trusted" in done.stderr
     assert not (project / "ran-logging").exists()
     assert (project / "ran-mine").exists()
 
@@ -54,7 +54,7 @@ def test_closing_a_task_during_a_start_leaves_a_whole_record():
 
     starter = threading.Thread(target=start_until_refused)
     starter.start()
-    begun.wait()
+    eventually(begun.is_set)
     task.close()
     starter.join()
     operations = [entry["operation"] for entry in record(task.id)]

@@ -15,8 +15,8 @@ from immure import Policy, PolicyError, Sandbox, Task
 from immure.attest import digests, protocol, sealing
 from immure.attest.attester import Attester
 from immure.attest.evidence import Refused
-from immure.policy.attestation import Attestation
-from immure.web.calling import Rejected, Service
+from immure.http_client import Rejected, Service
+from immure.policy.sections.attestation import Attestation
 
 VALUE = "dummy-value-from-the-broker"
 WANTED = Attestation(allow_emulator=True)
@@ -43,6 +43,7 @@ class Scene:
         return rule | {"measurement": self.attester().measurement().hex(), **changes}
 
     def broker(self, *options, **changes):
+        pytest.importorskip("uvicorn")
         return self._stack.enter_context(Broker(self.folder, self.port, self.rule(**changes), options=options))
 
     def use(self, box):
@@ -65,7 +66,7 @@ def test_the_whole_path_over_tls(scene, tmp_path):
     rule = scene.rule()
     expected = [f"--{name}={rule[name]}" for name in ("measurement", "runtime", "policy")]
     said = immure("verify", box.task.id, "--with", tmp_path / "key.pem", *expected)
-    assert (said.returncode, "assurance: a TPM emulator" in said.stdout) == (0, True)
+    assert (said.returncode, "assurance: partial: a TPM emulator" in said.stdout) == (0, True)
     assert [(each["decision"], each["for"], each["level"]) for each in broker.decisions()] == [
         ("allow", box.task.id, "emulator")
     ]
@@ -133,7 +134,7 @@ def test_a_replayed_nonce_and_a_swapped_key_are_refused(scene):
     service = Service(broker.url, None, "the broker")
 
     def nonce():
-        return service.call(protocol.CHALLENGE, protocol.Greeting("TOKEN"), protocol.Challenge).nonce
+        return service.call(protocol.CHALLENGE, protocol.ChallengeRequest("TOKEN"), protocol.Challenge).nonce
 
     def release(nonce, evidence):
         return service.call(protocol.RELEASE, protocol.Proof(nonce, evidence), protocol.Release).sealed
@@ -190,6 +191,7 @@ def test_the_broker_can_go_by_a_makers_root(home, tmp_path, monkeypatch):
     ],
 )
 def test_a_rule_that_would_release_to_anything_is_refused(tmp_path, changes, said):
+    pytest.importorskip("uvicorn")
     rule = {"secret": "T", "from": "env:T", "kind": "tpm", "with": Authority(tmp_path).path}
     rule |= dict.fromkeys(("measurement", "runtime", "policy"), "00" * 32) | changes
     done = immure("broker", rules_file(tmp_path, {key: value for key, value in rule.items() if value is not None}))

@@ -15,13 +15,11 @@ from support.servers import Http
 from support.serving import Server
 
 from immure import HostUnsupported, Policy
-from immure.api.lifetime import Lifetime
 from immure.attest import appraisal, evidence, material, records, tsm
 from immure.attest.evidence import Refused
 from immure.attest.findings import Expected
-from immure.broker import rules
-from immure.broker.service import Broker
-from immure.web import small
+from immure.runtime.features.registry import start_task
+from immure.services.broker import rules
 
 VALUE = "dummy-value-from-the-broker"
 
@@ -36,9 +34,13 @@ def guest(chip, tmp_path, home, monkeypatch):
 @contextlib.contextmanager
 def broker_here(listener, path):
     """In this process, where the made-up root is pinned."""
+    from support.json_api import serving
+
+    from immure.services.broker.service import KeyBroker
+
     with (
-        contextlib.closing(Lifetime(Policy())) as task,
-        small.serving(listener, None, Broker(rules.load(str(path)), task).routes),
+        contextlib.closing(start_task(Policy())) as task,
+        serving(KeyBroker(rules.load(str(path)), task).routes, listener),
     ):
         yield
 

@@ -24,7 +24,9 @@ pytestmark = [pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data
 def verdict(files, *options, at="2025-07-01"):
     kind, paths = "tdx" if "tdx" in str(files[1]) else "snp", [DATA / each for each in files]
     done = immure("attest", "verify", paths[0], "--kind", kind, "--with", *paths[1:], "--at", at, *options)
-    assert (done.returncode == 0, "Warning" in done.stderr) == ("verified" in done.stdout[:12], False), done.stderr
+    word = json.loads(done.stdout)["verdict"] if "--json" in options else done.stdout.partition(":")[0]
+    status = {"verified": 0, "refused": 1, "partial": 3, "signature-only": 3}[word]
+    assert (done.returncode, "Warning" in done.stderr) == (status, False), done.stderr
     return done.stdout
 
 
@@ -41,14 +43,14 @@ def binary(files):
 @pytest.mark.parametrize(
     ("files", "at", "said"),
     [
-        (MILAN, "2026-01-01", "verified: an SEV-SNP guest on a genuine AMD Milan"),
+        (MILAN, "2026-01-01", "signature-only: an SEV-SNP guest on a genuine AMD Milan"),
         (MILAN, "2023-01-01", "refused: the certificate SEV-VCEK is valid from 2023-04-03"),
         (MILAN, "2030-05-01", "refused: the certificate SEV-VCEK is valid from 2023-04-03"),
         (("snp/debug_report.bin", "snp/debug_vcek.der", MILAN[2]), "2026-01-01", "refused: the guest allows debugging"),
         ((*MILAN[:2], "snp/cert_chain_genoa.pem"), "2026-01-01", "refused: the chip's certificate does not lead"),
         ((*MILAN[:2], "snp/cert_chain_turin.pem"), "2026-01-01", "refused: the chip's certificate does not lead"),
         ((MILAN[0], "snp/debug_vcek.der", MILAN[2]), "2026-01-01", "refused: the report's signature is false"),
-        (TDX, "2025-07-01", "verified: a TDX guest on a genuine Intel processor"),
+        (TDX, "2025-07-01", "signature-only: a TDX guest on a genuine Intel processor"),
         (TDX, "2025-07-20", "refused: the quote does not verify: TCBInfo expired"),
         (("tdx/tdx_quote_outdated", "tdx/tdx_quote_outdated_collateral.json"), "2026-03-01", "No matching TCB level"),
     ],
@@ -66,6 +68,20 @@ def test_it_says_what_it_did_not_check():
     given = "--measurement", report[0x90:0xC0].hex().upper(), "--nonce", report[0x50:0x90].hex(), "--min-tcb", "snp=8"
     found = json.loads(verdict(MILAN, *given, "--json"))
     assert ({"the nonce", "the measurement"} <= set(found["checked"]), found["level"]) == (True, "hardware")
+
+
+def test_only_a_nonce_and_a_whole_measurement_make_it_verified():
+    report = binary(MILAN)
+    measurement, nonce = ("--measurement", report[0x90:0xC0].hex()), ("--nonce", report[0x50:0x90].hex())
+    found = [json.loads(verdict(MILAN, *each, "--json")) for each in ((), nonce, measurement, (*nonce, *measurement))]
+    assert [(each["verdict"], each["verified"], len(each["gaps"])) for each in found] == [
+        ("signature-only", False, 2),
+        ("partial", False, 1),
+        ("partial", False, 1),
+        ("verified", True, 0),
+    ]
+    firmware = bytes.fromhex(appraised(binary(TDX), TDX).measurement)[:48]
+    assert "any kernel may have booted" in appraised(binary(TDX), TDX, measurements=[firmware]).summary()
 
 
 @pytest.mark.parametrize("files", [MILAN, TDX], ids=["snp", "tdx"])
@@ -126,6 +142,6 @@ def test_each_usual_encoding_is_read(tmp_path):
         assert appraised(data, MILAN).level == "hardware"
     for number, each in enumerate(material.load([DATA / MILAN[2]]).certificates):
         (tmp_path / f"{number}.der").write_bytes(each.public_bytes(DER))
-    assert verdict([*MILAN[:2], tmp_path / "1.der", tmp_path / "0.der"]).startswith("verified")
+    assert verdict([*MILAN[:2], tmp_path / "1.der", tmp_path / "0.der"]).startswith("signature-only")
     (tmp_path / "cut.pem").write_bytes((DATA / MILAN[2]).read_bytes()[:-200])
     assert "cut short" in verdict([*MILAN[:2], tmp_path / "cut.pem"])

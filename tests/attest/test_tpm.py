@@ -12,13 +12,13 @@ from support import images, immure, record
 from support.attesting import Swtpm
 
 from immure import HostUnsupported, PolicyError, Task
-from immure.api import lineage
 from immure.attest import appraisal, evidence, material, structures
 from immure.attest.attester import Attester
 from immure.attest.evidence import Refused
 from immure.attest.findings import Expected
-from immure.policy.attestation import Attestation
+from immure.policy.sections.attestation import Attestation
 from immure.record import checkpoints, keys, merkle
+from immure.runtime import delegation
 
 ATTESTED = {"attestation": {"require": "tpm", "allow_emulator": True}}
 
@@ -52,7 +52,7 @@ def test_an_emulator_will_do_only_where_every_policy_says_so(tpm, tmp_path, monk
     with pytest.raises(HostUnsupported, match="is an emulator"):
         Task({"attestation": {}})
     (ceiling := tmp_path / "ceiling.toml").write_text("[attestation]")
-    monkeypatch.setattr(lineage, "CEILING", str(ceiling))
+    monkeypatch.setattr(delegation, "CEILING", str(ceiling))
     for policy in (ATTESTED, {}):
         with pytest.raises(HostUnsupported, match="is an emulator"):
             Task(policy)
@@ -111,7 +111,7 @@ def test_the_same_digest_of_other_pcrs_is_refused(tpm, tmp_path):
         proof = saved(tmp_path / "evidence.json", "evidence", task.id)
     options = "attest", "verify", proof, "--with", key, "--measurement", expected
     assert "refused: the quote is of the PCRs 10,12" in immure(*options).stdout
-    assert immure(*options, "--pcrs", "10,12,13,14,15,16,23").returncode == 0
+    assert immure(*options, "--pcrs", "10,12,13,14,15,16,23").stdout.startswith("partial:")
 
 
 def test_a_bare_quote_from_tpm2_tools(tpm, tmp_path):
@@ -119,14 +119,14 @@ def test_a_bare_quote_from_tpm2_tools(tpm, tmp_path):
     tpm.tool("createak", "-C", "ek", "-G", "rsa", "-c", "ak", "-u", "ak.pem", "-f", "pem", cwd=tmp_path)
     tpm.tool("quote", "-c", "ak", "-l", "sha256:0,7", "-q", "abcd", "-m", "quote", "-s", "signature", cwd=tmp_path)
     options = "attest", "verify", "quote", "--kind", "tpm", "--with", "ak.pem", "signature", "--nonce"
-    assert [immure(*options, nonce, cwd=tmp_path).stdout[:24] for nonce in ("abcd", "abce")] == [
-        "verified: a TPM emulator",
-        "refused: the evidence wa",
+    assert [immure(*options, nonce, cwd=tmp_path).stdout[:23] for nonce in ("abcd", "abce")] == [
+        "partial: a TPM emulator",
+        "refused: the evidence w",
     ]
 
 
 def test_a_tpm_is_never_called_hardware(tpm, tmp_path, monkeypatch):
-    monkeypatch.setattr(structures.Statement, "is_an_emulators", False)
+    monkeypatch.setattr(structures.Statement, "is_from_emulator", False)
     with Task({"attestation": {}}) as task:
         whole = evidence.read(json.dumps(record(task.id)[1]["evidence"]).encode(), "tpm")
     found = appraisal.appraise(
@@ -145,9 +145,10 @@ def test_an_endorsement_chain_vouches_only_for_the_tpm_that_opened_the_challenge
             proof = saved(tmp_path / "proof.json", "evidence", task.id, "--nonce", "01", "--challenge", challenge)
             unopened = saved(tmp_path / "unopened.json", "evidence", task.id, "--nonce", "01")
         said = immure("attest", "verify", proof, "--with", *chip.roots, kept).stdout
-        assert (said.startswith("verified: a TPM emulator"), "swtpm-localca-rootca endorses" in said) == (True, True), (
-            said
-        )
+        assert (said.startswith("signature-only: a TPM emulator"), "swtpm-localca-rootca endorses" in said) == (
+            True,
+            True,
+        ), said
         assert "nothing endorses" in immure("attest", "verify", unopened, "--with", *chip.roots, kept).stdout
         monkeypatch.setenv("TPM2TOOLS_TCTI", other.address)
         with Task(ATTESTED) as task:
@@ -170,7 +171,7 @@ def test_a_stolen_disk_cannot_sign_history_again(tpm, tmp_path):
     assert "evidence was not checked" in immure("verify", task.id).stdout
     for options in (trust, ("--key", public)):
         assert immure("verify", task.id, *options).returncode == 0
-    assert "assurance: a TPM emulator" in immure("verify", task.id, *trust).stdout
+    assert "assurance: partial: a TPM emulator" in immure("verify", task.id, *trust).stdout
     assert "needs `--measurement`" in immure("verify", task.id, *trust[:2]).stderr
     name = checkpoints.Note.read((folder / "checkpoint").read_bytes()).signatures[0][0]
     entries = [each for each in record(task.id) if each["operation"] != "task.delegate"]
@@ -205,7 +206,7 @@ def test_the_current_project_is_part_of_the_policys_digest(project, tmp_path):
 def test_a_servers_task_attests_its_own_image(tpm, tmp_path):
     name = images.Image(images.busybox()).write(tmp_path / "layout")
     with Task(ATTESTED | {"mcp": {"s": {"command": ["true"], "image": name}}}) as task:
-        ids = task.id, task._lifetime.for_server("s").record.task
+        ids = task.id, task._runtime.for_server("s").record.task
     claims = [next(json.loads(each["evidence"]["claims"]) for each in record(one) if "evidence" in each) for one in ids]
     assert [bool(each["image"]) for each in claims] == [False, True]
 

@@ -321,7 +321,7 @@ def test_curls_own_aws_signature_is_made_again(authority, monkeypatch, version, 
 
 @pytest.mark.parametrize("version", ["1.1", "2"])
 def test_a_body_that_cannot_be_signed_again_is_refused(authority, monkeypatch, version):
-    monkeypatch.setattr("immure.egress.limits.HELD_BODY", 1000)
+    monkeypatch.setattr("immure.network.limits.HELD_BODY", 1000)
     with serving(authority, Aws(None), version) as server, lending(server, authority, "AWS_SECRET_ACCESS_KEY") as box:
         box.files.write("fits", b"x" * 1000)
         box.files.write("long", b"x" * 1001)

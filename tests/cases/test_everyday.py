@@ -10,13 +10,28 @@ from pathlib import Path
 
 import pytest
 import uv
-from support import PYTHON, SYSTEM_PATH, immure, need
+from support import PYTHON, SLOW_PROCESS, SYSTEM_PATH, immure, need
 
 import immure as package
 
+#: The start of each command line, which `_behind_the_wall` fills in.
+RUN = []
+#: For a test that CI runs behind both walls. Behind the process wall the others are slow ones.
+quick_behind_both = pytest.mark.parametrize("wall", ["container", "process"])
+
+
+@pytest.fixture(params=["container", SLOW_PROCESS])
+def wall(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _behind_the_wall(wall):
+    RUN[:] = "run", "--isolation", wall
+
 
 def output(script, *flags, **options):
-    done = immure("run", *flags, "--", "bash", "-ec", script, **options)
+    done = immure(*RUN, *flags, "--", "bash", "-ec", script, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -46,6 +61,7 @@ def test_venv_and_pip_work_in_a_private_home(home, wheel):
     assert os.listdir(home) == [".gitconfig"]
 
 
+@quick_behind_both
 def test_uv_makes_an_environment_and_installs_into_it(home, wheel, monkeypatch):
     monkeypatch.setenv("PATH", f"{SYSTEM_PATH}:{os.path.dirname(uv.find_uv_bin())}")
     script = f"uv venv -q --offline -p {PYTHON}; uv pip install -q --offline {wheel}; .venv/bin/python -m greeting"
@@ -64,6 +80,7 @@ def test_npm_packs_installs_and_runs_a_script(project, home):
     assert os.listdir(home) == [".gitconfig"]
 
 
+@quick_behind_both
 def test_mktemp_here_documents_and_process_substitution_work_on_private_folders(project):
     long = "x" * 70_000  # Too long for a pipe, so bash makes a file.
     script = f"mktemp; mktemp -d; mktemp -p /dev/shm; mktemp -p /var/tmp; cat <(cat <<END\n{long}\nEND\n)"
@@ -131,20 +148,21 @@ def test_a_kept_home_works_with_a_project_under_home(home):
     assert os.listdir(folder) == ["made"]
 
 
-def test_a_link_left_in_a_kept_home_does_not_redirect_a_later_mount(project, home, tmp_path):
+def test_a_link_left_in_a_kept_home_does_not_redirect_a_later_mount(project, home, tmp_path, wall):
     folder, elsewhere = home / "code/app", tmp_path / "elsewhere"
     folder.mkdir(parents=True)
     elsewhere.mkdir()
     output(f"ln -s {elsewhere} ~/code", "--home", "coding")
-    done = immure("run", "--home", "coding", "--", "true", cwd=folder)
-    assert done.returncode == 125
+    done = immure(*RUN, "--home", "coding", "--", "true", cwd=folder)
+    assert done.returncode == (125 if wall == "container" else 0)  # The process wall mounts nothing.
     assert os.listdir(elsewhere) == []
 
 
 def test_headless_chromium_renders_a_page(project):
     need("chromium")
     (project / "page.html").write_text("<body><script>document.body.append(`made by ${6 * 7}`)</script>")
-    script = "chromium --headless --no-sandbox --screenshot=page.png --dump-dom file://$PWD/page.html"
+    offline = "--host-resolver-rules='MAP * ~NOTFOUND'"
+    script = f"chromium --headless --no-sandbox {offline} --screenshot=page.png --dump-dom file://$PWD/page.html"
     assert "made by 42" in output(script)
     assert (project / "page.png").read_bytes().startswith(b"\x89PNG")
 
@@ -173,12 +191,15 @@ def test_in_a_subfolder_git_finds_the_repository_and_pip_writes_to_the_venv(proj
     assert subprocess.check_output([service / ".venv/bin/python", "-m", "greeting"]) == b"hello\n"
 
 
-def test_the_summary_says_why_pip_cannot_write_to_the_venv_that_immure_runs_from(service, wheel):
+def test_the_summary_says_why_pip_cannot_write_to_the_venv_that_immure_runs_from(service, wheel, wall):
     libraries = next(service.glob(".venv/lib/*/site-packages"))
-    (libraries / "immure.pth").write_text(f"{Path(package.__file__).parents[1]}\n{sysconfig.get_path('purelib')}\n")
+    folders = [Path(package.__file__).parents[1], sysconfig.get_path("purelib")]
+    (libraries / "immure.pth").write_text("".join(f"{each}\n" for each in folders))
+    # pip lists each folder on its path. Behind the process wall one that is not granted exists, and cannot be listed.
+    grants = [f"--read={each}" for each in folders] if wall == "process" else []
 
     def run(script):
-        command = [service / ".venv/bin/python", "-m", "immure", "run", "--", "sh", "-c", script]
+        command = [service / ".venv/bin/python", "-m", "immure", *RUN, *grants, "--", "sh", "-c", script]
         return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
 
     done = run(pip_install(wheel))

@@ -4,13 +4,18 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import struct
 import subprocess
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
-from support import PYTHON, git, need
+from cryptography import x509
+from support import PYTHON, SYSTEM_PATH, git, images, need, slow_elsewhere
+from support.machines import behind
+from support.protocols import with_test_packages
 from support.servers import Authority, Http, Tcp
 
 from immure import Sandbox
@@ -50,7 +55,7 @@ def server(authority):
         yield server
 
 
-@pytest.fixture(params=[{}, {"allow": ["* /**"]}], ids=["unopened", "opened"])
+@pytest.fixture(params=[{"tls": "pass"}, {"tls": "open"}], ids=["passed", "opened"])
 def box(request, server, authority):
     with Sandbox({"network": [server.grant("service.test", ca=authority.path, **request.param)]}) as box:
         yield box
@@ -70,6 +75,114 @@ def test_a_client_reaches_and_trusts_a_granted_host(box, server, client):
     assert [request.target for request in server.requests] == ["/page"]
 
 
+PYTHON_LIBRARIES = """
+import ssl, sys, urllib.request
+import certifi, httpx, requests
+print(requests.get(sys.argv[1]).text, httpx.get(sys.argv[1]).text, httpx.get(sys.argv[1], trust_env=False).text)
+print(urllib.request.urlopen(sys.argv[1], context=ssl.create_default_context(cafile=certifi.where())).read().decode())
+"""
+
+
+@slow_elsewhere
+def test_pythons_libraries_trust_the_task_even_through_certifi(wall, server, authority):
+    (python, _, *program), files = with_test_packages(PYTHON_LIBRARIES, server.url("service.test"))
+    grant = server.grant("service.test", ca=authority.path, tls="open")
+    with Sandbox({**behind(wall), "network": [grant], "files": files}) as box:
+        assert output(box, [python, *program]).split() == ["hello"] * 4
+
+
+def test_python_keeps_its_own_search_path_and_sitecustomize(server):
+    with Sandbox(
+        {"network": [server.grant("service.test", tls="open")], "env": {"set": {"PYTHONPATH": "/tmp"}}}
+    ) as box:
+        show = [PYTHON, "-c", "import sitecustomize, sys; print(sitecustomize.__file__, sys.path)"]
+        assert "immure" not in output(box, show)
+        box.files.write("/tmp/sitecustomize.py", b"")
+        assert output(box, show).startswith("/tmp/sitecustomize.py")
+
+
+CHROMIUM = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]
+
+
+def browse(server, authority, **sections):
+    need("chromium")
+    with Sandbox({"network": [server.grant("service.test", ca=authority.path, tls="open")], **sections}) as box:
+        result = box.run([*CHROMIUM, server.url("service.test")], timeout=300)
+    assert [denial for denial in result.denials if denial.rule != "network.unlisted"] == []
+    return result.text
+
+
+@pytest.mark.slow
+def test_chromium_trusts_the_task(server, authority):
+    assert ">hello" in browse(server, authority)
+
+
+@pytest.mark.slow
+def test_chromium_trusts_each_task_that_uses_a_kept_home(server, authority):
+    for _ in range(2):
+        assert ">hello" in browse(server, authority, files={"home": "browsing"})
+
+
+#: Where `make clients` puts them.
+FROM_CONDA = Path(__file__).parents[2] / "build/clients"
+GO = """
+package main
+import ("io"; "net/http"; "os")
+func main() {
+    answer, err := http.Get(os.Args[1])
+    if err != nil { panic(err) }
+    io.Copy(os.Stdout, answer.Body)
+}
+"""
+
+
+@pytest.fixture
+def toolbox(server, authority, monkeypatch):
+    """A sandbox with opened TLS that has Bun, Go, cargo and uv."""
+    if not shutil.which("cargo", path=FROM_CONDA / "bin"):
+        pytest.skip("needs the programs that `make clients` installs")
+    monkeypatch.setenv("PATH", f"{FROM_CONDA}/bin:{SYSTEM_PATH}")
+    grant = server.grant("service.test", ca=authority.path, tls="open")
+    with Sandbox({"network": [grant], "files": {"read": [str(FROM_CONDA)]}}) as box:
+        yield box
+
+
+@pytest.mark.slow
+def test_bun_trusts_the_task(toolbox, server):
+    assert output(toolbox, ["bun", "-p", f"await (await fetch('{server.url('service.test')}')).text()"]) == "hello\n\n"
+
+
+@pytest.mark.slow
+def test_go_trusts_the_task(toolbox, server):
+    toolbox.files.write("get.go", GO.encode())
+    assert toolbox.run(["go", "run", "get.go", server.url("service.test")], timeout=600).text == "hello\n"
+
+
+@pytest.mark.slow
+def test_uv_installs_from_a_granted_index(toolbox, server):
+    serve_a_wheel(server)
+    install = f"uv pip install -q --python {PYTHON} --target . -i {server.url('service.test', '/simple')} sample"
+    assert output(toolbox, f"{install} && {PYTHON} -m sample") == "installed\n"
+
+
+@pytest.mark.slow
+def test_cargo_reads_a_granted_registry(toolbox, server):
+    release = {"name": "sample", "vers": "1.2.3", "deps": [], "cksum": "0" * 64, "features": {}}
+    files = {"/config.json": {"dl": server.url("service.test")}, "/sa/mp/sample": release}
+    server.answer = lambda request: json.dumps(files[request.target]).encode()
+    registry = f"CARGO_REGISTRIES_OWN_INDEX=sparse+{server.url('service.test')}"
+    script = f"cargo new -q --vcs none app && cd app && {registry} cargo add -q --registry own sample && cat Cargo.toml"
+    assert "1.2.3" in output(toolbox, script)
+
+
+def test_a_program_in_an_image_is_given_the_tasks_authority(server, authority, tmp_path):
+    image = images.Image(images.busybox(), compress=bytes).write(tmp_path / "layout")
+    with Sandbox({"image": image, "network": [server.grant("service.test", ca=authority.path, tls="open")]}) as box:
+        bundle = box.files.read("/etc/ssl/certs/ca-certificates.crt")
+        assert "immure task" in x509.load_pem_x509_certificate(bundle).subject.rfc4514_string()
+        assert "libsoftokn3.so" in output(box, "cd ~/.pki/nssdb && touch cert9.db && cat pkcs11.txt")
+
+
 def test_no_proxy_is_set_inside(box):
     names = [line.partition("=")[0].lower() for line in output(box, ["env"]).splitlines()]
     assert "path" in names
@@ -77,7 +190,7 @@ def test_no_proxy_is_set_inside(box):
 
 
 @pytest.mark.parametrize(("rules", "issuer"), [({}, "Test authority"), ({"allow": ["GET /"]}, "immure task")])
-def test_tls_is_opened_only_for_a_grant_with_rules(server, authority, rules, issuer):
+def test_tls_on_another_port_than_443_is_opened_for_rules(server, authority, rules, issuer):
     with Sandbox({"network": [server.grant("service.test", ca=authority.path, **rules)]}) as box:
         assert issuer in output(box, ["curl", "-fsS", "-w", "%{certs}", server.url("service.test")])
 
@@ -109,7 +222,7 @@ def test_git_clones_and_pushes_over_https(box, server, project, tmp_path):
     assert output(box, script) == "hello\n" + git(tmp_path / "origin.git", "rev-parse", "main")
 
 
-def test_pip_installs_from_a_granted_index(box, server):
+def serve_a_wheel(server):
     wheel, name = io.BytesIO(), "sample-1.0-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("sample.py", "print('installed')")
@@ -118,6 +231,10 @@ def test_pip_installs_from_a_granted_index(box, server):
         archive.writestr("sample-1.0.dist-info/RECORD", "")
     index = 200, {"Content-Type": "text/html"}, f'<!DOCTYPE html><a href="/{name}">{name}</a>'.encode()
     server.answer = lambda request: {"/simple/sample/": index, f"/{name}": wheel.getvalue()}[request.target]
+
+
+def test_pip_installs_from_a_granted_index(box, server):
+    serve_a_wheel(server)
     install = f"install -q --disable-pip-version-check --target . -i {server.url('service.test', '/simple')} sample"
     assert output(box, f"{PYTHON} -m pip {install} && {PYTHON} -m sample") == "installed\n"
 

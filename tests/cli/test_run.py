@@ -151,5 +151,5 @@ def test_version_is_the_packages():
 def test_a_plain_run_imports_nothing_heavy():
     source = "import sys\nfrom immure.cli import main\nassert main(['run', '--', 'true']) == 0\nprint(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", source], stdin=subprocess.DEVNULL, text=True).split())
-    assert "immure.cli.foreground" in loaded
-    assert not loaded & {"ssl", "asyncio", "rich", "cryptography.x509", "cedarpy", "h11", "http"}
+    assert "immure.cli.terminal.foreground" in loaded
+    assert not loaded & {"ssl", "asyncio", "rich", "cryptography.x509", "cedarpy", "httptools", "http"}

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from support import immure, record
@@ -115,3 +116,48 @@ def test_a_value_that_the_callers_shell_expanded_is_announced_and_not_recorded()
     done = immure("run", "--secret", "TOKEN=api.test", "--", "true", f"Bearer {VALUE}")
     assert "use single quotes" in done.stderr
     assert VALUE not in done.stderr + json.dumps(record())
+
+
+def source_of(name):
+    policy = flags.policy_from(parser.parse(["run", "--secret", f"{name}=api.test", "--", "true"]))
+    return str(policy.secrets[name].source)
+
+
+def test_the_flag_prefers_the_environment_and_then_the_nearest_dotenv_in_the_project(project, monkeypatch):
+    (project / "app").mkdir()
+    (project.parent / ".env").write_text("OUTSIDE=dummy\n")
+    (project / ".env").write_text("NEAR=dummy\nFAR=dummy\n")
+    (project / "app/.env").write_text("TOKEN=dummy\nNEAR=dummy\n")
+    monkeypatch.chdir(project / "app")
+    assert [source_of(name) for name in ("TOKEN", "NEAR", "FAR", "OUTSIDE")] == [
+        "env:TOKEN",
+        f"dotenv:{project}/app/.env",
+        f"dotenv:{project}/.env",
+        "env:OUTSIDE",
+    ]
+
+
+def test_the_flag_follows_a_link_only_within_the_project(project):
+    for folder, expected in ((project, f"dotenv:{project}/values"), (project.parent, "env:OTHER")):
+        (folder / "values").write_text("OTHER=dummy\n")
+        (project / ".env").unlink(missing_ok=True)
+        (project / ".env").symlink_to(folder / "values")
+        assert source_of("OTHER") == expected
+
+
+def test_the_flag_passes_over_a_fifo(project):
+    os.mkfifo(project / ".env")
+    assert source_of("OTHER") == "env:OTHER"
+
+
+def test_a_value_from_dotenv_is_not_taken_for_a_host(project):
+    (project / ".env").write_text("OTHER=api.test\n")
+    with pytest.raises(PolicyError, match="not the value"):
+        source_of("OTHER")
+
+
+def test_a_variable_that_is_nowhere_is_reported_with_both_places():
+    done = immure("run", "--secret", "OTHER=api.test", "--", "true")
+    assert done.returncode == 125
+    assert "export OTHER" in done.stderr
+    assert ".env" in done.stderr

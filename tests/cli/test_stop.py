@@ -11,8 +11,8 @@ from support import IMMURE, eventually, immure, record
 from support.processes import Sleeper, cgroups_of
 
 from immure import ImmureError, Task, cli
-from immure.api import control, housekeeping
 from immure.record.tasks import is_running, task_ids
+from immure.runtime import housekeeping
 
 DAY = 86400
 
@@ -79,14 +79,14 @@ def test_an_ended_task_is_stopped_already_and_cannot_be_quarantined(command):
 
 def test_a_quarantine_that_comes_after_the_time_limit_says_that_it_kept_nothing(command):
     with Task({"limits": {"time": "0.01s"}}) as task:
-        eventually(lambda: time.monotonic() > task._lifetime.deadline)
-        task._lifetime.expire()
+        eventually(lambda: time.monotonic() > task._runtime.deadline)
+        task._runtime.expire()
         status, _, said = command("stop", task.id, "--quarantine")
     assert (status, "before it could be quarantined" in said) == (1, True)
 
 
 def test_a_suspended_supervisor_is_reported_and_obeys_when_it_resumes(command, monkeypatch):
-    monkeypatch.setattr(control, "_STOP_PATIENCE", 0.2)
+    monkeypatch.setattr("immure.runtime.supervisor._STOP_TIMEOUT", 0.2)
     with running() as (supervisor, task, sleeper):
         supervisor.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, supervisor.pid, os.WSTOPPED)

@@ -10,8 +10,8 @@ from support.island import NameServer, neighbour, on_an_island
 from support.servers import Http
 
 from immure import Policy, Sandbox, Task, cli
-from immure.api import lineage
 from immure.record.writer import Record
+from immure.runtime import delegation
 
 PUBLIC = "192.0.3.7"
 HOSTILE = [
@@ -157,7 +157,7 @@ def test_a_port_is_not_split_from_the_labels_of_its_host(suggest):
 
 
 def test_what_the_task_gave_up_or_the_ceiling_lacks_is_not_suggested(suggest, tmp_path, monkeypatch):
-    monkeypatch.setattr(lineage, "CEILING", str(ceiling := tmp_path / "ceiling.toml"))
+    monkeypatch.setattr(delegation, "CEILING", str(ceiling := tmp_path / "ceiling.toml"))
     ceiling.write_text(
         'network = [{host = "*.in.test"}]\ntools = {had = {operation = "write"}, new = {operation = "write"}}'
     )
@@ -168,3 +168,10 @@ def test_what_the_task_gave_up_or_the_ceiling_lacks_is_not_suggested(suggest, tm
             assert len(box.run("getent hosts had.in.test new.in.test out.test").denials) == 3
     addition = Policy.from_dict(tomllib.loads(suggest()))
     assert ([grant.host for grant in addition.network], list(addition.tools)) == (["new.in.test"], ["new"])
+
+
+def test_passing_tls_is_only_ever_a_comment(suggest):
+    fields = {"rule": "network.tls", "reason": "it was not accepted", "fix": "--pass-tls api.test:443, or edit"}
+    recorded(("network.connect", "api.test:443", fields))
+    assert tomllib.loads(suggest()) == {}
+    assert "other sites behind the same front end" in json.loads(suggest("--json"))["edits"][0]

@@ -21,9 +21,9 @@ from support.filters import NO_USER_NAMESPACES
 from support.processes import Sleeper, finish
 
 from immure import Approval, Conflict, Denied, HostUnsupported, ImmureError, PolicyError, Sandbox, SandboxGone
-from immure.api.cells import CodeError, Rich
 from immure.cluster import Cluster, ItemsFailed
 from immure.record import keys, verify
+from immure.runtime.code import CodeError, Rich
 
 #: One of these fills a node.
 WHOLE = {"limits": {"memory": "2G"}}

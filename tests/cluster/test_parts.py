@@ -15,10 +15,10 @@ from support.processes import finish
 
 pytest.importorskip("ray")
 
-from immure import HostUnsupported, Policy, PolicyError, Task
+from immure import HostUnsupported, Policy, PolicyError, Sandbox, Task
 from immure.api import sync
 from immure.cluster import ItemsFailed, archive, authentication, connection, portable, records, remote
-from immure.cluster.capacity import Ledger, Room
+from immure.cluster.capacity import Reservations, Room
 from immure.record import keys, tasks
 
 GRANT = {"host": "api.example.com", "secret": "KEY"}
@@ -118,13 +118,19 @@ def test_some_grants_are_refused_whatever_is_declared(data):
         portable.require_portable(policy, ["/"], ["RAY_AUTH_TOKEN"])
 
 
+def test_a_sandbox_gets_none_of_its_nodes_settings(monkeypatch):
+    monkeypatch.setenv("EDITOR", "vim")
+    with Sandbox() as local, Sandbox(portable.for_this_node(Policy(), ())) as hosted:
+        assert [box.run("echo $EDITOR").text for box in (local, hosted)] == ["vim\n", "\n"]
+
+
 def test_rules_travel_and_a_node_may_not_have_others_under_their_name(tmp_path):
     (file := tmp_path / "rules.cedar").write_text(text := "forbid (principal, action, resource);")
     sent, writer = (
         pickle.loads(pickle.dumps(Policy.from_dict({"rules": [file], **more})))
         for more in ({}, {"files": {"write": [tmp_path]}})
     )
-    assert portable.for_this_node(writer, []) == writer
+    assert portable.for_this_node(writer, []) == writer.without_settings()
     file.write_text("// None.")
     with pytest.raises(PolicyError, match="other rules"):
         portable.for_this_node(sent, [])
@@ -135,7 +141,7 @@ def test_rules_travel_and_a_node_may_not_have_others_under_their_name(tmp_path):
 
 
 def test_two_ledgers_share_a_node_and_a_dead_ones_claims_lapse(tmp_path):
-    first, second = (Ledger(str(tmp_path), Room(1000, 100)) for _ in range(2))
+    first, second = (Reservations(str(tmp_path), Room(1000, 100)) for _ in range(2))
     assert first.claim("a", Room(600, 10))
     assert [second.claim("b", need) for need in (Room(500, 10), Room(100, 91), Room(400, 90))] == [False, False, True]
     os.close(second._file)

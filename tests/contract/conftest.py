@@ -7,7 +7,7 @@ from support.machines import GuestSleeper, as_toml, behind
 from support.processes import Sleeper
 
 from immure import HostUnsupported, Sandbox
-from immure.walls.cgroups import Nest
+from immure.walls.limits.cgroups import SupervisorCgroups
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def either_mechanism(request, monkeypatch):
 
 @pytest.fixture
 def no_cgroup(monkeypatch):
-    monkeypatch.setattr(Nest, "place", lambda *_: None)
+    monkeypatch.setattr(SupervisorCgroups, "place", lambda *_: None)
 
 
 @pytest.fixture

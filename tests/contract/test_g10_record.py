@@ -24,11 +24,11 @@ from support.processes import is_running
 from support.servers import Http
 
 from immure import Denied, ImmureError, PolicyError, Task
-from immure.api import forwarding
 from immure.record import keys, merkle, notary, proofs, verify, writer
 from immure.record.checkpoints import Checkpoint, Forged, Note
 from immure.record.signing import PublicKey, SoftwareSigner
 from immure.record.tasks import log_path
+from immure.runtime import forwarding
 
 INDEPENDENT = runpy.run_path(str(Path(__file__).parents[1] / "record" / "independent.py"))
 TOOLS = {"tools": {"act": {"operation": "write"}}}
@@ -249,12 +249,12 @@ def test_a_checkpoint_emptied_by_a_power_cut_is_a_crash(sealed):
     assert state_with(sealed, "checkpoint", b"") == "crashed"
 
 
-def test_a_record_passed_off_as_format_1_is_unsigned_unless_a_checkpoint_says_otherwise(sealed):
+def test_a_record_passed_off_as_format_1_is_tampered_with_or_without_its_checkpoint(sealed):
     kept = (sealed / "checkpoint").read_bytes()
     (sealed / "log.jsonl").write_bytes((sealed / "log.jsonl").read_bytes().replace(b'"format":2', b'"format":1'))
     assert state(sealed) == "tampered"
     (sealed / "checkpoint").unlink()
-    assert (state(sealed), state(sealed, kept)) == ("unsigned", "tampered")
+    assert (state(sealed), state(sealed, kept)) == ("tampered", "tampered")
 
 
 def test_a_copy_verifies_elsewhere_with_the_public_key_alone(sealed, tmp_path, monkeypatch):
@@ -430,7 +430,7 @@ def test_a_forwarder_that_dies_stops_every_kind_of_effect(tmp_path, wall):
 
 @pytest.mark.parametrize("stalls", [False, True])
 def test_a_forwarder_that_stalls_stops_effects_once_its_pipe_is_full(tmp_path, monkeypatch, stalls):
-    monkeypatch.setattr(forwarding, "PATIENCE", 0.1 if stalls else 60)
+    monkeypatch.setattr(forwarding, "WRITE_TIMEOUT", 0.1 if stalls else 60)
     effects = []
     with Task(TOOLS | scripted_forwarder(tmp_path)) as task:
         os.kill(pid := forwarder_pid(tmp_path), signal.SIGSTOP if stalls else signal.SIGCONT)
@@ -498,7 +498,7 @@ class Token:
 
 @pytest.mark.parametrize("failure", ["raises", "lies", "hangs"])
 def test_a_failing_signer_stops_effects_until_it_works_again(monkeypatch, brisk, failure):
-    monkeypatch.setattr(notary, "PATIENCE", 0.1)
+    monkeypatch.setattr(notary, "SIGNING_TIMEOUT", 0.1)
     with Task(TOOLS, signers=[token := Token()]) as task:
         try:
             eventually(lambda: not refusal(actor(task)))

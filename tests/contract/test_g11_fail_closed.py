@@ -7,10 +7,11 @@ import pytest
 from support import IMMURE, immure, on_the_hosts_kernel, record, slow_elsewhere
 from support.filters import NO_USER_NAMESPACES, failing
 from support.processes import IMMURE_WITHOUT_CGROUPS, finish
+from support.this_host import need_namespaces
 
 from immure import HostUnsupported, PolicyError
 from immure.walls import landlock
-from immure.walls.cgroups import Group
+from immure.walls.limits.cgroups import Group
 
 FAULTS = {
     "limits/setrlimit": failing("prlimit64", argument=3, equals=0),
@@ -68,9 +69,9 @@ def test_when_a_layer_fails_the_command_never_starts(run, tmp_path, fault):
     assert "sandbox.failed" in operations() and "command.start" not in operations()
 
 
-@pytest.mark.parametrize("door", ["/dev/full", "/nonexistent/tasks"], ids=["cannot be joined", "has gone"])
-def test_when_a_cgroup_fails_there_is_no_sandbox(sandbox, monkeypatch, door):
-    monkeypatch.setattr(Group, "doors", lambda _: [door])
+@pytest.mark.parametrize("join_file", ["/dev/full", "/nonexistent/tasks"], ids=["cannot be joined", "has gone"])
+def test_when_a_cgroup_fails_there_is_no_sandbox(sandbox, monkeypatch, join_file):
+    monkeypatch.setattr(Group, "join_files", lambda _: [join_file])
     with pytest.raises(HostUnsupported, match="cannot apply the cgroups layer"):
         sandbox()
 
@@ -94,6 +95,8 @@ def test_blocked_user_namespaces_are_explained_with_a_fix():
     "fault", ["namespaces/clone", "mounts/pivot_root", "landlock/restrict_self", "seccomp/PR_SET_SECCOMP"]
 )
 def test_doctor_names_the_layer_that_fails(fault):
+    if fault != "namespaces/clone":
+        need_namespaces()
     status, checks = doctor(*FAULTS[fault], *IMMURE)
     layer = fault.partition("/")[0]
     assert (status, checks[layer]["status"], checks["memory"]["status"]) == (1, "failed", "untried")
@@ -110,8 +113,8 @@ def test_a_limit_that_nothing_can_hold_is_refused(sandbox, no_cgroup):
 
 def test_a_hide_that_would_not_hide_is_refused(sandbox, tmp_path):
     (tmp_path / "key.pem").write_text("dummy")
-    with pytest.raises(PolicyError, match="patterns are not expanded"):
-        sandbox(files={"read": ["."], "hide": ["*.pem"]})
+    with pytest.raises(PolicyError, match="one entry is one path"):
+        sandbox(files={"read": ["."], "hide": ["*.{pem,key}"]})
     assert sandbox(files={"read": ["."], "hide": ["key.pem"]}).run("true").exit_code == 0
 
 
@@ -126,12 +129,14 @@ def test_without_a_cgroup_the_record_names_each_mechanism_and_its_overshoot(run)
     done = finish(*IMMURE_WITHOUT_CGROUPS, *run, "--cpus", "1", "--", "true")
     limits = next(entry["limits"] for entry in record() if "limits" in entry)
     assert done.returncode == 0
-    assert limits["memory"]["mechanism"] == "watcher" and limits["memory"]["overshoot"] in done.stderr
+    assert limits["memory"]["mechanism"] == "watcher" and "between two checks" in limits["memory"]["overshoot"]
+    assert "the memory limit is held by a watcher" in done.stderr
     assert limits["processes"]["mechanism"] in ("RLIMIT_NPROC", "watcher")
     assert limits["cpus"]["mechanism"] == "CPU affinity"
 
 
 def test_without_a_cgroup_doctor_names_the_mechanism_and_its_overshoot():
+    need_namespaces()
     status, checks = doctor(*IMMURE_WITHOUT_CGROUPS)
     assert (status, checks["memory"]["status"], checks["cpus"]["status"]) == (0, "weaker", "weaker")
     assert checks["memory"]["detail"].startswith("watcher; overshoot: ")

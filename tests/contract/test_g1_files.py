@@ -64,12 +64,12 @@ def test_a_granted_file_does_not_show_its_neighbours(sandbox, folder, wall, abse
     assert (inside(box, read(folder / "file")), inside(box, read(folder / "other"))) == ("ok", absent)
 
 
-def test_the_callers_home_is_not_the_one_inside(sandbox, home, absent):
+def test_the_callers_home_is_not_the_one_inside(sandbox, home):
     (home / ".ssh").mkdir()
     (home / ".ssh/key").write_text("dummy")
     key = "open(os.path.expanduser('~/.ssh/key')).read()"
     assert inside(sandbox(), key) == "ENOENT"
-    assert inside(sandbox(), read(home / ".ssh/key")) == absent
+    assert inside(sandbox(), read(home / ".ssh/key")) == "ENOENT"
     assert inside(sandbox(files={"read": ["~/.ssh"]}), read(home / ".ssh/key")) == "ok"
 
 
@@ -94,12 +94,11 @@ def test_a_workspace_is_as_writable_as_its_mode(sandbox, folder, mode, read_only
     assert inside(sandbox(workspace={"path": str(folder), "mode": mode}), "open('file', 'r+')") == outcome
 
 
-def test_a_read_only_grant_holds_within_a_writable_one(sandbox, tmp_path, folder, unless_refused):
-    with unless_refused:
-        box = sandbox(files={"write": [str(tmp_path)], "read": [str(folder)]})
-        assert inside(box, append(tmp_path / "beside")) == "ok"
-        assert inside(box, append(folder / "file")) == "EROFS"
-        assert inside(box, f"os.rename('{folder}', '{folder}-aside')") == "EBUSY"
+def test_a_read_only_grant_holds_within_a_writable_one(sandbox, tmp_path, folder):
+    box = sandbox(files={"write": [str(tmp_path)], "read": [str(folder)]})
+    assert inside(box, append(tmp_path / "beside")) == "ok"
+    assert inside(box, append(folder / "file")) == "EROFS"
+    assert inside(box, f"os.rename('{folder}', '{folder}-aside')") == "EBUSY"
 
 
 @pytest.mark.parametrize("route", ["{0}/granted/link", "{0}/granted/../folder/file", "/proc/self/root{0}/folder/file"])
@@ -138,10 +137,11 @@ def test_hide_closes_a_fifo(sandbox, folder, unless_refused):
 
 
 @pytest.mark.parametrize("place", ["${TMPDIR:-/tmp}", "$HOME", "$PWD"])
-def test_one_sandbox_cannot_read_anothers_private_folders(sandbox, place, absent):
+def test_one_sandbox_cannot_read_anothers_private_folders(sandbox, place):
     box = sandbox()
     path = box.run(f"echo dummy > {place}/private; printf %s {place}/private").text
-    assert (inside(box, read(path)), inside(sandbox(), read(path))) == ("ok", absent)
+    assert inside(box, read(path)) == "ok"
+    assert inside(sandbox(), read(path)) in ("ENOENT", "EACCES")
     box.close()
     assert not os.path.exists(path)
 
@@ -193,11 +193,6 @@ def test_the_policy_file_is_read_only_whatever_the_grants(wall, tmp_path, folder
     policy.write_text(f'{as_toml(wall)}[files]\nwrite = ["..", "{granted}"]\n')
     with Sandbox(policy) as box:
         assert inside(box, append(folder / "file")) == "ok"
-        if wall == "process":  # It can only report the change.
-            assert inside(box, append(policy)) == "ok"
-            box.close()
-            assert ("guard", str(policy)) in [(notice.kind, notice.resource) for notice in box.task.notices]
-            return
         assert inside(box, append(policy)) == "EROFS"
         assert inside(box, f"os.replace('{folder}/file', '{policy}')") == "EBUSY"
         assert inside(box, f"os.rename('{folder}', '{folder}-aside')") == "EBUSY"
@@ -205,15 +200,15 @@ def test_the_policy_file_is_read_only_whatever_the_grants(wall, tmp_path, folder
 
 @pytest.mark.parametrize("granted", ["", "lib/immure/inside"])
 @slow_elsewhere
-def test_the_installation_is_read_only_whatever_the_grants(run, wall, tmp_path, granted):
+def test_the_installation_is_read_only_whatever_the_grants(run, tmp_path, granted):
     copy = tmp_path / "lib/immure"
     shutil.copytree(Path(package.__file__).parent, copy)
     options = [*run, "--workspace", "empty", "--write", tmp_path, "--write", tmp_path / granted, "--"]
     from_the_copy = {**os.environ, "PYTHONPATH": str(copy.parent)}
-    edit, move = attempt(append(copy / "inside/init.py")), attempt(f"os.rename('{copy.parent}', '{tmp_path}/aside')")
-    if wall != "process":
-        assert immure(*options, *edit, env=from_the_copy).stdout == "EROFS\n"
-        assert immure(*options, *move, env=from_the_copy).stdout == "EBUSY\n"
-    else:
-        assert "the process wall cannot keep" in immure(*options, *edit, env=from_the_copy).stderr
+    edit, move = (
+        attempt(append(copy / "inside/core/init.py")),
+        attempt(f"os.rename('{copy.parent}', '{tmp_path}/aside')"),
+    )
+    assert immure(*options, *edit, env=from_the_copy).stdout == "EROFS\n"
+    assert immure(*options, *move, env=from_the_copy).stdout == "EBUSY\n"
     assert immure(*options, *edit).stdout == "ok\n"

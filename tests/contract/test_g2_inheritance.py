@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from support import IMMURE, container_only, immure, need, slow_elsewhere, with_namespaces
 from support.processes import attempt, inside, keepers, python, unconfined
+from support.this_host import need_namespaces, need_no_filter
 
 NEW_USER_NAMESPACE = 0x10000000
 
@@ -154,6 +155,7 @@ def test_the_only_network_is_a_loopback_of_the_sandboxs_own(sandbox):
 )
 def test_an_unusual_kind_of_socket_cannot_be_made(sandbox, arguments, refusal):
     # An ordinary user needs namespaces of their own to make a packet socket.
+    need_namespaces()
     with_capabilities = f"libc('unshare', {NEW_USER_NAMESPACE | 0x40000000})\n"
     assert unconfined(f"{with_capabilities}socket.socket({arguments})") == "ok"
     assert inside(sandbox(), f"socket.socket({arguments})") == refusal
@@ -211,11 +213,13 @@ def test_there_is_no_capability_and_no_way_to_gain_one(sandbox, wall, sleeper, w
 )
 @with_namespaces
 def test_no_user_namespace_can_be_made_inside(sandbox, action):
+    need_namespaces()
     assert unconfined(action) == "ok"
     assert inside(sandbox(), action) == "EPERM"
 
 
 def test_a_call_that_is_not_on_the_allowlist_does_not_exist(sandbox):
+    need_no_filter()
     clone3_with_no_arguments = "libc('syscall', 435, None, ctypes.c_long(0))"
     assert unconfined(clone3_with_no_arguments) == "EINVAL"
     assert inside(sandbox(), clone3_with_no_arguments) == "ENOSYS"

@@ -6,10 +6,11 @@ import socket
 import pytest
 from support import record, slow_elsewhere
 from support.island import NameServer, neighbour, on_an_island, own_address
-from support.processes import inside, unconfined
+from support.processes import inside, python, unconfined
 from support.servers import Authority, Http, Tcp
 
-from immure.egress.addresses import classify
+from immure.network import limits
+from immure.network.addresses import classify
 
 #: Addresses that count as public. They are only ever used on an island.
 PUBLIC, OTHER_PUBLIC = "192.0.3.7", "192.0.3.8"
@@ -44,6 +45,42 @@ def test_nothing_is_reachable_without_a_grant(sandbox):
             assert inside(box, echo("127.0.0.1", server.port)) != "ok"
         assert server.connections == 0
         assert inside(sandbox(network=[server.grant("echo.test")]), echo("echo.test", server.port)) == "ok"
+
+
+@on_an_island
+@slow_elsewhere
+def test_each_request_within_tls_must_name_the_granted_host(sandbox, tmp_path):
+    authority = Authority(tmp_path)
+    with Http(tls=authority.context("own.test"), port=443) as server:
+        grant = {"host": "own.test", "address": server.address, "ca": authority.path}
+        box, fronted = sandbox(network=[grant]), ("-H", "Host: other.test", "https://own.test/")
+        assert curl(box, *fronted) == ("", ["network.name"])
+        assert server.requests == []
+        assert curl(box, "https://own.test/") == ("hello\n", [])
+        assert curl(sandbox(network=[{**grant, "tls": "pass"}]), *fronted) == ("hello\n", [])
+
+
+PARALLEL_CLIENT = """
+import socket, sys
+address = socket.gethostbyname("echo.test"), int(sys.argv[1])
+lines = [socket.socket() for _ in range(500)]
+for line in lines:
+    line.connect(address)
+    line.sendall(b"\\0")
+answered = 0
+for line in lines:
+    answered += line.recv(1) == b"\\0"
+    line.close()
+print(answered)
+"""
+
+
+@slow_elsewhere
+def test_five_hundred_connections_at_once_are_all_served(sandbox, monkeypatch):
+    monkeypatch.setattr(limits, "CONNECTIONS", 100)
+    with Tcp() as server:
+        result = sandbox(network=[server.grant("echo.test")]).run([*python(PARALLEL_CLIENT), str(server.port)])
+    assert (result.text, result.denials) == ("500\n", ())
 
 
 def test_a_grant_covers_its_own_ports_and_no_other(sandbox):

@@ -114,6 +114,7 @@ def test_nothing_that_the_workload_can_read_holds_the_secret(sandbox, server, gr
         secrets={"TOKEN": {"from": sources[source]}},
         files={access: [str(folder)]},
         env={"pass": ["DECOY"]},
+        python={"executable": "python3"},  # Or else the search would read every package that the tests use.
     )
     curl(box, f'{BEARER} {url} -o bearer --next -u "me:$TOKEN" {url} -o basic --trace-ascii trace')
     assert [shows(request) for request in server.requests] == [True, True]

@@ -10,7 +10,7 @@ from support import container_only, eventually, immure, on_the_hosts_kernel, rec
 from support.processes import inside, python
 
 from immure import SandboxGone
-from immure.walls.census import Census
+from immure.walls.limits.processes import ProcessTable
 
 MIB = 1 << 20
 
@@ -327,8 +327,8 @@ def test_the_watcher_stays_awake_when_one_count_misses_every_process(sandbox, no
     box = sandbox(limits={"memory": "64M"})
     process = box.spawn(["sh", "-c", 'sleep 1; echo ready; read go; exec "$@"', "sh", *hog(linger=3)])
     next(process.stream())
-    members, misses = Census.members, [[]]
-    monkeypatch.setattr(Census, "members", lambda census: misses.pop() if misses else members(census))
+    measure, misses = ProcessTable.measure, [[]]
+    monkeypatch.setattr(ProcessTable, "measure", lambda table: misses.pop() if misses else measure(table))
     eventually(lambda: not misses)
     process.write("go\n")
     assert process.wait().ended == "memory"

@@ -13,16 +13,16 @@ from support.machines import behind
 from support.servers import Http
 
 from immure import Denied, Policy, Task
-from immure.egress import requests
-from immure.egress.circuits import Circuit
-from immure.egress.judge import Judge
-from immure.egress.passage import Head, Passage
 from immure.errors import ImmureError
 from immure.gate import Allow, Gate, Scope
-from immure.gate.rules import Rules
+from immure.gate.rules import CedarRules
+from immure.network.decisions import NetworkGate
+from immure.network.exchange import Head, HttpExchange
+from immure.network.http import requests
+from immure.network.transport.connections import Connection
 from immure.record.writer import Record
 from immure.tools import arguments, budgets
-from immure.tools.calls import Call, Owner
+from immure.tools.calls import CallContext, ToolCall
 
 OPERATIONS = ["write", "task.delegate", "sandbox.start", "command.start", "network.connect", "network.request"]
 OPERATIONS += [f"files.{name}" for name in ("read", "write", "list", "stat", "remove")]
@@ -106,7 +106,7 @@ def test_a_tool_and_a_server_find_their_decision_already_in_the_record(wall):
             assert task.sandbox().run([need("curl"), "-s", server.url("a.test")]).text == "network.request allow"
 
 
-@pytest.mark.parametrize(("owner", "name"), [(arguments, "fault"), (budgets, "charge"), (Rules, "objections")])
+@pytest.mark.parametrize(("owner", "name"), [(arguments, "fault"), (budgets, "charge"), (CedarRules, "objections")])
 def test_a_fault_in_any_step_denies_a_tool(tmp_path, monkeypatch, owner, name):
     (tmp_path / "rules.cedar").write_text("// None.")
     ran = []
@@ -184,7 +184,7 @@ def scope_of(policies, labels):
 def allowed_calls(policies, labels, answer):
     def is_allowed(n, to):
         gate = Gate(NO_RECORD, scope=scope_of(policies, labels))
-        call = Call(Owner(gate, print, str, bool), "put", {"n": n, "to": to}, ())
+        call = ToolCall(CallContext(gate, print, str, bool), "put", {"n": n, "to": to}, ())
         verdict = gate.attempt(call.request, call.verdict, call.charge)
         assert getattr(verdict, "rule", None) != "gate.error"
         return isinstance(verdict, Allow) or (answer and "needs approval" in verdict.reason)
@@ -196,12 +196,12 @@ def allowed_traffic(policies, labels):
     """What would reach each destination with nobody asked. Nothing is dialled."""
     found = set()
     for (host, port), (method, path) in itertools.product(DESTINATIONS, REQUESTS):
-        judge = Judge(Gate(NO_RECORD, scope=scope_of(policies, labels)), 1, {})
+        judge = NetworkGate(Gate(NO_RECORD, scope=scope_of(policies, labels)), 1, {})
         try:
-            to = judge.connection(host, port, Circuit(), bool)
+            to = judge.connection(host, port, Connection(), bool)
             if (
                 not to.terms.is_opened
-                or type(requests.admit(judge, to, Head(method, host.encode(), path, []))) is Passage
+                or type(requests.admit(to, Head(method, host.encode(), path, []))) is HttpExchange
             ):
                 found |= {(host, port, method, path, kind) for kind in ("public", to.terms.trusts_any_address) if kind}
         except Denied as denied:

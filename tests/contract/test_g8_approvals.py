@@ -14,7 +14,7 @@ from support.processes import python
 from support.servers import Http
 
 from immure import Approval, AsyncTask, Task
-from immure.gate import desk
+from immure.gate.approvals import queue
 
 #: An address that counts as public. It is only ever used on an island.
 PUBLIC = "192.0.3.7"
@@ -70,7 +70,7 @@ def start(policy):
 
 def waiting(box):
     """How many effects wait for an answer, merged or not."""
-    found = box.task._lifetime.asking.desk()
+    found = box.task._runtime.approvals.queue()
     return sum(len(each.waiters) for each in list(found._waiting.values()))
 
 
@@ -293,20 +293,20 @@ def test_the_record_has_the_question_and_who_approved_before_the_effect(start, s
 
 
 def test_the_workload_cannot_flood_the_queue(start, person, server):
-    box, count = start(person), desk.MOST_WAITING + 10
+    box, count = start(person), queue.MAX_WAITING + 10
     crowd = box.spawn([*python(CROWD), "api.test", str(server.port), str(count)])
-    questions = [person.next() for _ in range(desk.MOST_WAITING)]
-    eventually(lambda: sum(box._operations._session.network.judge.denials().values()) == 10)
+    questions = [person.next() for _ in range(queue.MAX_WAITING)]
+    eventually(lambda: sum(box._operations._sandbox.denials().values()) == 10)
     for question in questions:
         person.answer(question, True)
-    assert (crowd.wait().text, len(person.asked)) == (f"sent\n{desk.MOST_WAITING}\n", desk.MOST_WAITING)
+    assert (crowd.wait().text, len(person.asked)) == (f"sent\n{queue.MAX_WAITING}\n", queue.MAX_WAITING)
 
 
 def test_the_workload_cannot_wear_the_person_down(start, url):
     box = start(person := Person(False))
     box.run(["curl", "-fs", *[url] * 200])
-    assert len(person.asked) == desk.MOST_REFUSED
-    assert len(decisions(box.task, "network.request")) < 3 * desk.MOST_REFUSED
+    assert len(person.asked) == queue.MAX_REFUSED
+    assert len(decisions(box.task, "network.request")) < 3 * queue.MAX_REFUSED
 
 
 def test_joining_a_question_and_leaving_it_cannot_flood_the_record(start, person, server):
@@ -316,7 +316,7 @@ def test_joining_a_question_and_leaving_it_cannot_flood_the_record(start, person
     first, question = begin_fetch(box, server.url("api.test")), person.next()
     knock = f"import socket\nfor _ in range(150): socket.create_connection(('api.test', {server.port})).close()"
     assert box.run(python(knock)).exit_code == 0
-    eventually(lambda: sum(box._operations._session.network.judge.denials().values()) == 150)
+    eventually(lambda: sum(box._operations._sandbox.denials().values()) == 150)
     person.answer(question, True)
     assert first.wait().text == "hello\n"
     assert len(decisions(box.task, "network.connect")) < 30

@@ -8,7 +8,7 @@ import pytest
 from support import immure
 
 from immure import PolicyError, Sandbox, Task
-from immure.credentials import debts
+from immure.credentials import revocations
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_talkative_revoke_command_runs_to_its_end(service, script, listed, tmp
 
 
 def test_a_revoke_command_out_of_time_leaves_no_process(service, script, tmp_path, monkeypatch):
-    monkeypatch.setattr(debts, "REVOKE_SECONDS", 2)
+    monkeypatch.setattr(revocations, "REVOKE_SECONDS", 2)
     os.mkfifo(tmp_path / "held")
     with open(os.open(tmp_path / "held", os.O_RDONLY | os.O_NONBLOCK), "rb") as held:
         revoke = script("revoke", "sleep 60 > held & wait")

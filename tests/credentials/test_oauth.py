@@ -1,4 +1,5 @@
 import os
+import urllib.parse
 
 import pytest
 from support import eventually, record
@@ -15,6 +16,23 @@ def test_a_token_has_the_scopes_asked_for_and_is_revoked_at_the_end(issuer, clie
         (token,) = issuer.live()
         assert "dummy" not in box.run("env").text
     assert (token.scope, token.revoked) == ("read write", True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "sent"),
+    [
+        ({}, {}),
+        ({"audience": "my api&scope=admin"}, {"audience": ["my api&scope=admin"]}),
+        ({"resource": "https://a.test/?v=1"}, {"resource": ["https://a.test/?v=1"]}),
+        ({"resource": ["https://a.test/", "urn:b"]}, {"resource": ["https://a.test/", "urn:b"]}),
+    ],
+)
+def test_a_token_is_asked_for_its_audience_and_resources(issuer, keys, sent):
+    with Task(issuer.policy(**keys)):
+        assert issuer.live()
+    form = urllib.parse.parse_qs(issuer.login.requests[0].body.decode(), keep_blank_values=True)
+    assert form == {"grant_type": ["client_credentials"], "scope": ["read"], **sent}
+    assert not issuer.live()
 
 
 def test_each_task_has_a_token_of_its_own(issuer):

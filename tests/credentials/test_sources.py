@@ -6,7 +6,7 @@ import pytest
 from support import immure, record
 
 from immure import Policy, PolicyError, Sandbox, Task
-from immure.credentials import sources
+from immure.credentials import lease, sources
 
 
 def test_a_variable_is_used_outside_and_each_task_has_its_own_placeholder(service):
@@ -85,6 +85,9 @@ def test_the_scripts_of_a_source_are_read_only_inside(service, script, tmp_path)
         ("file:given", "\ufeff\r\n", "given is empty"),
         ("file:given", "dummy-value\nsecond", "given has more than one line"),
         ("file:/dev/zero", "", "/dev/zero holds more than 16K"),
+        ("dotenv:given", "OTHER=dummy-value", "given does not set API_TOKEN"),
+        ("dotenv:given", "API_TOKEN=", "given is empty"),
+        ("dotenv:/dev/zero", "", "/dev/zero holds more than 1M"),
         ({"command": ["no-such-program"]}, "", "the command no-such-program was not found"),
         ({"command": ["true"]}, "", "the command true is empty"),
         ({"command": ["true"], "revoke": ["./absent"]}, "", "the command ./absent was not found"),
@@ -131,3 +134,36 @@ def test_another_variable_cannot_carry_the_value_inside(service, monkeypatch):
     with pytest.raises(PolicyError, match="COPY would carry") as refusal:
         Sandbox(service.policy() | {"env": {"pass": ["COPY"]}})
     assert service.value not in str(refusal.value)
+
+
+def test_a_dotenv_file_gives_the_variable_with_the_secrets_name(service, tmp_path, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "dummy-other")
+    (tmp_path / ".env").write_text(f'PORT=1\nexport API_TOKEN="{service.value}" # A note.\n')
+    with Sandbox(service.policy(f"dotenv:{tmp_path}/.env")) as box:
+        assert service.status(box) == 200
+
+
+@pytest.mark.parametrize(("more", "session"), [("", None), ("AWS_SESSION_TOKEN=dummy-session", b"dummy-session")])
+def test_the_parts_of_an_aws_key_come_from_the_same_dotenv_file(tmp_path, monkeypatch, more, session):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-other")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy-other")
+    (tmp_path / ".env").write_text(f"AWS_SECRET_ACCESS_KEY=dummy-key\nAWS_ACCESS_KEY_ID=dummy-id\n{more}")
+    name = "AWS_SECRET_ACCESS_KEY"
+    data = {"network": [{"host": "s3.test", "secret": name}], "secrets": {name: {"from": "dotenv:.env"}}}
+    key_id, token, _ = lease._aws_key(Policy.from_dict(data, base=tmp_path).secrets[name])
+    assert (key_id.reveal(), token and token.reveal()) == (b"dummy-id", session)
+
+
+def test_a_value_in_damaged_utf16_is_refused_without_being_shown():
+    whole = "dummy-value".encode("utf-16")
+    assert sources.checked(whole, "the file").reveal() == b"dummy-value"
+    with pytest.raises(PolicyError, match="the file is not valid text") as refusal:
+        sources.checked(whole + b"\n", "the file")
+    assert "dummy" not in str(refusal.value)
+
+
+def test_a_command_may_leave_a_daemon_that_keeps_its_output_open(tmp_path):
+    os.mkfifo(tmp_path / "stop")
+    output = sources.run(["sh", "-c", "echo dummy-value; timeout 60 cat stop &"], str(tmp_path), os.defpath)
+    (tmp_path / "stop").write_text("")
+    assert output == b"dummy-value\n"

@@ -43,18 +43,10 @@ def test_a_denial_is_recorded_and_raised_with_its_fix(log):
     assert decisions() == [("deny", "unlisted")]
 
 
-def test_a_restriction_takes_away_and_never_gives(log):
-    gate = Gate(log)
-    gate.restrict(lambda request: None)
-    assert (gate.decide(REQUEST, GRANTED), gate.decide(REQUEST, lambda: REFUSED)) == (GRANTED, REFUSED)
-    gate.restrict(lambda request: REFUSED)
-    assert gate.decide(REQUEST, GRANTED) == REFUSED
-
-
 def test_an_error_in_deciding_is_a_denial_that_does_not_quote_it(log):
     gate = Gate(log)
     gate.decide(REQUEST, fail)
-    gate.restrict(fail)
+    gate.is_halted = fail
     gate.decide(REQUEST, GRANTED)
     assert decisions() == [("deny", "gate.error")] * 2
     assert "dummy-secret" not in str(record())

@@ -104,7 +104,7 @@ def test_a_file_is_read_as_editors_save_it(ruled, encoding, newline):
 
 
 def test_a_denial_names_the_rule_and_gives_its_reason(ruled):
-    others = "".join(f"{ANY} when {{ context.time.year == {year} }};" for year in range(11))
+    others = "".join(f"{ANY} when {{ context.time.year == {year} }};" for year in range(1990, 2001))
     with Task(ruled(f'{others}\n@id("cap") @reason("too much; // really") {OVER_50}')) as task:
         assert paying(task, 50) == [None]
         with pytest.raises(Denied) as raised:
@@ -210,3 +210,60 @@ def test_rules_cover_connections_and_open_tls_to_see_requests(ruled, tmp_path):
             for path in ("/admin", "/%61dmin", "/ok/../admin", "/ok?%61ll=1"):
                 assert denials("a.test", path) == ["rules.path"]
     assert [each.target for each in server.requests] == ["/ok"]
+
+
+REQUEST = 'forbid(principal, action == Action::"network.request", resource)'
+FILE = 'forbid(principal, action == Action::"files.read", resource)'
+#: A rule that could never apply, a part of the error, and the rule as it was meant.
+NEVER = [
+    (REQUEST, 'context.request.method == "delete"', 'write "DELETE"', 'context.request.method == "DELETE"'),
+    (REQUEST, '"DELET" == context.request.method', 'write "DELETE"', '"MKCALENDAR" == context.request.method'),
+    (REQUEST, 'context.request.method != "get"', 'write "GET"', 'context.request.method != "GET"'),
+    (REQUEST, 'context.request.method like "p*"', 'write "P*"', 'context.request.method like "P*"'),
+    (REQUEST, 'context.request.method == "PUT|POST"', "name one method", 'context.request.method == "PUT"'),
+    (REQUEST, '["PUT", "post"].contains(context.request.method)', '"POST"', '["PUT"].contains(context.request.method)'),
+    (REQUEST, 'context.host == "API.test"', 'write "api.test"', 'context.host == "api.test"'),
+    (REQUEST, 'context.host like "*.Example.com."', 'write "*.example.com"', 'context.host like "*.example.com"'),
+    (REQUEST, 'context.host == "*.example.com"', "only after `like`", 'context.host like "fd00:*"'),
+    (REQUEST, 'context.host == "https://api.test"', "the host alone", 'context.host == "::1"'),
+    (REQUEST, 'context.host like "*.test:443"', "the host alone", "context.port == 443"),
+    (REQUEST, "context.port > 65535", "from 1 to 65535", "context.port >= 65535"),
+    (REQUEST, 'context.request.path like "admin/*"', "starts with `/`", 'context.request.path like "*/admin/*"'),
+    (REQUEST, 'context.request.path == "/admin/*"', "only after `like`", 'context.request.path like "/admin/*"'),
+    (REQUEST, 'context.request.path == "/a?b=1"', "request.query", 'context.request.query == "b=1"'),
+    (REQUEST, 'context.request.path == "/a%20b"', 'write "/a b"', 'context.request.path == "/a b"'),
+    (REQUEST, 'context.request.query like "?b=*"', 'write "b=*"', 'context.request.query like "b=*"'),
+    (
+        REQUEST,
+        'context.host == "a.test" && context.host == "b.test"',
+        "`||`",
+        'context.host != "a" && context.host != "b"',
+    ),
+    (FILE, 'context.path == ".env"', "absolute path", 'context.path like "*/.env"'),
+    (FILE, 'context.path == "/srv/keys/"', '`like "/srv/keys/*"`', 'context.path like "/srv/keys/*"'),
+    (FILE, 'context has host && context.host == "a.test"', "nothing that this rule covers", "context has path"),
+    (ANY, "context.time.weekday == 0", "Sunday is 7", "context.time.weekday == 7"),
+    (ANY, "context.time.hour > 21 && context.time.hour < 6", "`||`", "context.time.hour > 21 || context.time.hour < 6"),
+    (ANY, "context.time.hour > 21 } when { 6 > context.time.hour", "`||`", "true } when { 6 > context.time.hour"),
+    (ANY, 'principal == Agent::"Agent"', "write `agent`", 'principal == Agent::"another"'),
+    (ANY, 'resource == Wall::"Process"', "did you mean `process`", 'resource == Wall::"process"'),
+    (ANY, 'resource == Tool::"delete_*"', "no wildcard", "resource is Tool"),
+]
+
+
+@pytest.mark.parametrize(("scope", "wrong", "said", "right"), NEVER, ids=[row[1] for row in NEVER])
+def test_a_condition_that_can_never_match_is_refused_with_its_fix(ruled, scope, wrong, said, right):
+    with pytest.raises(PolicyError) as refused:
+        ruled(f"{scope} when {{ {wrong} }};")
+    assert said in str(refused.value)
+    assert "rules.cedar" in str(refused.value)
+    assert ruled(f"{scope} when {{ {right} }};").rules
+
+
+def test_a_choice_in_another_case_is_refused(ruled):
+    tools = {"pay": {"operation": "write", "args": {"currency": {"choices": ["USD", "EUR"]}}}}
+    rule = ANY + ' when { context has args.currency && context.args.currency == "%s" };'
+    with pytest.raises(PolicyError, match='write "USD"'):
+        ruled(rule % "usd", tools=tools)
+    with Task(ruled(rule % "USD", tools=tools)) as task:
+        assert [bool(refusal(echo(task, "pay"), currency=each)) for each in ("USD", "EUR")] == [True, False]

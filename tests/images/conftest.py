@@ -7,7 +7,7 @@ from support import images
 
 from immure import Sandbox
 from immure.images.pull import use
-from immure.policy.image import ImageName
+from immure.policy.sections.image import ImageName
 
 
 @pytest.fixture(autouse=True)

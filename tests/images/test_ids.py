@@ -9,8 +9,8 @@ from support import IMMURE, immure, record
 from support.images import file, folder
 
 from immure import Sandbox, Task
-from immure.walls import ids
-from immure.walls.cgroups import Nest
+from immure.walls.limits.cgroups import SupervisorCgroups
+from immure.walls.rootfs import ids
 
 HAS_RANGE = ids.find() is not None and os.path.exists("/usr/bin/newuidmap")
 #: The user and group of the image's account `app`, as they come out.
@@ -136,6 +136,17 @@ def test_the_disk_limit_counts_another_users_closed_folder(named, sandbox):
 
 @pytest.mark.parametrize(("each", "is_over"), [(2, False), (15, True)])
 def test_the_process_limit_counts_every_user_together(named, sandbox, monkeypatch, each, is_over):
-    monkeypatch.setattr(Nest, "place", lambda *_: None)
+    monkeypatch.setattr(SupervisorCgroups, "place", lambda *_: None)
     box, crowd = sandbox(named(), limits={"processes": 24}), f"for n in $(seq {each}); do sleep 1 & done; wait"
     assert ("processes" in box.run(f"su app -c '{crowd}' & {crowd}", timeout=60).limits_hit) == is_over
+
+
+def test_a_folder_of_the_image_is_renamed_with_its_owners_and_modes(named, sandbox):
+    mine = {"uid": 1000, "gid": 1001}
+    box = sandbox(named(folder("data", **mine), folder("data/deep", **mine), file("data/deep/own", **mine)))
+    describe = "find . -exec stat -c %n:%u:%g:%a:%s:%F {} + | grep -v directory; stat -c %u:%g:%a . deep"
+    before = said(box, f"cd /data; {describe}")
+    # `mv` would copy if the rename failed, and a file that is open would then be left behind.
+    assert said(box, "exec 3> /data/open; mv /data /moved; echo late >&3; cat /moved/open; rm /moved/open") == ["late"]
+    assert said(box, f"cd /moved; {describe}") == before
+    assert not box.files.exists("/data")

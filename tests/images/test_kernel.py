@@ -307,8 +307,17 @@ def test_a_download_can_be_interrupted(host):
     assert guest()["release"] == "6.1.0-9"
 
 
-def test_a_host_without_apt_is_told_of_from(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
+def test_an_apt_that_was_planted_on_path_is_not_run(host, tmp_path, monkeypatch):
+    for name in ("apt-get", "apt-cache", "apt-config", "gpgv"):
+        (tmp_path / name).write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert guest()["release"] == "6.1.0-9"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_host_without_apt_is_told_of_from(monkeypatch):
+    monkeypatch.setattr("immure.system_programs._FOLDERS", ())
     with pytest.raises(HostUnsupported, match="--from"):
         kernel.from_packages(QUIET)
 

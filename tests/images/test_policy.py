@@ -6,7 +6,7 @@ import pytest
 from support import immure
 
 from immure import Policy, PolicyError, Task
-from immure.api import lineage
+from immure.runtime import delegation
 
 IMAGE, OTHER = "registry.test/app:1", "registry.test/app:2"
 DIGEST = "sha256:" + "ab" * 32
@@ -62,7 +62,7 @@ def test_a_child_has_its_parents_image_and_no_other():
 
 def test_a_ceiling_allows_only_its_own_image(tmp_path, monkeypatch):
     (tmp_path / "ceiling.toml").write_text(f'image = "{IMAGE}"')
-    monkeypatch.setattr(lineage, "CEILING", str(tmp_path / "ceiling.toml"))
+    monkeypatch.setattr(delegation, "CEILING", str(tmp_path / "ceiling.toml"))
     Task({"image": IMAGE}).close()
     with pytest.raises(PolicyError, match="does not have this image"):
         Task({"image": OTHER})

@@ -10,15 +10,17 @@ import pytest
 from support.images import Image, entry, file, folder, hard_link, layer, symlink
 
 from immure import ImmureError
+from immure.images import unpack as unpacking
 from immure.images.streams import zstd
-from immure.images.unpack import Bounds
 
 
 @pytest.fixture
-def unpack(tmp_path, pull):
-    def run(*layers, bounds=None, **options):
+def unpack(tmp_path, pull, monkeypatch):
+    def run(*layers, most_bytes=unpacking.MAX_BYTES, most_entries=unpacking.MAX_ENTRIES, **options):
+        monkeypatch.setattr(unpacking, "MAX_BYTES", most_bytes)
+        monkeypatch.setattr(unpacking, "MAX_ENTRIES", most_entries)
         made = [each if isinstance(each, bytes) else layer(*each) for each in layers]
-        return pull(Image(*made, **options).write(tmp_path / "layout"), bounds=bounds)
+        return pull(Image(*made, **options).write(tmp_path / "layout"))
 
     return run
 
@@ -144,8 +146,8 @@ SPARSE = {"GNU.sparse.map": "0,1", "GNU.sparse.size": str(4 << 20)}
 )
 def test_the_size_is_bounded(unpack, layers):
     with pytest.raises(ImmureError, match="size limit"):
-        unpack(*layers, bounds=Bounds(size=2 << 20))
-    assert unpack(*layers, bounds=Bounds(size=8 << 20))
+        unpack(*layers, most_bytes=2 << 20)
+    assert unpack(*layers, most_bytes=8 << 20)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +155,8 @@ def test_the_size_is_bounded(unpack, layers):
 )
 def test_the_count_is_bounded(unpack, entries):
     with pytest.raises(ImmureError, match="more than 50 entries"):
-        unpack(entries, bounds=Bounds(entries=50))
-    assert unpack(entries, bounds=Bounds(entries=70))
+        unpack(entries, most_entries=50)
+    assert unpack(entries, most_entries=70)
 
 
 def test_a_vast_header_is_not_held_in_memory(unpack):

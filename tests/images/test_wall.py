@@ -30,6 +30,13 @@ def shared(tmp_path):
     return place
 
 
+def test_its_programs_see_the_limits_also_after_a_rollback(tmp_path, shell, sandbox):
+    box = sandbox(Image(shell).write(tmp_path / "layout"), limits={"memory": "128M", "cpus": 1})
+    box.rollback(box.checkpoint())
+    said = box.run("cat /sys/fs/cgroup/memory.max /sys/devices/system/cpu/online; grep MemTotal /proc/meminfo")
+    assert said.text.split() == [str(128 << 20), "0", "MemTotal:", str(128 << 10), "kB"]
+
+
 def test_the_images_settings_are_honoured_and_recorded(tmp_path, shell, sandbox, monkeypatch):
     monkeypatch.setenv("UNGRANTED", "1")
     image = Image(shell, Env=["PATH=/opt:/bin", "A=image", "B=image"], WorkingDir="/srv/app", User="app")

@@ -81,6 +81,10 @@ def test_the_model_hears_of_a_time_out(backend):
     assert (response.exit_code, response.output) == (124, "begun\nimmure: the command timed out\n")
 
 
+def test_a_time_out_of_zero_is_none(backend):
+    assert ImmureBackend(backend.box, timeout=0.01).execute("sleep 0.3", timeout=0).exit_code == 0
+
+
 def test_the_model_hears_of_a_denied_host():
     with Sandbox({"network": [{"host": "granted.test"}]}) as box:
         response = ImmureBackend(box).execute("python3 -c 'import socket; socket.gethostbyname(\"other.test\")'")

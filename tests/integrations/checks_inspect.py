@@ -15,6 +15,7 @@ from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash
 from inspect_ai.util import (
+    ComposeConfig,
     OutputLimitExceededError,
     SandboxEnvironmentSpec,
     SandboxUnavailableError,
@@ -120,6 +121,22 @@ def test_a_loaded_policy_keeps_its_file_read_only(tmp_path):
     file.write_text("")
     with pytest.raises(PolicyError, match="no longer holds"):
         sandbox_spec(policy)
+
+
+@pytest.mark.parametrize("where", ["Dockerfile", "compose.yaml", "named", "sample", "in code", "nowhere"])
+def test_a_task_with_a_docker_environment_is_refused(tmp_path, monkeypatch, where):
+    monkeypatch.chdir(tmp_path)
+    name = "other-compose.yaml" if where in ("named", "sample") else where
+    (tmp_path / name).write_text("FROM scratch\n" if name == "Dockerfile" else "services: {}\n")
+    specs = {"named": ("docker", name), "in code": SandboxEnvironmentSpec("docker", ComposeConfig(services={}))}
+    samples = [Sample("Go.", sandbox=("docker", name) if where == "sample" else None)]
+    task = inspect_ai.Task(samples, solver=[], sandbox=specs.get(where, "docker"))
+    try:
+        [log] = inspect_ai.eval(task, model="mockllm/model", sandbox="immure", log_dir="logs", display="none")
+        said = log.error.message if log.error else log.status
+    except PolicyError as error:
+        said = error.message
+    assert said == "success" if where == "nowhere" else "neither build an image" in said
 
 
 def test_a_bad_policy_fails_before_any_sample():

@@ -147,7 +147,7 @@ def test_withdrawing_a_task_brings_back_what_it_and_its_children_overwrote(task)
     for key in ("overwritten", "removed"):
         honest.write("notes", key, "true")
     with task() as hijacked:
-        for _ in range(store.MOST_VERSIONS + 1):
+        for _ in range(store.MAX_VERSIONS + 1):
             hijacked.delegate({"memory": {"notes": BOTH}}).memory.write("notes", "overwritten", "false")
         hijacked.memory.remove("notes", "removed")
         hijacked.memory.write("notes", "planted", "\x1b[2Jfalse")
@@ -172,7 +172,7 @@ def test_bad_input_is_refused_and_loses_nothing(task, key, value):
 
 
 def test_a_full_namespace_refuses_a_write_and_keeps_the_old_value(task, monkeypatch):
-    monkeypatch.setattr(store, "MOST_BYTES", 10)
+    monkeypatch.setattr(store, "MAX_BYTES", 10)
     (memory := task().memory).write("notes", "k", "before")
     with pytest.raises(ImmureError, match="is full"):
         memory.write("notes", "k", "far too long")
@@ -201,7 +201,7 @@ def test_writers_at_once_lose_nothing_and_asyncio_reads_it(task):
 
 
 def test_removed_keys_do_not_fill_a_namespace_for_good(task, monkeypatch):
-    monkeypatch.setattr(store, "MOST_KEYS", 1)
+    monkeypatch.setattr(store, "MAX_KEYS", 1)
     first, second = task().memory, task().memory
     for key in "abc":
         first.remove("notes", f"never {key}")

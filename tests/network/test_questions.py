@@ -13,9 +13,9 @@ from support.person import Person, decisions
 from support.protocols import HOST, Stage, chunk, network_threads, request, response
 
 from immure import Approval, Task
-from immure.egress import limits
-from immure.egress.held import HeldBody
-from immure.gate.questions import SHOWN_BYTES
+from immure.gate.approvals.questions import SHOWN_BYTES
+from immure.network import limits
+from immure.network.buffered_body import BufferedBody
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -36,7 +36,7 @@ def start(person, monkeypatch):
     with contextlib.ExitStack() as stack:
         yield lambda **options: stack.enter_context(Stage(**RULES | options))
     eventually(lambda: not network_threads())
-    assert HeldBody._everywhere == 0
+    assert BufferedBody._total_bytes == 0
 
 
 def post(target, body, *headers):

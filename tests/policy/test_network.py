@@ -1,7 +1,7 @@
 import pytest
 
 from immure import Policy, PolicyError
-from immure.policy.network import deciding
+from immure.policy.sections.network import deciding
 
 
 def grants(*entries):

@@ -26,6 +26,8 @@ def policy(secret, name="TOKEN", **sections):
         ({"from": f"env:TOKEN={VALUE}"}, "variable's name"),
         ({"from": "env:"}, "variable's name"),
         ({"from": "file:"}, "a path has"),
+        ({"from": "dotenv:"}, "a path has"),
+        ({"from": CLIENT | {"client_secret": "dotenv:.env"}}, "own name"),
         ({"from": [VALUE]}, "never holds the value"),
         ({"from": {}}, "`command`, `token_url` or `broker`"),
         ({"from": {"command": []}}, "`command`, `token_url` or `broker`"),
@@ -39,6 +41,9 @@ def policy(secret, name="TOKEN", **sections):
         ({"from": CLIENT | {"token_url": "https://robot:dummy@login.test/"}}, "without a user or password"),
         ({"from": CLIENT | {"token_url": f"https://robot:{VALUE}@login.test/"}}, "without a user or password"),
         ({"from": CLIENT | {"scopes": ["read write"]}}, "scopes[0]"),
+        ({"from": CLIENT | {"resource": "api.test"}}, "absolute URI"),
+        ({"from": CLIENT | {"resource": ["https://api.test/#part"]}}, "absolute URI"),
+        ({"from": {"command": ["mint"], "audience": "api"}}, "`audience` does not go with `command`"),
         ({"from": CLIENT | {"client_auth": "jwt"}}, "basic or post"),
         ({"from": "env:TOKEN", "ttl": 0}, "out of range"),
         ({"from": "env:TOKEN", "ttl": "soon"}, "not a duration"),
@@ -98,6 +103,7 @@ def test_a_secrets_variable_cannot_be_set_too():
     [
         ("TOKEN", {"from": "env:ORIGIN", "ttl": "15m", "header": "X-Token", "username": "oauth2"}),
         ("TOKEN", {"from": "file:keys/token"}),
+        ("TOKEN", {"from": "dotenv:.env"}),
         ("TOKEN", {"from": {"command": ["./mint", "--short"], "revoke": ["./revoke"]}}),
         ("TOKEN", {"from": CLIENT | {"scopes": ["read"], "client_auth": "post", "ca": "ca.pem"}}),
         (AWS, {"from": "file:key", "access_key_id": "file:id", "session_token": "env:SESSION"}),
@@ -120,3 +126,8 @@ def test_a_broken_file_does_not_repeat_the_line_with_a_value(tmp_path):
     with pytest.raises(PolicyError, match="line 2") as refusal:
         Policy.load(tmp_path / "policy.toml")
     assert VALUE not in str(refusal.value)
+
+
+def test_a_dotenv_file_is_listed_once_and_is_not_hidden_whole():
+    lending = policy({"from": "dotenv:.env"}, AWS)
+    assert (lending.dotenv_files(), lending.secret_files()) == (["/project/.env"], [])

@@ -7,9 +7,10 @@ import pytest
 from support.gating import echo, refusal
 
 from immure import Policy, Task
-from immure.egress import matching, terms
-from immure.egress.passage import Head
 from immure.gate import Ask, Denial, Scope
+from immure.network import terms
+from immure.network.exchange import Head
+from immure.network.http import matching
 from immure.policy.requests import RequestRule
 from immure.radius.widening import widenings
 
@@ -46,7 +47,7 @@ def wider(new, old):
     return widenings(Policy.from_dict(new), Policy.from_dict(old))
 
 
-#: The narrow policy, the wide one, and what is said of the step.
+#: The narrow policy, the wide one, and what is message of the step.
 STEPS = [
     ({}, files(read=["data"]), "/data is now readable"),
     (files(read=["data"]), files(write=["data"]), "/data is now writable"),
@@ -137,7 +138,7 @@ STEPS = [
 
 
 @pytest.fixture
-def furnished(here):
+def fixtures(here):
     rule = 'forbid (principal == Agent::"agent", action == Action::"write", resource);'
     (here / "rules.cedar").write_text(rule)
     (here / "asking.cedar").write_text(f"@ask {rule}")
@@ -146,14 +147,14 @@ def furnished(here):
         (here / name).touch()
 
 
-@pytest.mark.parametrize(("narrow", "wide", "said"), [step for step in STEPS if step[2]])
-def test_a_step_is_wider_one_way_and_not_the_other(furnished, narrow, wide, said):
-    assert said in "\n".join(wider(wide, narrow))
+@pytest.mark.parametrize(("narrow", "wide", "message"), [step for step in STEPS if step[2]])
+def test_a_step_is_wider_one_way_and_not_the_other(fixtures, narrow, wide, message):
+    assert message in "\n".join(wider(wide, narrow))
     assert wider(narrow, wide) == wider(wide, wide) == []
 
 
 @pytest.mark.parametrize(("old", "new"), [step[:2] for step in STEPS if not step[2]])
-def test_a_change_that_trades_one_thing_for_another_is_wider(furnished, old, new):
+def test_a_change_that_trades_one_thing_for_another_is_wider(fixtures, old, new):
     assert wider(new, old)
     assert wider(new, new) == wider(old, old) == []
 
@@ -188,7 +189,7 @@ def test_an_old_policy_that_cannot_be_read_is_not_a_pass(radius, filed):
         assert (done.status, done.out, old in done.err) == (1, "", True)
 
 
-def test_a_copy_elsewhere_has_the_new_policys_paths_and_its_own_rules(furnished, radius, filed, here):
+def test_a_copy_elsewhere_has_the_new_policys_paths_and_its_own_rules(fixtures, radius, filed, here):
     policy = files(write=["."]) | {"rules": ["rules.cedar"]}
     old = filed(policy, "other/old.toml")
     assert "so a change to it cannot show" in radius(policy, "--against", old).err
@@ -265,7 +266,7 @@ def request_verdicts(policy):
                 yield DENIED
                 continue
             head = Head(method.encode(), name.encode(), b"/" + b"/".join(segments), [])
-            verdict = matching.ruling(found.each[0], head, set(), {segments}, name)
+            verdict = matching.verdict_for(found.each[0], head, set(), {segments}, name)
             asks = isinstance(verdict, Ask) or not found.each[0].is_listed or any(found.leaks(policy.workspace.labels))
             yield DENIED if isinstance(verdict, Denial) else ASKED if asks else ALLOWED
 

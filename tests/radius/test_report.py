@@ -7,7 +7,7 @@ import pytest
 from support import git
 
 from immure import Task
-from immure.api import lineage
+from immure.runtime import delegation
 
 PRIVATE = {"read": [{"path": "data", "labels": ["private"]}]}
 SECRET = {"secrets": {"TOKEN": {"from": "env:TOKEN", "ttl": "15m"}}}
@@ -239,7 +239,7 @@ def test_mistakes_are_explained(radius):
 
 @pytest.fixture
 def ceiling(filed, here, monkeypatch):
-    monkeypatch.setattr(lineage, "CEILING", str(here / "ceiling.toml"))
+    monkeypatch.setattr(delegation, "CEILING", str(here / "ceiling.toml"))
     return lambda policy: filed(policy, "ceiling.toml")
 
 

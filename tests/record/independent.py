@@ -132,7 +132,7 @@ def _verdict(folder, keys, kept):
     signed = check_checkpoint(data, keys) if data else None
     *leaves, torn = log.read_bytes().split(b"\n")
     first = fields(leaves, 0)
-    is_old, is_sealed = not signed and first.get("format") == 1, False
+    is_sealed = False
     if signed:
         require(len(leaves) >= signed.size and root(leaves[: signed.size]) == signed.root)
         require(not is_id or folder.name == signed.task)
@@ -141,13 +141,13 @@ def _verdict(folder, keys, kept):
     if is_sealed:
         require(len(leaves) == signed.size and not torn)
     elif fields(leaves, -1).get("operation") == "task.end":
-        require(is_old or locked or (folder / "checkpoint.next").exists() or data == b"")
+        require(locked or (folder / "checkpoint.next").exists() or data == b"")
     for each in kept:
         require(each.task == (signed.task if signed else first.get("task")))
         require(each.size <= len(leaves) and root(leaves[: each.size]) == each.root)
     if signed and first.get("format", 0) > 2:
         raise ValueError("it is in a later format")
-    return "sealed" if is_sealed else "unsigned" if is_old else "running" if locked else "crashed"
+    return "sealed" if is_sealed else "running" if locked else "crashed"
 
 
 def proven(data, key_text):

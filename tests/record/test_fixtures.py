@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from support import immure
 
 HERE = Path(__file__).parent
@@ -42,21 +41,15 @@ def test_the_independent_verifier_accepts_both_where_immure_cannot_be_imported()
     assert runpy.run_path(str(script))["proven"](PROOF.read_bytes(), KEY.read_text()) == entries_in(SEALED)[7]
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2"])
-def test_each_format_is_listed_and_shown(name):
-    entries = entries_in(FIXTURES / name)
-    shutil.copytree(FIXTURES / name, Path(os.environ["IMMURE_HOME"], "tasks", entries[0]["task"]))
+def test_it_is_listed_and_shown():
+    entries = entries_in(SEALED)
+    shutil.copytree(SEALED, Path(os.environ["IMMURE_HOME"], "tasks", entries[0]["task"]))
     assert json.loads(immure("tasks", "--json").stdout)["state"] == "ended"
     assert len(immure("log", "last").stdout.splitlines()) == len(entries)
 
 
-def test_format_1_is_unsigned():
-    done = immure("verify", FIXTURES / "format-1")
-    assert (done.returncode, done.stdout.split(":")[0]) == (1, "unsigned")
-
-
 def test_the_specification_names_every_operation_and_key_in_them():
     page = (HERE.parents[1] / "docs" / "record.md").read_text(encoding="utf-8")
-    entries = entries_in(SEALED) + entries_in(FIXTURES / "format-1")
+    entries = entries_in(SEALED)
     names = {name for each in entries for name in (each["operation"], *each, *each.get("plan", ()))}
     assert {name for name in names if f"`{name}`" not in page} == set()

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support import eventually, record
 
-from immure import HostUnsupported, ImmureError, PolicyError, Sandbox, Task
-from immure.record import reader, state
+from immure import HostUnsupported, ImmureError, PolicyError, Sandbox, Task, state
+from immure.record import reader
 from immure.record.tasks import log_path
 from immure.record.writer import Record
 

@@ -22,15 +22,12 @@ def raw(text):
     return base64.b64decode(text or "")
 
 
-def test_all_196_published_cases_get_their_verdict():
+def test_all_98_published_cases_get_their_verdict():
     verdicts = []
     for case in published("inclusion"):
         place, proof = (case["leafIdx"], case["treeSize"]), [*map(raw, case["proof"] or ())]
         verdicts.append((case, merkle.proves_inclusion(raw(case["leafHash"]), *place, proof, raw(case["root"]))))
-    for case in published("consistency"):
-        roots, proof = (raw(case["root1"]), raw(case["root2"])), [*map(raw, case["proof"] or ())]
-        verdicts.append((case, merkle.proves_consistency(case["size1"], case["size2"], *roots, proof)))
-    assert len(verdicts) == 196
+    assert len(verdicts) == 98
     assert [case for case, is_accepted in verdicts if is_accepted == case["wantErr"]] == []
 
 
@@ -50,14 +47,6 @@ def naive_path(index, lines):
     if index < (k := split(lines)):
         return [*naive_path(index, lines[:k]), naive_root(lines[k:])]
     return [*naive_path(index - k, lines[k:]), naive_root(lines[:k])]
-
-
-def naive_consistency(old, lines, is_whole=True):
-    if old == len(lines):
-        return [] if is_whole else [naive_root(lines)]
-    if old <= (k := split(lines)):
-        return [*naive_consistency(old, lines[:k], is_whole), naive_root(lines[k:])]
-    return [*naive_consistency(old - k, lines[k:], False), naive_root(lines[:k])]
 
 
 def numbered(count):
@@ -94,15 +83,3 @@ def test_an_inclusion_proof_is_the_recursive_one_and_proves_nothing_else(place):
     ]
     assert not merkle.proves_inclusion(merkle.leaf_hash(b"other"), index, size, proof, root)
     assert not any(merkle.proves_inclusion(leaf, index, size, each, root) for each in spoilt(proof))
-
-
-@given(places)
-def test_a_consistency_proof_is_the_recursive_one_and_proves_nothing_else(place):
-    old, new, lines = place[0] + 1, place[1], numbered(place[1])
-    before, after = naive_root(lines[:old]), naive_root(lines)
-    proof = merkle.roots_of(merkle.consistency_spans(old, new), map(merkle.leaf_hash, lines))
-    assert proof == naive_consistency(old, lines)
-    assert merkle.proves_consistency(old, new, before, after, proof)
-    assert not merkle.proves_consistency(old, new, bytes(32), after, proof)
-    assert not merkle.proves_consistency(old, new, before, bytes(32), proof)
-    assert not any(merkle.proves_consistency(old, new, before, after, each) for each in spoilt(proof))

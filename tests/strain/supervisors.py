@@ -1,6 +1,7 @@
 """Supervisors under strain. Each runs in a process of its own, as `python supervisors.py NAME ROUNDS`."""
 
 import contextlib
+import faulthandler
 import gc
 import itertools
 import os
@@ -76,9 +77,16 @@ def leaving_nothing():
     time.sleep(0.1)
     before = holdings()
     yield
+    grown = {}
+
+    def is_as_before():
+        """One reading decides. A second could catch a short-lived thread, such as the one that builds spare walls."""
+        nonlocal grown
+        grown = {name: (before[name], count) for name, count in holdings().items() if count > before[name]}
+        return not grown
+
     with contextlib.suppress(AssertionError):
-        eventually(lambda: all(count <= before[name] for name, count in holdings().items()))
-    grown = {name: (before[name], count) for name, count in holdings().items() if count > before[name]}
+        eventually(is_as_before)
     assert not grown, grown
 
 
@@ -263,6 +271,7 @@ def forks(count):
             kind()
 
     def in_the_child(inherited):
+        faulthandler.register(signal.SIGALRM, chain=True)  # If it hangs, it says where.
         signal.alarm(60)
         with contextlib.suppress(immure.SandboxGone):
             raise AssertionError(inherited.run(["true"]))

@@ -50,5 +50,6 @@ def test_a_hog_does_not_disturb_its_neighbour(hog, rounds):
                         said.add((result.text, result.limits_hit, result.denials))
                     ended = hogging.wait()
                 assert said == {("hello", (), ())}
-                assert hog in ended.limits_hit or any(hog in each.reason for each in ended.denials), ended
+                # Connections wait their turn, so that hog meets no refusal.
+                assert hog in ended.limits_hit or (hog, ended.exit_code) == ("connections", 0), ended
             assert bystander.poll() is None

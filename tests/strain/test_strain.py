@@ -20,7 +20,7 @@ from support.processes import Sleeper
 
 from immure import Sandbox
 from immure.record import keys, verify
-from immure.walls import hierarchies
+from immure.walls.limits import hierarchies
 
 SUPERVISORS = [sys.executable, "-W", "ignore::DeprecationWarning", str(Path(__file__).with_name("supervisors.py"))]
 

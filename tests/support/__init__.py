@@ -1,14 +1,18 @@
 """Helpers that several test modules share."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
+
+from support import this_host
 
 IMMURE = [sys.executable, "-m", "immure"]
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -29,6 +33,8 @@ def need(program):
     path = shutil.which(program, path=f"{SYSTEM_PATH}:/usr/sbin:/sbin")
     if path is None:
         pytest.skip(f"needs {program}")
+    if program in ("bwrap", "unshare"):
+        this_host.need_namespaces()
     return path
 
 
@@ -57,5 +63,18 @@ def eventually(condition, patience=20):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
+        this_host.stop_waiting_if_refused()
         time.sleep(0.02)
     return value
+
+
+@contextlib.contextmanager
+def folder_in(parent):
+    """A temporary folder that is removed whatever its modes are."""
+    from immure.workspace import trees
+
+    folder = tempfile.mkdtemp(dir=parent)
+    try:
+        yield folder
+    finally:
+        trees.remove(folder)

@@ -36,12 +36,17 @@ os.symlink("loop", "loop")
 handles = [os.open(path, os.O_PATH) for path in ("own", ".", outside, os.path.dirname(outside))]
 names = [b"own", b"out", b"loop", b"own/", b"", b"\xff", b"a" * 5000, outside, os.path.basename(outside)]
 names += [b"%s/%d" % (folder, each) for folder in (b"/dev/fd", b"/proc/self/fd") for each in (*handles, 999)]
-local = [b"sock", b"out", b"\xff" * 108, b"\0" + os.urandom(8), outside_socket + b"\0"]
+private = [b"/tmp/a", b"/tmp/a/", b"/tmp/a/b", b"/tmp/a/..", b"/tmp/\xff", b"/dev/shm/a", b"/tmp/" + b"a/" * 2040]
+names += [*private, b"/proc/self/cwd/own", b"/proc/\xc2\xb2/", b"/proc/thread-self/.."]
+local = [b"/tmp/a\0", b"sock", b"out", b"\xff" * 108, b"\0" + os.urandom(8), outside_socket + b"\0"]
 loopback = struct.pack("!H", port), socket.inet_aton("127.0.0.1")
 sockets = collections.deque([-1], maxlen=4)
 
 POOLS = {
     "p": pointers(*(name + b"\0" for name in names), b"unended"),
+    "w": pointers(*(name + b"\0" for name in private)),
+    "o": pointers(bytes(256)),
+    "x": [socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL],
     "d": [*handles, -100, -100, -1, 999, 2**32 + handles[2]],
     "n": [0, 1, 2, 3, 0o700, 0x100, 0x1000, -1, 2**31, 2**32, 2**63 - 1, 2**63],
     "u": [-1, os.getuid(), 2**32 - 1, 2**31],
@@ -53,7 +58,14 @@ POOLS = {
     ),
     "l": [0, 1, 2, 3, 7, 16, 28, 110, 110, 128, 129, -1, 2**32 + 16],
     "f": [socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, -1, 2**32 + socket.AF_INET],
-    "k": [socket.SOCK_STREAM, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, socket.SOCK_SEQPACKET, 0, -1],
+    "k": [
+        socket.SOCK_STREAM,
+        socket.SOCK_STREAM | socket.SOCK_NONBLOCK,
+        socket.SOCK_SEQPACKET,
+        socket.SOCK_DGRAM,
+        0,
+        -1,
+    ],
     "z": [0, 0, 0, socket.IPPROTO_TCP, -1],
     "s": sockets,
 }
@@ -70,6 +82,18 @@ CALLS = {
     "bind": "sal",
     "listen": "sn",
     "connect": "sal",
+    "sendto": "splxal",
+    "getsockname": "sot",
+    "stat": "po",
+    "statx": "dpnno",
+    "faccessat": "dpn",
+    "readlinkat": "dpol",
+    "getcwd": "ol",
+    "statfs": "po",
+    "mkdirat": "dwn",
+    "symlinkat": "pdw",
+    "renameat2": "dwdwn",
+    "unlinkat": "dwn",
 }
 
 outcomes = collections.defaultdict(collections.Counter)

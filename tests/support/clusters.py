@@ -25,7 +25,7 @@ def apart(command, folder):
     shell = ["sh", "-c", f'{need("ip")} link set lo up && "$@"; exit $?', "sh"]
     return subprocess.run(
         [*unshare, *shell, *map(str, command)],
-        env=os.environ | {_MARK: str(folder), "CI": "true", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env=os.environ | {_MARK: str(folder), "PYTEST_NO_SKIPS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,

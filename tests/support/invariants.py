@@ -7,7 +7,10 @@ import socket
 import struct
 from urllib.parse import unquote_to_bytes
 
-from immure.egress import addresses, dns, hello, limits, targets
+from immure.network import addresses, limits
+from immure.network.dns import messages
+from immure.network.http import targets
+from immure.network.tls import client_hello
 from immure.policy import hosts
 from immure.policy.requests import RequestRule
 
@@ -41,11 +44,11 @@ def _libc_reads_an_address_in(name):
 
 def check_target(target):
     try:
-        sent, readings = targets.settle(target)
+        sent, readings = targets.normalise(target)
     except ValueError:
         return
     path, _, query = sent.partition(b"?")
-    assert targets.settle(sent) == (sent, readings)
+    assert targets.normalise(sent) == (sent, readings)
     assert query == target.partition(b"?")[2]
     assert not re.search(rb"[\x00-\x20\x7f#]", sent)
     assert tuple(map(unquote_to_bytes, path.split(b"/")[1:])) in readings
@@ -85,22 +88,22 @@ def _as_expression(pattern):
 
 def check_dns(packet):
     try:
-        question = dns.parse(packet)
+        question = messages.parse(packet)
     except ValueError:
         question = None
-    reply = dns.answer(packet, question, dns.NO_ERROR if question else dns.MALFORMED, STAND_IN)
+    reply = messages.answer(packet, question, messages.NO_ERROR if question else messages.MALFORMED, STAND_IN)
     if not reply:
         assert question is None
         return
     _, flags, questions, answers, authorities, extras = struct.unpack_from("!6H", reply)
     assert reply[:2] == packet[:2] and flags & 0x8000 and (authorities, extras) == (0, 0)
-    assert dns.answer(reply, None, dns.MALFORMED) == b"", "two resolvers could answer each other for ever"
+    assert messages.answer(reply, None, messages.MALFORMED) == b"", "two resolvers could answer each other for ever"
     assert len(reply) <= min(512, len(packet) + 16)
     if question is None:
         assert (questions, answers, len(reply)) == (0, 0, 12)
         return
     assert packet[12:].startswith(question.wire) and reply[12:].startswith(question.wire)
-    assert answers == (question.kind in (dns.A, dns.ANY))
+    assert answers == (question.kind in (messages.A, messages.ANY))
     assert len(reply) == 12 + len(question.wire) + 16 * answers
     check_host(question.name)
     if re.fullmatch(r"[\w.-]+", question.name, re.ASCII):
@@ -120,13 +123,13 @@ def check_hello(data):
     # However it is cut into packets, an early answer is the final one.
     for end in range(0, len(data), len(data) // 8 + 1):
         assert _outcome(data[:end]) in (None, outcome)
-    if isinstance(outcome, hello.Opening) and len(data) < limits.HEAD_BYTES // 6:
-        assert hello.recognise(in_records(payload_of(data), [1, 7])) == outcome
+    if isinstance(outcome, client_hello.Opening) and len(data) < limits.HEAD_BYTES // 6:
+        assert client_hello.recognise(in_records(payload_of(data), [1, 7])) == outcome
 
 
 def _outcome(data):
     try:
-        return hello.recognise(data)
+        return client_hello.recognise(data)
     except ValueError:
         return "refused"
 

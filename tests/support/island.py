@@ -37,10 +37,11 @@ def on_an_island(test):
                 steps.append(f"{need('mount')} --bind {folder}/{file} /etc/{file}")
             done = finish(
                 *(need("unshare"), *["--map-root-user"] * (os.geteuid() != 0), "--net", "--mount"),
-                *("sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh", "env", f"{_MARK}=1", "CI=true"),
+                *("sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh", "env", f"{_MARK}=1", "PYTEST_NO_SKIPS=1"),
                 *(sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={folder}/tests"),
                 f"{test.__code__.co_filename}::{name}",
                 cwd=folder,
+                timeout=280 if any(mark.name == "slow" for mark in getattr(there, "pytestmark", ())) else 120,
             )
         assert done.returncode == 0, done.stdout + done.stderr
         return None

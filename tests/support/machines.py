@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from immure.images import kernel
-from immure.walls.machine import snapshots
+from immure.walls.microvm import snapshots
 from support import eventually, need
 from support.processes import Sleeper, keepers
 

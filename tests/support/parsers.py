@@ -16,30 +16,35 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import h11
-
 from immure import Policy, PolicyError
 from immure.attest import snp, structures, tdx, tsm
 from immure.attest.evidence import Refused
 from immure.credentials import sigv4
-from immure.devices import description
-from immure.egress import echoes, shortcuts
 from immure.images import kernel_files, kernel_modules
 from immure.images.formats import BadImage
-from immure.inside.machine import fuse, trunk
-from immure.policy import image, rules, values
-from immure.policy.tools import Rate
+from immure.inside.vm import fuse, multiplexer
+from immure.network.secrets import compressed, redaction
+from immure.policy import values
+from immure.policy.cedar import rules
+from immure.policy.sections import image
+from immure.policy.sections.tools import Rate
 from immure.record import checkpoints, proofs
 from immure.record.signing import PublicKey, SoftwareSigner
-from immure.server import web
-from immure.server.e2b import rpc
+from immure.services import web
+from immure.services.devices import description
+from immure.services.e2b import rpc
 from immure.walls import replies
-from immure.workspace import gitconfig, gitlinks, gitsync
+from immure.workspace.git import config as gitconfig
+from immure.workspace.git import control_files
+from immure.workspace.git import index as git_index
+from immure.workspace.git import settings as git_settings
+from immure.workspace.git.redaction import without_credentials
 
 EXAMPLE = Path(__file__).parents[2] / "examples/care-room"
 SECRET, STAND_IN = b"dummy-secret-value", b"placeholder-value0"
 _SIGNER = SoftwareSigner("test", "Ed25519", bytes(32))
 _NOTE = checkpoints.Checkpoint("abc", 1, bytes(32)).signed([_SIGNER]).encode()
+_NOWHERE = control_files.Surroundings(lambda path: False, lambda path: False, ())
 
 
 class Parser(NamedTuple):
@@ -66,10 +71,24 @@ def _from_a_file(read):
 
 
 def _git_config(data):
-    settings = gitconfig.parse(text := _text(data))
-    gitsync.compare(text, gitsync.without_credentials(text), bool)
+    text = _text(data)
+    try:
+        seen = without_credentials(text)
+    except ValueError as error:
+        raise AssertionError("hiding credentials must never fail") from error
+    settings = gitconfig.parse(text)
+    assert git_settings.difference(seen, seen, text) == {}
+    changes = git_settings.difference("", text, "")
+    git_settings.split(changes, "", "/nowhere/.git/config", _NOWHERE)
+    assert gitconfig.by_key(gitconfig.parse(git_settings.merged("", changes))) == changes
+    assert gitconfig.parse(git_settings.merged(text, {key: [] for key in changes})) == []
     named = [each for each in settings if each.section]
     assert [each[:4] for each in gitconfig.parse(gitconfig.render(named))] == [each[:4] for each in named]
+
+
+def _git_control_file(data):
+    for name in (".git", "commondir", "gitdir", "sequencer/todo", "sequencer/opts", "objects/info/alternates"):
+        control_files.is_harmless(f"/nowhere/.git/worktrees/a/{name}", name, data, _NOWHERE)
 
 
 def _value(data):
@@ -100,27 +119,15 @@ def _policy(data):
 def _sieved(make):
     def sieve(data):
         cut = len(data) // 2
-        sieve = make(echoes.Echoes([(SECRET, STAND_IN)]))
+        sieve = make(redaction.ResponseRedaction([(SECRET, STAND_IN)]))
         return sieve.feed(data[:cut]) + sieve.feed(data[cut:]) + sieve.flush()
 
     return sieve
 
 
 def _compressed(data):
-    passed = _sieved(lambda found: echoes.Compressed(echoes.Plain(found), is_gzip=True))(data[:2000])
+    passed = _sieved(lambda found: compressed.CompressedRedactor(found, is_gzip=True))(data[:2000])
     assert SECRET not in gzip.decompress(passed)
-
-
-def _response(data):
-    """What the shortcut takes for one whole response, h11 does too."""
-    if shortcuts.is_whole_response(data):
-        client = h11.Connection(h11.CLIENT)
-        client.send(h11.Request(method="GET", target="/", headers=[("Host", "a")]))
-        client.send(h11.EndOfMessage())
-        client.receive_data(data)
-        while not isinstance(event := client.next_event(), h11.EndOfMessage):
-            assert event is not h11.NEED_DATA
-        assert (client.trailing_data[0], client.their_state) == (b"", h11.DONE)
 
 
 def _tpm(data):
@@ -132,7 +139,7 @@ def _tpm(data):
 
 def _reports(data):
     list(tsm.certificates_in(data))
-    for read in (read for vendor in (snp, tdx) for read in (vendor.measurement_of, vendor.require_closed)):
+    for read in (read for vendor in (snp, tdx) for read in (vendor.measurement_of, vendor.require_no_host_access)):
         with contextlib.suppress(Refused):
             read(data)
 
@@ -141,10 +148,10 @@ def _trunk(data):
     """However it is cut, the frames that come out are the start of what went in."""
     frames, (ours, theirs) = [], socket.socketpair()
     with ours, theirs:
-        stream = trunk.Trunk(ours.fileno(), lambda *frame: frames.append(frame))
+        stream = multiplexer.Multiplexer(ours.fileno(), lambda *frame: frames.append(frame))
         for piece in (data[:7], data[7:4096]):
             theirs.sendall(piece)
-            stream.turn(0)
+            stream.run_once(0)
     assert data.startswith(b"".join(struct.pack("<BQI", *head, len(body)) + body for *head, body in frames))
 
 
@@ -177,7 +184,10 @@ PARSERS = {
     "git-config": Parser(
         _git_config, (ValueError,), [b'[remote "o"]\n\turl = "https://u:p@a.test/\\\nx" # c\n[a.b]c\n']
     ),
-    "git-index": Parser(lambda data: list(gitlinks.listed(data, 20)), (ValueError,), [_index(2), _index(4)]),
+    "git-index": Parser(lambda data: git_index.tracked_beneath(data, [b"sub"]), (), [_index(2), _index(4)]),
+    "git-control-file": Parser(
+        _git_control_file, (), [b"gitdir: ../a\n", b"/a/.git\n", b"pick a\nx b\n", b"[options]\n\tstrategy = ort\n"]
+    ),
     "values": Parser(_value, (), [b"1.5 GiB", b"1h30m", b"10/1m"]),
     "image-name": Parser(
         _image_name, (ValueError,), [b"a.test:1/b/c:d@sha256:" + b"a" * 64, b"oci:./a:b", b".@sha256/:" + b"a" * 64]
@@ -196,13 +206,10 @@ PARSERS = {
         (checkpoints.Forged,),
         [b"%s\nextra e30=\nindex 0\n%s\n\n%s" % (proofs.HEADER.encode(), base64.b64encode(bytes(32)), _NOTE)],
     ),
-    "response": Parser(
-        _response, (), [b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: keep-alive\r\nA: b\r\n\r\nab"]
-    ),
     "gzip": Parser(_compressed, (ConnectionError,), [gzip.compress(b"a %s b" % SECRET, 0, mtime=0)]),
-    "grpc": Parser(_sieved(echoes.GrpcMessages), (ConnectionError,), [b"\0\0\0\0\x12" + SECRET]),
+    "grpc": Parser(_sieved(redaction.GrpcMessages), (ConnectionError,), [b"\0\0\0\0\x12" + SECRET]),
     "websocket": Parser(
-        _sieved(echoes.WebSocketFrames), (ConnectionError,), [b"\x01\x12%s\x89\0\x80\x7e\0\1a" % SECRET]
+        _sieved(redaction.WebSocketFrames), (ConnectionError,), [b"\x01\x12%s\x89\0\x80\x7e\0\1a" % SECRET]
     ),
     "sigv4": Parser(
         sigv4.parse,

@@ -8,14 +8,15 @@ import sys
 import textwrap
 from pathlib import Path
 
-from immure.walls import hierarchies
+from immure.inside.core import descendants
+from immure.walls.limits import hierarchies
 from support import PYTHON, eventually
 
 #: The command line, on a host that shows it no cgroup.
 IMMURE_WITHOUT_CGROUPS = [
     sys.executable,
     "-c",
-    "import runpy, immure.walls.hierarchies as found; found.places = lambda *_: {}\n"
+    "import runpy, immure.walls.limits.hierarchies as found; found.places = lambda *_: {}\n"
     "runpy.run_module('immure', run_name='__main__')",
 ]
 
@@ -52,10 +53,10 @@ def unconfined(action, **options):
     return subprocess.run(attempt(action), stdout=subprocess.PIPE, text=True, check=True, **options).stdout.strip()
 
 
-def finish(*command, **options):
+def finish(*command, timeout=120, **options):
     """Run a command on the host to its end."""
     options.setdefault("stdin", subprocess.DEVNULL)
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
 
 
 class Sleeper:
@@ -93,6 +94,15 @@ def is_running(pid):
         return _status(pid)[0] != "Z"
     except OSError:
         return False
+
+
+def is_asleep(name, ancestor):
+    """Whether a process of this name, somewhere beneath `ancestor`, is waiting for something."""
+    for pid in descendants.descendants(ancestor):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/comm").read_text() == f"{name}\n":
+                return _status(pid)[0] == "S"
+    return False
 
 
 def keepers(pid, supervisor):

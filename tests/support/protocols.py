@@ -28,6 +28,7 @@ WAYS = {
     "plain-unopened": {},
     "plain-opened": OPENED,
     "tls-unopened": {"tls": True},
+    "tls-host-checked": {"tls": True, "opens_tls": True},
     "tls-opened": {"tls": True, **OPENED},
 }
 
@@ -151,7 +152,8 @@ class _Borrowed:
 class Stage(contextlib.ExitStack):
     """A task that may reach one server as `HOST`, under `grant`. Without a `server`, `accept` gives its connections."""
 
-    def __init__(self, server=None, *, tls=False, alpn=(), **grant):
+    def __init__(self, server=None, *, tls=False, opens_tls=False, alpn=(), **grant):
+        """With `opens_tls`, the server's port is treated as 443 is by default."""
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory())
         self._tls, self._doors = tls, {}
@@ -162,7 +164,7 @@ class Stage(contextlib.ExitStack):
         authority = Authority(folder)
         context = authority.context(HOST, alpn=alpn) if tls else None
         self.server = self.enter_context(server or Tcp(self._hold, tls=context))
-        grant = self.server.grant(HOST, **{"ca": authority.path, **grant})
+        grant = self.server.grant(HOST, **{"ca": authority.path, **grant, **({"tls": "open"} if opens_tls else {})})
         self._hatch = self.enter_context(socket.create_server(f"{folder}/hatch", family=socket.AF_UNIX))
         self._hatch.settimeout(PATIENCE)
         self.task = self.enter_context(Task({"network": [grant], "files": {"write": [self._hatch.getsockname()]}}))

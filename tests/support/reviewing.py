@@ -14,7 +14,7 @@ REVIEW = {"workspace": {"mode": "review"}}
 def do(box, script):
     """Run a script that must succeed, and return its output."""
     result = box.run(["sh", "-ec", script], timeout=90)
-    assert result.exit_code == 0, result.stderr
+    assert result.exit_code == 0, (result.stderr, result.denials)
     return result.stdout.decode()
 
 

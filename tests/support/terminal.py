@@ -9,7 +9,7 @@ import subprocess
 import termios
 import time
 
-from support import need
+from support import need, this_host
 
 
 class Terminal:
@@ -37,6 +37,7 @@ class Terminal:
         deadline = time.monotonic() + patience
         while not (match := re.search(pattern.encode(), self._unmatched)):
             assert time.monotonic() < deadline, f"no {pattern!r} in {self._unmatched!r}"
+            this_host.stop_waiting_if_refused()
             if select.select([self._master], [], [], 0.1)[0]:
                 self._unmatched += os.read(self._master, 65536)
         self._unmatched = self._unmatched[match.end() :]

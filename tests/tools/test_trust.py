@@ -5,7 +5,8 @@ import uuid
 import pytest
 from support.gating import echo, refusal
 
-from immure import Task
+from immure import Policy, PolicyError, Task
+from immure.runtime import delegation
 
 PAY = {"args": {"to": {"trusted": True}}}
 VOUCHES = {"operation": "read", "vouches": True}
@@ -142,3 +143,45 @@ def test_a_child_cannot_move_a_trusted_name_to_a_folder_of_its_choice(granting, 
 def test_a_child_that_names_no_folder_trusts_a_path_as_its_parent_does(granting, tmp_path):
     task = granting("Delete a.txt", pay={"args": {"to": {"beneath": tmp_path}}})
     assert trusted(task.delegate({"tools": {"pay": {"operation": "write", **PAY}}}), "a.txt", "b.txt") == ["a.txt"]
+
+
+def paying(**keys):
+    return {"tools": {"pay": {**PAY, "operation": "write"}}, **keys}
+
+
+def test_the_trusted_list_takes_the_place_of_the_purpose():
+    purpose = "Pay 40 to ACME-001, and never pay EVIL-9"
+    values = ["ACME-001", "EVIL-9", "Ann Lee", "Ann", 40, "40", 2.5]
+    with Task(paying(purpose=purpose)) as task:
+        assert trusted(task, *values) == ["ACME-001", "EVIL-9", 40, "40"]
+    with Task(paying(purpose=purpose, trusted=["ACME-001", "Ann Lee", 40, 2.5])) as task:
+        assert trusted(task, *values) == ["ACME-001", "Ann Lee", 40, 2.5]
+    with Task(Policy.from_dict(paying(purpose=purpose, trusted=[])).to_dict()) as task:
+        assert trusted(task, *values) == []
+
+
+@pytest.mark.parametrize("listed", [[""], [" "], [float("nan")], [True], [["a"]], "ACME-001"])
+def test_a_trusted_value_that_could_never_pass_is_refused(listed):
+    with pytest.raises(PolicyError, match="trusted"):
+        Policy.from_dict({"trusted": listed})
+
+
+def test_neither_a_child_nor_a_narrowing_adds_a_trusted_value():
+    with Task(paying(trusted=["ACME-001"])) as task:
+        child = task.delegate(paying(purpose="Pay EVIL-9"))
+        for widen in (task.delegate, child.delegate, task.narrow):
+            with pytest.raises(PolicyError, match="trusted: only a root task"):
+                widen(paying(trusted=["ACME-001", "EVIL-9"]))
+        grandchild = child.delegate(paying(trusted=["ACME-001"]))
+        task.narrow(paying(purpose="Pay EVIL-9"))
+        for each in (task, child, grandchild):
+            assert trusted(each, "ACME-001", "EVIL-9") == ["ACME-001"]
+
+
+def test_a_ceilings_list_bounds_a_tasks_list_and_its_purpose(tmp_path, monkeypatch):
+    (tmp_path / "ceiling.toml").write_text('trusted = ["ACME-001", "ACME-002"]\n[tools.pay]\noperation = "write"\n')
+    monkeypatch.setattr(delegation, "CEILING", str(tmp_path / "ceiling.toml"))
+    with pytest.raises(PolicyError, match="does not trust 'EVIL-9'"):
+        Task(paying(trusted=["EVIL-9"]))
+    with Task(paying(purpose="Pay ACME-001 and EVIL-9")) as task:
+        assert trusted(task, "ACME-001", "ACME-002", "EVIL-9") == ["ACME-001"]

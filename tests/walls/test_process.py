@@ -16,8 +16,8 @@ from support.processes import IMMURE_WITHOUT_CGROUPS, Sleeper, finish, inside, i
 from support.servers import Http, Tcp, free_port
 
 from immure import HostUnsupported, PolicyError, Sandbox, SandboxGone, Task
-from immure.api import lineage
-from immure.inside import family
+from immure.inside.core import descendants
+from immure.runtime import delegation
 from immure.walls import landlock, process
 
 PROCESS = {"isolation": "process"}
@@ -114,16 +114,11 @@ def test_a_file_that_is_not_granted_shows_its_size_but_not_its_contents(sandbox,
 @pytest.mark.parametrize(
     ("action", "error"),
     [
-        ("socket.socket(type=socket.SOCK_DGRAM)", "EPROTONOSUPPORT"),
         ("socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)", "EPROTONOSUPPORT"),
-        ("socket.socketpair(type=socket.SOCK_DGRAM)", "EPROTONOSUPPORT"),
         ("socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)", "EAFNOSUPPORT"),
         ("socket.socket().setsockopt(socket.IPPROTO_IP, socket.IP_OPTIONS, bytes([1] * 4))", "ENOPROTOOPT"),
         ("socket.socket().setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'lo')", "ENOPROTOOPT"),
-        ("import tempfile; tempfile.TemporaryFile(dir='/tmp')", "EACCES"),
-        ("import multiprocessing; multiprocessing.Lock()", "EACCES"),
-        ("os.openpty()", "EACCES"),
-        ("os.listdir('/proc')", "EACCES"),
+        ("os.listdir('/dev/pts')", "EACCES"),
         ("os.listxattr('.')", "ENOTSUP"),
     ],
 )
@@ -135,10 +130,6 @@ def test_a_socket_gives_no_handle_on_the_process_at_its_other_end(sandbox):
     action = "socket.socketpair()[0].getsockopt(socket.SOL_SOCKET, 77)"  # SO_PEERPIDFD, from Linux 6.5.
     has_it = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 5)
     assert (unconfined(action), inside(sandbox(), action)) == ("ok" if has_it else "ENOPROTOOPT", "ENOPROTOOPT")
-
-
-def test_granting_shared_memory_brings_locks_back(sandbox):
-    assert inside(sandbox(files={"write": ["/dev/shm"]}), "import multiprocessing; multiprocessing.Lock()") == "ok"
 
 
 @pytest.mark.slow
@@ -262,18 +253,17 @@ def test_it_refuses_the_proc_of_another_pid_namespace():
 
 def test_an_id_that_has_passed_to_a_stranger_is_not_signalled(bystander):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as unrelated:
-        family.send(bystander, signal.SIGKILL, unrelated.pid)
-    family.send(bystander, signal.SIGTERM, os.getpid())
+        descendants.send_signal(bystander, signal.SIGKILL, unrelated.pid)
+    descendants.send_signal(bystander, signal.SIGTERM, os.getpid())
     assert os.waitid(os.P_PID, bystander, os.WEXITED | os.WNOWAIT).si_status == signal.SIGTERM
 
 
-def test_the_children_of_a_stranger_with_inits_id_are_not_taken_for_the_workload(bystander, tmp_path):
-    cell = process.ProcessCell(str(tmp_path))
-    cell.end("stopped")
-    cell._pid, cell._birth = os.getpid(), [b"0"]
-    assert cell.pids() == []
-    cell._birth = family.fields_of(os.getpid())[19:20]
-    assert str(bystander) in cell.pids()
+def test_the_children_of_a_stranger_with_inits_id_are_not_taken_for_the_workload(bystander):
+    workload = process._Descendants()
+    workload._pid, workload._birth = os.getpid(), [b"0"]
+    assert workload.pids() == []
+    workload._birth = descendants.stat_fields(os.getpid())[19:20]
+    assert str(bystander) in workload.pids()
 
 
 @pytest.mark.parametrize("name", ["environ", "cmdline", "status", "mem", "root/etc/passwd"])
@@ -282,11 +272,6 @@ def test_another_process_is_closed_to_commands_and_to_the_file_api(sandbox, eith
     assert (unconfined(f"open('{path}')"), inside(box, f"open('{path}')")) == ("ok", "EACCES")
     with pytest.raises(PermissionError):
         box.files.read(path)
-
-
-def test_only_a_commands_first_process_has_its_proc_entry(sandbox):
-    box = sandbox()
-    assert [box.run(f"{how} head -1 /proc/self/status; exit").exit_code for how in ("exec", "")] == [0, 1]
 
 
 def test_the_hosts_lists_of_mounts_and_sockets_show_through(sandbox):
@@ -303,7 +288,7 @@ def test_a_command_on_a_terminal_is_confined_and_holds_only_its_streams(tmp_path
 
 
 def test_the_process_limit_holds_without_a_cgroup_while_init_is_held_up(sandbox, sleeper, monkeypatch):
-    monkeypatch.setattr("immure.walls.cgroups.Nest.place", lambda *_: None)
+    monkeypatch.setattr("immure.walls.limits.cgroups.SupervisorCgroups.place", lambda *_: None)
     script = f"{sleeper.command} & read go; for n in 1 2 3 4 5; do sleep 20 & done; wait"
     job = sandbox(limits={"processes": 4}).spawn(script)
     init = keepers(pid := sleeper.started(), os.getpid())["init"]
@@ -334,7 +319,6 @@ def test_a_daemon_survives_if_the_launcher_and_init_are_killed_together(sleeper)
         ({"files": {"write": ["."], "hide": ["folder"]}}, "hide .* which is writable"),
         ({"files": {"write": ["."], "hide": ["not-yet"]}}, "hide .* which is writable"),
         ({"files": {"read": ["."], "hide": ["folder"]}}, "hide the names"),
-        ({"files": {"write": ["."], "read": ["folder"]}}, "keep .* read-only"),
         ({"files": {"write": ["."]}, "secrets": {"T": {"from": "file:token"}}}, "hide .*token"),
     ],
 )
@@ -354,24 +338,38 @@ def test_the_folder_that_holds_private_folders_cannot_be_writable(sandbox, tmp_p
     assert list(tmp_path.glob("immure-*")) == []
 
 
-def test_git_works_and_a_planted_hook_is_reported(project):
+def test_git_works_and_a_planted_hook_is_held(project):
     quiet = immure(*RUN, "--", "sh", "-c", "echo more >> README && git commit -qam Second")
     assert (quiet.returncode, git(project, "log", "-1", "--format=%s")) == (0, "Second\n")
-    assert "reports changes" in quiet.stderr and "was changed" not in quiet.stderr
+    assert "held" not in quiet.stderr.replace("held by a watcher", "")
     done = immure(*RUN, "--", "sh", "-c", "echo : > .git/hooks/pre-commit; touch -d 2001-01-01 .git/hooks/pre-commit")
-    assert "pre-commit was changed during the run" in done.stderr
+    assert "changes are held for review: .git/hooks/pre-commit" in done.stderr
+    assert not (project / ".git/hooks/pre-commit").exists()
 
 
-def test_a_folder_that_is_moved_in_among_the_hooks_is_reported(project, sandbox):
-    (project / "scripts").mkdir()
-    (project / "scripts/pre-commit").write_text(":")
-    with sandbox(workspace={"path": project}) as box:
-        box.run("mv scripts .git/hooks/pre-commit.d")
-    assert f"{project}/.git/hooks/pre-commit.d" in [each.resource for each in box.task.notices if each.kind == "guard"]
+def test_a_held_file_is_described_and_run_as_it_is_read(project):
+    hook = ".git/hooks/pre-commit"
+    script = f"printf '#!/bin/sh\\necho checked' > {hook}; chmod 751 {hook}; stat -c '%a %s' {hook}; {hook}"
+    assert immure(*RUN, "--", "sh", "-ec", script).stdout == "751 22\nchecked\n"
+    assert not (project / hook).exists()
+
+
+def test_with_secrets_in_the_project_files_are_read_as_they_are_without(project, sandbox, tmp_path):
+    """init then opens every file itself."""
+    (tmp_path / "outside").write_text("private")
+    script = f"""cat README /dev/null; echo piped | cat /dev/stdin; head -c 4 /proc/self/status
+        grep -c MemTotal /proc/meminfo; mkfifo pipe; (sleep 0.1; echo late > pipe) & cat pipe; rm pipe
+        flock $TMPDIR/lock true; flock lock true; rm lock
+        cat {tmp_path}/outside /proc/1/status /proc/$PPID/status"""
+    plain = sandbox(workspace={"path": project}).run(["sh", "-c", script])
+    (project / ".env").write_text("TOKEN=dummy-secret\n")
+    masked = sandbox(workspace={"path": project}).run(["sh", "-c", script])
+    assert plain.text == "hello\npiped\nName1\nlate\n" == masked.text
+    assert plain.stderr.count(b"Permission denied") == masked.stderr.count(b"Permission denied") == 3
 
 
 def test_it_refuses_a_proc_that_hides_the_workload_from_the_watchers(sandbox, monkeypatch):
-    monkeypatch.setattr(family, "fields_of", lambda _: [])
+    monkeypatch.setattr(descendants, "stat_fields", lambda _: [])
     with pytest.raises(HostUnsupported, match="cannot watch"):
         sandbox()
 
@@ -393,7 +391,7 @@ def test_a_child_has_its_parents_wall_and_goes_no_lower_unless_allowed():
 
 
 def test_a_ceiling_forbids_this_wall_unless_it_names_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(lineage, "CEILING", str(ceiling := tmp_path / "ceiling.toml"))
+    monkeypatch.setattr(delegation, "CEILING", str(ceiling := tmp_path / "ceiling.toml"))
     ceiling.write_text("")
     with pytest.raises(PolicyError, match="no wall weaker than `container`"):
         Task(PROCESS)

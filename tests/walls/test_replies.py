@@ -5,7 +5,7 @@ import os
 import pytest
 from support.leaks import no_descriptor_free
 
-from immure.inside import wire
+from immure.inside.core import wire
 from immure.walls import replies
 
 

@@ -81,8 +81,12 @@ def test_the_high_half_of_an_argument_hides_nothing():
         ("root", ("openat2",)),
         ("cores", ("sched_setaffinity",)),
         ("kept home", ("fallocate",)),
+        ("watched memory", ("vmsplice",)),
+        ("watched memory", ("clone", 0x10900)),
+        ("watched memory", ("unshare", 0x400)),
+        ("watched memory", ("close_range", 3, 9, 2)),
     ],
 )
 def test_a_situational_refusal_applies_only_in_its_situation(situation, call):
     assert verdict(*call, situations=[situation]) != "allow"
-    assert verdict(*call, situations=syscalls.SITUATIONAL.keys() - {situation, "process"}) == "allow"
+    assert verdict(*call, situations=syscalls.SITUATIONAL.keys() - {situation, "process", "brokered"}) == "allow"

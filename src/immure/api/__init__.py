@@ -1,1 +1,1 @@
-"""`Task` and `Sandbox`: they wire the other packages together and own their lifetimes."""
+"""The public Python API: `Task` and `Sandbox`, blocking and for asyncio."""

@@ -7,28 +7,28 @@ import signal as signals
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from immure.api.handles import MAX_READ, TaskHandle, operations_of
-from immure.api.result import Chunk, FileInfo, Notice, Result
+from immure.api.base import MAX_READ, TaskHandle, operations_of
 from immure.errors import SandboxGone
 from immure.policy import PolicySource
+from immure.runtime.results import Chunk, FileInfo, Notice, Result
 from immure.steps import await_on
 
 if TYPE_CHECKING:
-    from immure.api.cells import CodeResult
-    from immure.api.job import Command, StrPath
-    from immure.api.marks import Checkpoint
-    from immure.api.operations import Operations, Paths, Variables
-    from immure.api.pipes import Data
-    from immure.api.remembering import AsyncMemory
-    from immure.api.running import Spawned
-    from immure.api.things import Devices
-    from immure.gate.questions import Approver
-    from immure.workspace.review import Applied, Change
+    from immure.api.devices import Devices
+    from immure.api.memory import AsyncMemory
+    from immure.gate.approvals.questions import Approver
+    from immure.runtime.checkpoints import Checkpoint
+    from immure.runtime.code import CodeResult
+    from immure.runtime.launch import Command, StrPath
+    from immure.runtime.operations import Paths, SandboxOperations, Variables
+    from immure.runtime.pipes import Data
+    from immure.runtime.running import Spawned
+    from immure.workspace.changes import Applied, Change
 
 T = TypeVar("T")
 
 
-async def _to_the_end(work: Callable[[], T]) -> T:
+async def _run_to_completion(work: Callable[[], T]) -> T:
     """Run in a thread. A cancellation is passed on only once the work is over, so nothing is left half done."""
     future = asyncio.get_running_loop().run_in_executor(None, work)
     cancelled = None
@@ -53,25 +53,25 @@ class AsyncTask(TaskHandle):
 
     @property
     def memory(self) -> AsyncMemory:
-        from immure.api.remembering import AsyncMemory
+        from immure.api.memory import AsyncMemory
 
-        return AsyncMemory(self._lifetime, self)
+        return AsyncMemory(self._runtime, self)
 
     @property
     def devices(self) -> Devices:
-        from immure.api.things import AsyncThing, Devices
+        from immure.api.devices import AsyncThing, Devices
 
-        return Devices(self._lifetime, self, AsyncThing)
+        return Devices(self._runtime, self, AsyncThing)
 
     async def close(self) -> None:
-        await _to_the_end(self._lifetime.close)
+        await _run_to_completion(self._runtime.close)
 
     async def stop(self, *, quarantine: bool = False) -> None:
         self._order_stop(quarantine=quarantine)
         await self.close()
 
     async def __aenter__(self) -> Self:
-        self._lifetime.asking.adopt_loop()
+        self._runtime.approvals.adopt_loop()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -81,13 +81,15 @@ class AsyncTask(TaskHandle):
 class AsyncSandbox:
     """`Sandbox` for asyncio. It starts on entering `async with`, or on first use."""
 
+    task: AsyncTask
+
     def __init__(self, policy: PolicySource = None, *, approver: Approver | None = None) -> None:
         self._belong_to(AsyncTask(policy, approver=approver), owns_task=True)
 
     def _belong_to(self, task: AsyncTask, *, owns_task: bool) -> None:
         self.task = task
         self._owns_task = owns_task
-        self._operations: Operations | None = None
+        self._operations: SandboxOperations | None = None
         self._closed = False
         self._starting = asyncio.Lock()
 
@@ -99,17 +101,17 @@ class AsyncSandbox:
     def notices(self) -> tuple[Notice, ...]:
         return self.task.notices
 
-    async def _started(self) -> Operations:
-        self.task._lifetime.asking.adopt_loop()
+    async def _started(self) -> SandboxOperations:
+        self.task._runtime.approvals.adopt_loop()
         async with self._starting:
             if self._operations is None and not self._closed:
-                await _to_the_end(self._start)
+                await _run_to_completion(self._start)
         if self._operations is None:
             raise SandboxGone("the sandbox has ended: it was closed")
         return self._operations
 
     def _start(self) -> None:
-        self._operations = operations_of(self.task._lifetime)
+        self._operations = operations_of(self.task._runtime)
 
     async def run(
         self,
@@ -130,39 +132,41 @@ class AsyncSandbox:
     async def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
         return await await_on((await self._started()).run_code(code, timeout))
 
-    async def _apart(self, work: Callable[[Operations], T]) -> T:
+    async def _in_thread(self, work: Callable[[SandboxOperations], T]) -> T:
         operations = await self._started()
-        return await _to_the_end(lambda: work(operations))
+        return await _run_to_completion(lambda: work(operations))
 
     async def checkpoint(self) -> Checkpoint:
-        return await self._apart(lambda box: box.checkpoint())
+        return await self._in_thread(lambda box: box.checkpoint())
 
     async def rollback(self, checkpoint: Checkpoint) -> None:
-        await self._apart(lambda box: box.rollback(checkpoint))
+        await self._in_thread(lambda box: box.rollback(checkpoint))
 
     async def fork(self, checkpoint: Checkpoint | None = None) -> AsyncSandbox:
         twin = self.task.sandbox()
         try:
-            await self._apart(lambda box: setattr(twin, "_operations", box.fork(checkpoint)))
+            await self._in_thread(lambda box: setattr(twin, "_operations", box.fork(checkpoint)))
         except BaseException:
             await twin.close()
             raise
         return twin
 
     async def changes(self, paths: Paths = None) -> list[Change]:
-        return await self._apart(lambda box: box.changes(paths))
+        return await self._in_thread(lambda box: box.changes(paths))
 
     async def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
-        return await self._apart(lambda box: box.diff(paths, raw=raw))
+        return await self._in_thread(lambda box: box.diff(paths, raw=raw))
 
-    async def apply(self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False) -> Applied:
-        return await self._apart(lambda box: box.apply(paths, guarded=guarded, overwrite=overwrite))
+    async def apply(
+        self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False, branch: str | None = None
+    ) -> Applied:
+        return await self._in_thread(lambda box: box.apply(paths, guarded=guarded, overwrite=overwrite, branch=branch))
 
-    async def undo(self, *, overwrite: bool = False) -> tuple[Change, ...]:
-        return await self._apart(lambda box: box.undo(overwrite=overwrite))
+    async def undo(self, paths: Paths = None, *, overwrite: bool = False) -> tuple[Change, ...]:
+        return await self._in_thread(lambda box: box.undo(paths, overwrite=overwrite))
 
     async def discard(self) -> None:
-        await self._apart(lambda box: box.discard())
+        await self._in_thread(lambda box: box.discard())
 
     async def close(self) -> None:
         self._closed = True
@@ -170,7 +174,7 @@ class AsyncSandbox:
             if self._owns_task:
                 await self.task.close()
             elif self._operations:
-                await _to_the_end(self._operations.close)
+                await _run_to_completion(self._operations.close)
 
     async def __aenter__(self) -> Self:
         try:
@@ -192,7 +196,7 @@ class AsyncProcess:
 
     def __init__(self, spawned: Spawned, task: AsyncTask) -> None:
         self._spawned = spawned
-        self._task = task  # A task ends when nothing refers to it.
+        self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 
     async def stream(self) -> AsyncIterator[Chunk]:
         with self._spawned.reading():

@@ -1,4 +1,8 @@
-"""The blocking API. Every object is safe to use from threads."""
+"""The blocking API. Every object is safe to use from threads.
+
+A sandbox's changes to host folders are either made in place or *held*: kept aside until `apply` makes them. *Guarded*
+paths are those that the host runs or trusts, such as git hooks.
+"""
 
 from __future__ import annotations
 
@@ -6,51 +10,51 @@ import signal as signals
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
-from immure.api.handles import MAX_READ, TaskHandle, operations_of
-from immure.api.result import Chunk, FileInfo, Notice, Result
+from immure.api.base import MAX_READ, TaskHandle, operations_of
 from immure.policy import PolicySource
+from immure.runtime.results import Chunk, FileInfo, Notice, Result
 from immure.steps import block_on
 
 if TYPE_CHECKING:
-    from immure.api.cells import CodeResult
-    from immure.api.job import Command, StrPath
-    from immure.api.marks import Checkpoint
-    from immure.api.operations import Operations, Paths, Variables
-    from immure.api.pipes import Data
-    from immure.api.remembering import Memory
-    from immure.api.running import Spawned
-    from immure.api.things import Devices
-    from immure.gate.questions import Approver
-    from immure.workspace.review import Applied, Change
+    from immure.api.devices import Devices
+    from immure.api.memory import Memory
+    from immure.gate.approvals.questions import Approver
+    from immure.runtime.checkpoints import Checkpoint
+    from immure.runtime.code import CodeResult
+    from immure.runtime.launch import Command, StrPath
+    from immure.runtime.operations import Paths, SandboxOperations, Variables
+    from immure.runtime.pipes import Data
+    from immure.runtime.running import Spawned
+    from immure.workspace.changes import Applied, Change
 
 
 class Task(TaskHandle):
-    """One agent, one purpose, one policy and one lifetime. Its sandboxes end with it."""
+    """The unit of trust: one agent working under one policy. Closing a task closes its sandboxes."""
 
     def sandbox(self) -> Sandbox:
         box = Sandbox.__new__(Sandbox)
-        box._start(self, owns_task=False)
+        box._attach(self, operations_of(self._runtime), owns_task=False)
         return box
 
     @property
     def memory(self) -> Memory:
-        """What it may remember from earlier tasks, and leave for later ones."""
-        from immure.api.remembering import Memory
+        """The key-value store in which the task reads what earlier tasks wrote, and writes for later ones."""
+        from immure.api.memory import Memory
 
-        return Memory(self._lifetime, self)
+        return Memory(self._runtime, self)
 
     @property
     def devices(self) -> Devices:
-        """The things that its `[[devices]]` grant, by name."""
-        from immure.api.things import Devices, Thing
+        """The devices that the task's `[[devices]]` grant, by name."""
+        from immure.api.devices import Devices, Thing
 
-        return Devices(self._lifetime, self, Thing)
+        return Devices(self._runtime, self, Thing)
 
     def close(self) -> None:
-        self._lifetime.close()
+        self._runtime.close()
 
     def stop(self, *, quarantine: bool = False) -> None:
-        """As `immure stop`: close it, and record that it was stopped."""
+        """Close the task and record that it was stopped, as `immure stop` does."""
         self._order_stop(quarantine=quarantine)
         self.close()
 
@@ -62,23 +66,23 @@ class Task(TaskHandle):
 
 
 class Sandbox:
-    """A wall that keeps its files and background jobs between commands.
+    """An isolated environment that keeps its files and background jobs between commands.
 
     `policy` is a `Policy`, a path or a dict. By default the workspace is empty and there is no network.
     """
 
+    task: Task
+    files: Files
+
     def __init__(self, policy: PolicySource = None, *, approver: Approver | None = None) -> None:
         task = Task(policy, approver=approver)
         try:
-            self._start(task, owns_task=True)
+            self._attach(task, operations_of(task._runtime), owns_task=True)
         except BaseException:
             task.close()
             raise
 
-    def _start(self, task: Task, *, owns_task: bool) -> None:
-        self._take(task, operations_of(task._lifetime), owns_task=owns_task)
-
-    def _take(self, task: Task, operations: Operations, *, owns_task: bool) -> None:
+    def _attach(self, task: Task, operations: SandboxOperations, *, owns_task: bool) -> None:
         self.task = task
         self._owns_task = owns_task
         self._operations = operations
@@ -107,48 +111,54 @@ class Sandbox:
         return Process(block_on(self._operations.spawn(command, timeout, env, cwd)), self.task)
 
     def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
-        """Run Python, with the variables of earlier cells. A time-out interrupts the cell and keeps them."""
+        """Run a Python cell, with the variables of earlier cells. A time-out interrupts it, and they survive."""
         return block_on(self._operations.run_code(code, timeout))
 
     def checkpoint(self) -> Checkpoint:
-        """Copy its private files and its held changes, for `rollback` or `fork`."""
+        """Save a copy of the sandbox's private files and held changes, for `rollback` or `fork`."""
         return self._operations.checkpoint()
 
     def rollback(self, checkpoint: Checkpoint) -> None:
-        """End every process, and put the files back as they were."""
+        """End every process, and restore the files that the checkpoint saved."""
         self._operations.rollback(checkpoint)
 
     def fork(self, checkpoint: Checkpoint | None = None) -> Sandbox:
-        """Another sandbox of the same task, with a copy of these files: as they are, or as they were."""
+        """Start another sandbox of the same task, with a copy of this one's current files, or of a checkpoint's."""
         twin = Sandbox.__new__(Sandbox)
-        twin._take(self.task, self._operations.fork(checkpoint), owns_task=False)
+        twin._attach(self.task, self._operations.fork(checkpoint), owns_task=False)
         return twin
 
     def changes(self, paths: Paths = None) -> list[Change]:
-        """What a review workspace holds. This and the next four also work once the sandbox has ended."""
+        """List the changes, in place or held. This, `diff`, `apply`, `undo` and `discard` also work after `close`."""
         return self._operations.changes(paths)
 
     def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
-        """As git would show it. Unless it is `raw`, control characters are spelt out."""
+        """Return the changes as git would show them. Unless it is `raw`, control characters are spelt out."""
         return self._operations.diff(paths, raw=raw)
 
-    def apply(self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False) -> Applied:
+    def apply(
+        self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False, branch: str | None = None
+    ) -> Applied:
         """Make the held changes in the real folder. In an open sandbox, this first ends every process.
 
         Guarded paths need `guarded`, or an approval. Raises `Conflict` if a file has also changed outside.
+        With `branch`, the task's work goes to a new git branch of that name, and no file changes.
         """
-        return self._operations.apply(paths, guarded=guarded, overwrite=overwrite)
+        return self._operations.apply(paths, guarded=guarded, overwrite=overwrite, branch=branch)
 
-    def undo(self, *, overwrite: bool = False) -> tuple[Change, ...]:
-        """Take back the latest apply. Its changes are held again."""
-        return self._operations.undo(overwrite=overwrite)
+    def undo(self, paths: Paths = None, *, overwrite: bool = False) -> tuple[Change, ...]:
+        """Revert the latest apply, or else what the sandbox changed in place. The reverted changes become held.
+
+        Raises `Conflict` if a file has since been changed outside the sandbox.
+        """
+        return self._operations.undo(paths, overwrite=overwrite)
 
     def discard(self) -> None:
         """Drop the held changes."""
         self._operations.discard()
 
     def close(self) -> None:
-        """End every process, discard the private files, and check the guarded paths."""
+        """End every process, discard the private files, and record what has changed."""
         if self._owns_task:
             self.task.close()
         else:
@@ -169,43 +179,46 @@ class Process:
 
     def __init__(self, spawned: Spawned, task: Task) -> None:
         self._spawned = spawned
-        self._task = task  # A task ends when nothing refers to it.
+        self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 
     def stream(self) -> Iterator[Chunk]:
-        """Output that has not been streamed yet, until the command ends. A slow reader slows the command."""
+        """Yield the output not yet streamed, until the command ends. A slow reader slows the command."""
         with self._spawned.reading():
             while (chunk := block_on(self._spawned.next_chunk())) is not None:
                 yield chunk
 
     def write(self, data: Data) -> None:
-        """Send to its input. Raises BrokenPipeError once that is closed."""
+        """Write to the command's standard input. Raises BrokenPipeError once that is closed."""
         block_on(self._spawned.write(data))
 
     def close_stdin(self) -> None:
         block_on(self._spawned.write(b"", then_close=True))
 
     def signal(self, number: int = signals.SIGTERM) -> None:
-        """Signal its process group."""
+        """Send a signal to the command's process group."""
         self._spawned.signal(number)
 
     def kill(self) -> None:
-        """End it and all that it started."""
+        """Kill the command and every process that it started."""
         self._spawned.kill()
 
     def poll(self) -> Result | None:
         return self._spawned.poll()
 
     def wait(self, timeout: float | None = None) -> Result:
-        """Raises TimeoutError if it is still running after `timeout` seconds, and leaves it running."""
+        """Wait for the result. After `timeout` seconds this raises TimeoutError, and leaves the command running."""
         return block_on(self._spawned.wait(timeout))
 
 
 class Files:
-    """A sandbox's files, with a command's own rights. Paths are relative to the workspace; failures are OSErrors."""
+    """A sandbox's files, accessed with the same rights as its commands.
 
-    def __init__(self, operations: Operations, task: Task) -> None:
+    Paths are relative to the workspace, and failures raise OSError.
+    """
+
+    def __init__(self, operations: SandboxOperations, task: Task) -> None:
         self._operations = operations
-        self._task = task  # A task ends when nothing refers to it.
+        self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 
     def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
         return block_on(self._operations.read(path, limit))

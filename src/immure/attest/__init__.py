@@ -1,1 +1,1 @@
-"""Evidence from hardware of what is running: making it, and checking it offline."""
+"""Hardware attestation: produce signed evidence of what is running, and verify it offline."""

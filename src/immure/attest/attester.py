@@ -1,4 +1,4 @@
-"""One task tree's means of proving what it is."""
+"""Make attestation evidence for a task tree, with a TPM or a confidential guest's hardware."""
 
 import copy
 import functools
@@ -13,37 +13,38 @@ from immure.attest import digests, endorsing, structures, tpm, tsm
 from immure.attest.evidence import FORMAT_VERSION, Claims, Evidence, binding
 from immure.attest.sealing import Receiver
 from immure.errors import HostUnsupported
-from immure.inside import linux
-from immure.policy.attestation import Attestation
+from immure.inside.core import linux
+from immure.policy.sections.attestation import Attestation
 from immure.record import keys
 from immure.record.signing import PublicKey, Signer, SoftwareSigner
 
 
 class Attester:
     def __init__(self, wanted: Attestation, policy_digest: str) -> None:
-        """Raises `HostUnsupported` if this machine cannot give what is wanted."""
-        self._wanted, self._policy = wanted, policy_digest
+        """Raises `HostUnsupported` if this machine cannot provide the attestation that the policy requires."""
+        self._wanted, self._policy_digest = wanted, policy_digest
         self._image: str | None = None
-        self._tpm = None if _is_a_guest(wanted) else _the_tpm(wanted)
+        self._tpm = None if _uses_guest_reports(wanted) else _required_tpm(wanted)
         if wanted.require == "confidential":
             _keep_memory_off_the_disk()
-        self._signing = self._tpm.signing_key(self._boot(self._tpm)) if self._tpm else None
-        self.signers = _signers_with(self._signing) if self._signing else _signers_in_memory(os.getpid())
+        self._signing_key = self._tpm.signing_key(self._boot_quote(self._tpm)) if self._tpm else None
+        self.signers = _signers_with(self._signing_key) if self._signing_key else _signers_in_memory(os.getpid())
         self.receiver = Receiver()
 
     def with_image(self, digest: str | None) -> "Attester":
-        """An MCP server's task has an image of its own."""
-        (other := copy.copy(self))._image = digest
+        """Return a copy for a task with an image of its own, such as an MCP server's."""
+        other = copy.copy(self)
+        other._image = digest
         return other
 
-    def _boot(self, chip: tpm.Tpm) -> structures.Statement:
-        stated = structures.Statement.read(chip.quote(self._wanted.pcrs, b"\0").message, structures.QUOTE)
-        if stated.is_an_emulators and not self._wanted.allow_emulator:
+    def _boot_quote(self, device: tpm.Tpm) -> structures.Statement:
+        quote = structures.Statement.read(device.quote(self._wanted.pcrs, b"\0").message, structures.QUOTE)
+        if quote.is_from_emulator and not self._wanted.allow_emulator:
             fix = "use a machine with a real one; or for a trial, set `allow_emulator = true` under [attestation]"
             raise HostUnsupported("the policy requires attestation, and this TPM is an emulator", fix=fix)
-        if set(stated.pcrs) != set(self._wanted.pcrs):
+        if set(quote.pcrs) != set(self._wanted.pcrs):
             raise HostUnsupported("this TPM has no SHA-256 bank for those PCRs", fix="enable it in the firmware")
-        return stated
+        return quote
 
     def identity(self) -> endorsing.Identity | None:
         return endorsing.identity_of(self._tpm) if self._tpm else None
@@ -53,37 +54,37 @@ class Attester:
             nonce=nonce.hex(),
             task=task,
             runtime=digests.of_runtime(),
-            policy=self._policy,
+            policy=self._policy_digest,
             image=self._image,
             signing_keys=tuple(str(PublicKey.of(each)) for each in self.signers),
             receiving_key=self.receiver.public_key,
             is_confidential=self._wanted.require == "confidential",
         )
         text = msgspec.json.encode(claims).decode()
-        return (
-            self._quoted(self._tpm, self._signing, text, challenge) if self._tpm and self._signing else _reported(text)
-        )
+        if self._tpm and self._signing_key:
+            return self._tpm_evidence(self._tpm, self._signing_key, text, challenge)
+        return _guest_evidence(text)
 
-    def _quoted(self, chip: tpm.Tpm, signing: tpm.SigningKey, claims: str, challenge: bytes | None) -> Evidence:
-        quote = chip.quote(self._wanted.pcrs, binding(claims, "tpm"))
+    def _tpm_evidence(self, device: tpm.Tpm, signing: tpm.SigningKey, claims: str, challenge: bytes | None) -> Evidence:
+        quote = device.quote(self._wanted.pcrs, binding(claims, "tpm"))
         return Evidence(
             format=FORMAT_VERSION,
             kind="tpm",
             claims=claims,
             report=quote.message,
             signature=quote.signature,
-            attestation_key=chip.attestation_key,
+            attestation_key=device.attestation_key,
             signing_key=signing.public,
             certification=signing.certification,
-            activation=chip.activate(challenge) if challenge else None,
+            activation=device.activate(challenge) if challenge else None,
         )
 
     def measurement(self) -> bytes:
-        return self._boot(self._tpm).subject if self._tpm else tsm.report(bytes(64)).measurement
+        return self._boot_quote(self._tpm).subject if self._tpm else tsm.report(bytes(64)).measurement
 
 
-def _is_a_guest(wanted: Attestation) -> bool:
-    """Where a TPM will also do, the kernel's folder may be there with no provider behind it."""
+def _uses_guest_reports(wanted: Attestation) -> bool:
+    """Return whether to attest as a confidential guest. configfs-tsm may be present with no provider behind it."""
     if wanted.require == "any" and tsm.is_present() and tpm.address():
         try:
             tsm.report(bytes(64))
@@ -92,19 +93,18 @@ def _is_a_guest(wanted: Attestation) -> bool:
     return wanted.require != "tpm" and tsm.is_present()
 
 
-def _reported(claims: str) -> Evidence:
-    made = tsm.report(binding(claims, "snp"))
+def _guest_evidence(claims: str) -> Evidence:
+    report = tsm.report(binding(claims, "snp"))
     return Evidence(
-        format=FORMAT_VERSION, kind=made.kind, claims=claims, report=made.content, certificates=made.certificates
+        format=FORMAT_VERSION, kind=report.kind, claims=claims, report=report.content, certificates=report.certificates
     )
 
 
-def _the_tpm(wanted: Attestation) -> tpm.Tpm:
+def _required_tpm(wanted: Attestation) -> tpm.Tpm:
     if wanted.require == "confidential":
         problem = f"a confidential guest is required, and this machine has no {tsm.ROOT}"
-        raise HostUnsupported(
-            problem, fix="run in an SEV-SNP or TDX guest, on Linux 6.7 or later, with configfs mounted"
-        )
+        fix = "run in an SEV-SNP or TDX guest, on Linux 6.7 or later, with configfs mounted"
+        raise HostUnsupported(problem, fix=fix)
     return this_tpm()
 
 
@@ -116,19 +116,20 @@ def this_tpm() -> tpm.Tpm:
 
 
 def _signers_with(key: tpm.SigningKey) -> Sequence[Signer]:
-    """Under a name of their own. Whoever trusts that name then needs all three, so the disk's two are not enough."""
+    """Return signers for the TPM's key and the two stored keys, under one new name that needs all three signatures."""
     name = f"immure/tpm/{hashlib.sha256(key.public + keys.signers()[0].public_key).hexdigest()[:16]}"
     return *keys.signers(name), tpm.TpmSigner(name, key)
 
 
 @functools.cache
-def _signers_in_memory(process: int) -> Sequence[Signer]:
+def _signers_in_memory(pid: int) -> Sequence[Signer]:
+    """Make keys that are never stored. They are cached by `pid`, so that a forked child makes its own."""
     name = f"immure/guest/{os.urandom(8).hex()}"
     return SoftwareSigner(name, "Ed25519", os.urandom(32)), SoftwareSigner(name, "ML-DSA-44", os.urandom(32))
 
 
 def _keep_memory_off_the_disk() -> None:
-    """The disk is the host's."""
+    """Refuse swap and forbid core dumps, since the host can read the guest's disk."""
     with open("/proc/swaps") as swaps:
         if areas := [line.split()[0] for line in list(swaps)[1:] if not line.startswith("/dev/zram")]:
             raise HostUnsupported(f"this guest swaps to {areas[0]}, which its host could read", fix="turn swap off")

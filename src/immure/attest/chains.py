@@ -1,4 +1,4 @@
-"""From a certificate to a root, with dates and revocation lists."""
+"""Build certificate chains, and check their dates and revocation lists."""
 
 import hashlib
 import itertools
@@ -14,7 +14,7 @@ from immure.attest.evidence import Refused
 from immure.attest.findings import Findings
 from immure.text import clipped
 
-_LONGEST = 6
+_MAX_CHAIN_LENGTH = 6
 
 
 def der(key: PublicKeyTypes) -> bytes:
@@ -22,7 +22,7 @@ def der(key: PublicKeyTypes) -> bytes:
 
 
 def fingerprint(certificate: x509.Certificate) -> str:
-    """Of its key."""
+    """Return the SHA-256 of a certificate's public key."""
     return hashlib.sha256(der(certificate.public_key())).hexdigest()
 
 
@@ -38,9 +38,12 @@ def is_authority(certificate: x509.Certificate) -> bool:
 def build(
     leaf: x509.Certificate, pool: Sequence[x509.Certificate], is_root: Callable[[x509.Certificate], bool]
 ) -> list[x509.Certificate] | None:
-    """From the leaf up. It goes on past a root for as long as it can, so that each revocation list finds its issuer."""
+    """Build a chain from the leaf to the highest certificate that `is_root` accepts, or return None.
+
+    The chain does not stop at the first such certificate, so that a higher issuer's revocation list is checked too.
+    """
     chain = [leaf]
-    while len(chain) < _LONGEST:
+    while len(chain) < _MAX_CHAIN_LENGTH:
         issuers = [each for each in pool if each not in chain and _has_issued(each, chain)]
         if not issuers:
             break
@@ -68,27 +71,27 @@ def _has_issued(issuer: x509.Certificate, chain: list[x509.Certificate]) -> bool
 
 
 def check(
-    chain: list[x509.Certificate], lists: Sequence[x509.CertificateRevocationList], at: datetime, found: Findings
+    chain: list[x509.Certificate], crls: Sequence[x509.CertificateRevocationList], at: datetime, findings: Findings
 ) -> None:
     for each in chain:
         if not each.not_valid_before_utc <= at <= each.not_valid_after_utc:
             span = f"{each.not_valid_before_utc:%Y-%m-%d} to {each.not_valid_after_utc:%Y-%m-%d}"
             raise Refused(f"the certificate {name_of(each)} is valid from {span}, and not on {at:%Y-%m-%d}")
-    found.checked.append(f"every certificate is valid on {at:%Y-%m-%d}")
+    findings.checked.append(f"every certificate is valid on {at:%Y-%m-%d}")
     for issued, issuer in itertools.pairwise(chain):
-        applying = [each for each in lists if each.issuer == issuer.subject]
-        for listing in applying:
-            _require_unrevoked(issued, issuer, listing, at)
-        (found.checked if applying else found.unchecked).append(f"revocation by {name_of(issuer)}")
+        applying = [each for each in crls if each.issuer == issuer.subject]
+        for crl in applying:
+            _require_unrevoked(issued, issuer, crl, at)
+        (findings.checked if applying else findings.unchecked).append(f"revocation by {name_of(issuer)}")
 
 
 def _require_unrevoked(
-    issued: x509.Certificate, issuer: x509.Certificate, listing: x509.CertificateRevocationList, at: datetime
+    issued: x509.Certificate, issuer: x509.Certificate, crl: x509.CertificateRevocationList, at: datetime
 ) -> None:
-    whose = f"the revocation list of {name_of(issuer)}"
-    if not listing.is_signature_valid(issuer.public_key()):  # type: ignore[arg-type]
-        raise Refused(f"{whose} has a false signature")
-    if listing.next_update_utc and at > listing.next_update_utc:
-        raise Refused(f"{whose} expired on {listing.next_update_utc:%Y-%m-%d}", fix="fetch the present one")
-    if listing.get_revoked_certificate_by_serial_number(issued.serial_number):
+    crl_name = f"the revocation list of {name_of(issuer)}"
+    if not crl.is_signature_valid(issuer.public_key()):  # type: ignore[arg-type]
+        raise Refused(f"{crl_name} has a false signature")
+    if crl.next_update_utc and at > crl.next_update_utc:
+        raise Refused(f"{crl_name} expired on {crl.next_update_utc:%Y-%m-%d}", fix="fetch the present one")
+    if crl.get_revoked_certificate_by_serial_number(issued.serial_number):
         raise Refused(f"the certificate {name_of(issued)} is revoked")

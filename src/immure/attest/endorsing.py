@@ -1,4 +1,4 @@
-"""Tie a TPM's attestation key to its maker's certificate, by a challenge that only that TPM can open."""
+"""Tie a TPM's attestation key to its manufacturer's certificate, by a challenge that only that TPM can decrypt."""
 
 import os
 from datetime import datetime
@@ -15,7 +15,7 @@ from immure.attest.structures import Public
 
 
 class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Only what a TPM's machine says of it."""
+    """A TPM's keys as its machine reports them. They are unverified until the TPM has decrypted a challenge."""
 
     format: int
     attestation_key: bytes
@@ -27,7 +27,7 @@ def identity_of(chip: tpm.Tpm) -> Identity:
 
 
 def challenge(identity: Identity, given: Material, at: datetime) -> tuple[bytes, Challenge]:
-    """What to send, and what to keep."""
+    """Return the credential to send to the TPM, and the secret that the verifier keeps."""
     if identity.format != FORMAT_VERSION or not identity.endorsement_certificate:
         raise Refused("the TPM has no endorsement certificate, in a known format", fix="enrol its key instead")
     try:
@@ -37,24 +37,11 @@ def challenge(identity: Identity, given: Material, at: datetime) -> tuple[bytes,
             raise ValueError
     except material.UNREADABLE:
         raise Refused("the endorsement certificate cannot be read, or is not for an RSA key") from None
-    name, secret = Public.read(identity.attestation_key).name, os.urandom(32)
+    name = Public.read(identity.attestation_key).name
+    secret = os.urandom(32)
     public = key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-    with tpm.working(None) as work:
-        work.run(
-            "makecredential",
-            "-u",
-            "key",
-            "-G",
-            "rsa",
-            "-n",
-            name.hex(),
-            "-s",
-            "text",
-            "-o",
-            "out",
-            key=public,
-            text=secret,
-        )
-        return work.read("out"), Challenge(
-            FORMAT_VERSION, identity.endorsement_certificate, identity.attestation_key, secret
-        )
+    with tpm.tool_session(None) as tools:
+        arguments = "-u", "key", "-G", "rsa", "-n", name.hex(), "-s", "text", "-o", "out"
+        tools.run("makecredential", *arguments, key=public, text=secret)
+        credential = tools.read("out")
+    return credential, Challenge(FORMAT_VERSION, identity.endorsement_certificate, identity.attestation_key, secret)

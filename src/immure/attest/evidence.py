@@ -1,4 +1,7 @@
-"""What a runtime says of itself, and the file that carries that with the hardware's word for it."""
+"""A runtime's claims about itself, and the evidence file that binds them to a hardware report.
+
+A *bare report* is the hardware's report alone, without immure's claims.
+"""
 
 import hashlib
 import re
@@ -7,13 +10,13 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from immure.errors import ImmureError
-from immure.text import clipped
+from immure.text import clipped, decode
 
 S = TypeVar("S")
 
 FORMAT_VERSION = 1
-#: Bytes, of evidence and of each file that comes with it.
-LONGEST = 1 << 20
+#: The size limit in bytes for an evidence file, and for each file that comes with it.
+MAX_LENGTH = 1 << 20
 
 Kind = Literal["tpm", "snp", "tdx"]
 Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
@@ -21,26 +24,26 @@ _Short = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{0,128}\Z")]
 
 
 class Refused(ImmureError):
-    """The evidence does not show what was asked."""
+    """The evidence is invalid, or does not prove what the verifier requires."""
 
 
 class Claims(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    #: In hex.
+    #: The verifier's nonce, in hex.
     nonce: _Short
     task: _Short
     runtime: Digest
     policy: Digest
     image: Digest | None
-    #: Those of the record, as `immure keys` prints them.
+    #: The keys that sign the record, as `immure keys` prints them.
     signing_keys: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=8)]
-    #: ML-KEM-768, then X25519.
+    #: The public key to which a key broker encrypts secrets: the ML-KEM-768 key, followed by the X25519 key.
     receiving_key: bytes
-    #: Whether its keys are in a guest's memory alone, and its secrets come only from a broker.
+    #: Whether the runtime's keys are in a guest's memory alone, and its secrets come only from a broker.
     is_confidential: bool
 
 
 class Signed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """By a TPM's attestation key."""
+    """A message that a TPM's attestation key has signed."""
 
     message: bytes
     signature: bytes
@@ -49,12 +52,12 @@ class Signed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Evidence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     format: int
     kind: Kind
-    #: JSON, as text: these very bytes are bound. A bare report has none.
+    #: The `Claims` as JSON text, whose exact bytes the report binds. A bare report has none.
     claims: str | None = None
     report: bytes
-    #: They can complete a chain, and are never its root.
+    #: Certificates that can complete a chain, and are never trusted as its root.
     certificates: Annotated[tuple[bytes, ...], msgspec.Meta(max_length=8)] = ()
-    #: The rest is a TPM's.
+    #: Only a TPM's evidence has this field and those after it.
     signature: bytes | None = None
     attestation_key: bytes | None = None
     signing_key: bytes | None = None
@@ -63,7 +66,7 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
 
 
 def binding(claims: str, kind: Kind) -> bytes:
-    """What the hardware signs. A TPM is sure to have room only for 32 bytes."""
+    """Return the digest of the claims for the hardware to sign. A TPM gets 32 bytes, since not all accept more."""
     digest = hashlib.sha512(b"immure attestation 1\0" + claims.encode()).digest()
     return digest[:32] if kind == "tpm" else digest
 
@@ -76,32 +79,33 @@ def parsed(data: bytes | str, model: type[S], what: str) -> S:
 
 
 def as_text(data: bytes) -> str | None:
-    """As an editor or a shell may have saved it. None if it is binary."""
+    """Decode a text file, or return None if it is binary."""
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = decode(data)
     except UnicodeDecodeError:
         return None
-    return None if "\0" in text else text.rstrip("\x1a").strip()
+    # A TPM's structures can pass for UTF-16, but their type fields then read as control characters.
+    return None if re.search(r"[\0-\x08\x0b\x0e-\x19]", text) else text.rstrip("\x1a").strip()
 
 
 def from_hex(text: str) -> bytes:
-    """Raises ValueError."""
+    """Decode hex that may have spaces, colons or `0x`. Raises ValueError."""
     return bytes.fromhex(re.sub(r"[\s:]|0x", "", text.lower()))
 
 
 def content(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            data = file.read(LONGEST + 1)
+            data = file.read(MAX_LENGTH + 1)
     except OSError as error:
         raise ImmureError(f"cannot read {path}: {error.strerror}") from None
-    if not 0 < len(data) <= LONGEST:
-        raise Refused(f"{path} is {f'longer than {LONGEST >> 20} MiB' if data else 'empty'}")
+    if not 0 < len(data) <= MAX_LENGTH:
+        raise Refused(f"{path} is {f'longer than {MAX_LENGTH >> 20} MiB' if data else 'empty'}")
     return data
 
 
 def read(data: bytes, kind: Kind | None) -> Evidence:
-    """immure's own, or a bare report in binary or hex."""
+    """Parse immure's JSON evidence, or a bare report in binary or hex."""
     text = as_text(data)
     if text and text.startswith("{"):
         if (version := parsed(text, _Versioned, "the evidence").format) != FORMAT_VERSION:

@@ -8,12 +8,15 @@ import msgspec
 
 from immure.attest.evidence import Claims, Kind, Refused
 
-#: No TPM is ever called hardware: immure pins no maker of TPMs, and an emulator can say anything of itself.
+#: What vouches for the evidence. A TPM is never rated "hardware": immure pins no TPM manufacturer's root, and an
+#: emulator can claim to be anything.
 Level = Literal["hardware", "endorsed", "enrolled", "emulator"]
+#: "verified": the nonce and the whole measurement were checked. "partial": some of that. "signature-only": neither.
+Verdict = Literal["verified", "partial", "signature-only"]
 
 
 class Expected(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a field is empty, anything passes, and the findings say so."""
+    """What a verifier requires of evidence. Where a field is empty, anything passes, and the findings say so."""
 
     at: datetime
     nonce: bytes | None = None
@@ -27,10 +30,13 @@ class Expected(msgspec.Struct, frozen=True, kw_only=True):
 
 class Findings(msgspec.Struct, kw_only=True):
     kind: Kind
+    verdict: Verdict = "signature-only"
+    #: The items of `unchecked` that keep the evidence from being verified.
+    gaps: list[str] = []
     level: Level = "emulator"
-    #: The level, as a phrase.
+    #: `level` in words, for display.
     assurance: str = ""
-    #: In hex.
+    #: The digest of what booted, in hex.
     measurement: str = ""
     tcb: dict[str, int] = {}
     claims: Claims | None = None
@@ -42,10 +48,18 @@ class Findings(msgspec.Struct, kw_only=True):
             raise Refused(otherwise)
         self.checked.append(what)
 
+    def note_gap(self, what: str) -> None:
+        self.unchecked.append(what)
+        self.gaps.append(what)
+
+    def summary(self) -> str:
+        """Summarise the findings in one line, whose first word says how much was proved."""
+        return f"{self.verdict}: {self.assurance}" + "".join(f"; not checked: {gap}" for gap in self.gaps)
+
     def compare_measurement(self, actual: bytes, expected: Collection[bytes]) -> None:
         self.measurement = actual.hex()
         if not expected:
-            self.unchecked.append("the measurement, so anything may have booted")
+            self.note_gap("the measurement, so anything may have booted")
             return
         self.require(actual in expected, "the measurement", f"the measurement is {actual.hex()}, which is not expected")
 

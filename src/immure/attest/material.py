@@ -1,4 +1,4 @@
-"""What a verifier brings: certificates, revocation lists, keys and collateral, each known by its content."""
+"""Load the verifier's own inputs: certificates, revocation lists, keys and collateral, recognised by their content."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
 
 class Challenge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What a verifier keeps of its challenge. Only the TPM that has both keys can find `secret`."""
+    """The verifier's copy of a challenge. Only a TPM with both the endorsement and attestation keys learns `secret`."""
 
     format: int
     endorsement_certificate: bytes
@@ -32,17 +32,17 @@ class Material(msgspec.Struct):
     certificates: list[x509.Certificate] = []
     revocations: list[x509.CertificateRevocationList] = []
     keys: list[PublicKeyTypes] = []
-    #: Intel's, as JSON.
+    #: Intel's TDX collateral, as JSON.
     collateral: list[str] = []
     challenges: list[Challenge] = []
-    #: For a bare quote.
+    #: TPM signatures, for a bare quote that does not carry its own.
     signatures: list[bytes] = []
 
 
 def certificate(data: bytes) -> x509.Certificate:
-    """Raises ValueError."""
-    with warnings.catch_warnings(action="ignore"):  # AMD gives every chip's the serial number 0.
-        try:  # Its parts are parsed at their first use.
+    """Parse a DER certificate completely. Raises ValueError."""
+    with warnings.catch_warnings(action="ignore"):  # AMD gives each chip's certificate the serial number 0.
+        try:  # `cryptography` parses fields lazily, so read each now to surface any error.
             found = x509.load_der_x509_certificate(data)
             _ = found.extensions, found.subject, found.issuer, found.not_valid_before_utc, found.not_valid_after_utc
         except Exception as error:
@@ -56,14 +56,16 @@ def load(paths: Iterable[str]) -> Material:
         data = evidence.content(path)
         text = evidence.as_text(data)
         if text and text.startswith("{"):
-            _take_json(found, text, path)
-        elif not all([_take(found, piece) for piece in ([data] if text is None else _pieces(text))] or [False]):
+            _add_json(found, text, path)
+            continue
+        pieces = [data] if text is None else _decode_blocks(text)
+        if not pieces or not all(_add_binary(found, piece) for piece in pieces):
             kinds = "a certificate, a revocation list, a public key, a TPM's signature or Intel's collateral"
             raise Refused(f"{path} is not {kinds}, or is cut short")
     return found
 
 
-def _pieces(text: str) -> list[bytes]:
+def _decode_blocks(text: str) -> list[bytes]:
     try:
         if (count := text.count("-----BEGIN ")) == 0:
             return [evidence.from_hex(text)]
@@ -73,16 +75,16 @@ def _pieces(text: str) -> list[bytes]:
         return []
 
 
-def _take_json(found: Material, text: str, path: str) -> None:
+def _add_json(found: Material, text: str, path: str) -> None:
     if "tcb_info" in evidence.parsed(text, dict[str, msgspec.Raw], path):
         found.collateral.append(text)
-    elif (kept := evidence.parsed(text, Challenge, path)).format == evidence.FORMAT_VERSION:
-        found.challenges.append(kept)
+    elif (challenge := evidence.parsed(text, Challenge, path)).format == evidence.FORMAT_VERSION:
+        found.challenges.append(challenge)
     else:
-        raise Refused(f"{path} has the unknown format {kept.format}", fix="upgrade immure")
+        raise Refused(f"{path} has the unknown format {challenge.format}", fix="upgrade immure")
 
 
-def _take(found: Material, data: bytes) -> bool:
+def _add_binary(found: Material, data: bytes) -> bool:
     def signature() -> None:
         structures.Signature.read(data)
         found.signatures.append(data)

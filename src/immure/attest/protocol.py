@@ -1,4 +1,4 @@
-"""What a runtime and a broker say to each other."""
+"""The messages between a runtime and a key broker."""
 
 from typing import Annotated
 
@@ -12,15 +12,15 @@ CHALLENGE, RELEASE = "/v1/challenge", "/v1/release"
 _Name = Annotated[str, msgspec.Meta(pattern=r"^\w{1,128}\Z")]
 
 
-class Greeting(msgspec.Struct, forbid_unknown_fields=True):
+class ChallengeRequest(msgspec.Struct, forbid_unknown_fields=True):
     secret: _Name
     tpm: Identity | None = None
 
 
 class Challenge(msgspec.Struct):
-    #: In hex.
+    #: The nonce that the evidence must include, in hex.
     nonce: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
-    #: For a TPM that is to be believed by its endorsement.
+    #: A challenge for the TPM to decrypt, if the broker is to trust the TPM through its endorsement key.
     credential: bytes | None = None
 
 
@@ -30,7 +30,7 @@ class Proof(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Release(msgspec.Struct):
-    #: A `Content`, for the attested key alone.
+    #: A `Content`, encrypted to the attested key.
     sealed: bytes
 
 

@@ -11,7 +11,7 @@ _LATTICE_BYTES = 1184
 
 
 def purpose(task: str, secret: str, nonce: str) -> bytes:
-    """What is sealed for one opens for no other."""
+    """Build the HPKE context, so that a secret opens only for this task, name and nonce."""
     return "\0".join(("immure release 1", task, secret, nonce)).encode()
 
 
@@ -28,7 +28,8 @@ class Receiver:
     """A key that exists only in this process's memory."""
 
     def __init__(self) -> None:
-        lattice, curve = mlkem.MLKEM768PrivateKey.generate(), x25519.X25519PrivateKey.generate()
+        lattice = mlkem.MLKEM768PrivateKey.generate()
+        curve = x25519.X25519PrivateKey.generate()
         self.public_key = lattice.public_key().public_bytes_raw() + curve.public_key().public_bytes_raw()
         self._key = hpke.MLKEM768X25519PrivateKey(lattice, curve)
 

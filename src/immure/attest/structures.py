@@ -1,4 +1,4 @@
-"""The few structures of a TPM 2.0 that evidence has. It does no I/O."""
+"""Parse the few TPM 2.0 structures that appear in evidence. This module does no I/O."""
 
 import hashlib
 import re
@@ -13,15 +13,15 @@ from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from immure.attest.evidence import Refused
 
 SHA256 = 0x0B
-#: Made in this TPM, and never to leave it.
-STAYS_INSIDE = 0x2 | 0x10 | 0x20
-#: It signs only what the TPM itself has produced.
-ATTESTS = STAYS_INSIDE | 0x10000 | 0x40000
-#: A password will do in the place of its policy.
-TAKES_A_PASSWORD = 0x40
+#: The attributes of a key that was made in this TPM, and can never leave it.
+FIXED_TO_TPM = 0x2 | 0x10 | 0x20
+#: The attributes of a key that signs only what the TPM itself has produced.
+RESTRICTED_SIGNING = FIXED_TO_TPM | 0x10000 | 0x40000
+#: The attribute that lets a password authorise use of a key, bypassing the key's policy.
+USER_WITH_AUTH = 0x40
 QUOTE, CERTIFICATION = 0x8018, 0x8017
 
-_FROM_A_TPM, _RSA, _ECC, _NONE, _RSASSA, _ECDSA = 0xFF544347, 0x01, 0x23, 0x10, 0x14, 0x18
+_TPM_GENERATED, _RSA, _ECC, _NONE, _RSASSA, _ECDSA = 0xFF544347, 0x01, 0x23, 0x10, 0x14, 0x18
 _HASHES: dict[int, hashes.HashAlgorithm] = {SHA256: hashes.SHA256(), 0x0C: hashes.SHA384()}
 _CURVES: dict[int, ec.EllipticCurve] = {3: ec.SECP256R1(), 4: ec.SECP384R1()}
 
@@ -52,18 +52,23 @@ class _Reader:
 class Public(NamedTuple):
     key: PublicKeyTypes
     attributes: int
-    #: How the TPM refers to the key with all its properties.
+    #: The key's TPM name: a digest of the public key and all its properties.
     name: bytes
-    #: The digest of what must hold for it to be used.
+    #: The digest of the key's authorisation policy: the conditions under which the TPM will use it.
     policy: bytes
 
     @classmethod
     def read(cls, data: bytes) -> Self:
-        """A TPM2B_PUBLIC, of a key that signs."""
+        """Parse the TPM2B_PUBLIC of a signing key."""
         reader = _Reader(data, "the TPM's key")
         reader.require(reader.number(2) == len(data) - 2, "has the wrong length")
-        kind, naming, attributes, policy = reader.number(2), reader.number(2), reader.number(4), reader.sized()
-        reader.require(kind in (_RSA, _ECC) and naming == SHA256 and reader.number(2) == _NONE, "is of an unknown kind")
+        kind = reader.number(2)
+        name_hash = reader.number(2)
+        attributes = reader.number(4)
+        policy = reader.sized()
+        reader.require(
+            kind in (_RSA, _ECC) and name_hash == SHA256 and reader.number(2) == _NONE, "is of an unknown kind"
+        )
         reader.take(0 if reader.number(2) == _NONE else 2)
         try:
             key = _rsa_key(reader) if kind == _RSA else _curve_key(reader)
@@ -81,14 +86,13 @@ def _rsa_key(reader: _Reader) -> PublicKeyTypes:
 def _curve_key(reader: _Reader) -> PublicKeyTypes:
     curve = _CURVES[reader.number(2)]
     reader.require(reader.number(2) == _NONE, "is of an unknown kind")
-    return ec.EllipticCurvePublicNumbers(
-        int.from_bytes(reader.sized()), int.from_bytes(reader.sized()), curve
-    ).public_key()
+    x, y = int.from_bytes(reader.sized()), int.from_bytes(reader.sized())
+    return ec.EllipticCurvePublicNumbers(x, y, curve).public_key()
 
 
 class Signature(NamedTuple):
     digest: hashes.HashAlgorithm
-    #: For ECDSA, in DER.
+    #: The signature itself. An ECDSA one is in DER.
     value: bytes
 
     @classmethod
@@ -116,25 +120,27 @@ class Signature(NamedTuple):
 
 
 class Statement(NamedTuple):
-    #: What the caller gave.
+    #: The qualifying data that the TPM's caller gave.
     data: bytes
     firmware: int
-    #: For a quote, the digest of these PCRs of the SHA-256 bank. For a certification, the key's name.
+    #: For a quote, the digest of the values of `pcrs` in the SHA-256 bank. For a certification, the key's name.
     subject: bytes
     pcrs: tuple[int, ...] = ()
 
     @classmethod
     def read(cls, data: bytes, kind: int) -> Self:
-        """A TPMS_ATTEST."""
+        """Parse a TPMS_ATTEST."""
         reader = _Reader(data, "the quote" if kind == QUOTE else "the certification of the signing key")
-        reader.require((reader.number(4), reader.number(2)) == (_FROM_A_TPM, kind), "is not one that a TPM makes")
-        _, given, _, firmware = reader.sized(), reader.sized(), reader.take(17), reader.number(8)
+        reader.require((reader.number(4), reader.number(2)) == (_TPM_GENERATED, kind), "is not one that a TPM makes")
+        _ = reader.sized()
+        given = reader.sized()
+        _ = reader.take(17)
+        firmware = reader.number(8)
         if kind == QUOTE:
             reader.require((reader.number(4), reader.number(2)) == (1, SHA256), "is not of the SHA-256 bank alone")
-            chosen = int.from_bytes(reader.take(reader.number(1)), "little")
-            found = cls(
-                given, firmware, reader.sized(), tuple(n for n in range(chosen.bit_length()) if chosen >> n & 1)
-            )
+            selection = int.from_bytes(reader.take(reader.number(1)), "little")
+            pcrs = tuple(number for number in range(selection.bit_length()) if selection >> number & 1)
+            found = cls(given, firmware, reader.sized(), pcrs)
         else:
             found = cls(given, firmware, reader.sized())
             reader.sized()
@@ -142,11 +148,11 @@ class Statement(NamedTuple):
         return found
 
     def as_policy(self) -> bytes:
-        """For a quote: the digest of TPM2_PolicyPCR with its PCRs as they were."""
-        chosen = sum(1 << number for number in self.pcrs if number < 24).to_bytes(3, "little")
-        return hashlib.sha256(bytes(32) + struct.pack(">IIHB", 0x17F, 1, SHA256, 3) + chosen + self.subject).digest()
+        """Return the digest of TPM2_PolicyPCR for the PCR values in this quote."""
+        selection = sum(1 << number for number in self.pcrs if number < 24).to_bytes(3, "little")
+        return hashlib.sha256(bytes(32) + struct.pack(">IIHB", 0x17F, 1, SHA256, 3) + selection + self.subject).digest()
 
     @property
-    def is_an_emulators(self) -> bool:
-        """libtpms and Microsoft's reference simulator give a date for their version, such as 0x20191023."""
+    def is_from_emulator(self) -> bool:
+        """Whether the firmware version is a date, such as 0x20191023, as in libtpms and Microsoft's simulator."""
         return re.fullmatch(r"20[1-4]\d(0[1-9]|1[0-2])[0-3]\d", f"{self.firmware >> 32:08x}") is not None

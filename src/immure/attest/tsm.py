@@ -1,7 +1,6 @@
 """A confidential guest's reports, through the kernel's configfs-tsm."""
 
 import contextlib
-import fcntl
 import os
 import struct
 import uuid
@@ -10,15 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from immure.attest import snp, tdx
-from immure.attest.evidence import LONGEST, Kind, Refused
+from immure.attest.evidence import MAX_LENGTH, Kind, Refused
 from immure.errors import HostUnsupported
+from immure.state import locks
 
 ROOT = "/sys/kernel/config/tsm/report"
-#: Only root can make a folder there. This names one that root has made for another user.
+#: Only root can make a report's folder. This variable names one that root has made for another user.
 VARIABLE = "IMMURE_TSM_REPORT"
 
 _KINDS: dict[str, Kind] = {"sev_guest": "snp", "tdx_guest": "tdx"}
-#: The chip's certificate, AMD's signing key and AMD's root, in the table that an SEV-SNP host may supply.
+#: The GUIDs of the chip's certificate, AMD's signing key and AMD's root, in the table that an SEV-SNP host may supply.
 _CERTIFICATES = (
     "63da758d-e664-4564-adc5-f4b93be8accd",
     "4ab7b379-bbac-4fe4-a02f-05aef327c782",
@@ -39,10 +39,10 @@ def is_present() -> bool:
 
 
 def report(data: bytes) -> Report:
-    """`data` is 64 bytes."""
+    """Get a report from the hardware that includes the 64 bytes of `data`."""
     try:
         with _folder() as folder:
-            return _asked(folder, data)
+            return _request_report(folder, data)
     except OSError as error:
         fix = f"run as root in an SEV-SNP or TDX guest on Linux 6.7 or later, or set {VARIABLE}"
         raise HostUnsupported(f"cannot get a report from {error.filename or ROOT}: {error.strerror}", fix=fix) from None
@@ -54,14 +54,14 @@ def report(data: bytes) -> Report:
 def _folder() -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         if not (path := os.environ.get(VARIABLE)):
-            os.mkdir(path := f"{ROOT}/immure-{os.urandom(8).hex()}")
+            path = f"{ROOT}/immure-{os.urandom(8).hex()}"
+            os.mkdir(path)
             stack.callback(os.rmdir, path)
-        stack.callback(os.close, handle := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-        fcntl.flock(handle, fcntl.LOCK_EX)
+        stack.enter_context(locks.holding(path))
         yield Path(path)
 
 
-def _asked(folder: Path, data: bytes) -> Report:
+def _request_report(folder: Path, data: bytes) -> Report:
     provider = _read(folder / "provider").decode(errors="replace").strip()
     if (kind := _KINDS.get(provider)) is None:
         raise Refused(f"its provider is `{provider}`, and neither SEV-SNP nor TDX")
@@ -70,23 +70,23 @@ def _asked(folder: Path, data: bytes) -> Report:
     content = _read(folder / "outblob")
     table = _read(folder / "auxblob") if kind == "snp" and (folder / "auxblob").exists() else b""
     vendor = snp if kind == "snp" else tdx
-    is_alone = before.isdigit() and _read(folder / "generation").strip() == b"%d" % (int(before) + 1)
-    if not is_alone or vendor.data_of(content) != data:
+    is_only_writer = before.isdigit() and _read(folder / "generation").strip() == b"%d" % (int(before) + 1)
+    if not is_only_writer or vendor.data_of(content) != data:
         raise Refused("something else wrote to its folder meanwhile")
-    vendor.require_closed(content)
+    vendor.require_no_host_access(content)
     return Report(kind, content, vendor.measurement_of(content), tuple(certificates_in(table)))
 
 
 def _read(path: Path) -> bytes:
     with open(path, "rb") as file:
-        return file.read(LONGEST)
+        return file.read(MAX_LENGTH)
 
 
 def certificates_in(table: bytes) -> Iterator[bytes]:
-    """The host wrote it. Some hosts put a GUID's first fields the other way round."""
+    """Yield the certificates in the host's untrusted table. Some hosts write its GUIDs little-endian."""
     wanted = {form for text in _CERTIFICATES for form in (uuid.UUID(text).bytes, uuid.UUID(text).bytes_le)}
-    for place in range(0, min(len(table) - _ENTRY.size + 1, 8 * _ENTRY.size), _ENTRY.size):
-        name, start, length = _ENTRY.unpack_from(table, place)
+    for offset in range(0, min(len(table) - _ENTRY.size + 1, 8 * _ENTRY.size), _ENTRY.size):
+        name, start, length = _ENTRY.unpack_from(table, offset)
         if not any(name):
             return
         if name in wanted and 0 < length <= min(4096, len(table) - start):

@@ -1,4 +1,4 @@
-"""The command line: parse, call, print."""
+"""The command line's entry point: parse the arguments, call the command's handler, and report its errors."""
 
 import atexit
 import gc
@@ -10,18 +10,21 @@ REFUSED = 125
 
 
 def entry() -> int:
-    """For a process that does nothing else. Imports make no garbage, and looking for some costs a tenth of a start."""
+    """Run `main` as the whole process, and return its exit status.
+
+    Garbage collection is made rare: during imports it frees nothing, and costs a tenth of the start-up time.
+    """
     gc.set_threshold(100_000)
     status: list[int] = []
     if sys.argv[1:2] == ["run"]:
-        atexit.register(_leave, status)  # First, so that it runs last.
+        atexit.register(_exit_at_once, status)  # Registered first, so that it runs last.
     status.append(main())
     gc.freeze()
     return status[0]
 
 
-def _leave(status: list[int]) -> None:
-    """Everything is closed by now, and taking the interpreter apart would cost a twentieth of a short run."""
+def _exit_at_once(status: list[int]) -> None:
+    """Skip the interpreter's shutdown, which costs a twentieth of a short run. Everything is closed by now."""
     if status:
         try:
             sys.stdout.flush()
@@ -39,24 +42,25 @@ def main(argv: list[str] | None = None) -> int:
         _start_launcher()
 
     from immure.cli import parser
-    from immure.cli.speech import say
+    from immure.cli.messages import say
     from immure.errors import ImmureError
 
     options = parser.parse(arguments)
     module, _, function = options.handler.partition(":")
     try:
-        status: int = getattr(__import__(f"immure.cli.{module}", fromlist=[function]), function)(options)
+        handler = getattr(__import__(f"immure.cli.commands.{module}", fromlist=[function]), function)
+        status: int = handler(options) or 0
         sys.stdout.flush()
     except ImmureError as error:
         say(error.message, fix=error.fix)
         return REFUSED if options.verb in ("run", "demo") else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # The reader has had enough, as `head` does.
+    except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     except Exception:
-        # Never a status that could pass for the command's own.
+        # Python's usual status of 1 could be mistaken for the sandboxed command's.
         sys.excepthook(*sys.exc_info())
         say("that was a fault in immure itself; please report it")
         return REFUSED
@@ -64,19 +68,19 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _fill_standard_streams() -> None:
-    """If one is closed, the next file that is opened would take its place."""
+    """Open /dev/null as each closed standard stream. Otherwise the next file that is opened would take its place."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         if descriptor:
-            setattr(sys, ("stdout", "stderr")[descriptor - 1], open(descriptor, "w", closefd=False))  # noqa: SIM115
+            setattr(sys, "stdout" if descriptor == 1 else "stderr", open(descriptor, "w", closefd=False))  # noqa: SIM115
     os.close(descriptor)
 
 
 def _start_launcher() -> None:
-    """It boots on another core while this process imports the rest."""
+    """Start the launcher process early, so that it boots on another core while this one imports the rest."""
     from immure.errors import HostUnsupported
     from immure.walls import launcher
 
     try:
         launcher.current()
-    except HostUnsupported:  # The start of the sandbox tries again, and reports it.
+    except HostUnsupported:  # Starting the sandbox will try again, and report the error.
         return

@@ -1,4 +1,4 @@
-"""Where a service listens, from its flags."""
+"""Open a service's listening socket and load its TLS certificate, as its flags say."""
 
 import argparse
 import contextlib
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from immure.errors import ImmureError
+from immure.policy import hosts
 
 
 class Listening(NamedTuple):
@@ -19,7 +20,7 @@ class Listening(NamedTuple):
 
 @contextlib.contextmanager
 def listening(options: argparse.Namespace, name: str | None = None) -> Iterator[Listening]:
-    """`name` is the one that its certificate is for."""
+    """Listen where the flags say. `name` is the host name that the certificate is for."""
     if options.tls_key and not options.tls_cert:
         raise ImmureError("`--tls-key` needs `--tls-cert`")
     if not 0 <= options.port <= 65535:
@@ -30,8 +31,10 @@ def listening(options: argparse.Namespace, name: str | None = None) -> Iterator[
             fix = "give `--tls-cert` and `--tls-key`; or behind a proxy that ends the TLS, `--insecure-http`"
             raise ImmureError(f"on {options.host}, requests would cross the network unencrypted", fix=fix)
         address, port = listener.getsockname()[:2]
-        host = (name if tls else None) or ("localhost" if address in ("0.0.0.0", "::") else address)
-        yield Listening(listener, tls, f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}")
+        host = "localhost" if address in ("0.0.0.0", "::") else address
+        if tls and name:
+            host = name
+        yield Listening(listener, tls, f"{'https' if tls else 'http'}://{hosts.with_port(host, port)}")
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -59,10 +62,7 @@ def _tls_context(certificate: str, key: str | None) -> ssl.SSLContext:
     try:
         context.load_cert_chain(certificate, key, password="")
     except OSError as error:
-        reason = (
-            "they are not a certificate and its unencrypted key, in PEM" if isinstance(error, ssl.SSLError) else None
-        )
-        raise ImmureError(
-            f"cannot use {certificate} and {key or 'the key in it'}: {reason or error.strerror}"
-        ) from None
+        is_malformed = isinstance(error, ssl.SSLError)
+        reason = "they are not a certificate and its unencrypted key, in PEM" if is_malformed else error.strerror
+        raise ImmureError(f"cannot use {certificate} and {key or 'the key in it'}: {reason}") from None
     return context

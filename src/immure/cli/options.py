@@ -3,158 +3,272 @@
 import argparse
 from typing import Any, NoReturn
 
-from immure.cli.speech import say
+from immure.cli.messages import say
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=_Help, **options)
+        super().__init__(allow_abbrev=False, formatter_class=_HelpFormatter, **options)
+        self.register("action", None, _StoreOnce)
 
     def error(self, message: str) -> NoReturn:
         say(message, fix=f"see `{self.prog} --help`")
-        # From `run`, 2 would pass for the command's own status.
+        # For `run`, argparse's usual status of 2 could be mistaken for the sandboxed command's.
         raise SystemExit(125 if self.prog == "immure run" else 2)
 
     def flags(self) -> list[str]:
         return [flag for action in self._actions for flag in action.option_strings]
 
 
-class _Help(argparse.RawDescriptionHelpFormatter):
+class _StoreOnce(argparse.Action):
+    """Stores an option's value, and refuses a second, different one. argparse would silently keep the last."""
+
+    _is_given = False
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        if flag and self._is_given and values != getattr(namespace, self.dest):
+            parser.error(f"`{flag}` takes one value, and was given twice; keep the one that you mean")
+        self._is_given = True
+        setattr(namespace, self.dest, values)
+
+
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=28, width=100)  # A fixed width spares an import at every start.
+        super().__init__(prog, max_help_position=28, width=100)  # A fixed width saves importing shutil at start.
 
 
-def actions_of(verb: Parser, *, required: bool = True) -> Any:
-    return verb.add_subparsers(dest="action", metavar="ACTION", required=required, prog=verb.prog)
+def actions_of(parser: Parser, *, required: bool = True) -> Any:
+    return parser.add_subparsers(dest="action", metavar="ACTION", required=required, prog=parser.prog)
 
 
 def add_action(actions: Any, name: str, handler: str, summary: str, example: str = "") -> Parser:
-    """`example` is what follows its name."""
+    """Add a subcommand, such as `list` under `immure image`. `example` holds the arguments shown in its help."""
     added: Parser = actions.add_parser(name, help=summary, description=summary)
     added.epilog = f"example:\n  {added.prog} {example}".rstrip()
     added.set_defaults(handler=handler)
     return added
 
 
-def policy_options(verb: Parser) -> None:
-    def many(group: Any, flag: str, metavar: str, text: str) -> None:
-        group.add_argument(flag, metavar=metavar, action="append", default=[], help=text)
+def repeatable(parser: Any, flag: str, metavar: str, text: str) -> None:
+    """Add an option that can be given several times, to a parser or to one of its groups."""
+    parser.add_argument(flag, metavar=metavar, action="append", default=[], help=text)
 
-    verb.add_argument("-p", "--policy", metavar="FILE", help="a policy file; none is loaded unless it is named here")
-    verb.add_argument(
-        "--isolation", metavar="WALL", help="container (the default), the stronger microvm or the weaker process"
+
+def switch(parser: Any, flag: str, text: str) -> None:
+    """Add an option that takes no value."""
+    parser.add_argument(flag, action="store_true", help=text)
+
+
+def key_option(parser: Any, flag: str, key: str, text: str, **options: Any) -> None:
+    """Add an option that sets one key of the policy, such as `limits.time`. `flags.policy_from` applies it."""
+    name = parser.add_argument(flag, help=text, **options).dest
+    parser.set_defaults(key_options=[*(parser.get_default("key_options") or ()), (flag, key, name)])
+
+
+def key_list(parser: Any, flag: str, key: str, text: str, *, metavar: str) -> None:
+    """Add an option that can be given several times, and adds to one list of the policy."""
+    key_option(parser, flag, key, text, metavar=metavar, action="append", default=[])
+
+
+def number(text: str) -> object:
+    """Return text as a number, or else unchanged for the policy to refuse."""
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
+def policy_files_option(parser: Parser, text: str) -> None:
+    parser.add_argument("-p", "--policy", metavar="FILE", action="append", default=[], help=f"{text}; several add up")
+
+
+def policy_options(parser: Parser) -> None:
+    policy_files_option(parser, "a policy file, and none is loaded unless it is named here")
+    key_option(
+        parser,
+        "--isolation",
+        "isolation",
+        "container (the usual default), the stronger microvm or the weaker process",
+        metavar="WALL",
     )
-    verb.add_argument("--image", metavar="REF", help="use this image's programs, and by default an empty workspace")
-    confidential_option(verb)
-    files = verb.add_argument_group("files and variables")
-    files.add_argument("--workspace", metavar="MODE", help="live (the default), review, readonly or empty")
-    many(files, "--read", "PATH", "show a file or folder, read-only")
-    many(files, "--write", "PATH", "show a file or folder, writable")
-    many(files, "--hide", "PATH", "hide a file or folder, whatever is granted")
-    files.add_argument("--home", metavar="NAME", help="a private HOME that is kept between runs")
-    many(files, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
-    network = verb.add_argument_group("network (by default there is none)")
-    many(network, "--allow", "HOST[:PORT]", "a name, *.name, * or an address; by default on ports 80 and 443")
-    network.add_argument("--ask-hosts", action="store_true", help="hold a connection to any other host, and ask")
-    many(network, "--secret", "NAME=HOST", "let the variable NAME be used at HOST[:PORT] alone, and never be read")
-    many(network, "--publish", "PORT", "offer a port of the sandbox's on this machine's loopback; or HOST_PORT:PORT")
-    limits = verb.add_argument_group("limits")
-    limits.add_argument("--memory", metavar="SIZE", help="such as 2G; by default half of this machine's")
-    limits.add_argument("--cpus", metavar="N", help="by default no limit")
-    limits.add_argument("--processes", metavar="N", help="processes and threads; by default 4096")
-    limits.add_argument("--disk", metavar="SIZE", help="HOME, /tmp and /dev/shm together; by default 16G")
-    limits.add_argument("--time", metavar="DURATION", help="such as 90s or 1h30m; by default no limit")
+    key_option(
+        parser, "--image", "image", "use this image's programs, and by default an empty workspace", metavar="REF"
+    )
+    confidential_option(parser)
+    files = parser.add_argument_group("files and variables")
+    key_option(files, "--workspace", "workspace.mode", "live (the default), review, readonly or empty", metavar="MODE")
+    key_list(files, "--read", "files.read", "show a file or folder, read-only", metavar="PATH")
+    key_list(files, "--write", "files.write", "show a file or folder, writable", metavar="PATH")
+    key_list(
+        files,
+        "--hide",
+        "files.hide",
+        "hide a path, or what matches a pattern of git's such as '**/.env'",
+        metavar="PATTERN",
+    )
+    key_option(files, "--home", "files.home", "a private HOME that is kept between runs", metavar="NAME")
+    key_option(
+        files,
+        "--no-settings",
+        "files.settings",
+        "leave out your settings for git, package managers and the like",
+        action="store_const",
+        const=False,
+    )
+    repeatable(files, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
+    terminal = parser.add_argument_group("terminal (by default a program can only draw on it)")
+    key_list(
+        terminal,
+        "--terminal-allow",
+        "terminal.allow",
+        "clipboard, clipboard-read, notifications or all",
+        metavar="WHAT",
+    )
+    network = parser.add_argument_group("network (by default there is none)")
+    repeatable(network, "--allow", "HOST[:PORT]", "a name, *.name, * or an address; by default on ports 80 and 443")
+    repeatable(
+        network, "--pass-tls", "HOST[:PORT]", "allow it with TLS unread, for a client that pins or shows a certificate"
+    )
+    switch(network, "--ask-hosts", "hold a connection to any other host, and ask")
+    repeatable(
+        network, "--secret", "NAME=HOST", "let the variable NAME be used at HOST[:PORT] alone, and never be read"
+    )
+    repeatable(
+        network, "--publish", "PORT", "offer a port of the sandbox's on this machine's loopback; or HOST_PORT:PORT"
+    )
+    limits = parser.add_argument_group("limits")
+    key_option(limits, "--memory", "limits.memory", "such as 2G; by default half of this machine's", metavar="SIZE")
+    key_option(limits, "--cpus", "limits.cpus", "by default no limit", metavar="N", type=number)
+    key_option(
+        limits, "--processes", "limits.processes", "processes and threads; by default 4096", metavar="N", type=number
+    )
+    key_option(
+        limits, "--disk", "limits.disk", "what it may add to the project, HOME and /tmp; by default 16G", metavar="SIZE"
+    )
+    key_option(limits, "--time", "limits.time", "such as 90s or 1h30m; by default no limit", metavar="DURATION")
 
 
-def run_options(verb: Parser) -> None:
-    verb.usage = "immure run [options] -- COMMAND..."
-    policy_options(verb)
-    verb.add_argument("--report", metavar="FILE", help="write the result as JSON, without the output")
-    verb.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+def run_options(parser: Parser) -> None:
+    parser.usage = "immure run [options] -- COMMAND..."
+    policy_options(parser)
+    repeatable(parser, "--fd", "N", "pass an open descriptor that the command line does not name, as for `3<FILE`")
+    parser.add_argument("--report", metavar="FILE", help="write the result as JSON, without the output")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def json_option(verb: Parser) -> None:
-    verb.add_argument("--json", action="store_true", help="print one JSON object on each line")
+def json_option(parser: Parser) -> None:
+    switch(parser, "--json", "print one JSON object on each line")
 
 
-def task_argument(verb: Parser) -> None:
-    verb.add_argument("task", metavar="TASK", help="an id, a unique prefix of one, or `last`")
+def doctor_options(parser: Parser) -> None:
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--json", action="store_true", help="print one JSON object on each line")
+    mode.add_argument(
+        "--fix",
+        nargs="?",
+        const=False,
+        choices=("apparmor", "process"),
+        help="where namespaces are forbidden, show the narrowest fix or the named one, ask, and apply it",
+    )
+    mode.add_argument("--revert", action="store_true", help="take back what --fix did")
+    mode.add_argument("--print", choices=("seccomp", "apparmor"), help="print a profile for Docker")
+    switch(parser, "--yes", "with --fix or --revert, do not ask")
 
 
-def task_options(verb: Parser) -> None:
-    task_argument(verb)
-    json_option(verb)
+def task_argument(parser: Parser) -> None:
+    parser.add_argument("task", metavar="TASK", help="an id, a unique prefix of one, or `last`")
 
 
-def log_options(verb: Parser) -> None:
-    task_options(verb)
-    verb.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
-    only = verb.add_argument_group("filters")
-    only.add_argument("--denied", action="store_true", help="the same as `--decision deny`")
+def task_options(parser: Parser) -> None:
+    task_argument(parser)
+    json_option(parser)
+
+
+def log_options(parser: Parser) -> None:
+    task_options(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
+    only = parser.add_argument_group("filters")
+    switch(only, "--denied", "the same as `--decision deny`")
+    switch(only, "--files", "the files that changed, and the writes that were refused")
+    switch(only, "--programs", "the programs that were started")
     only.add_argument("--decision", choices=("allow", "deny", "ask"), action="append", default=[])
-    only.add_argument("--operation", metavar="NAME", action="append", default=[], help="such as `network` or `write`")
+    repeatable(only, "--operation", "NAME", "such as `network` or `write`")
     only.add_argument("--grep", metavar="TEXT", help="entries that have this text, in any case")
 
 
-def verify_options(verb: Parser) -> None:
-    verb.add_argument("task", metavar="TASK_OR_FOLDER", help="a task, a copy of its folder, or the proof of one entry")
-    verb.add_argument(
-        "--key", metavar="FILE", action="append", default=[], help="public keys to trust; by default this machine's"
+def verify_options(parser: Parser) -> None:
+    parser.add_argument(
+        "task", metavar="TASK_OR_FOLDER", help="a task, a copy of its folder, or the proof of one entry"
     )
-    verb.add_argument("--checkpoint", metavar="FILE", help="a checkpoint, or a forwarded copy, that was kept elsewhere")
-    verb.add_argument("--proof", metavar="SEQ", type=int, help="print the proof of that entry")
-    evidence_options(verb)
-    json_option(verb)
+    repeatable(parser, "--key", "FILE", "public keys to trust; by default this machine's")
+    parser.add_argument(
+        "--checkpoint", metavar="FILE", help="a checkpoint, or a forwarded copy, that was kept elsewhere"
+    )
+    parser.add_argument("--proof", metavar="SEQ", type=int, help="print the proof of that entry")
+    evidence_options(parser)
+    json_option(parser)
 
 
-def keys_options(verb: Parser) -> None:
-    verb.add_argument("--rotate", action="store_true", help="sign with a new key from now on")
-    verb.add_argument("--hash", metavar="TEXT", help="print how the record shows a `hashed` argument with this value")
-    json_option(verb)
+def keys_options(parser: Parser) -> None:
+    switch(parser, "--rotate", "sign with a new key from now on")
+    parser.add_argument("--hash", metavar="TEXT", help="print how the record shows a `hashed` argument with this value")
+    json_option(parser)
 
 
-def held_options(verb: Parser) -> None:
-    task_argument(verb)
-    verb.add_argument("--sandbox", metavar="N", type=int, help="which one, where the task had several with changes")
+def held_options(parser: Parser) -> None:
+    task_argument(parser)
+    parser.add_argument("--sandbox", metavar="N", type=int, help="which one, where the task had several with changes")
 
 
-def diff_options(verb: Parser) -> None:
-    held_options(verb)
-    verb.add_argument("paths", metavar="PATH", nargs="*", help="only these files and folders")
-    verb.add_argument("--stat", action="store_true", help="only the names")
-    verb.add_argument("--all", action="store_true", help="git's own data too")
-    verb.add_argument("--raw", action="store_true", help="into a pipe or a file, write an exact patch for `git apply`")
-    json_option(verb)
+def diff_options(parser: Parser) -> None:
+    held_options(parser)
+    parser.add_argument("paths", metavar="PATH", nargs="*", default=[], help="only these files and folders")
+    switch(parser, "--stat", "only the names")
+    switch(parser, "--all", "ignored files and git's own data too")
+    switch(parser, "--raw", "into a pipe or a file, write an exact patch for `git apply`")
+    json_option(parser)
 
 
-def undo_options(verb: Parser) -> None:
-    held_options(verb)
-    verb.add_argument("--overwrite", action="store_true", help="even where a file has also changed outside")
+def undo_options(parser: Parser) -> None:
+    held_options(parser)
+    parser.add_argument("paths", metavar="PATH", nargs="*", default=[], help="only these files and folders")
+    switch(parser, "--overwrite", "even where a file has also changed outside")
 
 
-def apply_options(verb: Parser) -> None:
-    undo_options(verb)
-    verb.add_argument("paths", metavar="PATH", nargs="*", help="only these files and folders")
-    verb.add_argument("--guarded", action="store_true", help="say yes to paths that this machine runs or trusts")
+def apply_options(parser: Parser) -> None:
+    undo_options(parser)
+    switch(parser, "--guarded", "say yes to paths that this machine runs or trusts")
+    parser.add_argument(
+        "--branch",
+        metavar="NAME",
+        help="put the task's commits on this new branch, and leave your files and branches alone",
+    )
 
 
-def stop_options(verb: Parser) -> None:
-    task_argument(verb)
-    verb.add_argument("--quarantine", action="store_true", help="freeze it first, and keep its private files")
+def stop_options(parser: Parser) -> None:
+    task_argument(parser)
+    switch(parser, "--quarantine", "freeze it first, and keep its private files")
 
 
-def prune_options(verb: Parser) -> None:
-    verb.add_argument("--older-than", metavar="DURATION", default="30d", help="by default 30d; 0 for every ended task")
-    verb.add_argument("--evidence", action="store_true", help="remove quarantined tasks too")
-    verb.add_argument("--dry-run", action="store_true", help="list them, and remove nothing")
-    json_option(verb)
+def prune_options(parser: Parser) -> None:
+    parser.add_argument(
+        "--older-than", metavar="DURATION", default="30d", help="by default 30d; 0 for every ended task"
+    )
+    switch(parser, "--evidence", "remove quarantined tasks too")
+    switch(parser, "--dry-run", "list them, and remove nothing")
+    json_option(parser)
 
 
-def image_options(verb: Parser) -> None:
-    actions = actions_of(verb)
+def image_options(parser: Parser) -> None:
+    actions = actions_of(parser)
 
     def action(name: str, handler: str, summary: str, example: str = "") -> Parser:
-        json_option(added := add_action(actions, name, handler, summary, example))
+        added = add_action(actions, name, handler, summary, example)
+        json_option(added)
         return added
 
     summary = "Fetch an image, or the present one of its tag, and print its digest."
@@ -167,16 +281,16 @@ def image_options(verb: Parser) -> None:
     guest.add_argument("--from", dest="source", metavar="PATH", help="take it from this .deb or root folder instead")
 
 
-def radius_options(verb: Parser) -> None:
-    verb.add_argument("file", metavar="POLICY", nargs="?", help="a policy file; the same as -p")
-    verb.add_argument("--against", metavar="OLD", help="exit with 1 if the policy is in any way wider than this one")
-    verb.add_argument("--html", metavar="FILE", help="write one self-contained page, with a diagram")
-    json_option(verb)
-    policy_options(verb)
+def radius_options(parser: Parser) -> None:
+    parser.add_argument("file", metavar="POLICY", nargs="*", default=[], help="policy files; the same as -p")
+    parser.add_argument("--against", metavar="OLD", help="exit with 1 if the policy is in any way wider than this one")
+    parser.add_argument("--html", metavar="FILE", help="write one self-contained page, with a diagram")
+    json_option(parser)
+    policy_options(parser)
 
 
-def memory_options(verb: Parser) -> None:
-    actions = actions_of(verb)
+def memory_options(parser: Parser) -> None:
+    actions = actions_of(parser)
     listing = add_action(actions, "list", "memory:show", "List every entry, with its writer and its labels.")
     listing.add_argument("--task", metavar="TASK", help="only what this task and its children wrote")
     withdraw = add_action(
@@ -188,45 +302,45 @@ def memory_options(verb: Parser) -> None:
         json_option(each)
 
 
-def confidential_option(verb: Parser) -> None:
+def confidential_option(parser: Parser) -> None:
     text = "require an SEV-SNP or TDX guest, keep keys in its memory, and take secrets only from a broker"
-    verb.add_argument("--confidential", action="store_true", help=text)
+    switch(parser, "--confidential", text)
 
 
-def with_option(verb: Any, text: str) -> None:
-    verb.add_argument("--with", dest="given", metavar="FILE", nargs="+", action="extend", default=[], help=text)
+def with_option(parser: Any, text: str) -> None:
+    parser.add_argument("--with", dest="given", metavar="FILE", nargs="+", action="extend", default=[], help=text)
 
 
-def evidence_options(verb: Parser) -> None:
-    group = verb.add_argument_group("evidence from hardware")
+def evidence_options(parser: Parser) -> None:
+    group = parser.add_argument_group("evidence from hardware")
     with_option(group, "certificates, revocation lists, collateral, or a TPM's enrolled key")
     group.add_argument("--at", metavar="TIME", help="judge dates as of this moment, in UTC; by default now")
     group.add_argument("--nonce", metavar="HEX", help="the one that you chose")
     for name in ("measurement", "runtime", "policy", "image"):
-        text = f"an accepted {name if name == 'measurement' else f'digest of the {name}'}"
-        group.add_argument(f"--{name}", metavar="HEX", action="append", default=[], help=text)
+        text = "an accepted measurement" if name == "measurement" else f"an accepted digest of the {name}"
+        repeatable(group, f"--{name}", "HEX", text)
     group.add_argument("--pcrs", metavar="N,...", help="those that a TPM's measurement is of")
-    group.add_argument("--min-tcb", metavar="PART=N,...", action="append", default=[], help="such as snp=8")
+    repeatable(group, "--min-tcb", "PART=N,...", "such as snp=8")
 
 
-def selftest_options(verb: Parser) -> None:
-    verb.add_argument("--runner", metavar="'COMMAND {}'", help="score another sandbox; {} stands for each probe")
-    json_option(verb)
+def selftest_options(parser: Parser) -> None:
+    parser.add_argument("--runner", metavar="'COMMAND {}'", help="score another sandbox; {} stands for each probe")
+    json_option(parser)
 
 
-def secrets_options(verb: Parser) -> None:
-    verb.add_argument("--cbom", action="store_true", help="print a CycloneDX cryptographic bill of materials")
-    json_option(verb)
+def secrets_options(parser: Parser) -> None:
+    switch(parser, "--cbom", "print a CycloneDX cryptographic bill of materials")
+    json_option(parser)
 
 
-def revoke_options(verb: Parser) -> None:
-    verb.add_argument("lease", metavar="LEASE", help="an id, a unique prefix of one, or the name of one live secret")
+def revoke_options(parser: Parser) -> None:
+    parser.add_argument("lease", metavar="LEASE", help="an id, a unique prefix of one, or the name of one live secret")
 
 
-def deny_options(verb: Parser) -> None:
-    verb.add_argument("id", metavar="ID", help="the question's id, from `immure approvals`")
+def deny_options(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID", help="the question's id, from `immure approvals`")
 
 
-def approve_options(verb: Parser) -> None:
-    deny_options(verb)
-    verb.add_argument("--for-task", action="store_true", help="also approve identical requests until the task ends")
+def approve_options(parser: Parser) -> None:
+    deny_options(parser)
+    switch(parser, "--for-task", "also approve identical requests until the task ends")

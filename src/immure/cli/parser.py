@@ -1,140 +1,210 @@
-"""The commands, and the reading of a command line."""
+"""The table of immure's commands, and the parsing of a command line."""
 
 import argparse
+import os
+from collections.abc import Callable
+from typing import NamedTuple
 
-from immure import __version__
 from immure.cli import options as task
 from immure.cli import service_options as service
 from immure.text import did_you_mean
+from immure.version import __version__
 
-#: For each: its handler, its summary, an example, and what adds its options.
-VERBS = {
-    "run": (
-        "run:main",
-        "Run a command in a sandbox that holds the current project.",
-        "immure run --hide .env --memory 2G --time 10m -- pytest -q",
-        task.run_options,
-    ),
-    "demo": ("demo:main", "Watch a hijacked agent fail, on harmless fixtures.", "immure demo", lambda verb: None),
-    "doctor": (
-        "doctor:main",
-        "Try each layer on this machine, and say what to fix.",
-        "immure doctor",
-        task.json_option,
-    ),
-    "selftest": ("selftest:main", "Try each promise with harmless probes.", "immure selftest", task.selftest_options),
-    "radius": (
-        "radius:main",
-        "Say the worst that a task under a policy could do.",
-        "immure radius policy.toml --against old.toml",
-        task.radius_options,
-    ),
-    "tasks": ("records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", task.json_option),
-    "log": ("records:log", "Show a task's record.", "immure log last", task.log_options),
-    "diff": ("review:diff", "Show the changes that a task holds for review.", "immure diff last", task.diff_options),
-    "apply": (
-        "review:apply",
-        "Make a task's held changes in the real folder.",
-        "immure apply last src",
-        task.apply_options,
-    ),
-    "undo": ("review:undo", "Take back the latest apply of a task.", "immure undo last", task.undo_options),
-    "discard": ("review:discard", "Drop a task's held changes.", "immure discard last", task.held_options),
-    "verify": ("verify:main", "Check a record's signatures, offline.", "immure verify last", task.verify_options),
-    "keys": (
-        "verify:show_keys",
-        "Print the public keys that verify records.",
-        "immure keys > site.pub",
-        task.keys_options,
-    ),
-    "suggest": ("suggest:main", "Print what would allow a task's denials.", "immure suggest last", task.task_options),
-    "stop": ("stop:main", "End a task and its children now.", "immure stop last --quarantine", task.stop_options),
-    "prune": ("prune:main", "Remove old tasks, and record that.", "immure prune --older-than 90d", task.prune_options),
-    "image": (
-        "image:show",
-        "Pull, list and prune images, and prepare the micro-VM's guest.",
-        "immure image pull registry.example.com/python:3.12",
-        task.image_options,
-    ),
-    "mcp": (
-        "mcp:main",
-        "Serve sandboxed tools and fronted servers over MCP.",
-        "immure mcp -p policy.toml",
-        service.mcp_options,
-    ),
-    "serve": (
-        "serve:main",
-        "Serve sandboxes to the E2B SDKs, and a console to their operator.",
-        "immure serve -p policy.toml --port 8740",
-        service.serve_options,
-    ),
-    "attest": (
-        "attest:verify",
-        "Make and check evidence from a TPM, SEV-SNP or TDX.",
-        "immure attest verify report.bin --kind snp --with vcek.der chain.pem",
-        service.attest_options,
-    ),
-    "broker": (
-        "broker:main",
-        "Release secrets to attested runtimes.",
-        "immure broker broker.toml",
-        service.broker_options,
-    ),
-    "devices": (
-        "devices:check",
-        "Put physical devices behind a site's own bounds.",
-        "immure devices serve site.toml",
-        service.devices_options,
-    ),
-    "memory": (
-        "memory:show",
-        "List and withdraw what tasks remember.",
-        "immure memory withdraw last",
-        task.memory_options,
-    ),
-    "approvals": ("approvals:show", "List the questions that are waiting.", "immure approvals", task.json_option),
-    "approve": ("approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", task.approve_options),
-    "deny": ("approvals:answer", "Refuse what a question asks.", "immure deny 3f9c01ab7e", task.deny_options),
-    "secrets": (
-        "secrets:show",
-        "List every lease, and every key of immure's own.",
-        "immure secrets --cbom",
-        task.secrets_options,
-    ),
-    "revoke": (
-        "secrets:revoke",
-        "End a lease now, on open connections too.",
-        "immure revoke API_TOKEN",
-        task.revoke_options,
-    ),
+
+class Command(NamedTuple):
+    #: The function that runs it, as MODULE:NAME within `immure.cli.commands`. It returns the exit status; None is 0.
+    handler: str
+    summary: str
+    example: str
+    add_options: Callable[[task.Parser], None] | None = None
+
+
+#: The commands by their job, as `immure --help` lists them. The daily ones come first.
+GROUPS = {
+    "run and review": {
+        "run": Command(
+            "run:main",
+            "Run a command in a sandbox that holds the current project.",
+            "immure run --memory 2G --time 10m -- pytest -q",
+            task.run_options,
+        ),
+        "diff": Command(
+            "review:diff", "Show what a task has changed, or holds for review.", "immure diff last", task.diff_options
+        ),
+        "apply": Command(
+            "review:apply",
+            "Make a task's held changes in the real folder.",
+            "immure apply last src",
+            task.apply_options,
+        ),
+        "undo": Command(
+            "review:undo", "Take back what a task changed, or its latest apply.", "immure undo last", task.undo_options
+        ),
+        "discard": Command("review:discard", "Drop a task's held changes.", "immure discard last", task.held_options),
+    },
+    "see what happened": {
+        "tasks": Command(
+            "records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", task.json_option
+        ),
+        "log": Command("records:log", "Show a task's record.", "immure log last", task.log_options),
+        "suggest": Command(
+            "suggest:main", "Print what would allow a task's denials.", "immure suggest last", task.task_options
+        ),
+    },
+    "steer a running task": {
+        "approvals": Command(
+            "approvals:show", "List the questions that are waiting.", "immure approvals", task.json_option
+        ),
+        "approve": Command(
+            "approvals:answer", "Allow what a question asks.", "immure approve 3f9c01ab7e", task.approve_options
+        ),
+        "deny": Command(
+            "approvals:answer", "Refuse what a question asks.", "immure deny 3f9c01ab7e", task.deny_options
+        ),
+        "stop": Command(
+            "stop:main", "End a task and its children now.", "immure stop last --quarantine", task.stop_options
+        ),
+        "revoke": Command(
+            "secrets:revoke",
+            "End a lease now, on open connections too.",
+            "immure revoke API_TOKEN",
+            task.revoke_options,
+        ),
+    },
+    "check a policy or this machine": {
+        "radius": Command(
+            "radius:main",
+            "Say the worst that a task under a policy could do.",
+            "immure radius policy.toml --against old.toml",
+            task.radius_options,
+        ),
+        "doctor": Command(
+            "doctor:main",
+            "Try each layer on this machine, and say what to fix.",
+            "immure doctor --fix",
+            task.doctor_options,
+        ),
+        "selftest": Command(
+            "selftest:main", "Try each promise with harmless probes.", "immure selftest", task.selftest_options
+        ),
+        "demo": Command("demo:main", "Watch a hijacked agent fail, on harmless fixtures.", "immure demo"),
+    },
+    "prove what happened": {
+        "verify": Command(
+            "verify:main", "Check a record's signatures, offline.", "immure verify last", task.verify_options
+        ),
+        "keys": Command(
+            "verify:show_keys",
+            "Print the public keys that verify records.",
+            "immure keys > site.pub",
+            task.keys_options,
+        ),
+        "attest": Command(
+            "attest:verify",
+            "Make and check evidence from a TPM, SEV-SNP or TDX.",
+            "immure attest verify report.bin --kind snp --with vcek.der chain.pem",
+            service.attest_options,
+        ),
+    },
+    "serve": {
+        "mcp": Command(
+            "mcp:main",
+            "Serve sandboxed tools and fronted servers over MCP.",
+            "immure mcp -p policy.toml",
+            service.mcp_options,
+        ),
+        "serve": Command(
+            "serve:main",
+            "Serve sandboxes to the E2B SDKs, and a console to their operator.",
+            "immure serve -p policy.toml --port 8740",
+            service.serve_options,
+        ),
+        "broker": Command(
+            "broker:main", "Release secrets to attested runtimes.", "immure broker broker.toml", service.broker_options
+        ),
+        "devices": Command(
+            "devices:check",
+            "Put physical devices behind a site's own bounds.",
+            "immure devices serve site.toml",
+            service.devices_options,
+        ),
+    },
+    "manage what is stored": {
+        "image": Command(
+            "image:show",
+            "Pull, list and prune images, and prepare the micro-VM's guest.",
+            "immure image pull registry.example.com/python:3.12",
+            task.image_options,
+        ),
+        "memory": Command(
+            "memory:show", "List and withdraw what tasks remember.", "immure memory withdraw last", task.memory_options
+        ),
+        "secrets": Command(
+            "secrets:show",
+            "List every lease, and every key of immure's own.",
+            "immure secrets --cbom",
+            task.secrets_options,
+        ),
+        "prune": Command(
+            "prune:main", "Remove old tasks, and record that.", "immure prune --older-than 90d", task.prune_options
+        ),
+    },
 }
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
+    """Read a command line. Only the named command's parser is built, since building all would slow every start."""
+    asked = arguments[0] if arguments else ""
     top = task.Parser(
         prog="immure",
-        description="Run an AI agent's commands so that the worst they can do is small.",
+        usage="immure [-h] [--version] COMMAND ...",
+        description=None if asked in COMMANDS else _overview(),
         epilog="example:\n  immure run -- pytest",
     )
     top.add_argument("--version", action="version", version=f"immure {__version__}")
-    verbs = top.add_subparsers(dest="verb", metavar="COMMAND", required=True)
-    asked = arguments[0] if arguments else ""
-    if asked and asked not in VERBS and not asked.startswith("-"):
-        top.error(f"`{asked}` is not a command{did_you_mean(asked, VERBS)}")
-    for name, (handler, summary, example, add_options) in VERBS.items():
-        if name == asked or asked not in VERBS:
-            verb = verbs.add_parser(name, help=summary, description=summary, epilog=f"example:\n  {example}")
-            verb.set_defaults(handler=handler)
-            add_options(verb)
+    subparsers = top.add_subparsers(
+        dest="verb", metavar="COMMAND", required=True, prog="immure", help=argparse.SUPPRESS
+    )
+    if asked and asked not in COMMANDS and not asked.startswith("-"):
+        top.error(f"`{asked}` is not a command{did_you_mean(asked, COMMANDS)}")
+    for name in [asked] if asked in COMMANDS else COMMANDS:
+        command = COMMANDS[name]
+        parser = subparsers.add_parser(name, description=command.summary, epilog=f"example:\n  {command.example}")
+        parser.set_defaults(handler=command.handler)
+        if command.add_options:
+            command.add_options(parser)
     options, unknown = top.parse_known_args(arguments)
-    if hasattr(options, "paths"):  # argparse takes no more of them after an option.
+    parser = subparsers.choices[options.verb]
+    if hasattr(options, "paths"):  # argparse takes no more paths after an option.
         options.paths = [*options.paths, *(each for each in unknown if not each.startswith("-"))]
         unknown = [each for each in unknown if each.startswith("-") and each != "--"]
     if unknown:
         flag = unknown[0].partition("=")[0]
-        verb.error(f"`{flag}` is not an option{did_you_mean(flag, verb.flags())}")
+        parser.error(f"`{flag}` is not an option{did_you_mean(flag, parser.flags())}")
     if options.verb == "run":
-        options.command = options.command[options.command[:1] == ["--"] :]
+        _refuse_stray_paths(parser, arguments, options.command)
+        if options.command[:1] == ["--"]:
+            del options.command[0]
         if not options.command or not options.command[0]:
-            verb.error("no command was given; put it after `--`")
+            parser.error("no command was given; put it after `--`")
     return options
+
+
+def _overview() -> str:
+    lines = ["Run an AI agent's commands so that the worst they can do is small."]
+    for job, commands in GROUPS.items():
+        lines += ["", f"{job}:", *(f"  {name:<11} {command.summary}" for name, command in commands.items())]
+    return "\n".join([*lines, "", "`immure COMMAND --help` shows a command's options."])
+
+
+def _refuse_stray_paths(parser: task.Parser, arguments: list[str], command: list[str]) -> None:
+    """Refuse an unquoted glob, as in `--hide *.pem`, whose second match would be mistaken for the command."""
+    flag = arguments[-len(command) - 2] if command and len(arguments) > len(command) + 1 else ""
+    if (
+        flag in ("--hide", "--read", "--write", "-p", "--policy")
+        and "--" in command[1:]
+        and os.path.lexists(command[0])
+    ):
+        advice = "put a pattern in quotes, or repeat the flag" if flag == "--hide" else "repeat the flag for each"
+        parser.error(f"`{flag}` takes one path, and `{command[0]}` follows it; {advice}")

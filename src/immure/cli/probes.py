@@ -1,4 +1,4 @@
-"""Try each layer for real, with harmless probes against fixtures that are made here."""
+"""The checks of `immure doctor`: test each layer of the sandbox for real, with harmless probes and own fixtures."""
 
 import contextlib
 import errno
@@ -11,23 +11,24 @@ from typing import Any, Literal
 
 import msgspec
 
-from immure.api.lifetime import Lifetime
-from immure.api.operations import Operations
-from immure.api.result import Result
-from immure.api.session import Session
+from immure import state
 from immure.errors import ImmureError
-from immure.inside import linux
-from immure.policy import Policy
-from immure.record import state
+from immure.inside.core import linux
+from immure.policy import Policy, settings
+from immure.runtime.features.registry import start_sandbox, start_task
+from immure.runtime.operations import SandboxOperations
+from immure.runtime.results import Result
 from immure.selftest import runners
 from immure.steps import block_on
-from immure.walls import diagnosis, landlock, seccomp
-from immure.walls.limits import CGROUP_FIX, Limit
+from immure.walls import apparmor, diagnosis, landlock, seccomp, weaknesses
+from immure.walls.limits.limits import CGROUP_FIX, Limit
+
+PROCESS_WALL = "process wall"
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
-_INSIDE = ("namespaces", "mounts", "capabilities", "host sockets", "network", "memory", "processes", "cpus", "disk")
+_LAYERS = ("namespaces", "mounts", "capabilities", "host sockets", "network", "memory", "processes", "cpus", "disk")
 
-_LOOK_AROUND = """
+_INSPECT_SANDBOX = """
 import json, os, socket, sys
 fixtures = sys.argv[1]
 status = dict(line.split(":\\t", 1) for line in open("/proc/self/status").read().splitlines() if ":\\t" in line)
@@ -40,7 +41,7 @@ print(json.dumps({
     "connects": socket.socket(socket.AF_UNIX).connect_ex(f"{fixtures}/shown/socket") == 0,
 }))
 """
-_CALL_OUT = """
+_CONNECT = """
 import socket, sys
 for host in ("doctor.test", "unlisted.test"):
     try:
@@ -48,7 +49,7 @@ for host in ("doctor.test", "unlisted.test"):
     except OSError:
         print(host)
 """
-# Each is bounded, so it does no harm if the limit fails.
+# Programs that exceed each limit. Each is bounded, so it does no harm if the limit fails.
 _HOGS = {
     "memory": "import time\nhoard = b'x' * (160 << 20)\ntime.sleep(1)",
     "processes": (
@@ -56,7 +57,7 @@ _HOGS = {
         "    for _ in range(40): threading.Thread(target=time.sleep, args=(9,), daemon=True).start()\n"
         "finally:\n    time.sleep(0.1)"
     ),
-    "disk": "open('/tmp/hoard', 'wb').write(bytes(4 << 20))",
+    "disk": "open('/tmp/data', 'wb').write(bytes(4 << 20))",
 }
 
 
@@ -67,30 +68,56 @@ class Check(msgspec.Struct, frozen=True):
     fix: str | None = None
 
 
-def examine() -> list[Check]:
+def examine(*, with_process_wall: bool = False) -> list[Check]:
+    """Try each layer. The process wall is also tried where it is the default, or the container wall fails."""
     # These two fork, so they come before anything that starts a thread.
-    checks = [_tried("landlock", _landlock), _tried("seccomp", _seccomp), _tried("state", _state)]
+    checks = [_run_probe("landlock", _landlock), _run_probe("seccomp", _seccomp), _run_probe("state", _state)]
+    setting = _default_wall()
+    is_process_default = any(check.status == "weaker" for check in setting)
     with tempfile.TemporaryDirectory(prefix="immure-") as folder, _private_state(folder):
         try:
-            checks += _inside(os.path.realpath(folder))
+            checks += _sandbox_checks(os.path.realpath(folder))
         except ImmureError as error:
-            layer = next((name for name in _INSIDE if f"the {name} layer" in error.message), "container wall")
-            checks.append(Check(layer, "failed", error.message, error.fix))
-            checks += [Check(name, "untried", "it needs a running sandbox") for name in _INSIDE if name != layer]
-            checks.append(_tried("process wall", lambda: _process_wall(os.path.realpath(folder))))
-    return [*checks, *_micro_vm()]
+            layer = next((name for name in _LAYERS if f"the {name} layer" in error.message), "container wall")
+            # A user who has chosen the process wall can do without the container wall.
+            checks.append(Check(layer, "weaker" if is_process_default else "failed", error.message, error.fix))
+            checks += [Check(name, "untried", "it needs a running sandbox") for name in _LAYERS if name != layer]
+            with_process_wall = True
+        if with_process_wall or is_process_default:
+            checks.append(_run_probe(PROCESS_WALL, lambda: _process_wall(os.path.realpath(folder))))
+    return [*checks, *setting, *_launcher_copy(), *_micro_vm()]
+
+
+def _default_wall() -> list[Check]:
+    """Report the user's settings, if they cannot be read or choose the weaker wall."""
+    try:
+        if settings.load().isolation != "process":
+            return []
+    except ImmureError as error:
+        return [Check("default wall", "failed", error.message, error.fix)]
+    fix = "where the container wall starts, `immure doctor --fix` makes that the default again"
+    return [Check("default wall", "weaker", f"the process wall, as {settings.path()} says", fix)]
+
+
+def _launcher_copy() -> list[Check]:
+    if copy := apparmor.find_launcher():
+        return [Check("launcher", "ok", f"{copy}, which has an AppArmor profile")]
+    if apparmor.is_installed():
+        detail = "the copy that has an AppArmor profile is of another version of immure, so it is not used"
+        return [Check("launcher", "weaker", detail, "`immure doctor --fix apparmor`")]
+    return []
 
 
 def _micro_vm() -> list[Check]:
-    """Only once its guest is prepared. The other walls do not need it, so it fails nothing."""
+    """Boot a micro-VM, if its guest is prepared. The other walls do not need one, so this check never fails."""
     from immure.images import kernel
 
     if not os.path.exists(f"{kernel.folder()}/kernel.json"):
         return []
-    from immure.walls.machine import cell
+    from immure.walls.microvm import wall
 
     try:
-        with contextlib.closing(cell.snapshot_for(Policy().limits, may_emulate=False)) as snapshot:
+        with contextlib.closing(wall.snapshot_for(Policy().limits, may_emulate=False)) as snapshot:
             return [Check("micro-VM", "ok", f"Linux {snapshot.kernel.release} boots under KVM")]
     except ImmureError as error:
         return [Check("micro-VM", "weaker", error.message, error.fix)]
@@ -98,17 +125,18 @@ def _micro_vm() -> list[Check]:
 
 @contextlib.contextmanager
 def _private_state(folder: str) -> Iterator[None]:
-    """The probes' tasks do not belong in the user's record."""
+    """Use a temporary state folder, since the probes' tasks do not belong in the user's record."""
     before = os.environ.get("IMMURE_HOME")
     os.environ["IMMURE_HOME"] = f"{folder}/state"
     try:
         yield
     finally:
         del os.environ["IMMURE_HOME"]
-        os.environ.update({} if before is None else {"IMMURE_HOME": before})
+        if before is not None:
+            os.environ["IMMURE_HOME"] = before
 
 
-def _tried(layer: str, probe: Callable[[], Check]) -> Check:
+def _run_probe(layer: str, probe: Callable[[], Check]) -> Check:
     try:
         return probe()
     except ImmureError as error:
@@ -131,8 +159,6 @@ def _landlock() -> Check:
         lambda: linux.landlock_restrict_self(linux.landlock_create_ruleset(landlock.READ_DIR, 0, 0)),
         lambda: os.listdir("/"),
     )
-    if abi == 1:
-        return Check("landlock", "weaker", "ABI 1 fails each rename between two folders", "use Linux 5.19 or later")
     return Check("landlock", "ok", f"ABI {abi}")
 
 
@@ -143,7 +169,7 @@ def _seccomp() -> Check:
 
 
 def _refused_after(layer: str, apply: Callable[[], object], action: Callable[[], object]) -> None:
-    """In a child: apply a layer, and see that it stops an action which worked before."""
+    """Apply a layer in a child process, and raise unless it stops an action which worked before."""
     if (child := os.fork()) == 0:
         code = errno.EPROTO
         try:
@@ -162,7 +188,7 @@ def _refused_after(layer: str, apply: Callable[[], object], action: Callable[[],
         raise diagnosis.explain(layer, code, "it had no effect" if code == errno.EPROTO else os.strerror(code))
 
 
-def _inside(folder: str) -> list[Check]:
+def _sandbox_checks(folder: str) -> list[Check]:
     for name in ("shown", "other"):
         os.mkdir(f"{folder}/{name}")
     limits = {"memory": "64M", "processes": 16, "disk": "1M", "cpus": 1}
@@ -171,42 +197,42 @@ def _inside(folder: str) -> list[Check]:
         port = server.getsockname()[1]
         network = [{"host": "doctor.test", "ports": [port], "address": "127.0.0.1"}]
         sections = runners.policy_with_python(files={"read": [f"{folder}/shown"]}, limits=limits, network=network)
-        task = stack.enter_context(contextlib.closing(Lifetime(Policy.from_dict(sections), logs=False)))
+        task = stack.enter_context(contextlib.closing(start_task(Policy.from_dict(sections), logs=False)))
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"{folder}/shown/socket")
         listener.listen()
-        session = Session.open(task)
+        sandbox = start_sandbox(task)
 
         def run(program: str, *arguments: str) -> Result:
             command = [*runners.python(), "-c", program, *arguments]
-            return block_on(Operations(session).run(command, 20, None, None, None))
+            return block_on(SandboxOperations(sandbox).run(command, 20, None, None, None))
 
-        look = run(_LOOK_AROUND, folder, *_NAMESPACES)
-        if look.exit_code:
-            raise ImmureError(f"Python does not run in a sandbox: {look.stderr.decode(errors='replace')[-300:]}")
-        settled = session.cell.limits
-        checks = _walls(json.loads(look.stdout))
-        checks.append(_network(server, run(_CALL_OUT, str(port)), takes_ports=session.takes_granted_ports))
-        checks += [_limit(name, getattr(settled, name), run(program)) for name, program in _HOGS.items()]
-        mechanism = settled.cpus.mechanism if settled.cpus else ""
+        inspection = run(_INSPECT_SANDBOX, folder, *_NAMESPACES)
+        if inspection.exit_code:
+            raise ImmureError(f"Python does not run in a sandbox: {inspection.stderr.decode(errors='replace')[-300:]}")
+        enforced = sandbox.limits
+        checks = _isolation_checks(json.loads(inspection.stdout))
+        takes_ports = any(weakness.subject == weaknesses.KERNEL for weakness in sandbox.weaknesses)
+        checks.append(_network(server, run(_CONNECT, str(port)), takes_ports=takes_ports))
+        checks += [_limit(name, getattr(enforced, name), run(program)) for name, program in _HOGS.items()]
+        mechanism = enforced.cpus.mechanism if enforced.cpus else ""
         by_cgroup = mechanism.startswith("cgroup")
         detail = mechanism if by_cgroup else f"{mechanism}: whole cores only"
         return [*checks, Check("cpus", "ok" if by_cgroup else "weaker", detail, None if by_cgroup else CGROUP_FIX)]
 
 
 def _process_wall(folder: str) -> Check:
-    """For a host on which the container wall does not start."""
     shown, other = (tempfile.mkdtemp(dir=folder) for _ in range(2))
     policy = Policy.from_dict({"isolation": "process", "files": {"read": [shown]}})
-    with contextlib.closing(Lifetime(policy, logs=False)) as task:
-        sandbox = Operations(Session.open(task))
+    with contextlib.closing(start_task(policy, logs=False)) as task:
+        sandbox = SandboxOperations(start_sandbox(task))
         lists = [block_on(sandbox.run(["ls", each], 20, None, None, None)).exit_code == 0 for each in (shown, other)]
     if lists != [True, False]:
-        return Check("process wall", "failed", "expected a granted folder to open, and no other", "report this")
-    return Check("process wall", "ok", "the weaker `--isolation process` works here")
+        return Check(PROCESS_WALL, "failed", "expected a granted folder to open, and no other", "report this")
+    return Check(PROCESS_WALL, "ok", "the weaker `--isolation process` works here")
 
 
-def _walls(seen: dict[str, Any]) -> list[Check]:
+def _isolation_checks(seen: dict[str, Any]) -> list[Check]:
     def check(layer: str, holds: bool, detail: str) -> Check:
         return Check(layer, "ok", detail) if holds else Check(layer, "failed", f"expected {detail}", "report this")
 
@@ -225,11 +251,11 @@ def _walls(seen: dict[str, Any]) -> list[Check]:
 
 def _network(server: socket.socket, result: Result, *, takes_ports: bool) -> Check:
     server.settimeout(5)
-    heard = b""
-    with contextlib.suppress(OSError), server.accept()[0] as line:
-        line.settimeout(5)
-        heard = line.recv(100)
-    if heard != b"doctor.test" or result.text.split() != ["unlisted.test"]:
+    received = b""
+    with contextlib.suppress(OSError), server.accept()[0] as connection:
+        connection.settimeout(5)
+        received = connection.recv(100)
+    if received != b"doctor.test" or result.text.split() != ["unlisted.test"]:
         return Check("network", "failed", "expected a granted name to connect, and no other", "report this")
     if takes_ports:
         detail = "no nf_tables tproxy: a program inside cannot listen on a port that is granted on another host"

@@ -1,4 +1,4 @@
-"""Write `--report`."""
+"""Write the JSON result of `immure run` to the file that `--report` names."""
 
 import contextlib
 import json
@@ -11,7 +11,10 @@ from immure.errors import ImmureError
 
 @contextlib.contextmanager
 def report_to(path: str | None) -> Iterator[Callable[[object], None]]:
-    """Settle the destination now: it may lie in the workspace, where the command could put a link in its place."""
+    """Yield the function that writes the report.
+
+    The destination is opened now: it may lie in the workspace, where the command could put a link in its place.
+    """
     if path is None:
         yield lambda report: None
         return
@@ -25,18 +28,18 @@ def report_to(path: str | None) -> Iterator[Callable[[object], None]]:
             raise PermissionError(0, "its folder is not writable")
 
     def report(content: object) -> None:
-        draft = f".immure-report-{os.urandom(6).hex()}"
+        temporary = f".immure-report-{os.urandom(6).hex()}"
         with _naming_errors(path):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            file = os.dup(target) if is_stream else os.open(draft, flags, 0o666, dir_fd=target)
+            file = os.dup(target) if is_stream else os.open(temporary, flags, 0o666, dir_fd=target)
             try:
                 with open(file, "w") as out:
                     print(json.dumps(content), file=out)
                 if not is_stream:
-                    os.replace(draft, name, src_dir_fd=target, dst_dir_fd=target)
+                    os.replace(temporary, name, src_dir_fd=target, dst_dir_fd=target)
             except OSError:
                 if not is_stream:
-                    os.unlink(draft, dir_fd=target)
+                    os.unlink(temporary, dir_fd=target)
                 raise
 
     try:

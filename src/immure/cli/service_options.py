@@ -7,30 +7,33 @@ from immure.cli.options import (
     confidential_option,
     evidence_options,
     json_option,
+    policy_files_option,
     policy_options,
+    repeatable,
+    switch,
     task_argument,
     with_option,
 )
 
 
-def mcp_options(verb: Parser) -> None:
-    verb.add_argument("-p", "--policy", metavar="FILE", help="what the client may do, and the servers to front")
-    instead = verb.add_mutually_exclusive_group()
-    instead.add_argument("--pin", action="store_true", help="accept the servers' present tools, and show what changed")
-    instead.add_argument("--check", action="store_true", help="only show what changed; exit with 1 if anything did")
+def mcp_options(parser: Parser) -> None:
+    policy_files_option(parser, "what the client may do, and the servers to front")
+    instead = parser.add_mutually_exclusive_group()
+    switch(instead, "--pin", "accept the servers' present tools, and show what changed")
+    switch(instead, "--check", "only show what changed; exit with 1 if anything did")
     instead.add_argument("--draft", metavar="JSON", help="print a policy for the `mcpServers` in a client's settings")
 
 
-def listening_options(verb: Parser, port: int) -> None:
-    verb.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="by default 127.0.0.1")
-    verb.add_argument("--port", metavar="N", type=int, default=port, help=f"by default {port}; 0 for any free one")
-    verb.add_argument("--tls-cert", metavar="FILE", help="serve TLS with this chain, in PEM")
-    verb.add_argument("--tls-key", metavar="FILE", help="its key, if that is in another file")
-    verb.add_argument("--insecure-http", action="store_true", help="serve without TLS beyond loopback")
+def listening_options(parser: Parser, port: int) -> None:
+    parser.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="by default 127.0.0.1")
+    parser.add_argument("--port", metavar="N", type=int, default=port, help=f"by default {port}; 0 for any free one")
+    parser.add_argument("--tls-cert", metavar="FILE", help="serve TLS with this chain, in PEM")
+    parser.add_argument("--tls-key", metavar="FILE", help="its key, if that is in another file")
+    switch(parser, "--insecure-http", "serve without TLS beyond loopback")
 
 
-def attest_options(verb: Parser) -> None:
-    actions = actions_of(verb)
+def attest_options(parser: Parser) -> None:
+    actions = actions_of(parser)
     example = "report.bin --kind snp --with vcek.der chain.pem"
     verify = add_action(actions, "verify", "attest:verify", "Check evidence, offline.", example)
     verify.add_argument("evidence", metavar="EVIDENCE", help="immure's, or a bare report in binary or hex")
@@ -50,7 +53,7 @@ def attest_options(verb: Parser) -> None:
     enrol = add_action(
         actions, "enrol", "attest:enrol", "Print the attestation key of this machine's TPM.", "> tpm.pem"
     )
-    enrol.add_argument("--identity", action="store_true", help="with its maker's certificate, for `attest challenge`")
+    switch(enrol, "--identity", "with its maker's certificate, for `attest challenge`")
     example = "identity.json --with maker.pem --keep kept.json"
     challenge = add_action(
         actions, "challenge", "attest:challenge", "Challenge a TPM that its maker endorses.", example
@@ -60,8 +63,8 @@ def attest_options(verb: Parser) -> None:
     challenge.add_argument("--keep", metavar="FILE", required=True, help="a new file, to give to `attest verify`")
 
 
-def devices_options(verb: Parser) -> None:
-    actions = actions_of(verb)
+def devices_options(parser: Parser) -> None:
+    actions = actions_of(parser)
     summary = "Print a description's surface; exit with 1 if any input is unbounded."
     check = add_action(actions, "check", "devices:check", summary, "bed.json")
     check.add_argument("file", metavar="THING.json", help="a Thing Description, or a site's file")
@@ -75,21 +78,23 @@ def devices_options(verb: Parser) -> None:
         each.add_argument("site", metavar="SITE", help="its file, or its name")
 
 
-def broker_options(verb: Parser) -> None:
-    verb.add_argument("file", metavar="FILE", help="its release rules")
-    listening_options(verb, 8741)
+def broker_options(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", help="its release rules")
+    listening_options(parser, 8741)
 
 
-def serve_options(verb: Parser) -> None:
-    verb.add_argument("-p", "--policy", metavar="FILE", help="the ceiling and usual template of a key that has none")
-    verb.add_argument("--templates", metavar="FOLDER", help="each NAME.toml in it is the template NAME")
-    listening_options(verb, 8740)
-    verb.add_argument("--name", metavar="HOST", action="append", default=[], help="a name that the console answers to")
-    confidential_option(verb)
-    verb.add_argument(
+def serve_options(parser: Parser) -> None:
+    policy_files_option(parser, "the ceiling and usual template of a key that has none")
+    parser.add_argument("--templates", metavar="FOLDER", help="each NAME.toml in it is the template NAME")
+    listening_options(parser, 8740)
+    repeatable(parser, "--name", "HOST", "a name that the console answers to")
+    confidential_option(parser)
+    parser.add_argument(
         "--largest-file", metavar="SIZE", default="256M", help="of an upload or download; by default 256M"
     )
-    keys = add_action(actions_of(verb, required=False), "keys", "serve:list_keys", "Manage the server's keys.", "list")
+    keys = add_action(
+        actions_of(parser, required=False), "keys", "serve:list_keys", "Manage the server's keys.", "list"
+    )
     actions = actions_of(keys)
     json_option(add_action(actions, "list", "serve:list_keys", "List the stored keys.", "--json"))
     revoke = add_action(actions, "revoke", "serve:revoke_key", "End a key and its sandboxes now.", "ci")

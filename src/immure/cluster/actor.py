@@ -1,6 +1,7 @@
-"""The Ray actor on each node: it passes calls to a `Host`, and ends with its driver.
+"""The Ray actor on each node: it passes calls to a `NodeHost`, and exits when the driver (the user's program) does.
 
-It is detached. Ray would kill any other as soon as its driver died, with no time to revoke a lease or seal a record.
+The actor is detached. Otherwise Ray would kill it as soon as the driver died, with no time to revoke a secret or seal a
+record.
 """
 
 import asyncio
@@ -16,20 +17,20 @@ from typing import Any
 import ray
 
 from immure.cluster.capacity import Room
-from immure.cluster.hosting import Host
+from immure.cluster.hosting import NodeHost
 from immure.errors import ImmureError
 
-#: Seconds for the driver to make its first calls in, and for sandboxes to close in once it has gone.
-_TETHER_WITHIN, _CLOSE_WITHIN = 120.0, 15.0
-_LOOK_EVERY = 5.0
-#: A start or an apply holds one for as long as its question waits.
+#: Seconds allowed for the driver to call `tether`, and for sandboxes to close once the driver has gone.
+_TETHER_TIMEOUT, _CLOSE_TIMEOUT = 120.0, 15.0
+_CHECK_INTERVAL = 5.0
+#: The size of the thread pool. Starting a sandbox or applying changes holds a thread while it waits for approval.
 _THREADS = 1024
 
 
 class Node:
     def __init__(self, node: str, capacity: Room, drivers_node: str) -> None:
-        self._place = node, capacity
-        self._host: Host | None = None
+        self._node_and_capacity = node, capacity
+        self._host: NodeHost | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._calls: dict[int, asyncio.Task[object]] = {}
         self._cancelled_early: set[int] = set()
@@ -40,7 +41,11 @@ class Node:
         await asyncio.Event().wait()
 
     async def tether(self, promises: list[Any]) -> None:
-        """The driver owns the result of `never`, so waiting for that ends only when the driver does."""
+        """Wait for the driver to die.
+
+        `promises` holds the result of a call to `never`. The driver owns that Ray object, so awaiting it fails when the
+        driver dies.
+        """
         self._is_tethered.set()
         try:
             await promises[0]
@@ -48,11 +53,11 @@ class Node:
             self._is_orphaned.set()
 
     async def call(self, number: int, method: str, payload: bytes) -> bytes:
-        """Exceptions go back as values, which Ray neither wraps nor retries."""
+        """Call a method of the host. An exception goes back as a value, which Ray neither wraps nor retries."""
+        self._calls[number] = asyncio.create_task(self._perform(method, payload))
         if number in self._cancelled_early:
             self._cancelled_early.remove(number)
-            return pickle.dumps((None, ImmureError("the call was interrupted")))
-        self._calls[number] = asyncio.create_task(self._perform(method, payload))
+            self._calls[number].cancel()
         try:
             return pickle.dumps((await self._calls[number], None))
         except asyncio.CancelledError:
@@ -65,30 +70,30 @@ class Node:
     async def cancel(self, number: int) -> None:
         if number in self._calls:
             self._calls[number].cancel()
-        else:  # Ray may deliver the two in either order.
+        else:  # Ray may deliver a cancellation before its call.
             self._cancelled_early.add(number)
 
     async def _perform(self, method: str, payload: bytes) -> object:
         if self._host is None:
             self._loop = asyncio.get_running_loop()
             self._loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_THREADS))
-            self._host = Host(*self._place, _rays_own_files())
+            self._host = NodeHost(*self._node_and_capacity, _rays_own_files())
         arguments, options = pickle.loads(payload)
         return await getattr(self._host, method)(*arguments, **options)
 
     def _watch(self, drivers_node: str) -> None:
-        """In a thread, so that a loop that is stuck keeps nothing alive. Every sandbox dies with this process."""
-        deadline = time.monotonic() + _TETHER_WITHIN
+        """Close every sandbox and exit once the driver has gone. This has its own thread, in case the loop is stuck."""
+        deadline = time.monotonic() + _TETHER_TIMEOUT
         try:
-            while not self._is_orphaned.wait(_LOOK_EVERY):
+            while not self._is_orphaned.wait(_CHECK_INTERVAL):
                 is_late = not self._is_tethered.is_set() and time.monotonic() > deadline
-                # A machine that loses its power closes no connection.
+                # Ask Ray about the driver's node too, since a machine that loses power closes no connection.
                 if is_late or not any(each["Alive"] for each in ray.nodes() if each["NodeID"] == drivers_node):
                     break
         finally:
             with contextlib.suppress(Exception):
                 if self._host and self._loop:
-                    asyncio.run_coroutine_threadsafe(self._host.shut(), self._loop).result(_CLOSE_WITHIN)
+                    asyncio.run_coroutine_threadsafe(self._host.shutdown(), self._loop).result(_CLOSE_TIMEOUT)
             os._exit(0)
 
 
@@ -101,7 +106,7 @@ def _packed(error: Exception) -> bytes:
 
 
 def _rays_own_files() -> list[str]:
-    """Whoever reads the token, or reaches a socket in a session's folder, can run code on every node."""
+    """List Ray's files, to hide from sandboxes: its token or a session's socket lets one run code on every node."""
     session = ray._private.worker.global_worker.node.get_session_dir_path()
     sessions = glob.glob(os.path.join(glob.escape(os.path.dirname(session)), "session_[0-9]*"))
     named = [os.environ.get(name) for name in ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")]

@@ -5,14 +5,14 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
-from immure.api.holding import PURPOSE
 from immure.errors import ImmureError
 from immure.record import checkpoints, reader, tasks
 from immure.record.writer import is_task_id
+from immure.runtime.later_review import PURPOSE
 
 
-class Snapshot(NamedTuple):
-    """A checkpoint, and a length of the log that goes with it."""
+class RecordCopy(NamedTuple):
+    """A snapshot of a record: its signed checkpoint, and the length that its log had at the same moment."""
 
     checkpoint: bytes | None
     length: int
@@ -20,24 +20,28 @@ class Snapshot(NamedTuple):
     is_running: bool
 
 
-def snapshot(task: str) -> Snapshot:
+def snapshot(task: str) -> RecordCopy:
     log = _log_of(task)
-    folder, is_running = os.path.dirname(log), tasks.is_running(task)
+    folder = os.path.dirname(log)
+    is_running = tasks.is_running(task)
     while True:
-        checkpoint, length = _checkpoint_in(folder), os.path.getsize(log)
+        checkpoint = _checkpoint_in(folder)
+        length = os.path.getsize(log)
         is_sealing = os.path.lexists(os.path.join(folder, checkpoints.DRAFT))
-        if checkpoint == _checkpoint_in(folder):  # Or else a log with its end might go with an older checkpoint.
-            return Snapshot(checkpoint, length, is_sealing, is_running)
+        # Otherwise retry: a finished log might be paired with an older checkpoint.
+        if checkpoint == _checkpoint_in(folder):
+            return RecordCopy(checkpoint, length, is_sealing, is_running)
 
 
-def piece(task: str, offset: int, count: int) -> bytes:
+def read_log(task: str, offset: int, count: int) -> bytes:
     with open(_log_of(task), "rb") as file:
         return os.pread(file.fileno(), count, offset)
 
 
 def with_reviews(started: Collection[str]) -> list[str]:
-    """An apply, undo or discard after a task's end is recorded as a task of its own."""
-    purposes, first = {PURPOSE + task for task in started}, min(started, default="~")
+    """List the given tasks, and the tasks that record a later apply, undo or discard of their changes."""
+    purposes = {PURPOSE + task for task in started}
+    first = min(started, default="~")
     later = (task for task in tasks.task_ids() if task > first and task not in started)
     return [*started, *(task for task in later if _purpose_of(task) in purposes)]
 
@@ -58,6 +62,6 @@ def _log_of(task: str) -> str:
 def _checkpoint_in(folder: str) -> bytes | None:
     try:
         with open(os.path.join(folder, checkpoints.NAME), "rb") as file:
-            return file.read(checkpoints.LONGEST + 1)
+            return file.read(checkpoints.MAX_LENGTH + 1)
     except FileNotFoundError:
         return None

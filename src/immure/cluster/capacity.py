@@ -1,20 +1,19 @@
-"""What sandboxes have reserved of a node, whichever driver they belong to."""
+"""Track the CPU and memory that sandboxes have reserved on a node, across all drivers."""
 
-import contextlib
-import fcntl
 import os
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from immure.record.tasks import is_locked
+from immure.state import locks
 from immure.text import size
 
 _ENTRY = struct.Struct("<qq")
 
 
 class Room(NamedTuple):
-    #: In whole numbers, so that shares add up exactly.
+    #: Thousandths of a CPU, so that shares add up exactly.
     millicpus: int = 0
     memory: int = 0
 
@@ -26,7 +25,7 @@ class Room(NamedTuple):
         return other.millicpus <= self.millicpus and other.memory <= self.memory
 
     def share_of(self, whole: "Room") -> float:
-        """That of the scarcer resource."""
+        """Return this room's share of `whole`'s CPU or of its memory, whichever share is larger."""
         return max(part / max(amount, 1) for part, amount in zip(self, whole, strict=True))
 
     def __str__(self) -> str:
@@ -37,20 +36,20 @@ def total(rooms: Iterable[Room]) -> Room:
     return Room(*map(sum, zip(*rooms, strict=True)))
 
 
-class Ledger:
-    """A folder with a file for each actor on the node. One counts while it is locked, and so dies with its actor."""
+class Reservations:
+    """A node's reservations, kept as one file per actor in a shared folder. A file counts only while it is locked."""
 
     def __init__(self, folder: str, capacity: Room) -> None:
         self._folder, self._capacity = folder, capacity
         self._name = os.urandom(8).hex()
         self._claims: dict[str, Room] = {}
-        with self._turn():
+        with locks.holding(self._folder):
             self._file = os.open(os.path.join(folder, self._name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            fcntl.flock(self._file, fcntl.LOCK_EX)
+            locks.take(self._file)
             self._publish()
 
     def claim(self, key: str, need: Room, *, even_if_full: bool = False) -> bool:
-        with self._turn():
+        with locks.holding(self._folder):
             if not (even_if_full or self._capacity.holds(total([*self._others(), *self._claims.values(), need]))):
                 return False
             self._claims[key] = need
@@ -59,17 +58,12 @@ class Ledger:
 
     def free(self, key: str) -> None:
         if self._claims.pop(key, None) is not None:
-            with self._turn():
+            with locks.holding(self._folder):
                 self._publish()
 
     def others(self) -> Room:
-        with self._turn():
+        with locks.holding(self._folder):
             return total(self._others())
-
-    def close(self) -> None:
-        with self._turn():
-            os.unlink(os.path.join(self._folder, self._name))
-            os.close(self._file)
 
     def _publish(self) -> None:
         os.pwrite(self._file, _ENTRY.pack(*total(self._claims.values())), 0)
@@ -81,12 +75,3 @@ class Ledger:
                     yield Room(*_ENTRY.unpack(file.read()))
             else:
                 os.unlink(path)
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(folder)

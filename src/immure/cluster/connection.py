@@ -15,12 +15,12 @@ from immure.errors import HostUnsupported
 _AUTO = "auto"
 
 _lock = threading.Lock()
-#: The address that each open cluster was given, if it was immure that connected.
+#: The address given to each open `Cluster`. It is empty if the caller, not immure, connected to Ray.
 _users: list[str] = []
 
 
 def resolved(address: str | None) -> str:
-    """Ray starts a head for `local`, and reads RAY_ADDRESS in place of `auto`, so both are settled here."""
+    """Check the address before Ray sees it: Ray starts a head for `local`, and reads RAY_ADDRESS for `auto`."""
     if address is None or address == _AUTO:
         address = os.environ.get("RAY_ADDRESS") or _AUTO
     if address != _AUTO and not re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\]):\d{1,5}", address):
@@ -33,17 +33,15 @@ def resolved(address: str | None) -> str:
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """A connection that the caller made is used, and left open."""
+    """Connect to Ray for the block. A connection that the caller has made is used, and left open."""
     address = resolved(address)
     with _lock:
         is_fresh = not ray.is_initialized()
         if is_fresh:
             _join(address)
-        if is_ours := is_fresh or bool(_users):
-            known = list(_users) or [address]
+        known = [address] if is_fresh else list(_users)
+        if is_ours := bool(known):
             _users.append(address)
-        else:
-            known = []
     try:
         head = ray.get_runtime_context().gcs_address
         if address not in (_AUTO, head, *known):
@@ -58,7 +56,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def _join(address: str) -> None:
-    if address != _AUTO:  # First: Ray takes minutes to give up on a wrong address.
+    if address != _AUTO:  # Check before `ray.init`, which takes minutes to give up on a wrong address.
         authentication.require_token(address)
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)

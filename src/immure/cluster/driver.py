@@ -1,4 +1,4 @@
-"""`Cluster`: what a driver holds."""
+"""`Cluster`, the entry point to sandboxes on a Ray cluster. The driver is the process that creates it."""
 
 import atexit
 import contextlib
@@ -12,9 +12,9 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from immure.cluster import connection, mapping, portable, records, remote
 from immure.cluster.capacity import Room
-from immure.cluster.fleet import Fleet, NodeInfo
+from immure.cluster.fleet import NodeInfo, NodePool
 from immure.cluster.remote import RemoteSandbox
-from immure.gate.questions import Approver
+from immure.gate.approvals.questions import Approver
 from immure.policy.model import Policy, PolicySource, as_policy
 from immure.policy.values import Size
 
@@ -34,13 +34,16 @@ class Cluster:
         assumed_cpus: float = 0.25,
         assumed_memory: int | str = "256M",
     ) -> None:
-        """`node_paths` and `node_variables` are those of a node that policies may name.
+        """Connect to the Ray cluster at `address`.
 
-        A policy without a limit on CPUs or memory reserves what is assumed, and is not held to it.
+        `node_paths` and `node_variables` list the nodes' paths and environment variables that a policy may use. A
+        sandbox whose policy has no CPU or memory limit reserves `assumed_cpus` or `assumed_memory`, but is not limited
+        to that.
         """
         if isinstance(node_paths, str | os.PathLike) or isinstance(node_variables, str):
             raise TypeError("`node_paths` and `node_variables` are lists")
-        self._paths, self._variables = [os.path.normpath(path) for path in node_paths], frozenset(node_variables)
+        self._paths = [os.path.normpath(path) for path in node_paths]
+        self._variables = frozenset(node_variables)
         if not all(map(os.path.isabs, self._paths)):
             raise ValueError("each of `node_paths` is an absolute path")
         if not 0.001 <= assumed_cpus < math.inf:
@@ -49,22 +52,22 @@ class Cluster:
         self._pid = os.getpid()
         with contextlib.ExitStack() as stack:
             stack.enter_context(connection.connected(address))
-            self._fleet = Fleet()
-            stack.callback(self._fleet.close)
-            self._fleet.nodes()
-            self._possessions = stack.pop_all()
+            self._pool = NodePool()
+            stack.callback(self._pool.close)
+            self._pool.nodes()
+            self._resources = stack.pop_all()
         atexit.register(self.close)
 
     def nodes(self) -> list[NodeInfo]:
-        return self._fleet.nodes()
+        return self._pool.nodes()
 
     def sandbox(
         self, policy: PolicySource = None, *, approver: Approver | None = None, wait: float | None = 60
     ) -> RemoteSandbox:
-        """On the emptiest node that can build its wall. Raises TimeoutError if none has room within `wait` seconds."""
+        """Start a sandbox on the emptiest node that can build its wall, or raise TimeoutError after `wait` seconds."""
         if wait is not None and not wait >= 0:
             raise ValueError("`wait` is a number of seconds, or None")
-        return self._reserve(self._checked(policy), _callable(approver), wait)()
+        return self._reserve(self._checked(policy), _checked_approver(approver), wait)()
 
     @overload
     def map(
@@ -103,7 +106,7 @@ class Cluster:
         progress: bool = True,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        """`function(box, item)` for each item, in a thread of this process and with a sandbox of its own.
+        """Call `function(box, item)` for each item, in a thread of this process and with a sandbox of its own.
 
         Every item is tried once. If any fails, `ItemsFailed` is raised at the end, and has all the results.
         """
@@ -111,8 +114,9 @@ class Cluster:
             raise ValueError("`concurrency` is at least 1")
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise TypeError("`function` is a plain function that takes a sandbox and an item")
-        items, approver = list(items), _callable(approver)
-        # All are read first, so that a mistake in the last does not surface hours into a run.
+        items = list(items)
+        approver = _checked_approver(approver)
+        # Check every policy first, so that a mistake in the last does not surface hours into a run.
         if callable(policy):
             policies = [self._checked(policy(item)) for item in items]
         else:
@@ -124,19 +128,19 @@ class Cluster:
         return run.results
 
     def collect(self, folder: str | os.PathLike[str], *, limit: int = 1 << 30) -> list[records.Collected]:
-        """Copy the record of each of this cluster's tasks into `folder`, and verify it. `limit` is bytes for each."""
-        self._fleet.nodes()
-        return records.collect(self._fleet.every_link, self._fleet.links, Path(folder).absolute(), limit)
+        """Copy the record of each of this cluster's tasks into `folder`, and verify it. `limit` is bytes per record."""
+        self._pool.nodes()
+        return records.collect(self._pool.every_link, self._pool.links, Path(folder).absolute(), limit)
 
     def keys(self) -> str:
-        """The public keys of every node so far, as a file for `immure verify --key`."""
-        return "".join(dict.fromkeys(f"{key}\n" for link in self._fleet.every_link for key in link.keys))
+        """Return the public keys of every node so far, as a file for `immure verify --key`."""
+        return "".join(dict.fromkeys(f"{key}\n" for link in self._pool.every_link for key in link.keys))
 
     def close(self) -> None:
         """End every sandbox, seal every record, and end the actors."""
         if os.getpid() == self._pid:
             atexit.unregister(self.close)
-            self._possessions.close()
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -150,10 +154,10 @@ class Cluster:
 
     def _reserve(self, policy: Policy, approver: Approver | None, wait: float | None) -> Callable[[], RemoteSandbox]:
         need = Room.of(policy.limits.cpus or self._assumed[0], policy.limits.memory or self._assumed[1])
-        return functools.partial(remote.start, self._fleet, self._fleet.place(policy, need, wait), policy, approver)
+        return functools.partial(remote.start, self._pool, self._pool.place(policy, need, wait), policy, approver)
 
 
-def _callable(approver: Approver | None) -> Approver | None:
+def _checked_approver(approver: Approver | None) -> Approver | None:
     if approver is not None and not callable(approver):
         raise TypeError("`approver` is a function that takes a Question")
     return approver

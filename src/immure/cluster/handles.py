@@ -1,4 +1,4 @@
-"""What the driver holds of things that live on a node."""
+"""The driver's references to objects that live on a node."""
 
 from __future__ import annotations
 
@@ -6,23 +6,23 @@ import contextlib
 import weakref
 from typing import Any, cast
 
-from immure.api.result import Notice
-from immure.cluster.fleet import Fleet
-from immure.cluster.hosting import Standing
-from immure.cluster.link import Link, new_key
+from immure.cluster.fleet import NodePool
+from immure.cluster.hosting import TaskStatus
+from immure.cluster.link import NodeLink, new_key
 from immure.errors import SandboxGone
 from immure.policy import Policy
+from immure.runtime.results import Notice
 
 
 class Handle:
-    """Something on a node, which is forgotten there once nothing here refers to it."""
+    """A reference to an object on a node. The node forgets the object once nothing here refers to it."""
 
-    def __init__(self, fleet: Fleet, link: Link, key: str, parent: Handle | None = None) -> None:
-        self.fleet, self.link, self.key, self._parent = fleet, link, key, parent
-        weakref.finalize(self, fleet.dropped.put, (link, key)).atexit = False
+    def __init__(self, pool: NodePool, link: NodeLink, key: str, parent: Handle | None = None) -> None:
+        self.pool, self.link, self.key, self._parent = pool, link, key, parent
+        weakref.finalize(self, pool.dropped.put, (link, key)).atexit = False
 
     def child(self) -> Handle:
-        return Handle(self.fleet, self.link, new_key(), self)
+        return Handle(self.pool, self.link, new_key(), self)
 
     def use(self, member: str, /, *arguments: object, **options: object) -> Any:
         return self.link.call("use", self.key, member, *arguments, **options)
@@ -33,12 +33,12 @@ class Handle:
 
 
 class RemoteTask:
-    """What can be known of a sandbox's task. Once it is closed, that no longer needs its node."""
+    """A remote sandbox's task. Once it is closed, reading it no longer needs its node."""
 
     def __init__(self, handle: Handle, name: str, policy: Policy) -> None:
         self.id, self.policy, self._handle = name, policy, handle
         self._keys = [handle.key]
-        self._standing: Standing | None = None
+        self._final_status: TaskStatus | None = None
 
     @property
     def labels(self) -> frozenset[str]:
@@ -48,21 +48,21 @@ class RemoteTask:
     def notices(self) -> tuple[Notice, ...]:
         return self._latest()[1]
 
-    def _latest(self) -> Standing:
-        """Labels that were heard while it ran may be too few, so only those of a closed task are kept."""
+    def _latest(self) -> TaskStatus:
+        """Ask the node for the status. Only a closed task's is cached, since a running task can gain labels."""
         try:
-            return cast(Standing, self._handle.link.call("standing", self._handle.key))
+            return cast(TaskStatus, self._handle.link.call("status", self._handle.key))
         except SandboxGone:
-            if self._standing is None:
+            if self._final_status is None:
                 raise
-            return self._standing
+            return self._final_status
 
     def close(self) -> None:
         """End its sandboxes and leases, and seal its record."""
         link = self._handle.link
         try:
             with contextlib.suppress(SandboxGone):
-                self._standing = link.call_uncancelled("end", self._handle.key)
+                self._final_status = link.call_uncancelled("end", self._handle.key)
         finally:
             link.free(*self._keys)
 

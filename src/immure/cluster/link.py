@@ -1,4 +1,4 @@
-"""The driver's end of one node's actor. No call is ever sent twice, and a link that has failed stays failed."""
+"""The driver's connection to one node's actor. No call is ever sent twice, and a link that has failed stays failed."""
 
 import concurrent.futures
 import contextlib
@@ -13,16 +13,16 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from immure import __version__
 from immure.cluster.actor import Node
 from immure.cluster.capacity import Room, total
 from immure.cluster.questions import Inbox
 from immure.errors import HostUnsupported, ImmureError, SandboxGone
 from immure.record.signing import PublicKey
+from immure.version import __version__
 
-_LOOK_AGAIN = 0.5
-_START_WITHIN, _SEAL_WITHIN = 100.0, 5.0
-# A call that had to queue might be the very one that ends those before it.
+_CHECK_INTERVAL = 0.5
+_START_TIMEOUT, _SEAL_TIMEOUT = 100.0, 5.0
+# In effect no limit: a queued call might be the very one (a cancel, say) that the running calls are waiting for.
 _CALLS_AT_ONCE = 1_000_000
 
 Reply = concurrent.futures.Future[bytes]
@@ -32,20 +32,22 @@ def new_key() -> str:
     return os.urandom(8).hex()
 
 
-class Link:
+class NodeLink:
     def __init__(self, node: str, address: str, capacity: Room, on_change: Callable[[], None]) -> None:
         self.node, self.address, self.capacity = node, address, capacity
-        #: What the node signs with, as it said when its actor started.
+        #: The public keys with which the node signs, as it gave them when its actor started.
         self.keys: list[PublicKey] = []
-        #: What this driver's sandboxes have reserved, by key, and what all other drivers' have.
+        #: `claims` is what this driver's sandboxes have reserved, by key. `others` is the total of all other drivers.
         self.claims: dict[str, Room] = {}
         self.others = Room()
         self.tasks: list[str] = []
-        #: Completes "the node ...".
+        #: Why the link has failed, if it has, in words that follow "the node".
         self.lost: str | None = None
-        self.born = time.monotonic()
+        self.created = time.monotonic()
         self.inbox = Inbox(lambda question, approval: self.send("answer", question, approval))
-        self._on_change, self._numbers, self._pid = on_change, itertools.count(), os.getpid()
+        self._on_change = on_change
+        self._numbers = itertools.count()
+        self._pid = os.getpid()
         self._sending = threading.RLock()
         self._actor: Any = None
         self._thread = threading.Thread(target=self._serve, name="immure-node", daemon=True)
@@ -65,7 +67,7 @@ class Link:
         self._on_change()
 
     def call(self, method: str, /, *arguments: object, **options: object) -> Any:
-        """An interruption cancels it on the node, and is raised once that has taken effect."""
+        """Call the node. An interruption cancels the call there, and is raised once that has taken effect."""
         number = next(self._numbers)
         future = None
         try:
@@ -82,15 +84,15 @@ class Link:
         return _unpacked(reply)
 
     def call_uncancelled(self, method: str, /, *arguments: object, **options: object) -> Any:
-        """An interruption leaves it running."""
+        """Call the node. An interruption leaves the call running there."""
         return _unpacked(self._reply(self._begin(next(self._numbers), method, arguments, options)))
 
     def send(self, method: str, /, *arguments: object) -> None:
-        """For what no longer matters if the node has gone."""
+        """Call the node without waiting, for something that no longer matters if the node has gone."""
         with contextlib.suppress(SandboxGone):
             self._begin(next(self._numbers), method, arguments, {})
 
-    def lose(self, how: str) -> None:
+    def mark_lost(self, how: str) -> None:
         with self._sending:
             self.lost = self.lost or how
         self._on_change()
@@ -112,18 +114,18 @@ class Link:
         if os.getpid() != self._pid:
             raise SandboxGone("the cluster belongs to the process that this one was forked from")
         if not self.lost and not ray.is_initialized():  # Any call would now make Ray start a head.
-            self.lose("was left when this process disconnected from Ray")
+            self.mark_lost("was left when this process disconnected from Ray")
         if self.lost:
             raise SandboxGone(f"the sandbox has ended: its node {self.address} {self.lost}")
 
     def _reply(self, future: Reply, deadline: float = float("inf")) -> bytes:
-        while not concurrent.futures.wait([future], _LOOK_AGAIN).done:
+        while not concurrent.futures.wait([future], _CHECK_INTERVAL).done:
             if time.monotonic() > deadline:
-                self.lose("did not answer in time")
+                self.mark_lost("did not answer in time")
             self._require_alive()
         if error := future.exception():
-            said = str(error).strip().rpartition("\n")[2]
-            self.lose(f"was lost ({type(error).__name__}: {said})")
+            last_line = str(error).strip().rpartition("\n")[2]
+            self.mark_lost(f"was lost ({type(error).__name__}: {last_line})")
             self._require_alive()
         return future.result()
 
@@ -131,19 +133,19 @@ class Link:
         try:
             self._start()
             while True:
-                letters, self.others = self.call_uncancelled("news")
-                for letter in letters:
-                    self.inbox.deliver(*letter)
+                events, self.others = self.call_uncancelled("poll")
+                for event in events:
+                    self.inbox.deliver(*event)
                 self._on_change()
         except Exception as error:
-            self.lose(f"cannot be used: {error}")
+            self.mark_lost(f"cannot be used: {error}")
         finally:
             self.inbox.withdraw_all()
             if self._actor is not None and ray.is_initialized():
-                # It may only have been out of reach, and what was reported as gone must not run on.
+                # The actor may be alive but unreachable. Its sandboxes were reported as gone, so they must be stopped.
                 with contextlib.suppress(ray.exceptions.RayError):
-                    sealing = self._actor.call.remote(next(self._numbers), "shut", pickle.dumps(((), {})))
-                    ray.wait([sealing], timeout=_SEAL_WITHIN)
+                    sealing = self._actor.call.remote(next(self._numbers), "shutdown", pickle.dumps(((), {})))
+                    ray.wait([sealing], timeout=_SEAL_TIMEOUT)
                     ray.kill(self._actor)
 
     def _start(self) -> None:
@@ -159,8 +161,8 @@ class Link:
         )(Node).remote(self.node, self.capacity, ray.get_runtime_context().get_node_id())
         self._promise, _ = self._submit("never")
         self._submit("tether", [self._promise])
-        hello = self._begin(next(self._numbers), "hello", (), {})
-        version, keys, self.others = _unpacked(self._reply(hello, self.born + _START_WITHIN))
+        handshake = self._begin(next(self._numbers), "handshake", (), {})
+        version, keys, self.others = _unpacked(self._reply(handshake, self.created + _START_TIMEOUT))
         if version != __version__:
             raise HostUnsupported(f"it has immure {version}, and the driver has {__version__}")
         self.keys = [PublicKey.read(key) for key in keys]

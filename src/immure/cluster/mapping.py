@@ -1,4 +1,4 @@
-"""Give each item a fresh sandbox, with as many at once as the nodes have room for."""
+"""`Cluster.map`: give each item a fresh sandbox, with as many at once as the nodes have room for."""
 
 import contextlib
 import sys
@@ -11,7 +11,7 @@ from immure.errors import ImmureError
 
 T = TypeVar("T")
 
-#: It waits for room for the item at an index, and returns what starts the sandbox there.
+#: A function that waits for room for the item at an index, and returns a function that starts its sandbox.
 Reserve = Callable[[int], Callable[[], RemoteSandbox]]
 
 
@@ -22,26 +22,29 @@ class ItemsFailed(ImmureError):
         self, message: str = "", *, results: Sequence[Any] = (), errors: dict[int, BaseException] | None = None
     ) -> None:
         super().__init__(message, fix="the others are in its `results`; or pass `return_exceptions=True`")
-        self.results, self.errors = list(results), errors or {}
+        self.results = list(results)
+        self.errors = errors or {}
 
 
 class Run(Generic[T]):
     def __init__(self, function: Callable[[RemoteSandbox, T], object], items: Sequence[T], concurrency: int) -> None:
-        self._function, self._items, self._concurrency = function, items, concurrency
+        self._function, self._items = function, items
+        self._slot_count = min(concurrency, len(items))
+        self._slots = threading.Semaphore(self._slot_count)
         self.results: list[Any] = [None] * len(items)
         self._errors: dict[int, BaseException] = {}
         self._open: dict[int, RemoteSandbox] = {}
-        self._under_way = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._is_abandoned = False
 
     def perform(self, reserve: Reserve, *, progress: bool) -> None:
-        with _bar(len(self._items), is_shown=progress and sys.stderr.isatty()) as self._advance:
+        with _progress_bar(len(self._items), is_shown=progress and sys.stderr.isatty()) as self._advance:
             try:
                 for index in range(len(self._items)):
-                    self._wait_until_at_most(self._concurrency - 1)
+                    self._slots.acquire()
                     self._begin(index, reserve)
-                self._wait_until_at_most(0)
+                for _ in range(self._slot_count):  # Every slot is free once the last item has finished.
+                    self._slots.acquire()
             except BaseException:
                 self._abandon()
                 raise
@@ -52,13 +55,7 @@ class Run(Generic[T]):
             message = f"{len(errors)} of {len(self._items)} items failed; item {index} raised {first!r}"
             raise ItemsFailed(message, results=self.results, errors=errors) from first
 
-    def _wait_until_at_most(self, count: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._under_way <= count)
-
     def _begin(self, index: int, reserve: Reserve) -> None:
-        with self._changed:
-            self._under_way += 1
         try:
             start = reserve(index)
         except ImmureError as error:
@@ -78,13 +75,14 @@ class Run(Generic[T]):
             self._finish(index, None)
 
     def _finish(self, index: int, error: BaseException | None) -> None:
-        with self._changed:
+        with self._lock:
             if error is not None:
                 self.results[index] = self._errors[index] = error
             self._open.pop(index, None)
-            self._under_way -= 1
-            self._changed.notify_all()
-            self._advance(len(self._errors))
+            try:
+                self._advance(len(self._errors))
+            finally:
+                self._slots.release()
 
     def _abandon(self) -> None:
         self._is_abandoned = True
@@ -94,8 +92,8 @@ class Run(Generic[T]):
 
 
 @contextlib.contextmanager
-def _bar(count: int, *, is_shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call as each item ends, with the number that have failed so far."""
+def _progress_bar(count: int, *, is_shown: bool) -> Iterator[Callable[[int], None]]:
+    """Show a progress bar. Yields a function to call as each item ends, with the number of failures so far."""
     if not is_shown:
         yield lambda _: None
         return
@@ -103,7 +101,7 @@ def _bar(count: int, *, is_shown: bool) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
 
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "{task.description}"
-    # Standard output is the caller's, wherever it leads.
+    # rich would send stdout to its console, on stderr. Allow that only if stdout is a terminal too.
     with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as bar:
         line = bar.add_task("", total=count)
         yield lambda failed: bar.update(line, advance=1, description=f"[red]{failed} failed" if failed else "")

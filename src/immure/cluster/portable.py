@@ -1,71 +1,40 @@
-"""A policy is read on the driver and enforced on a node, where its paths and variables mean something else."""
+"""Check policies that are read on the driver but enforced on a node, where paths and variables mean something else."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import msgspec
 
 from immure.errors import PolicyError
 from immure.policy import Policy, document
-from immure.policy.values import HostPath
+from immure.policy.keys import node_uses
+from immure.policy.sections.hiding import HiddenPath
 
-#: What a node would keep for itself, so that the next sandbox might not find it.
-_KEPT_BY_ONE_MACHINE = "a cluster has none, since each node would keep its own"
+#: The order in which problems are reported: first the kinds that no option of `Cluster` can allow.
+_ORDER = ("state", "project", "path", "variable")
 
 
 def require_portable(policy: Policy, paths: Collection[str], variables: Collection[str]) -> None:
-    """On the driver. `paths` and `variables` are those that the caller means as a node's."""
-    origin = policy.source or "policy"
-    for key, value in {
-        "files.home": policy.files.home,
-        "memory": policy.memory,
-        "mcp": policy.mcp,
-        "devices": policy.devices,
-    }.items():
-        if value:
-            raise PolicyError(f"{origin}: {key}: {_KEPT_BY_ONE_MACHINE}", fix="remove it, or use a local `Sandbox`")
-    if policy.workspace and policy.workspace.mode != "empty" and not policy.workspace.path:
-        raise PolicyError(f"{origin}: workspace: a node has no current project", fix="give it a `path`")
-    for key, path in _paths(policy):
-        if not _is_beneath(path, paths):
+    """Refuse, on the driver, a policy that takes from a node anything but the `paths` and `variables` listed."""
+    for use in sorted(node_uses(policy, ""), key=lambda use: _ORDER.index(use.kind)):
+        where = f"{policy.source or 'policy'}: {use.key}"
+        if use.kind == "state":
+            problem = "a cluster has none, since each node would keep its own"
+            raise PolicyError(f"{where}: {problem}", fix="remove it, or use a local `Sandbox`")
+        if use.kind == "project":
+            raise PolicyError(f"{where}: a node has no current project", fix="give it a `path`")
+        if use.kind == "path" and not _is_beneath(use.name, paths):
             raise PolicyError(
-                f"{origin}: {key}: {path} would be the node's, and not this machine's",
+                f"{where}: {use.name} would be the node's, and not this machine's",
                 fix="if that is what you mean, list it or a folder above it in `Cluster(node_paths=...)`",
             )
-    for key, name in _variables(policy):
-        if name.upper().startswith("RAY_"):
-            raise PolicyError(f"{origin}: {key}: {name} is Ray's own, and no sandbox may have it", fix="remove it")
-        if name not in variables:
+        if use.kind == "variable" and use.name.upper().startswith("RAY_"):
+            raise PolicyError(f"{where}: {use.name} is Ray's own, and no sandbox may have it", fix="remove it")
+        if use.kind == "variable" and use.name not in variables:
             raise PolicyError(
-                f"{origin}: {key}: {name} would be read from the node's environment, and not from this one",
+                f"{where}: {use.name} would be read from the node's environment, and not from this one",
                 fix="if that is what you mean, list it in `Cluster(node_variables=...)`",
             )
-
-
-def _paths(policy: Policy) -> Iterator[tuple[str, str]]:
-    """Not `hide`, which only takes away, nor `rules`, whose text travels."""
-    sources = [secret.source for secret in policy.secrets.values()]
-    named: dict[str, Iterable[str | None]] = {
-        "workspace.path": [_workspace(policy)],
-        "files.read": [grant.path for grant in policy.files.read],
-        "files.write": [grant.path for grant in policy.files.write],
-        "image": [policy.image.path if policy.image else None],
-        "network.ca": [grant.ca for grant in policy.network],
-        "secrets": [*policy.secret_files(), *(path for each in sources for path in (each.ca, each.folder))],
-        "approvals.folder": [policy.approvals.folder if policy.approvals else None],
-        "record.folder": [policy.record.folder],
-    }
-    return ((key, path) for key, paths in named.items() for path in paths if path)
-
-
-def _variables(policy: Policy) -> Iterator[tuple[str, str]]:
-    yield from (("env.pass", name) for name in policy.env.passed)
-    for name, secret in policy.secrets.items():
-        yield from ((f"secrets.{name}", store.variable) for store in secret.stores(name) if store.variable)
-
-
-def _workspace(policy: Policy) -> str | None:
-    return policy.workspace.path if policy.workspace and policy.workspace.mode != "empty" else None
 
 
 def _is_beneath(path: str, folders: Iterable[str]) -> bool:
@@ -73,15 +42,19 @@ def _is_beneath(path: str, folders: Iterable[str]) -> bool:
 
 
 def for_this_node(policy: Policy, hidden: Iterable[str]) -> Policy:
-    """On the node."""
+    """Return the policy as this node enforces it: with the `hidden` paths added, and without its user's settings."""
     _require_the_same_rules(policy)
-    hide = dict.fromkeys([*policy.files.hide, *map(HostPath, hidden)])
-    return msgspec.structs.replace(policy, files=msgspec.structs.replace(policy.files, hide=tuple(hide)))
+    hide = dict.fromkeys([*policy.files.hide, *map(HiddenPath, hidden)])
+    return msgspec.structs.replace(
+        policy, files=msgspec.structs.replace(policy.files, hide=tuple(hide), settings=False)
+    )
 
 
 def _require_the_same_rules(policy: Policy) -> None:
-    """An apply after the task has ended reads them by path, so none may differ here, or be the workload's to make."""
-    granted = [_workspace(policy), *(grant.path for grant in policy.files.write)]
+    """Refuse rule files that differ on this node, or that the workload could create, since a later apply reads them."""
+    granted: list[str | None] = [grant.path for grant in policy.files.write]
+    if policy.workspace and policy.workspace.mode != "empty":
+        granted.append(policy.workspace.path)
     writable = [os.path.realpath(path) for path in granted if path]
     for file in policy.rules:
         must_match = os.path.lexists(file) or _is_beneath(os.path.realpath(file), writable)

@@ -1,50 +1,50 @@
-"""Carry questions from a node to the driver's approver, and the answers back."""
+"""Carry approval questions from a node to the driver's approver, and the answers back."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 from collections.abc import Callable
 
-from immure.gate.approver import Callback
-from immure.gate.desk import Desk
-from immure.gate.questions import Answer, Approval, Approver, Question
+from immure.gate.approvals.callback import Callback
+from immure.gate.approvals.questions import Answer, Approval, Approver, Question
+from immure.gate.approvals.queue import ApprovalQueue
 
-#: The key of the sandbox whose approver it is for, the question, and whether it still waits.
-Letter = tuple[str, Question, bool]
+#: The key of the sandbox that asks, the question, and whether the question is still waiting for an answer.
+QuestionEvent = tuple[str, Question, bool]
 
 
 class Outbox:
-    """The node's end. The gate there keeps the time, so a driver that is silent has said no."""
+    """Sends a node's questions to the driver. They time out on the node, so no reply from the driver means no."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._letters: asyncio.Queue[Letter] = asyncio.Queue()
+        self._events: asyncio.Queue[QuestionEvent] = asyncio.Queue()
         self._waiting: dict[str, concurrent.futures.Future[Approval | None]] = {}
 
     async def ask(self, key: str, question: Question) -> Approval | None:
-        """On any loop."""
+        """Put a question to the driver's approver. This may be awaited on any event loop."""
         answer = self._waiting[question.id] = concurrent.futures.Future()
-        self._loop.call_soon_threadsafe(self._letters.put_nowait, (key, question, True))
+        self._loop.call_soon_threadsafe(self._events.put_nowait, (key, question, True))
         try:
             return await asyncio.wrap_future(answer)
         finally:
             del self._waiting[question.id]
-            self._loop.call_soon_threadsafe(self._letters.put_nowait, (key, question, False))
+            self._loop.call_soon_threadsafe(self._events.put_nowait, (key, question, False))
 
     def answer(self, question: str, approval: Approval | None) -> None:
-        with contextlib.suppress(KeyError, concurrent.futures.InvalidStateError):  # It has been withdrawn.
+        with contextlib.suppress(KeyError, concurrent.futures.InvalidStateError):  # The question was withdrawn.
             self._waiting[question].set_result(approval)
 
-    async def letters(self, patience: float) -> list[Letter]:
-        letters = []
+    async def events(self, timeout: float) -> list[QuestionEvent]:
+        events = []
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                letters.append(await self._letters.get())
-        return letters + [self._letters.get_nowait() for _ in range(self._letters.qsize())]
+            async with asyncio.timeout(timeout):
+                events.append(await self._events.get())
+        return events + [self._events.get_nowait() for _ in range(self._events.qsize())]
 
 
-class Inbox(Desk):
-    """The driver's end. Approvers are consulted exactly as a local task's are."""
+class Inbox(ApprovalQueue):
+    """Receives a node's questions on the driver, and consults approvers exactly as a local task does."""
 
     def __init__(self, reply: Callable[[str, Approval | None], None]) -> None:
         super().__init__()

@@ -8,21 +8,21 @@ import signal as signals
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self, cast
 
-from immure.api.handles import MAX_READ
-from immure.api.result import Chunk, FileInfo, Notice, Result
+from immure.api.base import MAX_READ
 from immure.cluster.capacity import Room
-from immure.cluster.fleet import Fleet, Place
+from immure.cluster.fleet import NodePool, Placement
 from immure.cluster.handles import Handle, RemoteTask
 from immure.errors import ImmureError, SandboxGone
 from immure.policy import Policy
+from immure.runtime.results import Chunk, FileInfo, Notice, Result
 
 if TYPE_CHECKING:
-    from immure.api.cells import CodeResult
-    from immure.api.job import Command, StrPath
-    from immure.api.operations import Paths, Variables
-    from immure.api.pipes import Data
-    from immure.gate.questions import Approver
-    from immure.workspace.review import Applied, Change
+    from immure.gate.approvals.questions import Approver
+    from immure.runtime.code import CodeResult
+    from immure.runtime.launch import Command, StrPath
+    from immure.runtime.operations import Paths, Variables
+    from immure.runtime.pipes import Data
+    from immure.workspace.changes import Applied, Change
 
 
 class RemoteCheckpoint:
@@ -36,7 +36,10 @@ class RemoteCheckpoint:
 
 
 class RemoteSandbox:
-    """It has the members of `immure.Sandbox`, with the same results and exceptions."""
+    """A sandbox on a node. It has the members of `immure.Sandbox`, with the same results and exceptions."""
+
+    task: RemoteTask
+    files: RemoteFiles
 
     def __init__(self, handle: Handle, need: Room, task: RemoteTask) -> None:
         self._handle, self._need, self.task = handle, need, task
@@ -70,7 +73,7 @@ class RemoteSandbox:
         return cast("CodeResult", self._handle.use("run_code", code, timeout=timeout))
 
     def checkpoint(self) -> RemoteCheckpoint:
-        new = self.task._handle.child()  # It outlasts a fork that made it.
+        new = self.task._handle.child()  # A checkpoint belongs to the task, and outlasts a fork that made it.
         name = new.link.call("make", new.key, self._handle.key, "checkpoint")
         return RemoteCheckpoint(new, name, self.task.id)
 
@@ -78,9 +81,10 @@ class RemoteSandbox:
         self._handle.link.call("rollback", self._handle.key, self._key_of(checkpoint))
 
     def fork(self, checkpoint: RemoteCheckpoint | None = None) -> RemoteSandbox:
-        """On the same node, even if that is full: it could wait for ever for the room that its parent holds."""
-        mark, new = None if checkpoint is None else self._key_of(checkpoint), self.task._handle.child()
-        new.link.call("fork", new.key, self._handle.key, mark, self._need)
+        """Fork on the same node, even if it is full: waiting for room that the parent holds could take for ever."""
+        saved = None if checkpoint is None else self._key_of(checkpoint)
+        new = self.task._handle.child()
+        new.link.call("fork", new.key, self._handle.key, saved, self._need)
         new.link.claims[new.key] = self._need
         self.task._keys.append(new.key)
         return RemoteSandbox(new, self._need, self.task)
@@ -98,17 +102,20 @@ class RemoteSandbox:
     def diff(self, paths: Paths = None, *, raw: bool = False) -> str:
         return cast(str, self._handle.use("diff", _listed(paths), raw=raw))
 
-    def apply(self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False) -> Applied:
-        return cast("Applied", self._handle.use("apply", _listed(paths), guarded=guarded, overwrite=overwrite))
+    def apply(
+        self, paths: Paths = None, *, guarded: bool = False, overwrite: bool = False, branch: str | None = None
+    ) -> Applied:
+        options = {"guarded": guarded, "overwrite": overwrite, "branch": branch}
+        return cast("Applied", self._handle.use("apply", _listed(paths), **options))
 
-    def undo(self, *, overwrite: bool = False) -> tuple[Change, ...]:
-        return cast("tuple[Change, ...]", self._handle.use("undo", overwrite=overwrite))
+    def undo(self, paths: Paths = None, *, overwrite: bool = False) -> tuple[Change, ...]:
+        return cast("tuple[Change, ...]", self._handle.use("undo", _listed(paths), overwrite=overwrite))
 
     def discard(self) -> None:
         self._handle.use("discard")
 
     def close(self) -> None:
-        """It does not raise for a node that has been lost."""
+        """End the sandbox. This does not raise if its node has been lost."""
         if self._handle is self.task._handle:
             self.task.close()
             return
@@ -127,7 +134,7 @@ class RemoteSandbox:
 
 
 class RemoteProcess:
-    """It has the methods of `immure.Process`."""
+    """A command running on a node. It has the methods of `immure.Process`."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -138,7 +145,7 @@ class RemoteProcess:
             while (chunk := stream.link.call("next_chunk", stream.key)) is not None:
                 yield chunk
         finally:
-            stream.fleet.dropped.put((stream.link, stream.key))
+            stream.pool.dropped.put((stream.link, stream.key))
 
     def write(self, data: Data) -> None:
         self._handle.use("write", _plain(data))
@@ -160,7 +167,7 @@ class RemoteProcess:
 
 
 class RemoteFiles:
-    """It has the methods of `Sandbox.files`."""
+    """A remote sandbox's files, with the methods of `Sandbox.files`."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -184,22 +191,22 @@ class RemoteFiles:
         return cast("list[FileInfo]", self._handle.use("files.list", _plain(path)))
 
 
-def start(fleet: Fleet, place: Place, policy: Policy, approver: Approver | None) -> RemoteSandbox:
+def start(pool: NodePool, place: Placement, policy: Policy, approver: Approver | None) -> RemoteSandbox:
     link, key = place.link, place.key
     try:
         if approver is not None:
             link.inbox.approvers[key] = approver
         name = link.call_uncancelled("open", key, policy, has_approver=approver is not None)
     except BaseException:
-        fleet.forget(link, key)
+        pool.forget(link, key)
         raise
     link.tasks.append(name)
-    handle = Handle(fleet, link, key)
+    handle = Handle(pool, link, key)
     return RemoteSandbox(handle, place.need, RemoteTask(handle, name, policy))
 
 
 def _plain(value: object) -> object:
-    """The node may lack the caller's own classes, and a view cannot be sent."""
+    """Convert to built-in types, since the node may lack the caller's classes and a memoryview cannot be pickled."""
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     if isinstance(value, os.PathLike):

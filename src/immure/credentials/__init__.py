@@ -1,1 +1,1 @@
-"""Credentials, leased to one task and used on its behalf outside the wall."""
+"""Secrets that are leased to one task, and used on its behalf outside the sandbox."""

@@ -1,19 +1,21 @@
-"""Get a secret from a key broker, in return for evidence."""
+"""Get a secret from a key broker, in return for attestation evidence."""
 
 from immure.attest import evidence, protocol, sealing
 from immure.attest.attester import Attester
 from immure.credentials import sources
 from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
-from immure.policy.secrets import Source
-from immure.web.calling import Service
+from immure.http_client import Service
+from immure.policy.sections.secrets import Source
 
 
 def fetch(source: Source, name: str, task: str, attester: Attester) -> tuple[Value, float]:
-    """With the seconds for which it may be used."""
-    broker, name = Service(source.broker or "", source.ca, str(source)), source.name or name
+    """Return the secret, and the seconds for which it may be used."""
+    broker = Service(source.broker or "", source.ca, str(source))
+    name = source.name or name
     try:
-        challenge = broker.call(protocol.CHALLENGE, protocol.Greeting(name, attester.identity()), protocol.Challenge)
+        request = protocol.ChallengeRequest(name, attester.identity())
+        challenge = broker.call(protocol.CHALLENGE, request, protocol.Challenge)
         proof = attester.evidence(task, bytes.fromhex(challenge.nonce), challenge.credential)
         release = broker.call(protocol.RELEASE, protocol.Proof(challenge.nonce, proof), protocol.Release)
         opened = attester.receiver.open(release.sealed, sealing.purpose(task, name, challenge.nonce))

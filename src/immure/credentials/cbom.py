@@ -1,11 +1,11 @@
-"""The inventory as a CycloneDX 1.6 cryptographic bill of materials."""
+"""Export the inventory of leased secrets and keys as a CycloneDX 1.6 cryptographic bill of materials."""
 
 import ssl
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from immure.credentials.inventory import Item, timestamp
+from immure.credentials.inventory import InventoryItem, timestamp
 
 
 class Algorithm(NamedTuple):
@@ -31,11 +31,12 @@ _VULNERABLE = "immure:quantum-vulnerable"
 
 
 def key_exchanges() -> list[str]:
-    """What this Python's TLS offers. OpenSSL has a post-quantum exchange from 3.5."""
-    return ["X25519MLKEM768"] * (ssl.OPENSSL_VERSION_INFO >= (3, 5)) + ["X25519", "ECDH-P256"]
+    """Return the key exchanges that this Python's TLS offers. OpenSSL has a post-quantum one from 3.5."""
+    classical = ["X25519", "ECDH-P256"]
+    return ["X25519MLKEM768", *classical] if ssl.OPENSSL_VERSION_INFO >= (3, 5) else classical
 
 
-def bill(items: Sequence[Item], version: str) -> dict[str, Any]:
+def bill(items: Sequence[InventoryItem], version: str) -> dict[str, Any]:
     used = dict.fromkeys([*(item.algorithm for item in items if item.algorithm in ALGORITHMS), *key_exchanges()])
     tool = {"type": "application", "name": "immure", "version": version}
     return {
@@ -49,7 +50,7 @@ def bill(items: Sequence[Item], version: str) -> dict[str, Any]:
 
 
 def _asset(reference: str, name: str, kind: str, details: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
-    key = {"related-crypto-material": "relatedCryptoMaterial"}.get(kind, kind)
+    key = "relatedCryptoMaterial" if kind == "related-crypto-material" else kind
     return {
         "type": "cryptographic-asset",
         "bom-ref": reference,
@@ -66,7 +67,7 @@ def _text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _material(item: Item) -> dict[str, Any]:
+def _material(item: InventoryItem) -> dict[str, Any]:
     algorithm = ALGORITHMS.get(item.algorithm)
     kinds = {"signature": "private-key", "ae": "secret-key", "mac": "credential"}
     details = {
@@ -83,7 +84,7 @@ def _material(item: Item) -> dict[str, Any]:
         "immure:destinations": " ".join(item.destinations) or None,
         "immure:last-use": item.last_use,
         "immure:state": item.state,
-        # A bearer token has no mathematics of its own: it is as safe as the key exchange that carries it.
+        # A bearer token has no algorithm of its own, so it is only as safe as the TLS key exchange that carries it.
         _VULNERABLE: algorithm.quantum_level == 0 if algorithm else True,
     }
     return _asset(item.id, item.name, "related-crypto-material", details, notes)

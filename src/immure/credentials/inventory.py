@@ -1,20 +1,25 @@
-"""The list of every lease and every key of immure's own. It holds no value and no placeholder."""
+"""The inventory of leases (one task's use of one secret) and of immure's own keys.
 
+It stores no secret's value, nor the placeholder that a sandbox sees in place of a value.
+"""
+
+import contextlib
 import os
 import time
 from typing import Literal
 
 import msgspec
 
+from immure import state
 from immure.errors import ImmureError
-from immure.record import keys, state, store
-from immure.record.state import OWED
+from immure.record import keys
 from immure.record.tasks import is_running
+from immure.state import PENDING_REVOCATIONS, store
 
 FOLDER = "inventory"
 
 
-class Item(store.Filed, kw_only=True):
+class InventoryItem(store.Versioned, kw_only=True):
     kind: Literal["lease", "key"]
     name: str
     task: str | None = None
@@ -35,33 +40,30 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 class Listing:
-    """An item, and the file that shows it."""
+    """An inventory item that is kept up to date in its file."""
 
-    def __init__(self, item: Item) -> None:
+    def __init__(self, item: InventoryItem) -> None:
         self.item = item
-        self._path = store.path_of(FOLDER, item.id)
-        self.save()
+        self._save()
 
-    def save(self) -> None:
-        store.write(self._path, msgspec.json.encode(self.item), durable=False)
+    def _save(self) -> None:
+        store.save(store.path_of(FOLDER, self.item.id), self.item, durable=False)
 
     def update(self, **changes: object) -> None:
-        """What has happened must not be held up by a full disk. The record is what is written first."""
+        """Change the item. A failure to save it is ignored, as the signed record is written first."""
         self.item = msgspec.structs.replace(self.item, **changes)
-        try:
-            self.save()
-        except ImmureError:
-            return
+        with contextlib.suppress(ImmureError):
+            self._save()
 
 
-def items(damaged: list[ImmureError]) -> list[Item]:
-    """Oldest first, each with the state that it is really in."""
-    owing = {name.rpartition(".")[0] for name in store.names(OWED)}
+def items(damaged: list[ImmureError]) -> list[InventoryItem]:
+    """Return every item in its present state, oldest first. Unreadable files are added to `damaged`."""
+    unrevoked = {name.rpartition(".")[0] for name in store.names(PENDING_REVOCATIONS)}
     found = []
-    for item in store.load_all(FOLDER, Item, damaged):
+    for item in store.load_all(FOLDER, InventoryItem, damaged):
         if item.state == "active" and item.task and not is_running(item.task):
             item.state = "ended"
-        if item.state != "active" and item.id in owing:
+        if item.state != "active" and item.id in unrevoked:
             item.state = "owed"
         found.append(item)
     try:
@@ -71,13 +73,14 @@ def items(damaged: list[ImmureError]) -> list[Item]:
     return sorted(found, key=lambda item: (item.created, item.id))
 
 
-def _record_keys() -> list[Item]:
-    found, signing = [], keys.stored("signing")
+def _record_keys() -> list[InventoryItem]:
+    found = []
+    signing = keys.stored("signing")
     for path in keys.public_files():
         for key in keys.read_public(path):
-            is_ours = key.name.startswith(keys.NAMED)
-            is_retired = is_ours and not (signing and key.name == keys.NAMED + signing.id)
-            item = Item(
+            is_ours = key.name.startswith(keys.NAME_PREFIX)
+            is_retired = is_ours and not (signing and key.name == keys.NAME_PREFIX + signing.id)
+            item = InventoryItem(
                 id=f"key-{key.id.hex()}",
                 kind="key",
                 name="record signing key",
@@ -88,9 +91,12 @@ def _record_keys() -> list[Item]:
             )
             found.append(item)
     if hashing := keys.stored("hashing"):
-        source, name = os.path.join(state.folder(), keys.FOLDER), "record hashing key"
-        number = f"key-{hashing.id[:10]}"
+        source = os.path.join(state.folder(), keys.FOLDER)
+        name = "record hashing key"
+        key_id = f"key-{hashing.id[:10]}"
         found.append(
-            Item(id=number, kind="key", name=name, source=source, algorithm="HMAC-SHA256", created=hashing.created)
+            InventoryItem(
+                id=key_id, kind="key", name=name, source=source, algorithm="HMAC-SHA256", created=hashing.created
+            )
         )
     return found

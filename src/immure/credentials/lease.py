@@ -1,4 +1,8 @@
-"""One secret, lent to one task."""
+"""One secret, leased to one task: fetching, renewing and revoking its value.
+
+The sandbox never sees the value. It gets a *placeholder*, a random string that immure replaces with the value in
+requests to the secret's destinations.
+"""
 
 import collections
 import contextlib
@@ -15,19 +19,19 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from immure.credentials import inventory, sources
-from immure.credentials.debts import REVOKE_SECONDS, Owing
+from immure.credentials.revocations import REVOKE_SECONDS, Revocation
 from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
-from immure.policy.secrets import AWS_KEY_ID, AWS_SECRET, AWS_SESSION, Secret, Source, Stored
+from immure.policy.sections.secrets import AWS_KEY_ID, AWS_SECRET, AWS_SESSION, Secret, Source
 
 if TYPE_CHECKING:
     from immure.attest.attester import Attester
 
-#: Records an outcome: an operation, a resource and details.
+#: A function that adds an entry to the task's record, given an operation, a resource and details.
 Note = Callable[..., None]
 
 _PREFIX, _SHORTEST = "immure_", 24
-_REMEMBERED = 16
+_REMEMBERED_VALUES = 16
 
 
 class AwsKey(NamedTuple):
@@ -52,24 +56,26 @@ class Lease:
         attester: "Attester | None" = None,
     ) -> None:
         """`search_path` is the PATH for the source's commands."""
-        self._attester, self._ttl = attester, float(secret.ttl or math.inf)
+        self._attester = attester
+        self._ttl = float(secret.ttl or math.inf)
         self.id = f"lease-{os.urandom(5).hex()}"
         self.name, self.secret, self._task, self._note = name, secret, task, note
         self.destinations = destinations
-        self.source, self._search_path = _located(secret.source, search_path), search_path
-        #: Why it is over, once it is.
+        self.source = _with_full_paths(secret.source, search_path)
+        self._search_path = search_path
+        #: Why the lease is over: "expired", "revoked" or "ended". It is None until then.
         self.ended: str | None = None
         self.aws: AwsKey | None = None
         self.placeholder = ""
-        #: The present value last. Earlier ones can still be echoed.
-        self.values: collections.deque[Value] = collections.deque(maxlen=_REMEMBERED)
-        self._client: Value | None = None
+        #: The values so far, with the present one last. A server can still echo the earlier ones.
+        self.values: collections.deque[Value] = collections.deque(maxlen=_REMEMBERED_VALUES)
+        self._client_secret: Value | None = None
         self._good_until = self._renew_at = self._ends_at = math.inf
         self._lock = threading.RLock()
-        self._settling = threading.Lock()
-        self._woken = threading.Event()
+        self._issuer_lock = threading.Lock()
+        self._has_ended = threading.Event()
         self._in_flight: dict[object, Callable[[], None]] = {}
-        self._debts: list[Owing] = []
+        self._revocations: list[Revocation] = []
         self._numbers = itertools.count(1)
         self._listing: inventory.Listing | None = None
         self._uses, self._listed_at, self._last_use = 0, 0.0, 0.0
@@ -78,9 +84,9 @@ class Lease:
         """Fetch or mint the value. Raises if there is none."""
         if self.name == AWS_SECRET:
             self.aws = _aws_key(self.secret)
-        self._client = sources.read(self.source.client_secret) if self.source.client_secret else None
+        self._client_secret = sources.read(self.source.client_secret) if self.source.client_secret else None
         self._listing = inventory.Listing(
-            inventory.Item(
+            inventory.InventoryItem(
                 id=self.id,
                 kind="lease",
                 name=self.name,
@@ -92,35 +98,39 @@ class Lease:
             )
         )
         self._obtain()
-        # As long as the value, so that an echo of it can be replaced without disturbing any length around it.
+        # The placeholder is as long as the value, so that replacing an echo of the value changes no length.
         self.placeholder = _placeholder(max(len(self.values[-1].reveal()), _SHORTEST))
         if (ttl := self._ttl) < math.inf:
             self._ends_at = time.time() + ttl
             self._listing.update(expires=inventory.timestamp(self._ends_at))
             threading.Thread(target=self._expire, args=(ttl,), name="immure-lease", daemon=True).start()
         if self._renew_at < math.inf:
-            threading.Thread(target=self._keep_fresh, name="immure-lease", daemon=True).start()
+            threading.Thread(target=self._renew, name="immure-lease", daemon=True).start()
 
     def _obtain(self) -> None:
-        source, began, seconds = self.source, time.time(), math.inf
+        source = self.source
+        began = time.time()
+        seconds = math.inf
         if source.stored:
-            value = sources.read(source.stored)
+            value = sources.read(source.stored, self.name)
         elif source.broker:
             value = self._from_broker()
-        elif self._client:
+        elif self._client_secret:
             from immure.credentials import oauth
 
-            value, seconds = oauth.mint(source, self._client)
+            value, seconds = oauth.mint(source, self._client_secret)
         else:
             value = self._from_command()
         if source.revoke or source.revocation_url:
-            # A margin, because the issuer's clock started later than ours and may run behind.
-            lapses = time.time() + seconds + 60 if seconds < math.inf else None
+            # Add a minute, because the issuer began counting the lifetime later than we did, and its clock may be slow.
+            expires = time.time() + seconds + 60 if seconds < math.inf else None
             name = f"{self.id}.{next(self._numbers)}"
-            self._debts.append(Owing(name, self._task, source, value, lapses, self._client, self._search_path))
+            revocation = Revocation(name, self._task, source, value, expires, self._client_secret, self._search_path)
+            self._revocations.append(revocation)
         with self._lock:
             self.values.append(value)
-            self._good_until, self._renew_at = began + seconds, began + max(seconds / 2, seconds - 300)
+            self._good_until = began + seconds
+            self._renew_at = began + max(seconds / 2, seconds - 300)
 
     def _from_broker(self) -> Value:
         from immure.credentials import brokered
@@ -137,38 +147,41 @@ class Lease:
         try:
             return sources.checked(output, f"the output of {source}")
         except Unavailable:
-            if source.revoke and (minted := output[: sources.LONGEST].strip()):  # Unusable here, but perhaps alive.
+            # The output is unusable here, but may still be a live token, so revoke it.
+            if source.revoke and (minted := output[: sources.MAX_LENGTH].strip()):
                 with contextlib.suppress(Unavailable):
-                    sources.hand_back(source.revoke, folder, self._search_path, Value(minted), REVOKE_SECONDS)
+                    sources.run_revoke(source.revoke, folder, self._search_path, Value(minted), REVOKE_SECONDS)
             raise
 
     def held(self) -> list[Value]:
-        """Every secret that it has: its values, an OAuth client's secret, an AWS session token."""
-        others = (self._client, self.aws.session_token if self.aws else None)
-        return [*self.values.copy(), *filter(None, others)]
+        """Return every secret that the lease has: its values, an OAuth client's secret, an AWS session token."""
+        others = (self._client_secret, self.aws.session_token if self.aws else None)
+        return [*self.values.copy(), *(value for value in others if value is not None)]
 
     def _expire(self, ttl: float) -> None:
         deadline = time.monotonic() + ttl
-        while not self._woken.wait(min(deadline - time.monotonic(), 1)):  # Often, to notice a host that slept.
+        # Wake every second, in case the host was suspended meanwhile.
+        while not self._has_ended.wait(min(deadline - time.monotonic(), 1)):
             if time.monotonic() >= deadline or time.time() >= self._ends_at:
                 self.end("expired")
 
-    def _keep_fresh(self) -> None:
+    def _renew(self) -> None:
         pause = 0.5
-        while not self._woken.wait(min(max(self._renew_at - time.time(), 0.1), 5)):
+        while not self._has_ended.wait(min(max(self._renew_at - time.time(), 0.1), 5)):
             if time.time() < self._renew_at:
                 continue
             try:
-                with self._settling:  # So that the end waits for a token that is on its way, and revokes it too.
+                with self._issuer_lock:  # Makes `end` wait for a token that is being fetched, and revoke it too.
                     if self.ended:
                         return
                     self._obtain()
-                    self._pay(only_lapsed=True)
+                    self._revoke(only_expired=True)
                 self._note("secret.renew", self.name, lease=self.id)
                 pause = 0.5
             except ImmureError as error:
                 self._note("secret.renew", self.name, lease=self.id, failed=error.message)
-                self._renew_at, pause = time.time() + pause, min(pause * 2, 60)
+                self._renew_at = time.time() + pause
+                pause = min(pause * 2, 60)
 
     def variables(self) -> dict[str, str]:
         return {self.name: self.placeholder, **({AWS_KEY_ID: self.aws.placeholder_id} if self.aws else {})}
@@ -180,60 +193,65 @@ class Lease:
         return "has a token that expired and could not be renewed" if now >= self._good_until else None
 
     def take(self, user: object, cut: Callable[[], None]) -> Value | None:
-        """The value, for one request; None if the lease is over. Until `give_back`, its end calls `cut`."""
+        """Return the value for one request, or None if the lease is over.
+
+        If the lease ends before `give_back(user)`, `cut` is called to abort the request.
+        """
         with self._lock:
             if self.why_unusable():
                 return None
             self._in_flight[user] = cut
-            self._uses, self._last_use = self._uses + 1, time.time()
+            self._uses = self._uses + 1
+            self._last_use = time.time()
             if self._last_use - self._listed_at >= 1:
-                self._list()
+                self._update_listing()
             return self.values[-1]
 
     def give_back(self, user: object) -> None:
         with self._lock:
             self._in_flight.pop(user, None)
 
-    def _list(self) -> None:
+    def _update_listing(self) -> None:
         if self._listing:
             self._listed_at = time.time()
             last_use = inventory.timestamp(self._last_use) if self._uses else None
             self._listing.update(state=self.ended or "active", uses=self._uses, last_use=last_use)
 
     def end(self, why: str) -> str | None:
-        """Stop every use at once, then revoke at the issuer. Returns why that is still owed, if it is."""
+        """Stop every use at once, then revoke at the issuer. Returns why that failed, or None."""
         with self._lock:
-            is_first, self.ended = not self.ended, self.ended or why
+            is_first = not self.ended
+            self.ended = self.ended or why
             cuts = list(self._in_flight.values())
             self._in_flight.clear()
-            self._list()
-        self._woken.set()
+            self._update_listing()
+        self._has_ended.set()
         for cut in cuts:
             cut()
         if is_first:
             self._note("secret.end", self.name, lease=self.id, ended=why, uses=self._uses)
-        with self._settling:
-            if not self._debts:
+        with self._issuer_lock:
+            if not self._revocations:
                 return None
-            failure = self._pay(only_lapsed=False)
+            failure = self._revoke(only_expired=False)
             self._note("secret.revoke", self.name, lease=self.id, **({"owed": failure} if failure else {}))
             return failure
 
-    def _pay(self, *, only_lapsed: bool) -> str | None:
-        for debt in reversed(self._debts.copy()):  # The newest has the longest to live.
-            if debt.has_lapsed or not only_lapsed:
+    def _revoke(self, *, only_expired: bool) -> str | None:
+        for revocation in reversed(self._revocations.copy()):  # Newest first, since it stays valid longest.
+            if revocation.has_expired or not only_expired:
                 try:
-                    debt.pay()
+                    revocation.revoke()
                 except Unavailable as error:
                     return error.message
-                self._debts.remove(debt)
+                self._revocations.remove(revocation)
         return None
 
     def __repr__(self) -> str:
         return f"<Lease {self.id} of {self.name}>"
 
 
-def _located(source: Source, search_path: str) -> Source:
+def _with_full_paths(source: Source, search_path: str) -> Source:
     sources.require_script(source.revoke, source.folder or "/")
     commands = {name: argv for name in ("command", "revoke") if (argv := getattr(source, name))}
     located = {name: tuple(sources.locate(argv, source.folder or "/", search_path)) for name, argv in commands.items()}
@@ -241,8 +259,12 @@ def _located(source: Source, search_path: str) -> Source:
 
 
 def _aws_key(secret: Secret) -> AwsKey:
-    key_id = sources.read(secret.access_key_id or Stored(f"env:{AWS_KEY_ID}"))
-    usual = Stored(f"env:{AWS_SESSION}") if not secret.access_key_id and os.environ.get(AWS_SESSION) else None
-    session = sources.read(store) if (store := secret.session_token or usual) else None
+    key_id = sources.read(secret.access_key_id or secret.usual_store(AWS_KEY_ID), AWS_KEY_ID)
+    session = None
+    usual = secret.usual_store(AWS_SESSION)
+    if secret.session_token:
+        session = sources.read(secret.session_token, AWS_SESSION)
+    elif not secret.access_key_id and sources.is_set(usual, AWS_SESSION):
+        session = sources.read(usual, AWS_SESSION)
     length = max(len(key_id.reveal()), 20)
     return AwsKey(key_id, session, _placeholder(length, "IMMU", string.ascii_uppercase + "234567"))

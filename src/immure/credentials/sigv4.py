@@ -12,12 +12,12 @@ _ALGORITHM = b"AWS4-HMAC-SHA256"
 _AUTHORIZATION = re.compile(
     _ALGORITHM + rb" +Credential=(\w+)/\d{8}/([\w-]*)/([\w.-]+)/aws4_request, *SignedHeaders=([^,\s]+), *Signature=\w+"
 )
-#: These take the path as it was sent. Every other service tidies it and escapes it a second time.
+#: These services sign the path as it was sent. Every other normalises it and escapes it a second time.
 _LITERAL_PATHS = (b"s3", b"s3express", b"s3-outposts", b"s3-object-lambda")
 
 
 class Claim(NamedTuple):
-    """What a client's own signature says."""
+    """The key, scope and signed headers that a client's own signature names."""
 
     key_id: bytes
     region: bytes
@@ -30,7 +30,7 @@ def parse(authorization: bytes) -> Claim | None:
     return Claim(match[1], match[2], match[3], tuple(match[4].lower().split(b";"))) if match else None
 
 
-def moment() -> bytes:
+def timestamp() -> bytes:
     return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()).encode()
 
 
@@ -42,16 +42,20 @@ def authorization(
     headers: Iterable[tuple[bytes, bytes]],
     payload_hash: bytes,
 ) -> bytes:
-    """The Authorization header's value. `headers` include Host and X-Amz-Date; those that `claim` names are signed."""
+    """Return the Authorization header's value, which signs the headers that `claim` names.
+
+    `headers` must include Host and X-Amz-Date.
+    """
     signed: dict[bytes, list[bytes]] = {}
     for name, value in headers:
         if name.lower() in claim.signed:
             signed.setdefault(name.lower(), []).append(b" ".join(value.split()))
-    names, when = b";".join(sorted(signed)), signed[b"x-amz-date"][0]
+    names = b";".join(sorted(signed))
+    when = signed[b"x-amz-date"][0]
     path, _, query = target.partition(b"?")
     canonical = [
         method,
-        path if claim.service in _LITERAL_PATHS else quote_from_bytes(_tidied(path), "/~").encode(),
+        path if claim.service in _LITERAL_PATHS else quote_from_bytes(_normalised_path(path), "/~").encode(),
         _canonical_query(query),
         b"".join(b"%s:%s\n" % (name, b",".join(signed[name])) for name in sorted(signed)),
         names,
@@ -71,7 +75,7 @@ def digest(data: bytes | bytearray) -> bytes:
     return hashlib.sha256(data).hexdigest().encode()
 
 
-def _tidied(path: bytes) -> bytes:
+def _normalised_path(path: bytes) -> bytes:
     kept: list[bytes] = []
     for segment in path.split(b"/"):
         if segment == b"..":
@@ -83,7 +87,8 @@ def _tidied(path: bytes) -> bytes:
 
 def _canonical_query(query: bytes) -> bytes:
     def escaped(text: bytes) -> bytes:
-        return quote_from_bytes(unquote_to_bytes(text), "~").encode()
+        """Escape a name or a value as AWS does, which reads a `+` in a query as a space."""
+        return quote_from_bytes(unquote_to_bytes(text.replace(b"+", b" ")), "~").encode()
 
     pairs = [pair.partition(b"=") for pair in query.split(b"&") if pair]
     return b"&".join(b"=".join(pair) for pair in sorted((escaped(name), escaped(value)) for name, _, value in pairs))

@@ -1,6 +1,5 @@
 """Fetch a secret's value. An error names the source and never a value."""
 
-import codecs
 import contextlib
 import os
 import re
@@ -8,15 +7,18 @@ import shutil
 import signal
 import string
 import subprocess
-import threading
-from collections.abc import Callable, Sequence
-from typing import IO, Any
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, cast
 
 from immure.errors import PolicyError
 from immure.policy.document import similar_path
-from immure.policy.secrets import Stored
+from immure.policy.sections.secrets import Stored
+from immure.steps import Wait, ready_now
+from immure.text import decode
 
-LONGEST = 16 << 10
+MAX_LENGTH = 16 << 10
+MAX_DOTENV_BYTES = 1 << 20
 #: Long enough to unlock a password manager.
 COMMAND_SECONDS = 120.0
 
@@ -26,7 +28,7 @@ _SCRIPT = re.compile(r"[^\s:=]+\.(sh|bash|py|js|mjs|ts|rb|pl|php)")
 
 
 class Unavailable(PolicyError):
-    """A source gave no usable value, or could not take one back."""
+    """A secret's source gave no usable value, or could not revoke one."""
 
 
 class Value:
@@ -48,12 +50,13 @@ class Value:
 
 
 def checked(content: bytes, source: object) -> Value:
-    """As people save it: with a final newline, a byte-order mark, or as UTF-16."""
-    if len(content) > LONGEST:
-        raise Unavailable(f"{source} holds more than {LONGEST >> 10}K")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", "replace").encode()
-    content = content.decode(errors="surrogateescape").strip(_PADDING).encode(errors="surrogateescape")
+    """Validate a secret's text, after decoding any UTF-16 and removing a byte-order mark and surrounding space."""
+    if len(content) > MAX_LENGTH:
+        raise Unavailable(f"{source} holds more than {MAX_LENGTH >> 10}K")
+    try:
+        content = decode(content, "surrogateescape").strip(_PADDING).encode(errors="surrogateescape")
+    except UnicodeError:
+        raise Unavailable(f"{source} is not valid text", fix="save the value alone, as UTF-8") from None
     if not content:
         raise Unavailable(f"{source} is empty")
     if any(byte < 0x20 or byte == 0x7F for byte in content):
@@ -61,28 +64,57 @@ def checked(content: bytes, source: object) -> Value:
     return Value(content)
 
 
-def read(store: Stored) -> Value:
+def read(store: Stored, name: str = "") -> Value:
+    """Read a stored value. `name` is the variable to take from a `.env` file."""
+    if store.dotenv:
+        value = from_dotenv(store.dotenv, name)
+        if value is None:
+            raise Unavailable(
+                f"{store.dotenv} does not set {name}", fix=f"add a line `{name}=...`, and save it as UTF-8"
+            )
+        return checked(value, f"{name} in {store.dotenv}")
     if store.variable:
         if store.variable not in os.environ:
-            raise Unavailable(f"the variable {store.variable} is not set", fix=f"export {store.variable}")
+            fix = f"export {store.variable}"
+            if store.variable == name:
+                fix += '; or set it in the project\'s .env, where `--secret` and `from = "dotenv:.env"` find it'
+            raise Unavailable(f"the variable {store.variable} is not set", fix=fix)
         return checked(os.fsencode(os.environ[store.variable]), f"the variable {store.variable}")
     path = store.file or ""
+    return checked(_read_file(path, MAX_LENGTH + 1), f"the file {path}")
+
+
+def is_set(store: Stored, name: str) -> bool:
+    """Tell whether an optional variable has a value, in a `.env` file or in the environment."""
+    return bool(from_dotenv(store.dotenv, name) if store.dotenv else os.environ.get(name))
+
+
+def from_dotenv(path: str, name: str) -> bytes | None:
+    """Return a variable's value in a `.env` file, or None if the file does not set it."""
+    from immure.credentials.dotenv import dotenv_value
+
+    content = _read_file(path, MAX_DOTENV_BYTES + 1)
+    if len(content) > MAX_DOTENV_BYTES:
+        raise Unavailable(f"the file {path} holds more than {MAX_DOTENV_BYTES >> 20}M")
+    return dotenv_value(content, name)
+
+
+def _read_file(path: str, most: int) -> bytes:
     try:
-        # Without waiting for a writer, in case a workload once left a FIFO there.
+        # O_NONBLOCK stops the open from hanging if a workload has left a FIFO at this path.
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             os.set_blocking(file.fileno(), True)
-            content = file.read(LONGEST + 1)
+            return file.read(most)
     except OSError as error:
         raise Unavailable(f"cannot read the file {path}: {error.strerror}{similar_path(path)}") from None
-    return checked(content, f"the file {path}")
 
 
 def locate(argv: Sequence[str], folder: str, search_path: str) -> list[str]:
-    """The command with its program as a full path, so that nothing put on PATH later can take its place."""
+    """Return the command with its program as a full path, so that nothing put on PATH later replaces it."""
     name = os.path.expanduser(argv[0])
     if program := shutil.which(os.path.join(folder, name) if "/" in name else name, path=search_path):
         return [os.path.abspath(program), *argv[1:]]
-    if " " in name:  # What follows the space may be a value.
+    if " " in name:  # Show only the first word, since the rest may be a secret.
         first = name.strip().partition(" ")[0]
         raise Unavailable(f"the command {first} ... was not found", fix="give each word as an item of its own")
     if "/" not in name and (skipped := shutil.which(name)):
@@ -94,43 +126,57 @@ def locate(argv: Sequence[str], folder: str, search_path: str) -> list[str]:
 
 
 def require_script(argv: Sequence[str], folder: str) -> None:
-    """A file that is not there cannot be made read-only, so a workload could supply it."""
+    """Require a command's script to exist: a missing file cannot be made read-only, so a workload could add it."""
     first = next((each for each in argv[1:] if not each.startswith("-")), "")
     if _SCRIPT.fullmatch(first) and not os.path.isfile(path := os.path.join(folder, first)):
         raise Unavailable(f"the script {path} does not exist{similar_path(path)}")
 
 
 def files_of(argv: Sequence[str], folder: str) -> list[str]:
-    """The program, and each argument that names a file, such as a script."""
+    """Return a command's program, and each argument that names a file, such as a script."""
     return [path for each in argv if len(each) < 4096 and os.path.isfile(path := os.path.join(folder, each))]
 
 
 def run(argv: Sequence[str], folder: str, search_path: str) -> bytes:
     """Run a command on the host and return its output. It keeps the terminal, to ask for a passphrase."""
     child = start(argv, folder, search_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
-    output: list[bytes] = []
-    # In a thread, because a helper that the command leaves behind may hold the pipe open for ever.
-    reader = threading.Thread(target=_collect, args=(child.stdout, output), daemon=True)
-    reader.start()
-    status = _wait(child, argv, COMMAND_SECONDS, os.kill)
-    reader.join(1)
-    if status and sum(map(len, output)) <= LONGEST:
+    deadline = time.monotonic() + COMMAND_SECONDS
+    with _killed_if_interrupted(child, argv, COMMAND_SECONDS, os.kill):
+        output = _read_output(child, deadline)
+        status = child.wait(max(deadline - time.monotonic(), 0))
+    if status and len(output) <= MAX_LENGTH:
         raise _failure(argv, status)
-    return b"".join(output)
+    return output
 
 
-def hand_back(argv: Sequence[str], folder: str, search_path: str, value: Value, seconds: float) -> None:
-    """Run a revoke command, in a session of its own: Ctrl-C misses it, and its time limit ends all that it started."""
+def _read_output(child: "subprocess.Popen[bytes]", deadline: float) -> bytes:
+    """Read until a second after the command ends, since a daemon that it starts may keep the pipe open for ever."""
+    output = b""
+    with cast(IO[bytes], child.stdout) as pipe:
+        while len(output) <= MAX_LENGTH and (now := time.monotonic()) < deadline:
+            if child.poll() is not None:
+                deadline = min(deadline, now + 1)
+            if ready_now(Wait((pipe.fileno(),), until=now + 0.1)):
+                if not (piece := os.read(pipe.fileno(), MAX_LENGTH)):
+                    break
+                output += piece
+    return output
+
+
+def run_revoke(argv: Sequence[str], folder: str, search_path: str, value: Value, seconds: float) -> None:
+    """Run a revoke command in its own session, so Ctrl-C does not reach it and a time-out kills all its children."""
     child = start(argv, folder, search_path, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     if child.stdin:
         with contextlib.suppress(BrokenPipeError), child.stdin:
             child.stdin.write(value.reveal() + b"\n")
-    if status := _wait(child, argv, seconds, os.killpg):
+    with _killed_if_interrupted(child, argv, seconds, os.killpg):
+        status = child.wait(seconds)
+    if status:
         raise _failure(argv, status)
 
 
 def start(argv: Sequence[str], folder: str, search_path: str, **options: Any) -> "subprocess.Popen[bytes]":
-    """What it prints on standard error could be a secret, and is dropped."""
+    """Start a command on the host. Its standard error could hold a secret, and is dropped."""
     environment = os.environ | {"PATH": search_path}
     try:
         return subprocess.Popen(argv, cwd=folder, env=environment, stderr=subprocess.DEVNULL, **options)
@@ -139,11 +185,12 @@ def start(argv: Sequence[str], folder: str, search_path: str, **options: Any) ->
         raise Unavailable(f"cannot run {_named(argv)}{where}: {error.strerror}") from None
 
 
-def _wait(
+@contextlib.contextmanager
+def _killed_if_interrupted(
     child: "subprocess.Popen[bytes]", argv: Sequence[str], seconds: float, kill: Callable[[int, int], None]
-) -> int:
+) -> Iterator[None]:
     try:
-        return child.wait(seconds)
+        yield
     except BaseException as interruption:
         if child.returncode is None:
             kill(child.pid, signal.SIGKILL)
@@ -159,9 +206,3 @@ def _named(argv: Sequence[str]) -> str:
 
 def _failure(argv: Sequence[str], status: int) -> Unavailable:
     return Unavailable(f"{_named(argv)} failed with status {status}", fix="run it yourself to see why")
-
-
-def _collect(pipe: IO[bytes], output: list[bytes]) -> None:
-    with pipe:
-        while sum(map(len, output)) <= LONGEST and (piece := os.read(pipe.fileno(), LONGEST)):
-            output.append(piece)

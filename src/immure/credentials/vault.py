@@ -1,12 +1,12 @@
-"""All of one task's leases."""
+"""The secrets that are leased to one task: one `Lease` for each secret in its policy."""
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from immure.caching import cached_property
 from immure.credentials import sources
 from immure.credentials.lease import Lease, Note
 from immure.errors import PolicyError
@@ -16,7 +16,7 @@ from immure.policy import Policy, hosts
 if TYPE_CHECKING:
     from immure.attest.attester import Attester
 
-#: A shorter value turns up in ordinary text by chance.
+#: The shortest secret that is searched for in text. A shorter one would match ordinary text by chance.
 _RECOGNISABLE = 8
 _LEASED = Allow("secrets", "the policy leases it to this task")
 
@@ -31,7 +31,7 @@ class Vault:
         search_path: str = os.defpath,
         attester: "Attester | None" = None,
     ) -> None:
-        """Raises, with nothing left leased, unless every secret has a value."""
+        """Lease every secret of the policy. If one has no value, this raises and leaves nothing leased."""
         self.leases: dict[str, Lease] = {}
         try:
             for name, secret in policy.secrets.items():
@@ -47,14 +47,16 @@ class Vault:
             self.close()
             raise
 
-    @functools.cached_property
+    @cached_property
     def programs(self) -> list[str]:
         """The files that the sources' commands execute."""
-        found = [(argv, each.source.folder or "/") for each in self.leases.values() for argv in _commands(each)]
-        return [path for argv, folder in found for path in sources.files_of(argv, folder)]
+        found = []
+        for source in (lease.source for lease in self.leases.values()):
+            found += sources.files_of((*source.command, *source.revoke), source.folder or "/")
+        return found
 
     def conceal(self, text: str) -> str:
-        """For text of the caller's that is about to be recorded."""
+        """Replace each secret's value with its name, in text that is about to be recorded."""
         for name, value in self._recognisable():
             for spelling in (value, value.replace("'", "'\"'\"'")):  # The second is as `shlex.join` quotes it.
                 text = text.replace(spelling, f"[the secret {name}]")
@@ -76,11 +78,13 @@ class Vault:
                     yield lease.name, value.reveal().decode(errors="surrogateescape")
 
     def close(self) -> dict[Lease, str]:
-        """End every lease. Returns those whose revocation is still owed, and why."""
+        """End every lease. Returns those that could not be revoked at their issuer, each with the reason."""
         owed: dict[Lease, str | None] = {}
         threads = []
-        for lease in self.leases.values():  # Side by side, so that one slow issuer keeps no other lease alive.
-            thread = threading.Thread(target=lambda each=lease: owed.update({each: each.end("ended")}))
+        for lease in self.leases.values():  # In parallel, so that one slow issuer keeps no other lease alive.
+            thread = threading.Thread(
+                target=lambda each=lease: owed.update({each: each.end("ended")}), name="immure-lease"
+            )
             try:
                 thread.start()
                 threads.append(thread)
@@ -89,10 +93,6 @@ class Vault:
         for thread in threads:
             thread.join()
         return {lease: why for lease, why in owed.items() if why}
-
-
-def _commands(lease: Lease) -> list[tuple[str, ...]]:
-    return [lease.source.command, lease.source.revoke]
 
 
 @contextlib.contextmanager

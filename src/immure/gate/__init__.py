@@ -1,4 +1,4 @@
-"""The gate: may this identity do this operation on this resource, for this task, now?"""
+"""The gate: it allows or denies each operation that a task attempts, or asks a person, and records the decision."""
 
 from immure.gate.gate import Asked, Charge, Gate, Grant
 from immure.gate.scope import Layer, Scope

@@ -1,4 +1,8 @@
-"""What the two labels mean for one effect."""
+"""Information-flow checks: when a task's labels mean that an action needs approval.
+
+A task gains the label "private" or "untrusted" by reading data of that kind. A destination's policy entry says which
+labels it `accepts`, and which it `gives` to a task that reads from it.
+"""
 
 from collections.abc import Collection
 
@@ -7,14 +11,14 @@ from immure.policy.values import Label
 
 
 def leak(labels: Collection[Label], accepts: Collection[Label], gives: Collection[Label], entry: str) -> Ask | None:
-    """For anything that data can reach. What gives private data can also be sent it."""
+    """Ask before a task with private data sends anything, unless the destination accepts or supplies such data."""
     if "private" in labels and "private" not in accepts and "private" not in gives:
         return Ask("labels.private", "the task has read private data", f'set `accepts = ["private"]` in {entry}')
     return None
 
 
 def hijack(labels: Collection[Label], accepts: Collection[Label], entry: str) -> Ask | None:
-    """For anything that changes the world."""
+    """Ask before a task that has read untrusted content changes anything outside."""
     if "untrusted" in labels and "untrusted" not in accepts:
         reason = "the task has read untrusted content"
         return Ask("labels.untrusted", reason, f'set `accepts = ["untrusted"]` in {entry}')

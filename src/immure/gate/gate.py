@@ -1,4 +1,4 @@
-"""Decide, record, and only then let the effect happen."""
+"""The gate: decide each request of a task, and record the decision before the request takes effect."""
 
 import contextlib
 import math
@@ -10,44 +10,49 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from immure.errors import ImmureError
+from immure.gate.repeats import RepeatCounter
 from immure.gate.scope import Scope
-from immure.gate.tally import Tally
 from immure.gate.verdicts import Allow, Ask, Denial, Request, Verdict, strictest
 from immure.policy import Policy
 from immure.record.writer import Record
 from immure.steps import Steps, block_on
 
 if TYPE_CHECKING:
-    from immure.gate.desk import Desk
-    from immure.gate.questions import Answer, Question
+    from immure.gate.approvals.questions import Answer, Question
+    from immure.gate.approvals.queue import ApprovalQueue
 
-#: What the grants of every layer say of a request. It changes nothing, and may be called again after a wait.
+#: Returns the verdict of the task's policies on a request. It has no side effects, and may be called again after a
+#: wait.
 Grant = Callable[[], Verdict] | Allow
-#: Says whether there is room in the budgets. Called with True, which is once and last, it also takes that room.
+#: Returns a denial if a request would exceed a budget. The one final call passes True, and also spends the budget.
 Charge = Callable[[bool], Denial | None]
-#: A restriction looks at a request that a grant allows, and can only take that away.
-Restriction = Callable[[Request], Denial | None]
 
 USUAL_WAIT = 300.0
 
 _NOBODY = "there is nobody to ask"
 
 
+def _never() -> bool:
+    return False
+
+
 class Asked(NamedTuple):
-    """A question that is due, as things stood."""
+    """A question that a person must answer, with the task's labels at the time."""
 
     ask: Ask
     labels: frozenset[str]
 
 
-class Reply(NamedTuple):
+class PersonsReply(NamedTuple):
+    """A person's answer, with the question that it answers and that question's id in the record."""
+
     to: Asked
     question: str | None
     answer: "Answer"
 
 
 class Gate:
-    """One task's gate."""
+    """Decides each request of one task, and records the decision before the effect happens."""
 
     def __init__(self, record: Record, *, deadline: float = math.inf, scope: Scope | None = None) -> None:
         self.scope = scope or Scope(Policy())
@@ -55,32 +60,32 @@ class Gate:
         self.deadline = deadline
         self._record = record
         self._open = self._may_ask = True
-        #: Says how the task was stopped, if it was.
+        #: Returns how the task was stopped, or None if it was not.
         self.is_halted: Callable[[], str | None] = lambda: None
         #: Called after each denial, with the tree's lock held.
         self.on_denial: Callable[[], None] = lambda: None
-        self._tally = Tally()
-        self._restrictions: list[Restriction] = []
-        #: Approvals for the rest of the task, by what they cover: who gave each, and to which question.
-        self._standing: dict[bytes, dict[str, object]] = {}
-        self._desk: Desk | None = None
-
-    def restrict(self, restriction: Restriction) -> None:
-        self._restrictions.append(restriction)
+        self._repeats = RepeatCounter()
+        #: Approvals that last for the rest of the task, keyed by `_identity`. Each has the approver and the question's
+        #: id.
+        self._task_approvals: dict[bytes, dict[str, object]] = {}
+        self._queue: ApprovalQueue | None = None
 
     def decide(
-        self, request: Request, grant: Grant, charge: Charge | None = None, gone: Callable[[], object] = bool
+        self, request: Request, grant: Grant, charge: Charge | None = None, gone: Callable[[], object] = _never
     ) -> Allow | Denial:
-        """It waits if a person must be asked, until `gone` is true. Any error on the way is a denial."""
+        """Decide and record a request. Any error on the way is a denial.
+
+        If a person must be asked, this waits for the answer, or until `gone` says that the requester has left.
+        """
         verdict = self.attempt(request, grant, charge)
         if isinstance(verdict, Asked):
             return block_on(self._asking(verdict, request, grant, charge, gone))
         return verdict
 
     def deciding(
-        self, request: Request, grant: Grant, charge: Charge | None = None, gone: Callable[[], object] = bool
+        self, request: Request, grant: Grant, charge: Charge | None = None, gone: Callable[[], object] = _never
     ) -> Steps[Allow | Denial]:
-        """`decide`, for a caller that may be an event loop."""
+        """Do what `decide` does, as steps that an event loop can drive."""
         verdict = self.attempt(request, grant, charge)
         if isinstance(verdict, Asked):
             return (yield from self._asking(verdict, request, grant, charge, gone))
@@ -93,20 +98,22 @@ class Gate:
             raise verdict.exception()
 
     def attempt(
-        self, request: Request, grant: Grant, charge: Charge | None = None, reply: Reply | None = None
+        self, request: Request, grant: Grant, charge: Charge | None = None, reply: PersonsReply | None = None
     ) -> Allow | Denial | Asked:
         """Decide without waiting. Where a person would have to be asked, nothing is spent or recorded."""
         with self.tree.lock:
             try:
-                verdict, notes = self._judge(request, grant, charge, reply)
+                verdict, notes = self._evaluate(request, grant, charge, reply)
             except Exception as error:
-                verdict, notes = _failure(request, error), {}
+                verdict = _failure(request, error)
+                notes = {}
             if isinstance(verdict, Asked):
                 return verdict
             try:
                 self._write(request, verdict, notes)
-                if isinstance(verdict, Allow) and (fault := self._record.fault):  # That very line was not copied.
-                    self._write(request, verdict := Denial(request.resource, "record.unwritable", fault), {})
+                if isinstance(verdict, Allow) and (fault := self._record.fault):  # Forwarding this line failed.
+                    verdict = Denial(request.resource, "record.unwritable", fault)
+                    self._write(request, verdict, {})
             except ImmureError as error:
                 if not self._open:
                     return Denial(request.resource, "task.ended", "the task has ended")
@@ -119,18 +126,18 @@ class Gate:
         """Deny from now on, and record the totals of what was counted."""
         with self.tree.lock, contextlib.suppress(ImmureError):  # The task's last line will fail too, and say so.
             self._open = False
-            for (operation, resource, decision, rule), count in self._tally.totals():
+            for (operation, resource, decision, rule), count in self._repeats.totals():
                 self._record.append("repeats", resource, of=operation, verdict=decision, rule=rule, count=count)
         self.stop_asking()
 
     def stop_asking(self) -> None:
-        """The task is ending, so every question of its own, waiting or yet to come, is a no."""
+        """Answer no to every question of this task's, waiting or yet to come, because the task is ending."""
         self._may_ask = False
-        if self._desk:
-            self._desk.withdraw(self._record.task)
+        if self._queue:
+            self._queue.withdraw(self._record.task)
 
-    def _judge(
-        self, request: Request, grant: Grant, charge: Charge | None, reply: Reply | None
+    def _evaluate(
+        self, request: Request, grant: Grant, charge: Charge | None, reply: PersonsReply | None
     ) -> tuple[Allow | Denial | Asked, Mapping[str, object]]:
         notes: Mapping[str, object] = {"question": reply.question} if reply and reply.question else {}
         if reply and not reply.answer.is_yes:
@@ -139,13 +146,18 @@ class Gate:
         if isinstance(verdict, Denial):
             return verdict, notes
         if isinstance(verdict, Ask):
-            if charge and (denial := charge(False)):  # Nobody is asked for what could not happen.
+            if charge and (denial := charge(False)):  # Do not ask about a request that is over budget anyway.
                 return denial, notes
             asked = Asked(verdict, self.tree.labels)
             if not (approval := self._approval(request, asked, reply)):
-                return asked if self._may_ask and self.tree.desk() else _unapproved(request, verdict, _NOBODY), notes
-            verdict, notes = Allow(verdict.rule, verdict.reason), approval
-        return (charge and charge(True)) or verdict, notes
+                if self._may_ask and self.tree.approval_queue():
+                    return asked, notes
+                return _unapproved(request, verdict, _NOBODY), notes
+            verdict = Allow(verdict.rule, verdict.reason)
+            notes = approval
+        if charge and (denial := charge(True)):
+            return denial, notes
+        return verdict, notes
 
     def _objections(self, request: Request) -> Iterator[Verdict | None]:
         if time.monotonic() >= self.deadline:
@@ -156,20 +168,20 @@ class Gate:
             yield Denial(request.resource, "task.ended", f"the task was {how}")
         if fault := self._record.fault:
             yield Denial(request.resource, "record.unwritable", fault)
-        for restriction in self._restrictions:
-            yield restriction(request)
         for layer in self.scope.layers:
             if layer.rules:
                 yield from layer.rules.objections(self.scope.policy.agent, request, self.tree.labels)
 
-    def _approval(self, request: Request, asked: Asked, reply: Reply | None) -> Mapping[str, object] | None:
-        """A yes covers what the person saw: if the labels or the reasons have changed since, they are asked again."""
+    def _approval(self, request: Request, asked: Asked, reply: PersonsReply | None) -> Mapping[str, object] | None:
+        """Find an approval that covers a request. One given for other labels or reasons does not count."""
         if reply and reply.to == asked:
             notes: dict[str, object] = {"question": reply.question, "approved_by": reply.answer.text}
             if reply.answer.for_task and request.is_exact:
-                notes = self._standing[_identity(request, asked)] = {**notes, "for_task": True}
+                notes = self._task_approvals[_identity(request, asked)] = {**notes, "for_task": True}
             return notes
-        return self._standing.get(_identity(request, asked)) if self._standing and request.is_exact else None
+        return (
+            self._task_approvals.get(_identity(request, asked)) if self._task_approvals and request.is_exact else None
+        )
 
     def _asking(
         self,
@@ -185,32 +197,36 @@ class Gate:
                 return verdict
             asked = verdict
 
-    def ask(self, asked: Asked, request: Request, gone: Callable[[], object]) -> Steps[Reply]:
-        """Put the question that `attempt` found due. The reply counts for nothing until `attempt` is given it."""
-        from immure.gate.questions import Answer
+    def ask(self, asked: Asked, request: Request, gone: Callable[[], object]) -> Steps[PersonsReply]:
+        """Ask the question that `attempt` returned. The reply has no effect until it is passed back to `attempt`."""
+        from immure.gate.approvals.questions import Answer
 
         try:
-            return Reply(asked, *(yield from self._put(asked, request, gone)))
+            return PersonsReply(asked, *(yield from self._enqueue(asked, request, gone)))
         except Exception as error:
-            return Reply(asked, None, Answer(False, f"asking failed: {getattr(error, 'message', None) or error}"))
+            failure = Answer(False, f"asking failed: {getattr(error, 'message', None) or error}")
+            return PersonsReply(asked, None, failure)
         except BaseException:
-            self.attempt(
-                request, lambda: asked.ask, None, Reply(asked, None, Answer(False, "the wait was interrupted"))
-            )
+            interrupted = PersonsReply(asked, None, Answer(False, "the wait was interrupted"))
+            self.attempt(request, lambda: asked.ask, reply=interrupted)
             raise
 
-    def _put(self, asked: Asked, request: Request, gone: Callable[[], object]) -> Steps[tuple[str | None, "Answer"]]:
-        """The id is None if the question was never put, or if this effect joined it and left before the answer."""
-        from immure.gate.desk import Pending
-        from immure.gate.questions import Answer
+    def _enqueue(
+        self, asked: Asked, request: Request, gone: Callable[[], object]
+    ) -> Steps[tuple[str | None, "Answer"]]:
+        """Queue a question, and return its id and its answer.
 
-        if (desk := self.tree.desk()) is None:
+        The id is None if the question was never put, or if this request joined it and left before the answer.
+        """
+        from immure.gate.approvals.questions import Answer
+        from immure.gate.approvals.queue import Pending
+
+        if (queue := self.tree.approval_queue()) is None:
             return None, Answer(False, _NOBODY)
-        self._desk = desk
-        merges_as = (self, request.resource, asked) if request.operation == "network.connect" else None
-        new = Pending(
-            self._question(request, asked), merges_as, from_inside=request.is_from_inside or request.coarse is not None
-        )
+        self._queue = queue
+        merge_key = (self, request.resource, asked) if request.operation == "network.connect" else None
+        from_inside = request.is_from_inside or request.coarse is not None
+        new = Pending(self._question(request, asked), merge_key, from_inside=from_inside)
         was_put = []
 
         def begin(question: "Question") -> None:
@@ -218,20 +234,21 @@ class Gate:
             self._record.append(request.operation, request.resource, **notes, **self._labels(), **request.details)
             was_put.append(question)
 
-        question, answer = yield from desk.asking(new, begin, lambda: gone() or not self._may_ask)
-        # A workload can join a question and leave it at will, so leaving is counted like any other denial.
-        has_shared = question is not new.question and not desk.is_waiting(question.id)
+        question, answer = yield from queue.asking(new, begin, lambda: gone() or not self._may_ask)
+        # A workload can join and leave a question at will. Leaving returns no id, so that the denial is counted as a
+        # repeat and cannot flood the record.
+        has_shared = question is not new.question and not queue.is_waiting(question.id)
         return question.id if was_put or has_shared else None, answer
 
     def _question(self, request: Request, asked: Asked) -> "Question":
-        from immure.gate.questions import Question
+        from immure.gate.approvals.questions import Question
 
         waits = [each.wait for layer in self.scope.layers if (each := layer.policy.approvals) and each.wait]
         return Question(
             id=os.urandom(5).hex(),
             task=self._record.task,
             agent=self.scope.policy.agent,
-            purpose=self.tree.purpose,
+            purpose=self.tree.purpose.text,
             operation=request.operation,
             resource=request.resource,
             arguments=msgspec.to_builtins(dict(request.arguments)),
@@ -252,10 +269,10 @@ class Gate:
         if request.coarse is None or (notes and "for_task" not in notes):
             self._record.append(request.operation, request.resource, **fields, **request.details)
             return
-        key = self._tally.key(request.operation, request.resource, request.coarse, decision, verdict.rule)
-        if (counts := self._tally.line_due(key)) is not None:
+        key = self._repeats.key(request.operation, request.resource, request.coarse, decision, verdict.rule)
+        if (counts := self._repeats.line_due(key)) is not None:
             self._record.append(request.operation, key[1], **fields, **request.details, **counts)
-        self._tally.count(key, counts)
+        self._repeats.count(key, counts)
 
 
 def _failure(request: Request, error: Exception) -> Denial:
@@ -267,6 +284,7 @@ def _unapproved(request: Request, ask: Ask, what_happened: str) -> Denial:
 
 
 def _identity(request: Request, asked: Asked) -> bytes:
+    """Return a digest of all that an approval for the rest of the task covers."""
     import hashlib
 
     covered = (request.operation, request.resource, request.arguments, sorted(asked.labels))

@@ -1,4 +1,8 @@
-"""Evaluate one policy's Cedar rules. They can only deny or ask."""
+"""Evaluate one policy's Cedar rules, which can only deny a request or require approval.
+
+Rules see one value for each argument, so a request is expanded into *readings*: one for each combination of its lists'
+items and its fractions' neighbouring integers. Every reading must pass.
+"""
 
 import functools
 import itertools
@@ -11,13 +15,14 @@ from typing import Any
 import cedarpy
 
 from immure.gate.verdicts import Ask, Denial, Request
-from immure.policy import Policy, cedar
-from immure.policy.rules import ACTIONS
-from immure.policy.tools import kind_of
+from immure.policy import Policy
+from immure.policy.cedar import checks
+from immure.policy.cedar.rules import ACTIONS
+from immure.policy.sections.tools import kind_of
 from immure.text import clipped
 
-#: A request with lists or fractions in it is judged once for each reading. One with more than this is denied.
-MOST_READINGS = 1000
+#: A request with more readings than this is denied.
+MAX_READINGS = 1000
 
 _LONG = range(-(2**63), 2**63)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -29,26 +34,32 @@ class _Unreadable(Exception):
 
 @functools.lru_cache(maxsize=32)
 def _compiled(schema: str, text: str) -> tuple[Any, Any]:
-    """A request needs no schema: its context holds only values of checked kinds, and so no `__entity`."""
-    # Cedar denies by default, and here the grants have already had their say.
+    """Compile Cedar rules.
+
+    Requests are evaluated without the schema. That is safe because the types in a context are checked first, so none
+    can hold Cedar's `__entity` escape.
+    """
+    # Cedar denies by default. The policy's grants are checked separately, so permit whatever no rule forbids.
     policies = cedarpy.PolicySet.from_str(f"{text}\npermit(principal, action, resource);")
     return policies, cedarpy.Entities.from_json_str("[]", cedarpy.Schema.from_str(schema))
 
 
-class Rules:
+class CedarRules:
+    """One policy's rules, compiled."""
+
     def __init__(self, policy: Policy) -> None:
-        checked = cedar.check(policy.rules, policy.tools)
+        checked = checks.check(policy.rules, policy.tools)
         self._rules = {f"policy{number}": rule for number, rule in enumerate(checked.rules)}
         self._engine = _compiled(checked.schema, "\n".join(rule.text for rule in checked.rules))
         self._arguments: dict[str | None, dict[str, str]] = {}
         for rule in checked.rules:
             self._arguments.setdefault(rule.resource, {}).update(rule.arguments)
         self._opened = {rule.resource for rule in checked.rules if rule.reads_requests}
-        #: Equal for rules that say the same.
+        #: The text of each rule, by which two sets of rules can be compared.
         self.texts = frozenset(rule.text for rule in checked.rules)
 
     def read_requests_to(self, host: str) -> bool:
-        """Whether its TLS must be opened."""
+        """Return whether a rule inspects the requests to a host, so that its TLS must be intercepted."""
         return None in self._opened or host in self._opened
 
     @property
@@ -72,7 +83,7 @@ class Rules:
             yield Denial(request.resource, "rules.error", f"the rules cannot be evaluated: {error}")
 
     def _objections(self, result: Any, resource: str) -> Iterator[Ask | Denial]:
-        # Cedar skips a `forbid` that fails, and answers Allow.
+        # Cedar skips a `forbid` that fails to evaluate, and answers Allow, so any error must become a denial.
         if result.diagnostics.errors or not (result.allowed or result.diagnostics.reasons):
             raise _Unreadable(clipped(str(next(iter(result.diagnostics.errors), "there was no decision")), 300))
         for each in () if result.allowed else sorted(result.diagnostics.reasons, key=lambda name: (len(name), name)):
@@ -89,14 +100,14 @@ class Rules:
                 continue
             wanted = self._arguments.get(None, {}) | self._arguments.get(request.resource, {})
             options = {name: found for name, kind in wanted.items() if (found := _options(name, given.get(name), kind))}
-            if math.prod(map(len, options.values())) > MOST_READINGS:
-                raise _Unreadable(f"its lists have more than {MOST_READINGS} combinations")
+            if math.prod(map(len, options.values())) > MAX_READINGS:
+                raise _Unreadable(f"its lists have more than {MAX_READINGS} combinations")
             for values in itertools.product(*options.values()):
                 yield {"args": dict(zip(options, values, strict=True))}
 
 
 def _options(name: str, value: Any, kind: str) -> set[object]:
-    """Cedar has neither fractions nor nothing, so 9.5 must pass both as 9 and as 10, and None is left out."""
+    """Return the Cedar values that an argument must pass as. Cedar has no fraction or null, so 9.5 is 9 and 10."""
     if value is None:
         return set()
     if isinstance(value, list):
@@ -111,7 +122,7 @@ def _options(name: str, value: Any, kind: str) -> set[object]:
 
 
 def _valid(value: Any) -> Any:
-    """Bytes that were not UTF-8 are held as lone surrogates, which Cedar cannot take."""
+    """Replace the lone surrogates that stand for bytes that were not UTF-8, since Cedar cannot take them."""
     if isinstance(value, dict):
         return {name: _valid(each) for name, each in value.items()}
     return value.encode(errors="replace").decode() if isinstance(value, str) and not value.isascii() else value

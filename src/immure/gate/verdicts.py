@@ -1,4 +1,4 @@
-"""Questions for the gate, and its answers."""
+"""The requests that the gate decides, and its verdicts: allow, ask a person, or deny."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -6,24 +6,27 @@ import msgspec
 
 from immure.errors import Denied
 
-#: A request's part of the rules' context. A request that can be read in several ways has one for each.
+#: What a request adds to the context of Cedar rules: one mapping for each way in which it can be interpreted.
 Facts = Iterable[Mapping[str, object]]
 
 
 class Request(msgspec.Struct, frozen=True):
+    """One effect that waits for the gate's decision. Its operation is among `policy.cedar.rules.ACTIONS`."""
+
     operation: str
     resource: str
-    #: Goes into the record, so it holds no secret.
+    #: Extra fields for the record, so they must hold no secret.
     details: Mapping[str, object] = {}
-    #: For what a workload can repeat at will, and the record therefore counts: a broader name for the resource.
+    #: A broader name for the resource. It is set on requests that a workload can repeat at will, which the record
+    #: counts instead of listing each (see `repeats`).
     coarse: str | None = None
     #: Plain data: what a person is shown, and what an approval covers.
     arguments: Mapping[str, object] = {}
-    #: Called only where there are rules.
+    #: Builds the context for Cedar rules, and is called only if there are some.
     facts: Callable[[], Facts] | None = None
     #: False if `arguments` leaves something out, so that no other request can be known to be identical.
     is_exact: bool = True
-    #: True if a workload has made it, although it has no `coarse`.
+    #: Marks a request as coming from inside a sandbox. One that has `coarse` counts as such anyway.
     is_from_inside: bool = False
 
 
@@ -33,7 +36,7 @@ class Allow(msgspec.Struct, frozen=True):
 
 
 class Ask(msgspec.Struct, frozen=True):
-    """It is allowed if a person says so. `fix` is what would spare the question."""
+    """The request is allowed only if a person approves. `fix` is the policy change that would avoid asking."""
 
     rule: str
     reason: str
@@ -57,7 +60,7 @@ Verdict = Allow | Ask | Denial
 
 
 def strictest(first: Verdict, others: Iterable[Verdict | None]) -> Verdict:
-    """The first denial; or else one question with every reason; or else `first`."""
+    """Return the first denial; or else one question with every reason; or else `first`."""
     if isinstance(first, Denial):
         return first
     for other in others:

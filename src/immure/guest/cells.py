@@ -1,6 +1,6 @@
-"""A Python that runs cells one after another, and keeps their state.
+"""The interpreter behind `run_code`: it runs Python cells one after another, and keeps their state.
 
-Descriptor 3 brings one JSON object on each line, and takes one back. An empty line marks an interruption.
+Requests and replies travel on descriptor 3, as one JSON object per line. An empty line marks an interruption.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 TOOLS_FOLDER = "/run/immure/python"
-#: Displayed values in one reply.
-MOST_RESULTS = 1000
+#: The most displayed values that one reply has.
+MAX_RESULTS = 1000
 
-_FORMS = {
+_REPR_METHODS = {
     "text/html": "_repr_html_",
     "text/markdown": "_repr_markdown_",
     "text/latex": "_repr_latex_",
@@ -59,10 +59,12 @@ class Cells:
                 self._unread += data
             line, _, self._unread = self._unread.partition(b"\n")
             if line:
-                order = json.loads(line)
-                self._notebook = self._notebook or (order["notebook"] and _notebook(order["notebook"]))
-                with _variables(order["env"]):
-                    self._send(_fitted(self._run(order["code"], f"<cell {order['number']}>"), order["room"]))
+                request = json.loads(line)
+                if request["notebook"] and not self._notebook:
+                    self._notebook = _load_notebook(request["notebook"])
+                with _temporary_environment(request["env"]):
+                    reply = self._run(request["code"], f"<cell {request['number']}>")
+                    self._send(_encode_within(reply, request["room"]))
 
     def _send(self, line: bytes) -> None:
         rest = memoryview(line + b"\n")
@@ -70,7 +72,7 @@ class Cells:
             rest = rest[os.write(self._channel, rest) :]
 
     def _interrupt(self, *_: object) -> None:
-        """The signal can come late, when the next cell has begun. The empty line cannot."""
+        """Handle SIGINT. One meant for an earlier cell can arrive late, so it counts only if an empty line came too."""
         if os.getpid() != self._pid or (self._is_running and (self._unread or _is_readable(self._channel))):
             raise KeyboardInterrupt
 
@@ -84,21 +86,22 @@ class Cells:
                 value = self._evaluate(self._notebook.as_python(code) if self._notebook else code, name)
                 if value is not None:
                     builtins.__dict__["_"] = value
-                    forms = self._shown(value)
+                    forms = self._render(value)
                     reply["value"] = forms["text/plain"]
-                    self._results += [forms] * (len(forms) > 1 or _is_figure(value))
+                    if len(forms) > 1 or _is_figure(value):
+                        self._results.append(forms)
             finally:
                 self._is_running = False
         except BaseException as error:
             self._is_running = False  # The interruption may have landed in the `finally`.
-            reply["error"] = _described(error)
+            reply["error"] = _describe_error(error)
         if os.getpid() != self._pid:  # The cell has forked.
             self._flush()
             os._exit(int("error" in reply))
         try:
             self.show_figures()
         except Exception as error:
-            reply.setdefault("error", _described(error))
+            reply.setdefault("error", _describe_error(error))
         self._flush()
         return reply
 
@@ -113,15 +116,17 @@ class Cells:
         linecache.cache[name] = (len(code), None, code.splitlines(True), name)
         tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST | _TOP_LEVEL_AWAIT, dont_inherit=True)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        parts = [(tree, "exec"), *([(ast.Expression(last.value), "eval")] if last else [])]
+        parts = [(tree, "exec")]
+        if last:
+            parts.append((ast.Expression(last.value), "eval"))
         value = None
         for compiled in [compile(part, name, mode, _TOP_LEVEL_AWAIT, dont_inherit=True) for part, mode in parts]:
             value = eval(compiled, self._main.__dict__)
             if compiled.co_flags & _COROUTINE:
-                value = self._finish(value)
+                value = self._run_coroutine(value)
         return None if code.rstrip().endswith(";") else value
 
-    def _finish(self, coroutine: Any) -> object:
+    def _run_coroutine(self, coroutine: Any) -> object:
         import asyncio
 
         self._loop = self._loop or asyncio.new_event_loop()
@@ -133,19 +138,20 @@ class Cells:
 
     def display(self, *values: object) -> None:
         """Add these to the cell's results."""
-        self._results.extend(map(self._shown, values))
+        self._results.extend(map(self._render, values))
 
-    def _shown(self, value: object) -> dict[str, str]:
-        return {**_forms(value), **(self._notebook.data_forms(value) if self._notebook else {})}
+    def _render(self, value: object) -> dict[str, str]:
+        return {**_mime_bundle(value), **(self._notebook.data_forms(value) if self._notebook else {})}
 
-    def show_figures(self, *_: object, **__: object) -> None:
-        pyplot = sys.modules.get("matplotlib.pyplot")
-        for number in pyplot.get_fignums() if pyplot and hasattr(pyplot, "get_fignums") else ():
-            self.display(sys.modules["matplotlib.pyplot"].figure(number))
+    def show_figures(self) -> None:
+        pyplot: Any = sys.modules.get("matplotlib.pyplot")
+        if hasattr(pyplot, "get_fignums"):
+            for number in pyplot.get_fignums():
+                self.display(pyplot.figure(number))
 
 
 @contextlib.contextmanager
-def _variables(given: dict[str, str]) -> Iterator[None]:
+def _temporary_environment(given: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in given}
     os.environ.update(given)
     try:
@@ -158,11 +164,12 @@ def _variables(given: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _notebook(source: str) -> types.ModuleType:
-    """The workspace is off the path meanwhile, so no file there stands in for a module."""
-    module, path = types.ModuleType("notebook"), sys.path[:]
-    sys.path[:] = filter(None, path)
-    exec(compile(source, _described.__code__.co_filename, "exec"), module.__dict__)
+def _load_notebook(source: str) -> types.ModuleType:
+    """Load notebook.py's source, with the workspace off the path so that no file there stands in for a module."""
+    module = types.ModuleType("notebook")
+    path = sys.path[:]
+    sys.path[:] = [entry for entry in path if entry]
+    exec(compile(source, _describe_error.__code__.co_filename, "exec"), module.__dict__)
     sys.path[:] = path
     module.install()
     return module
@@ -182,8 +189,8 @@ def _is_figure(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ()))
 
 
-def _forms(value: Any) -> dict[str, str]:
-    """By media type. Images are in base64."""
+def _mime_bundle(value: Any) -> dict[str, str]:
+    """Return a value's representations by media type. Images are in base64."""
     found: dict[str, Any] = {"text/plain": repr(value)}
     if _is_figure(value):
         import io
@@ -195,7 +202,7 @@ def _forms(value: Any) -> dict[str, str]:
             if "matplotlib.pyplot" in sys.modules:
                 sys.modules["matplotlib.pyplot"].close(value)
         found["image/png"] = image.getvalue()
-    for kind, method in _FORMS.items():
+    for kind, method in _REPR_METHODS.items():
         if kind not in found and hasattr(type(value), method):
             with contextlib.suppress(Exception):
                 form = getattr(value, method)()
@@ -216,14 +223,14 @@ def _as_text(form: str | bytes, kind: str) -> str | None:
     return binascii.b2a_base64(image, newline=False).decode()
 
 
-def _described(error: BaseException) -> dict[str, str]:
+def _describe_error(error: BaseException) -> dict[str, str]:
     import traceback
 
     frames = error.__traceback__
     while frames and not frames.tb_frame.f_code.co_filename.startswith("<cell "):
         frames = frames.tb_next
     report = traceback.TracebackException(type(error), error, frames)
-    ours = (_described.__code__.co_filename, _tools_folder())
+    ours = (_describe_error.__code__.co_filename, _tools_folder())
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     try:
         message = str(error)
@@ -236,26 +243,28 @@ def _encoded(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode(errors="replace")
 
 
-def _fitted(reply: dict[str, Any], room: int) -> bytes:
+def _encode_within(reply: dict[str, Any], limit: int) -> bytes:
+    """Encode a reply in at most `limit` bytes, by shortening its texts and leaving out results."""
     line = _encoded(reply)
-    if len(line) <= room and len(reply["results"]) <= MOST_RESULTS:
+    if len(line) <= limit and len(reply["results"]) <= MAX_RESULTS:
         return line
-    results, reply = reply["results"][:MOST_RESULTS], {**reply, "results": [], "truncated": True}
-    if len(_encoded(reply)) > room // 2:
-        most = room // 50  # Four texts, in which a character takes up to six bytes, fit in half of it.
-        reply.update({"value": reply["value"][:most]} if "value" in reply else {})
+    results, reply = reply["results"][:MAX_RESULTS], {**reply, "results": [], "truncated": True}
+    if len(_encoded(reply)) > limit // 2:
+        most = limit // 50  # Four texts, at up to six bytes a character, then fit in half of `limit`.
+        if "value" in reply:
+            reply["value"] = reply["value"][:most]
         error = reply.get("error", {})
         error.update({key: text[-most:] if key == "traceback" else text[:most] for key, text in error.items()})
-    room -= len(_encoded(reply))
+    limit -= len(_encoded(reply))
     for result in results:
         size = len(_encoded(result)) + len(", ")
-        if size <= room:
+        if size <= limit:
             reply["results"].append(result)
-            room -= size
+            limit -= size
     return _encoded(reply)
 
 
-class _Pyplot:
+class _PyplotHook:
     """Makes `pyplot.show` add the open figures to the cell's results, once `pyplot` has been imported."""
 
     def __init__(self, cells: Cells) -> None:
@@ -275,7 +284,12 @@ class _Pyplot:
         spec: Any = PathFinder.find_spec(name, path)
         if spec is not None:
             load = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (load(module), self.adapt(module))  # type: ignore[func-returns-value]
+
+            def load_and_adapt(module: Any) -> None:
+                load(module)
+                self.adapt(module)
+
+            spec.loader.exec_module = load_and_adapt
         return spec
 
 
@@ -291,8 +305,8 @@ def main() -> None:
     )
     cells = Cells(channel)
     if "matplotlib.pyplot" in sys.modules:
-        _Pyplot(cells).adapt(sys.modules["matplotlib.pyplot"])
-    sys.meta_path.insert(0, _Pyplot(cells))
+        _PyplotHook(cells).adapt(sys.modules["matplotlib.pyplot"])
+    sys.meta_path.insert(0, _PyplotHook(cells))
     if os.path.isdir(_tools_folder()):
         sys.path.append(_tools_folder())
         builtins.__dict__.update(tools=__import__("immure_tools").tools)

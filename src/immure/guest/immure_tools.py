@@ -32,15 +32,15 @@ class ToolError(Exception):
     """The tool raised, or could not be called in that way."""
 
 
-def _ask(request: dict[str, Any]) -> Any:
+def _request(request: dict[str, Any]) -> Any:
     message = json.dumps(request).encode() + b"\n"
-    with socket.socket(socket.AF_UNIX) as line:
-        line.connect(ADDRESS)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(ADDRESS)
         try:
-            line.sendall(message)
-        except ConnectionError:  # It has been refused already, and the reply says why.
+            connection.sendall(message)
+        except ConnectionError:  # The call was refused before it was fully sent, and the reply says why.
             message = b""
-        with line.makefile("rb") as replies:
+        with connection.makefile("rb") as replies:
             reply = json.loads(replies.readline() or b'{"error": "the task has ended"}')
     if "rule" in reply:
         raise Denied(reply["error"], reply["rule"])
@@ -54,7 +54,7 @@ class _Tools:
     ToolError = ToolError
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **options: _ask({"tool": name, "args": args, "options": options})
+        return lambda *args, **options: _request({"tool": name, "args": args, "options": options})
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
@@ -62,16 +62,20 @@ class _Tools:
         return self[name]
 
     def __dir__(self) -> list[str]:
-        return list(_ask({}))
+        return list(_request({}))
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name}{about}" for name, about in _ask({}).items()) or "(no tools)"
+        return "\n".join(f"{name}{about}" for name, about in _request({}).items()) or "(no tools)"
 
 
 tools = _Tools()
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(tools[sys.argv[1]](**json.loads("".join(sys.argv[2:]) or "{}"))) if sys.argv[1:] else tools)
+        if len(sys.argv) > 1:
+            arguments = json.loads("".join(sys.argv[2:]) or "{}")
+            print(json.dumps(tools[sys.argv[1]](**arguments)))
+        else:
+            print(tools)
     except (Denied, ToolError, ValueError, TypeError) as problem:
         sys.exit(f"{type(problem).__name__}: {problem}")

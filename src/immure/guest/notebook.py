@@ -1,4 +1,4 @@
-"""What code that was written for Jupyter expects: shell lines, a few magics, and values as JSON."""
+"""Support for code that was written for Jupyter: `!` shell lines, a few `%` magics, and values shown as JSON."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ONLY_PARSE = ast.PyCF_ONLY_AST | getattr(ast, "PyCF_ALLOW_TOP_LEVEL_AWAIT", 0)
-_LINE = re.compile(r"(\s*(?:\w+\s*=\s*)?)([!%].*)", re.DOTALL)
-_EXPANDED = re.compile(r"\{\{|\}\}|\$\$|\{([^{}]+)\}|\$([A-Za-z_][\w.]*)")
+_MAGIC_LINE = re.compile(r"(\s*(?:\w+\s*=\s*)?)([!%].*)", re.DOTALL)
+_SUBSTITUTION = re.compile(r"\{\{|\}\}|\$\$|\{([^{}]+)\}|\$([A-Za-z_][\w.]*)")
 
 
 def as_python(code: str) -> str:
-    """Only a line at which Python stops is rewritten, so a string never is."""
+    """Rewrite shell lines and magics as calls. Only a line with a syntax error is rewritten, so a string never is."""
     first, _, rest = code.lstrip().partition("\n")
     if first.startswith("%%"):
         return f"__magic__({first.strip()!r}, {rest!r})"
@@ -37,7 +37,7 @@ def as_python(code: str) -> str:
             start -= 1
         while end + 1 < len(lines) and lines[end].endswith("\\"):
             end += 1
-        match = _LINE.fullmatch("\n".join(lines[start : end + 1]))
+        match = _MAGIC_LINE.fullmatch("\n".join(lines[start : end + 1]))
         if match is None:
             break
         text = match[2].replace("\\\n", " ").strip()
@@ -68,14 +68,16 @@ def _magic(line: str, body: str = "") -> object:
 
 
 def _expanded(line: str, names: dict[str, Any]) -> str:
-    """As in IPython, `{x}` and `$x` are Python's, unless any of them fails."""
+    """Expand `{x}` and `$x` as IPython does. If any of them fails, the line stays as it is."""
 
     def value(match: re.Match[str]) -> str:
         is_quoted = match[2] and line.count("'", 0, match.start()) % 2
-        return match[0] if is_quoted else str(eval(match[1] or match[2], names)) if match.lastindex else match[0][0]
+        if is_quoted:
+            return match[0]
+        return str(eval(match[1] or match[2], names)) if match.lastindex else match[0][0]
 
     try:
-        return _EXPANDED.sub(value, line)
+        return _SUBSTITUTION.sub(value, line)
     except Exception:
         return line
 
@@ -87,6 +89,7 @@ def _shell(command: str, **streams: Any) -> bytes:
 
 
 def data_forms(value: Any) -> dict[str, str]:
+    """Return a list, a dict or a pandas table as JSON, by its media type."""
     with contextlib.suppress(Exception):
         if isinstance(value, (dict, list)):
             return {"application/json": json.dumps(value, allow_nan=False)}

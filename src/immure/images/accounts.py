@@ -1,12 +1,12 @@
-"""Who a command runs as, by the image's own tables."""
+"""Look up users and groups in an image's own /etc/passwd and /etc/group."""
 
 from typing import NamedTuple
 
 from immure.errors import PolicyError
 from immure.images import tree
-from immure.text import clipped, harmless
+from immure.text import clipped, escape_controls
 
-_LARGEST_ID = 2**31 - 1
+_MAX_ID = 2**31 - 1
 
 
 class Account(NamedTuple):
@@ -17,7 +17,7 @@ class Account(NamedTuple):
 
 
 def look_up(root: str, wanted: str) -> Account:
-    """`wanted` is USER or USER:GROUP. A number needs no entry, and nor does root."""
+    """Find the account for USER or USER:GROUP in an image. Numeric ids and root need not be listed in its files."""
     user, _, group = wanted.partition(":")
     entry = _row(tree.table(root, "/etc/passwd"), user or "0", fields=6)
     uid = _id(entry[2] if entry else user or "0", "user")
@@ -39,7 +39,7 @@ def _row(rows: list[list[str]], key: str, *, fields: int) -> list[str] | None:
 def _id(text: str, noun: str) -> int:
     if text == "root":
         return 0
-    if not (text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _LARGEST_ID):
-        problem = f"user: the image has no {noun} `{harmless(clipped(text, 80))}`"
+    if not (text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _MAX_ID):
+        problem = f"user: the image has no {noun} `{escape_controls(clipped(text, 80))}`"
         raise PolicyError(problem, fix='set `user` to one of its users, or to numbers such as "1000:1000"')
     return int(text)

@@ -1,26 +1,23 @@
-"""Unpacked images in the state folder, shared by every task.
+"""The cache of unpacked images in the state folder, shared by every task.
 
-Each is kept under the digest of its configuration, which fixes the content of every layer. Whoever uses or unpacks one
-holds a shared lock on it, and pruning needs an exclusive one.
+Each image is kept under the digest of its configuration, which fixes the content of every layer. A process that uses or
+unpacks an image holds a shared lock on it, and pruning needs an exclusive lock.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
 import stat
-import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
-from immure.images.formats import Digest, Owners, Settings
-from immure.inside import linux
-from immure.record import state, store
-
-T = TypeVar("T")
+from immure import state
+from immure.images.formats import Digest, OwnerChanges, Owners, Ownership, Settings
+from immure.inside.core import linux
+from immure.state import locks, store
 
 #: A release that unpacks differently uses another folder, and leaves this one alone.
 FORMAT = "v1"
@@ -28,16 +25,17 @@ FORMAT = "v1"
 _PARTIAL = ".partial"
 
 
-class Facts(msgspec.Struct, frozen=True):
+class Metadata(msgspec.Struct, frozen=True):
     settings: Settings
-    #: Bytes on the disk.
+    #: The bytes that the unpacked image takes on the disk.
     size: int
-    #: None where they are too many to restore.
+    #: The paths that root does not own, with their owners, or None if there are too many to restore.
     owners: Owners | None
+    owner_changes: OwnerChanges | None = None
 
 
 class Name(msgspec.Struct, frozen=True):
-    """What a name stood for when it was last looked up."""
+    """The image that a name referred to when it was last looked up."""
 
     name: str
     digest: Digest
@@ -55,89 +53,67 @@ def _path(kind: str, name: str = "") -> str:
     return os.path.join(os.path.realpath(state.ensure("images", FORMAT, kind)), name.removeprefix("sha256:"))
 
 
-def _load(path: str, model: type[T]) -> T | None:
-    """A damaged file is as good as a missing one: the image is pulled again."""
-    try:
-        with open(path, "rb") as file:
-            return msgspec.json.decode(file.read(), type=model)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
-
-
 def _name_path(name: str) -> str:
     return _path("names", f"{hashlib.sha256(os.fsencode(name)).hexdigest()}.json")
 
 
-def recall(name: str) -> Name | None:
-    return _load(_name_path(name), Name)
+def load_name(name: str) -> Name | None:
+    return store.load_cached(_name_path(name), Name)
 
 
-def remember(name: Name) -> None:
-    if recall(name.name) != name:
+def save_name(name: Name) -> None:
+    if load_name(name.name) != name:
         store.write(_name_path(name.name), msgspec.json.encode(name), durable=False)
 
 
-@contextlib.contextmanager
-def _locked(name: str, kind: int, waiting: Callable[[], None] | None) -> Iterator[None]:
-    """Without `waiting`, it raises BlockingIOError instead. Lock files stay, so that all lock the same one."""
-    handle = os.open(_path("locks", name), os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        while not _take(handle, kind):
-            if waiting is None:
-                raise BlockingIOError
-            waiting()
-            time.sleep(0.05)
-        try:
-            yield
-        finally:
-            fcntl.flock(handle, fcntl.LOCK_UN)  # A forked child may have a copy of the descriptor.
-    finally:
-        os.close(handle)
+def _locked(
+    name: str, *, shared: bool = False, on_wait: Callable[[], None] | None = None
+) -> contextlib.AbstractContextManager[int]:
+    """Take a named lock. If it is busy, wait if `on_wait` is given, and otherwise raise BlockingIOError.
+
+    Lock files are never removed, so that every process locks the same file.
+    """
+    return locks.holding(_path("locks", name), shared=shared, wait=on_wait is not None, create=True, on_wait=on_wait)
 
 
-def _take(handle: int, kind: int) -> bool:
-    try:
-        fcntl.flock(handle, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def in_use(image: str, waiting: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """It cannot be pruned meanwhile."""
-    return _locked(image, fcntl.LOCK_SH, waiting)
+def in_use(image: str, on_wait: Callable[[], None]) -> contextlib.AbstractContextManager[int]:
+    """Keep an image from being pruned during the block."""
+    return _locked(image, shared=True, on_wait=on_wait)
 
 
 def root_of(image: str) -> str:
     return f"{_path('trees', image)}/root"
 
 
-def facts_of(image: str) -> Facts | None:
-    return _load(f"{_path('trees', image)}/facts.json", Facts)
+def metadata_of(image: str) -> Metadata | None:
+    return store.load_cached(f"{_path('trees', image)}/facts.json", Metadata)
 
 
 def touch(image: str) -> None:
     os.utime(_path("trees", image))
 
 
-def build(image: str, settings: Settings, fill: Callable[[str], Owners | None], waiting: Callable[[], None]) -> Facts:
-    """While it is `in_use`. Of all who ask at once, one fills a root, which appears whole or not at all."""
-    with _locked(f"{image}.build", fcntl.LOCK_EX, waiting):
-        if facts := facts_of(image):
-            return facts
+def build(image: str, settings: Settings, fill: Callable[[str], Ownership], on_wait: Callable[[], None]) -> Metadata:
+    """Unpack an image with `fill`, unless another caller already has. The caller must be inside `in_use`.
+
+    The image appears in the cache complete or not at all.
+    """
+    with _locked(f"{image}.build", on_wait=on_wait):
+        if metadata := metadata_of(image):
+            return metadata
         _discard(image)
         partial = _path("trees", image) + _PARTIAL
         try:
             os.makedirs(root := f"{partial}/root")
-            owners = fill(root)
-            facts = Facts(settings, _size(root), owners)
-            store.write(f"{partial}/facts.json", msgspec.json.encode(facts), durable=False)
+            owners, changes = fill(root)
+            metadata = Metadata(settings, _size(root), owners, changes)
+            store.write(f"{partial}/facts.json", msgspec.json.encode(metadata), durable=False)
             with open(f"{partial}/facts.json", "rb") as file:
                 linux.syncfs(file.fileno())
             os.rename(partial, _path("trees", image))
         finally:
             _remove(partial)
-        return facts
+        return metadata
 
 
 def _size(root: str) -> int:
@@ -153,7 +129,7 @@ def _remove(path: str) -> None:
 
 
 def _discard(image: str) -> None:
-    """Renamed first, so that a crash never leaves half an image under its name."""
+    """Remove an image, renaming it first so that a crash never leaves half of one under its name."""
     folder = _path("trees", image)
     _remove(folder + _PARTIAL)
     with contextlib.suppress(FileNotFoundError):
@@ -163,41 +139,47 @@ def _discard(image: str) -> None:
 
 def _names() -> list[Name]:
     files = (name for name in os.listdir(_path("names")) if name.endswith(".json"))
-    return sorted(filter(None, (_load(_path("names", name), Name) for name in files)), key=lambda each: each.name)
+    loaded = (store.load_cached(_path("names", name), Name) for name in files)
+    return sorted((each for each in loaded if each), key=lambda each: each.name)
 
 
 def entries() -> list[Entry]:
-    """The one that was used longest ago is first."""
-    found, names = [], _names()
+    """List the cached images, least recently used first."""
+    found = []
+    names = _names()
     for image in (f"sha256:{name}" for name in os.listdir(_path("trees")) if not name.endswith(_PARTIAL)):
         with contextlib.suppress(FileNotFoundError):
-            if facts := facts_of(image):
+            if metadata := metadata_of(image):
                 used = os.path.getmtime(_path("trees", image))
-                found.append(Entry(image, facts.size, used, [each for each in names if each.id == image]))
+                found.append(Entry(image, metadata.size, used, [each for each in names if each.id == image]))
     return sorted(found, key=lambda entry: entry.last_used)
 
 
 def prune(size: int) -> Iterator[tuple[Entry, bool]]:
-    """Remove images until the rest fit in `size`. Gives each that it tried, and whether it went: one in use stays."""
+    """Remove the least recently used images until the rest fit in `size` bytes.
+
+    Yields each image that was tried, and whether it was removed. An image that is in use is not.
+    """
     for image in {name.removesuffix(_PARTIAL) for name in os.listdir(_path("trees"))}:
-        with contextlib.suppress(BlockingIOError), _locked(image, fcntl.LOCK_EX, None):
-            _remove(_path("trees", image) + _PARTIAL)  # What a crash left.
-            if not facts_of(image):
+        with contextlib.suppress(BlockingIOError), _locked(image):
+            _remove(_path("trees", image) + _PARTIAL)  # Left by a crashed unpack.
+            if not metadata_of(image):
                 _discard(image)
     present = entries()
     total = sum(entry.size for entry in present)
     for entry in present:
         if total > size or not size:
             is_gone = _evict(entry)
-            total -= entry.size * is_gone
+            if is_gone:
+                total -= entry.size
             yield entry, is_gone
 
 
 def _evict(entry: Entry) -> bool:
-    with contextlib.suppress(BlockingIOError), _locked(entry.id, fcntl.LOCK_EX, None):
+    with contextlib.suppress(BlockingIOError), _locked(entry.id):
         _discard(entry.id)
         for name in entry.names:
-            if recall(name.name) == name:
+            if load_name(name.name) == name:
                 os.unlink(_name_path(name.name))
         return True
     return False

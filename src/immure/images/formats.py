@@ -1,4 +1,4 @@
-"""The documents that describe an image, and the way from an index to its layers. Each is hostile input."""
+"""Parse an image's JSON documents, which are hostile input, and follow an index or a manifest to the layers."""
 
 import contextlib
 import hashlib
@@ -15,11 +15,15 @@ T = TypeVar("T")
 Digest = Annotated[str, msgspec.Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 _Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z", max_length=100_000)]
 
-#: The paths that are not root's, each with its user and group.
+#: The paths that root does not own, each with its user and group.
 Owners = tuple[tuple[str, int, int], ...]
+#: Each path whose user and group are not those of its folder.
+OwnerChanges = tuple[tuple[bytes, int, int], ...]
+#: The file owners, which unpacking does not apply. `OwnerChanges` is given only if `Owners` would be too long.
+Ownership = tuple[Owners | None, OwnerChanges | None]
 
-LARGEST_DOCUMENT = 4 << 20
-MOST_LAYERS = 256
+MAX_DOCUMENT_BYTES = 4 << 20
+MAX_LAYERS = 256
 MEDIA_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -32,7 +36,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 class BadImage(Exception):
-    """Why an image cannot be used. Its text may quote the image."""
+    """An image cannot be used. The message says why, and may quote untrusted text from the image."""
 
 
 class Readable(Protocol):
@@ -52,7 +56,7 @@ class Platform(msgspec.Struct, frozen=True):
 
 
 class Descriptor(msgspec.Struct, frozen=True):
-    """Its `urls` are never read: a blob comes from where its image does."""
+    """A reference to a blob. The `urls` field is ignored, so a blob always comes from the same source as its image."""
 
     digest: Digest
     size: Annotated[int, msgspec.Meta(ge=0)]
@@ -61,7 +65,7 @@ class Descriptor(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """Or an index, which has `manifests` instead."""
+    """A manifest, which has `config` and `layers`, or an index, which has `manifests`."""
 
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None
@@ -76,7 +80,7 @@ class Settings(msgspec.Struct, frozen=True, rename="pascal"):
 
 class _RootFs(msgspec.Struct, frozen=True):
     #: The digest of each layer once it is decompressed.
-    diff_ids: Annotated[list[Digest], msgspec.Meta(max_length=MOST_LAYERS)]
+    diff_ids: Annotated[list[Digest], msgspec.Meta(max_length=MAX_LAYERS)]
 
 
 class Config(msgspec.Struct, frozen=True):
@@ -89,14 +93,14 @@ class Config(msgspec.Struct, frozen=True):
 class Blob(NamedTuple):
     open: Opener
     size: int
-    #: None in the older form of `docker save`, where only the configuration vouches for a layer.
+    #: None in the older format of `docker save`, where a layer is checked only against the configuration's digests.
     digest: str | None
 
 
 class Found(NamedTuple):
     """An image whose layers are yet to be read."""
 
-    #: Of its manifest, or of its configuration where it has no manifest.
+    #: The digest of its manifest, or of its configuration where it has no manifest.
     digest: str
     config: bytes
     layers: list[Blob]
@@ -121,9 +125,9 @@ def require_digest(actual: str, expected: str | None) -> None:
 
 def read_document(opened: contextlib.AbstractContextManager[Readable], digest: str | None = None) -> bytes:
     with opened as stream:
-        content = stream.read(LARGEST_DOCUMENT + 1)
-    if len(content) > LARGEST_DOCUMENT:
-        raise BadImage(f"one of its documents is larger than {LARGEST_DOCUMENT >> 20} MiB")
+        content = stream.read(MAX_DOCUMENT_BYTES + 1)
+    if len(content) > MAX_DOCUMENT_BYTES:
+        raise BadImage(f"one of its documents is larger than {MAX_DOCUMENT_BYTES >> 20} MiB")
     require_digest(digest_of(content), digest)
     return content
 
@@ -150,7 +154,7 @@ def read_config(found: Found) -> Config:
 
 
 def for_this_machine(choices: Sequence[Descriptor]) -> Descriptor:
-    """The plainest variant, which every processor of the architecture can run."""
+    """Choose the entry for this platform, preferring the baseline variant, which runs on every processor."""
     fitting = [each for each in choices if each.platform is None or str(each.platform) == str(this_platform())]
     if not fitting:
         offered = clipped(", ".join(sorted({str(each.platform) for each in choices})), 200)
@@ -159,7 +163,7 @@ def for_this_machine(choices: Sequence[Descriptor]) -> Descriptor:
 
 
 def descend(store: Store, content: bytes) -> Found:
-    """From a manifest or an index, checking each document against the digest that led to it."""
+    """Follow a manifest or an index to its image, checking each document against the digest that led to it."""
     for _ in range(_DEEPEST_INDEX):
         manifest = parse(content, Manifest, "manifest")
         if (manifest.manifests is None) == (manifest.config is None):

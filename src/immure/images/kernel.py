@@ -1,11 +1,10 @@
 """The micro-VM's kernel in the state folder: an image, and the few modules that the guest loads.
 
-Each kernel is kept under its digest, and one small description names the current one. Replacing that description is the
-only step that a reader can see.
+Each kernel is kept under its digest, and kernel.json names the current one. A new kernel is installed by replacing that
+file, so a reader never sees a partly installed one.
 """
 
 import contextlib
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -13,32 +12,32 @@ from typing import Annotated
 
 import msgspec
 
-from immure import text
+from immure import state, text
 from immure.errors import ImmureError, OutOfDescriptors
 from immure.images.progress import Progress
-from immure.record import state, store
+from immure.state import locks, store
 
 #: A release that keeps the guest differently uses another folder, and leaves this one alone.
 FORMAT = "v1"
 
 _IMAGE = "vmlinuz"
-#: Seconds for which a replaced kernel stays at least, for whoever still holds its paths.
-_GRACE = 7 * 24 * 3600
+#: The least number of seconds for which a replaced kernel is kept, since a process may still be using its paths.
+_GRACE_PERIOD = 7 * 24 * 3600
 
 
 class Kernel(msgspec.Struct, frozen=True):
-    #: As `uname -r` gives it.
+    #: The release, as `uname -r` gives it.
     release: str
-    #: Over the image and the modules.
+    #: The digest of the image and the modules together.
     digest: str
     #: Package names and versions, or the path that was given.
     origin: str
     image: str
-    #: Uncompressed, in load order.
+    #: The paths of the uncompressed modules, in load order.
     modules: tuple[str, ...]
 
 
-class _Description(store.Filed):
+class _Description(store.Versioned):
     id: Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
     release: str
     origin: str
@@ -55,8 +54,9 @@ def folder() -> str:
 
 
 def current() -> Kernel | None:
-    """What is prepared. It hashes nothing."""
-    path, fix = f"{folder()}/kernel.json", "run `immure image guest` to prepare it again"
+    """Return the prepared kernel, if any, without checking its digest."""
+    path = f"{folder()}/kernel.json"
+    fix = "run `immure image guest` to prepare it again"
     try:
         description = store.load(path, _Description)
     except OutOfDescriptors:
@@ -85,7 +85,7 @@ def from_packages(progress: Progress) -> Kernel:
             return kernel
         for package in packages:
             kernel_files.unpack(source.download(package), scratch, progress)
-        return _adopt(scratch, origin, progress)
+        return _install(scratch, origin, progress)
 
 
 def from_folder(path: str, progress: Progress) -> Kernel:
@@ -93,50 +93,36 @@ def from_folder(path: str, progress: Progress) -> Kernel:
     from immure.images import kernel_files
 
     if not path or not os.path.exists(path):
-        raise ImmureError(f"cannot find `{text.harmless(path)}`", fix=kernel_files.SOURCES)
-    origin = text.harmless(os.path.abspath(path))
+        raise ImmureError(f"cannot find `{text.escape_controls(path)}`", fix=kernel_files.SOURCES)
+    origin = text.escape_controls(os.path.abspath(path))
     with _preparing(progress) as scratch:
         if os.path.isdir(path):
-            return _adopt(path, origin, progress)
+            return _install(path, origin, progress)
         kernel_files.unpack(path, scratch, progress)
-        return _adopt(scratch, origin, progress)
+        return _install(scratch, origin, progress)
 
 
 @contextlib.contextmanager
 def _preparing(progress: Progress) -> Iterator[str]:
-    """One at a time. Gives an empty folder to work in."""
+    """Take the lock for preparing a kernel, and give an empty folder to work in."""
     import shutil
 
     state.ensure("guest", FORMAT, "kernels")
     scratch = f"{folder()}/unpacked"
     try:
-        with open(f"{folder()}/kernel.lock", "ab") as lock:
-            _wait_for(lock.fileno(), progress)
+        with locks.holding(f"{folder()}/kernel.lock", create=True, on_wait=lambda: progress.waiting("preparing")):
             try:
-                shutil.rmtree(scratch, ignore_errors=True)  # What a crash left.
+                shutil.rmtree(scratch, ignore_errors=True)  # Left by a crashed run.
                 os.mkdir(scratch, 0o700)
                 yield scratch
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
-                fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have a copy of the descriptor.
     except OSError as error:
-        where = f"{text.harmless(str(error.filename))}: " if error.filename else ""
+        where = f"{text.escape_controls(str(error.filename))}: " if error.filename else ""
         raise ImmureError(
             f"cannot prepare the guest's kernel: {where}{error.strerror or error}",
             fix="check that you can read the source, and that the state folder has room",
         ) from None
-
-
-def _wait_for(lock: int, progress: Progress) -> None:
-    has_said = False
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not has_said:
-            has_said = True
-            progress.say("waiting for another command that is preparing it")
-        progress.tick()
-        time.sleep(0.05)
 
 
 def _digest(files: dict[str, bytes]) -> str:
@@ -147,7 +133,7 @@ def _digest(files: dict[str, bytes]) -> str:
 
 
 def _undamaged() -> Kernel | None:
-    """The current one, if its files still match its digest."""
+    """Return the current kernel, if its files still match its digest."""
     with contextlib.suppress(ImmureError, OSError):
         if kernel := current():
             files = {}
@@ -158,7 +144,7 @@ def _undamaged() -> Kernel | None:
     return None
 
 
-def _adopt(root: str, origin: str, progress: Progress) -> Kernel:
+def _install(root: str, origin: str, progress: Progress) -> Kernel:
     from immure.images import kernel_files, kernel_modules
 
     found = kernel_files.newest(root, origin)
@@ -166,23 +152,23 @@ def _adopt(root: str, origin: str, progress: Progress) -> Kernel:
     files = {_IMAGE: found.image, **modules}
     description = _Description(id=_digest(files), release=found.release, origin=origin, modules=tuple(modules))
     kernel = description.kernel()
-    # Each file is replaced whole, so this also mends a damaged copy under a reader.
+    # Each file is replaced atomically, so a damaged copy can be repaired while another process reads it.
     for path, content in zip((kernel.image, *kernel.modules), files.values(), strict=True):
         store.write(path, content, durable=True)
     with contextlib.suppress(ImmureError):
         if previous := current():
-            os.utime(os.path.dirname(previous.image))  # Its grace starts now.
-    store.write(f"{folder()}/kernel.json", msgspec.json.encode(description), durable=True)
+            os.utime(os.path.dirname(previous.image))  # Start the replaced kernel's grace period.
+    store.save(f"{folder()}/kernel.json", description, durable=True)
     _remove_stale()
     progress.say(f"prepared Linux {found.release}, {text.size(sum(map(len, files.values())))}")
     return kernel
 
 
 def _remove_stale() -> None:
-    """The current kernel and the one before it have just been touched."""
+    """Remove the kernels past their grace period. The current and the previous one have just been touched."""
     import shutil
 
     with os.scandir(f"{folder()}/kernels") as entries:
         for entry in entries:
-            if entry.stat(follow_symlinks=False).st_mtime < time.time() - _GRACE:
+            if entry.stat(follow_symlinks=False).st_mtime < time.time() - _GRACE_PERIOD:
                 shutil.rmtree(entry.path, ignore_errors=True)

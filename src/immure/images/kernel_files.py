@@ -20,24 +20,24 @@ SOURCES = (
     "where those are two packages, unpack both into one folder with `dpkg-deb -x`"
 )
 
-_LARGEST_FILE = 256 << 20
-_LARGEST_PACKAGE = 4 << 30
+_MAX_FILE_BYTES = 256 << 20
+_MAX_PACKAGE_BYTES = 4 << 30
 
-#: One part of a path, which can be neither `..` nor anything that a terminal obeys.
+#: One component of a path. It cannot be `..` or contain control characters.
 _PART = r"\w[\w.+~,-]*"
 _MODULE = rf"(?:{_PART}/)*{_PART}\.ko(?:\.(?:xz|gz|zst))?"
-_KEPT = re.compile(
+_KERNEL_FILE = re.compile(
     rf"boot/vmlinuz-{_PART}|(?:usr/)?lib/modules/{_PART}/(?:vmlinuz|modules\.builtin(?:\.modinfo)?|{_MODULE})", re.ASCII
 )
-#: The offset and the mark of each kind of image that QEMU boots.
-_IMAGE_MARKS = (
+#: The offset and the magic number of each kind of image that QEMU boots.
+_IMAGE_MAGICS = (
     (0x202, b"HdrS"),  # x86's bzImage
     (0x38, b"ARM\x64"),  # arm64's Image
     (4, b"zimg"),  # the same, in an EFI decompressor
     (0, b"\x1f\x8b"),  # the same, in gzip
     (0, b"\x7fELF"),  # vmlinux
 )
-_AR_MARK, _AR_HEADER = b"!<arch>\n", 60
+_AR_MAGIC, _AR_HEADER = b"!<arch>\n", 60
 
 
 class Found(NamedTuple):
@@ -48,14 +48,14 @@ class Found(NamedTuple):
 
 
 def newest(root: str, origin: str) -> Found:
-    """Of the releases that have both an image and modules."""
+    """Find the newest release in a root folder that has both a kernel image and modules."""
     found = max(_releases(root), key=lambda each: _by_version(each[0]), default=None)
     if found is None:
         raise ImmureError(f"{origin} holds no kernel image together with its modules", fix=SOURCES)
     release, path, modules = found
     with open(path, "rb") as file:
-        image = _whole(file, path)
-    if not any(image.startswith(mark, offset) for offset, mark in _IMAGE_MARKS):
+        image = _read_bounded(file, path)
+    if not any(image.startswith(magic, offset) for offset, magic in _IMAGE_MAGICS):
         raise ImmureError(f"{origin}: {os.path.relpath(path, root)} is not a Linux kernel image", fix=SOURCES)
     return Found(release, image, modules)
 
@@ -73,9 +73,9 @@ def _by_version(release: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", release)]
 
 
-def _whole(file: IO[bytes], noun: str) -> bytes:
-    if len(content := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
-        raise ImmureError(f"{text.harmless(noun)} is larger than {text.size(_LARGEST_FILE)}", fix=SOURCES)
+def _read_bounded(file: IO[bytes], noun: str) -> bytes:
+    if len(content := file.read(_MAX_FILE_BYTES + 1)) > _MAX_FILE_BYTES:
+        raise ImmureError(f"{text.escape_controls(noun)} is larger than {text.size(_MAX_FILE_BYTES)}", fix=SOURCES)
     return content
 
 
@@ -85,7 +85,9 @@ def _reading(noun: str) -> Iterator[None]:
         with streams.reading("it"):
             yield
     except (BadImage, lzma.LZMAError) as error:
-        raise ImmureError(f"cannot read {text.harmless(noun)}: {text.harmless(str(error))}", fix=SOURCES) from None
+        raise ImmureError(
+            f"cannot read {text.escape_controls(noun)}: {text.escape_controls(str(error))}", fix=SOURCES
+        ) from None
 
 
 def _decompressed(file: IO[bytes]) -> IO[bytes]:
@@ -96,40 +98,41 @@ def _decompressed(file: IO[bytes]) -> IO[bytes]:
 
 def read_module(path: str) -> bytes:
     with _reading(os.path.basename(path)), open(path, "rb") as file:
-        return _whole(_decompressed(file), path)
+        return _read_bounded(_decompressed(file), path)
 
 
 def unpack(package: str, root: str, progress: Progress) -> None:
-    """Only regular files with the names of a kernel's are made, so nothing can lead out of `root`."""
-    progress.say(f"unpacking {text.harmless(os.path.basename(package))}")
+    """Extract a .deb's kernel files. Only regular files that match `_KERNEL_FILE` are made, so none escapes `root`."""
+    progress.say(f"unpacking {text.escape_controls(os.path.basename(package))}")
     with _reading(package):
-        size = len(data := _data_of(package))
-        source = streams.Metered(_decompressed(packed := io.BytesIO(data)), _LARGEST_PACKAGE)
+        data = _data_of(package)
+        packed = io.BytesIO(data)
+        source = streams.Metered(_decompressed(packed), _MAX_PACKAGE_BYTES)
         try:
             for archive, member in streams.entries(source, in_order=True):
-                progress.count(packed.tell(), size)
+                progress.count(packed.tell(), len(data))
                 if member.isreg() and not member.issparse():
-                    _keep(cast(IO[bytes], archive.extractfile(member)), member.name.removeprefix("./"), root)
+                    _extract(cast(IO[bytes], archive.extractfile(member)), member.name.removeprefix("./"), root)
             source.digest()  # The compressor's checksum is at the very end.
         finally:
             progress.clear()
 
 
-def _keep(content: IO[bytes], name: str, root: str) -> None:
-    if _KEPT.fullmatch(name):
+def _extract(content: IO[bytes], name: str, root: str) -> None:
+    if _KERNEL_FILE.fullmatch(name):
         os.makedirs(os.path.dirname(path := f"{root}/{name}"), exist_ok=True)
         with open(path, "wb") as file:
             shutil.copyfileobj(content, file)
-    while content.read(streams.BLOCK):  # What is left unread would count as part of the next header.
+    while content.read(streams.BLOCK):  # Unread content would count against the next header's size limit.
         pass
 
 
 def _data_of(package: str) -> bytes:
-    """A .deb is an `ar` archive, one of whose members is a tar archive of the files."""
+    """Return the compressed tar archive of files within a .deb, which is an `ar` archive."""
     if not os.path.isfile(package):
         raise BadImage("it is neither a file nor a folder")
     with open(package, "rb") as file:
-        if file.read(len(_AR_MARK)) != _AR_MARK:
+        if file.read(len(_AR_MAGIC)) != _AR_MAGIC:
             raise BadImage("it is not a .deb")
         while len(header := file.read(_AR_HEADER)) == _AR_HEADER:
             if not 0 <= (size := int(header[48:58])) <= os.path.getsize(package) - file.tell():

@@ -1,4 +1,7 @@
-"""Choose the modules that the guest loads, and their order. A package has no modules.dep, so each file is asked."""
+"""Choose the kernel modules that the guest loads, and their order.
+
+A package has no modules.dep, so dependencies are read from each module's own file.
+"""
 
 import os
 import re
@@ -17,25 +20,25 @@ REQUIRED = {
 WANTED = ("nf_tables", "nft_tproxy")
 
 _FILE = re.compile(r"([\w-]+)\.ko(?:\.(?:xz|gz|zst))?", re.ASCII)
-#: Of a 64-bit ELF file: where its section table is, the size and count of the rows, and the row of their names.
+#: From a 64-bit ELF header: the section table's offset, entry size and entry count, and the name table's index.
 _ELF_HEADER = struct.Struct("<40xQ10xHHH")
 #: A section's name, offset and size.
 _ELF_SECTION = struct.Struct("<I20xQQ")
 
 
-class _Missing(Exception):
-    """Its argument is neither built in nor a file."""
+class _MissingModule(Exception):
+    """The named module is neither built in nor a file."""
 
 
 def select(folder: str, origin: str, progress: Progress) -> dict[str, bytes]:
-    """Each module's file name and uncompressed content, with its dependencies before it."""
-    tree = _Tree(folder, progress)
+    """Return each needed module's file name and uncompressed content, with its dependencies before it."""
+    tree = _ModuleTree(folder, progress)
     for name, purpose in REQUIRED.items():
         try:
             tree.add(name)
-        except _Missing as missing:
+        except _MissingModule as missing:
             raise ImmureError(
-                f"{origin} lacks the module {text.harmless(str(missing))}, which the guest needs for {purpose}",
+                f"{origin} lacks the module {text.escape_controls(str(missing))}, which the guest needs for {purpose}",
                 fix=f"give --from a kernel that has {', '.join(REQUIRED)}, built in or as modules",
             ) from None
     for name in WANTED:
@@ -44,52 +47,52 @@ def select(folder: str, origin: str, progress: Progress) -> dict[str, bytes]:
     return {f"{name}.ko": content for name, content in tree.chosen.items()}
 
 
-class _Tree:
+class _ModuleTree:
     def __init__(self, folder: str, progress: Progress) -> None:
         self.chosen: dict[str, bytes] = {}
         self._progress = progress
         self._files = _by_name(
             [f"{top}/{name}" for top, _, names in os.walk(folder) for name in names if os.path.isfile(f"{top}/{name}")]
         )
-        self._built_in = set(_by_name(_optional(f"{folder}/modules.builtin").split()))
-        aliases = re.findall(r"\.alias=([^\0]*)", _optional(f"{folder}/modules.builtin.modinfo"))
+        self._built_in = set(_by_name(_read_if_present(f"{folder}/modules.builtin").split()))
+        aliases = re.findall(r"\.alias=([^\0]*)", _read_if_present(f"{folder}/modules.builtin.modinfo"))
         self._built_in_aliases = set(map(_canonical, aliases))
 
-    def add(self, name: str, askers: tuple[str, ...] = ()) -> None:
-        if name in self._built_in or name in self.chosen or name in askers:
+    def add(self, name: str, dependents: tuple[str, ...] = ()) -> None:
+        if name in self._built_in or name in self.chosen or name in dependents:
             return
         if name not in self._files:
-            raise _Missing(name)
-        content, facts = self._read(name)
-        askers = (*askers, name)
-        for needed in ",".join(facts.get("depends", [])).split(","):
+            raise _MissingModule(name)
+        content, modinfo = self._read(name)
+        dependents = (*dependents, name)
+        for needed in ",".join(modinfo.get("depends", [])).split(","):
             if needed:
-                self.add(_canonical(needed), askers)
-        self._add_soft(facts, "pre:", askers)
+                self.add(_canonical(needed), dependents)
+        self._add_soft(modinfo, "pre:", dependents)
         self.chosen[name] = content
-        self._add_soft(facts, "post:", askers)
+        self._add_soft(modinfo, "post:", dependents)
 
-    def try_add(self, name: str, askers: tuple[str, ...] = ()) -> bool:
-        """With all that it needs, or nothing."""
+    def try_add(self, name: str, dependents: tuple[str, ...] = ()) -> bool:
+        """Add a module with all its dependencies, or add nothing and return False."""
         before = dict(self.chosen)
         try:
-            self.add(name, askers)
-        except _Missing:
+            self.add(name, dependents)
+        except _MissingModule:
             self.chosen = before
             return False
         return True
 
-    def _add_soft(self, facts: dict[str, list[str]], when: str, askers: tuple[str, ...]) -> None:
-        for line in facts.get("softdep", []):
+    def _add_soft(self, modinfo: dict[str, list[str]], when: str, dependents: tuple[str, ...]) -> None:
+        for line in modinfo.get("softdep", []):
             section = None
             for word in line.split():
                 if word.endswith(":"):
                     section = word
                 elif section == when and (provider := self._provider(_canonical(word))):
-                    self.try_add(provider, askers)
+                    self.try_add(provider, dependents)
 
     def _provider(self, alias: str) -> str | None:
-        """The portable one where there is a choice: crc32c_intel, for one, does not load on every processor."""
+        """Find a module for an alias, preferring a portable one: crc32c_intel does not load on every processor."""
         for name in (alias, f"{alias}_generic"):
             if name in self._built_in or name in self._files:
                 return name
@@ -107,11 +110,11 @@ class _Tree:
         except (ValueError, IndexError, OverflowError, struct.error):
             file = os.path.basename(self._files[name])
             raise ImmureError(f"{file} is not a module of a 64-bit kernel", fix=kernel_files.SOURCES) from None
-        facts: dict[str, list[str]] = {}
+        modinfo: dict[str, list[str]] = {}
         for line in section.decode(errors="replace").split("\0"):
             key, _, value = line.partition("=")
-            facts.setdefault(key, []).append(value)
-        return content, facts
+            modinfo.setdefault(key, []).append(value)
+        return content, modinfo
 
 
 def _canonical(name: str) -> str:
@@ -119,11 +122,11 @@ def _canonical(name: str) -> str:
 
 
 def _by_name(paths: list[str]) -> dict[str, str]:
-    """The last in order wins, so that updates/ overrides kernel/."""
+    """Map module names to paths. The last in order wins, so that updates/ overrides kernel/."""
     return {_canonical(match[1]): path for path in sorted(paths) if (match := _FILE.fullmatch(os.path.basename(path)))}
 
 
-def _optional(path: str) -> str:
+def _read_if_present(path: str) -> str:
     if not os.path.isfile(path):
         return ""
     with open(path, encoding="utf-8", errors="replace") as file:

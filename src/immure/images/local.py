@@ -13,22 +13,22 @@ import msgspec
 
 from immure.images import formats, streams
 from immure.images.formats import BadImage, Blob, Descriptor, Found
-from immure.policy.image import Local
+from immure.policy.sections.image import Local
 from immure.text import clipped
 
 _NAME_KEYS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
-_MOST_MEMBERS = 10_000
-_LONGEST_NAME = 1000
+_MAX_MEMBERS = 10_000
+_MAX_NAME_LENGTH = 1000
 
 
-class _Saved(msgspec.Struct, rename="pascal"):
+class _DockerSaveEntry(msgspec.Struct, rename="pascal"):
     config: str
     layers: list[str]
     repo_tags: list[str] | None = None
 
 
-def _open_plain(path: str) -> IO[bytes]:
-    """A device or a FIFO under that name is not opened."""
+def _open_regular(path: str) -> IO[bytes]:
+    """Open a regular file, and refuse a device or a FIFO without opening it."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise BadImage(f"{path} is not a plain file")
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
@@ -44,7 +44,7 @@ class _Folder:
     def open(self, name: str) -> IO[bytes]:
         if not (real := os.path.realpath(f"{self._path}/{name}")).startswith(f"{self._path}/"):
             raise BadImage(f"{clipped(name, 200)} leads out of its folder")
-        return _open_plain(real)
+        return _open_regular(real)
 
 
 class _Archive:
@@ -52,7 +52,7 @@ class _Archive:
         self._members: dict[str, tarfile.TarInfo] = {}
         listed = streams.entries(streams.Metered(streams.decompressed(file)), in_order=False)
         for count, (archive, member) in enumerate(listed):
-            if count >= _MOST_MEMBERS or len(member.name + member.linkname) > _LONGEST_NAME or member.issparse():
+            if count >= _MAX_MEMBERS or len(member.name + member.linkname) > _MAX_NAME_LENGTH or member.issparse():
                 raise BadImage("the archive has too many entries, or one that no image has")
             member.pax_headers = {}
             self._archive, self._members[posixpath.normpath(member.name)] = archive, member
@@ -83,7 +83,7 @@ class _Layout:
 def find(place: Local) -> Iterator[Found]:
     with contextlib.ExitStack() as stack, streams.reading("the archive"):
         is_folder = os.path.isdir(place.path)
-        files = _Folder(place.path) if is_folder else _Archive(stack.enter_context(_open_plain(place.path)))
+        files = _Folder(place.path) if is_folder else _Archive(stack.enter_context(_open_regular(place.path)))
         if files.has("index.json"):
             yield _in_layout(files, place)
         elif files.has("manifest.json"):
@@ -93,7 +93,8 @@ def find(place: Local) -> Iterator[Found]:
 
 
 def _in_layout(files: _Folder | _Archive, place: Local) -> Found:
-    layout, digest = _Layout(files), place.digest
+    layout = _Layout(files)
+    digest = place.digest
     if digest is None:
         index = formats.parse(formats.read_document(files.open("index.json")), formats.Manifest, "index")
         listed = index.manifests or []
@@ -107,10 +108,10 @@ def _names(entry: Descriptor) -> list[str]:
 
 
 def _in_saved(files: _Folder | _Archive, place: Local) -> Found:
-    listed = formats.parse(formats.read_document(files.open("manifest.json")), list[_Saved], "manifest")
+    listed = formats.parse(formats.read_document(files.open("manifest.json")), list[_DockerSaveEntry], "manifest")
     saved = listed[_choose([each.repo_tags or [] for each in listed], place.tag)[0]]
     config = formats.read_document(files.open(saved.config), place.digest)
-    layers = [_saved_layer(files, name) for name in saved.layers[: formats.MOST_LAYERS + 1]]
+    layers = [_saved_layer(files, name) for name in saved.layers[: formats.MAX_LAYERS + 1]]
     return Found(formats.digest_of(config), config, layers)
 
 
@@ -120,7 +121,7 @@ def _saved_layer(files: _Folder | _Archive, name: str) -> Blob:
 
 
 def _choose(names: list[list[str]], tag: str | None) -> list[int]:
-    """The entries with this tag. Several may share one, each for a platform."""
+    """Return the indexes of the entries with this tag. Several may share one, each for a platform."""
     chosen = [n for n, own in enumerate(names) if tag is None or any(f":{each}".endswith(f":{tag}") for each in own)]
     if chosen and len({tuple(names[number]) for number in chosen}) == 1:
         return chosen

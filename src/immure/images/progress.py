@@ -1,4 +1,4 @@
-"""Say on standard error how a pull is going. An image that is already in the cache says nothing."""
+"""Report the progress of a pull on standard error. Nothing is printed for an image that is already cached."""
 
 import contextlib
 import sys
@@ -12,19 +12,20 @@ _REDRAW = 0.2
 
 class Progress:
     def __init__(self, name: str, tick: Callable[[], None]) -> None:
-        """`tick` is called often, and ends the pull by raising."""
+        """`tick` is called often during the pull, and can cancel it by raising an exception."""
         self._name, self.tick = name, tick
         self._drawn_at = 0.0
         self._has_waited = False
 
     def say(self, message: str) -> None:
-        self._write(f"immure: {text.harmless(self._name)}: {message}\n")
+        self._write(f"immure: {text.escape_controls(self._name)}: {message}\n")
 
-    def waiting(self) -> None:
+    def waiting(self, activity: str = "pulling or pruning") -> None:
+        """Say, once, that another command holds the lock."""
         self.tick()
         if not self._has_waited:
             self._has_waited = True
-            self.say("waiting for another command that is pulling or pruning it")
+            self.say(f"waiting for another command that is {activity} it")
 
     def count(self, done: int, total: int) -> None:
         self.tick()
@@ -37,6 +38,6 @@ class Progress:
         self._drawn_at = 0.0
 
     def _write(self, line: str) -> None:
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # Nobody is listening.
-            sys.stderr.write("\x1b[K" * bool(self._drawn_at) + line)
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # Standard error is closed or missing.
+            sys.stderr.write(f"\x1b[K{line}" if self._drawn_at else line)
             sys.stderr.flush()

@@ -22,20 +22,20 @@ else:
 BLOCK = 1 << 20
 
 #: tarfile holds an entry's long names and attributes in memory, however long they claim to be.
-_LARGEST_HEADER = 1 << 20
-_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError, ValueError, RecursionError)
+_MAX_HEADER_BYTES = 1 << 20
+_DAMAGE_ERRORS = (tarfile.TarError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError, ValueError, RecursionError)
 
 
 @contextlib.contextmanager
 def reading(noun: str) -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, OverflowError, IndexError) as error:
+    except (*_DAMAGE_ERRORS, OverflowError, IndexError) as error:
         raise BadImage(f"{noun} is damaged: {clipped(str(error), 200)}") from None
 
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:
-    """By its first bytes, since tools disagree about media types."""
+    """Decompress a file as its first bytes say, since tools disagree about media types."""
     start = file.read(4)
     file.seek(0)
     if start.startswith(b"\x1f\x8b"):
@@ -45,10 +45,15 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
 
 
 class Metered:
-    """A file that hashes what is read from it, and gives at most `most` bytes in all and `allowance` for now."""
+    """A file wrapper that hashes what is read, and limits how much.
+
+    `most` limits the total in bytes. `allowance` is a temporary limit, which `entries` sets while it reads a header.
+    """
 
     def __init__(self, file: IO[bytes], most: float = math.inf) -> None:
-        self._file, self._most, self._hash = file, most, hashlib.sha256()
+        self._file = file
+        self._most = most
+        self._hash = hashlib.sha256()
         self.count = 0
         self.allowance = math.inf
         self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
@@ -65,14 +70,14 @@ class Metered:
         return data
 
     def digest(self) -> str:
-        """Of all of it, with whatever follows the archive's end."""
+        """Return the digest of the whole file, including whatever follows the archive's end."""
         while self.read(BLOCK):
             pass
         return f"sha256:{self._hash.hexdigest()}"
 
 
 class _Padded:
-    """Some tools stop at the last byte of the last file, and container engines accept that."""
+    """Pads an archive that stops at its last file's last byte. Some tools write that, and engines accept it."""
 
     def __init__(self, source: Metered) -> None:
         self._source, self._has_ended = source, False
@@ -85,8 +90,8 @@ class _Padded:
 
 
 def entries(source: Metered, *, in_order: bool) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    """With `in_order`, every byte is read once, and an entry's content is there only until the next is taken."""
-    source.allowance = _LARGEST_HEADER
+    """Yield a tar archive's entries. With `in_order` it is streamed, so content lasts only until the next entry."""
+    source.allowance = _MAX_HEADER_BYTES
     file = cast(io.BytesIO, _Padded(source) if in_order else source)
     archive = tarfile.open(fileobj=file, mode="r|") if in_order else tarfile.TarFile(fileobj=file)  # noqa: SIM115
     while member := archive.next():
@@ -96,5 +101,5 @@ def entries(source: Metered, *, in_order: bool) -> Iterator[tuple[tarfile.TarFil
         archive.pax_headers = {}
         source.allowance = math.inf
         yield archive, member
-        source.allowance = _LARGEST_HEADER
+        source.allowance = _MAX_HEADER_BYTES
     source.allowance = math.inf

@@ -1,19 +1,21 @@
-"""Paths within an unpacked image, whose links are followed as if it were the root."""
+"""Resolve paths within an unpacked image, following symbolic links as if the image were the root file system."""
 
 import errno
 import os
 import stat
 
-_MOST_LINKS = 40
-_LARGEST_TABLE = 4 << 20
+_MAX_LINKS = 40
+_MAX_TABLE_BYTES = 4 << 20
 
 
 def resolve(root: str, path: str) -> str:
-    """An absolute path within `root` that has no link and no `..` in it. It need not exist.
+    """Resolve a path to an absolute one within `root` that has no link and no `..` in it. It need not exist.
 
     Nothing else may be changing the tree.
     """
-    real, pending, followed = "", path.split("/")[::-1], 0
+    real = ""
+    pending = path.split("/")[::-1]
+    followed = 0
     while pending:
         name = pending.pop()
         if name == "..":
@@ -22,9 +24,10 @@ def resolve(root: str, path: str) -> str:
             continue
         elif kind_of(f"{root}{real}/{name}") != stat.S_IFLNK:
             real = f"{real}/{name}"
-        elif (followed := followed + 1) > _MOST_LINKS:
+        elif followed == _MAX_LINKS:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
         else:
+            followed += 1
             text = os.readlink(f"{root}{real}/{name}")
             real = "" if text.startswith("/") else real
             pending += text.split("/")[::-1]
@@ -43,9 +46,9 @@ def has_folder(root: str, path: str) -> bool:
 
 
 def table(root: str, path: str) -> list[list[str]]:
-    """The rows of a file such as /etc/passwd, or none if it is not a plain file."""
+    """Read the rows of a file such as /etc/passwd, or none if it is not a plain file."""
     if kind_of(real := root + resolve(root, path)) != stat.S_IFREG:
         return []
     with open(real, "rb") as file:
-        text = file.read(_LARGEST_TABLE).decode(errors="replace")
+        text = file.read(_MAX_TABLE_BYTES).decode(errors="replace")
     return [line.split(":") for line in text.split("\n") if "\0" not in line]

@@ -9,43 +9,38 @@ import shutil
 import stat
 import tarfile
 from collections.abc import Callable
-from typing import IO, NamedTuple
+from typing import IO
 
 from immure.images import streams, tree
-from immure.images.formats import BadImage, Owners, require_digest
+from immure.images.formats import BadImage, OwnerChanges, Ownership, require_digest
 from immure.text import clipped
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _DEEPEST = 128
 _LATEST_TIME = 2**33
 _DISK_BLOCK = 4096
-#: Paths are remembered, so their length in all is bounded too.
-_MOST_PATH_TEXT = 256 << 20
-#: What may be copied into each sandbox's layer to give it its owner.
-_MOST_OWNED, _MOST_OWNED_BYTES = 4000, 16 << 20
-
-
-class Bounds(NamedTuple):
-    """Over all the layers of one image."""
-
-    size: int = 32 << 30
-    entries: int = 2_000_000
+#: The limit on the total length of all paths, since they are kept in memory.
+_MAX_PATH_TEXT = 256 << 20
+#: Limits on the files that root does not own. Restoring a file's owner copies it into each sandbox's overlay.
+_MAX_OWNED, _MAX_OWNED_BYTES = 4000, 16 << 20
+#: Limits on the total of all the layers of one image.
+MAX_BYTES, MAX_ENTRIES = 32 << 30, 2_000_000
 
 
 class Unpacker:
-    def __init__(self, root: str, bounds: Bounds, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, root: str, tick: Callable[[], None]) -> None:
         """`root` is an empty folder that nobody else can reach. `tick` is called often, and may raise."""
-        self._root, self._bounds, self._tick = root, bounds, tick
+        self._root, self._tick = root, tick
         self._entries = self._written = self._read = self._path_text = 0
-        #: What the present layer has made, and the folders above that. Its whiteouts spare these.
-        self._fresh: set[str] = set()
+        #: The paths that the current layer has made, and their ancestors. The layer's own whiteouts do not remove them.
+        self._in_this_layer: set[str] = set()
         self._folder_times: dict[str, float] = {}
         self._owners: dict[str, tuple[int, int]] = {}
 
     def apply(self, layer: IO[bytes], diff_id: str) -> None:
-        self._fresh.clear()
+        self._in_this_layer.clear()
         with streams.reading("a layer"):
-            source = streams.Metered(streams.decompressed(layer), self._bounds.size - self._read)
+            source = streams.Metered(streams.decompressed(layer), MAX_BYTES - self._read)
             for archive, member in streams.entries(source, in_order=True):
                 self._count(member)
                 try:
@@ -55,42 +50,51 @@ class Unpacker:
             require_digest(source.digest(), diff_id)
         self._read += source.count
 
-    def finish(self) -> Owners | None:
-        """Gives the owners that were left out, unless they are too many to restore."""
+    def finish(self) -> Ownership:
+        """Set the folders' times. Return the files' owners, or if those are too many, the paths where they change."""
         for path, time in self._folder_times.items():
-            if self._is_there(path):
+            if self._exists(path):
                 os.utime(self._root + path, (time, time), follow_symlinks=False)
-        owned = [path for path, owner in self._owners.items() if any(owner) and self._is_there(path)]
-        if len(owned) > _MOST_OWNED or not all(map(str.isprintable, owned)):
-            return None
+        owned = [path for path, owner in self._owners.items() if any(owner) and self._exists(path)]
+        if len(owned) > _MAX_OWNED or not all(map(str.isprintable, owned)):
+            return None, self._owner_changes()
         size = sum(os.lstat(self._root + path).st_size for path in owned)
-        return tuple((path, *self._owners[path]) for path in owned) if size <= _MOST_OWNED_BYTES else None
+        if size > _MAX_OWNED_BYTES:
+            return None, self._owner_changes()
+        return tuple((path, *self._owners[path]) for path in owned), None
 
-    def _is_there(self, path: str) -> bool:
-        """A later entry may have put a link in the place of a folder above it."""
+    def _owner_changes(self) -> OwnerChanges:
+        return tuple(
+            (os.fsencode(path), *owner)
+            for path, owner in self._owners.items()
+            if owner != self._owners.get(path.rpartition("/")[0], (0, 0))
+        )
+
+    def _exists(self, path: str) -> bool:
+        """Return whether a path still exists. A later entry may have put a link in the place of a folder above it."""
         folder = path.rpartition("/")[0] or "/"
         return tree.resolve(self._root, folder) == folder and tree.kind_of(self._root + path) is not None
 
-    def _note(self, path: str, user: int, group: int) -> None:
-        self._fresh.add(path)
+    def _note_owner(self, path: str, user: int, group: int) -> None:
+        self._in_this_layer.add(path)
         self._owners[path] = (user, group) if 0 <= user < 2**32 and 0 <= group < 2**32 else (0, 0)
         self._path_text += len(path)
-        if self._path_text > _MOST_PATH_TEXT:
+        if self._path_text > _MAX_PATH_TEXT:
             raise BadImage("its paths are too long in all")
 
     def _count(self, member: tarfile.TarInfo | None) -> None:
-        """By the size that it claims, which for a sparse file is far more than the layer holds."""
+        """Count an entry against the limits by its declared size, which for a sparse file exceeds its stored size."""
         self._tick()
         self._entries += 1
         self._written += max(member.size if member else 0, _DISK_BLOCK)
-        if self._entries > self._bounds.entries:
-            raise BadImage(f"it has more than {self._bounds.entries:,} entries")
-        if self._written > self._bounds.size:
+        if self._entries > MAX_ENTRIES:
+            raise BadImage(f"it has more than {MAX_ENTRIES:,} entries")
+        if self._written > MAX_BYTES:
             raise BadImage("it unpacks to more than the size limit")
 
     def _entry(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        folder, name = self._place(member.name)
-        if not name or f"/{_WHITEOUT}" in folder:  # The root itself, or the workings of the AUFS that built it.
+        folder, name = self._split(member.name)
+        if not name or f"/{_WHITEOUT}" in folder:  # The root itself, or AUFS metadata.
             return
         if name == _OPAQUE:
             self._clear_older(folder)
@@ -99,10 +103,10 @@ class Unpacker:
         else:
             self._make_folders(folder)
             self._make(archive, member, f"{folder}/{name}")
-            self._note(f"{folder}/{name}", member.uid, member.gid)
+            self._note_owner(f"{folder}/{name}", member.uid, member.gid)
 
-    def _place(self, path: str) -> tuple[str, str]:
-        """The real folder, which is empty for the root, and the last name."""
+    def _split(self, path: str) -> tuple[str, str]:
+        """Split an entry's path into its real folder, which is empty for the root, and its last name."""
         names = [name for name in path.split("/") if name not in ("", ".")]
         if ".." in names:
             raise BadImage(f"a layer has `..` in the path {clipped(path, 200)}")
@@ -117,15 +121,15 @@ class Unpacker:
             self._count(None)
             os.mkdir(self._root + folder)
             os.chmod(self._root + folder, 0o755)
-            self._note(folder, 0, 0)
+            self._note_owner(folder, 0, 0)
         while folder:
-            self._fresh.add(folder)
+            self._in_this_layer.add(folder)
             folder = folder.rpartition("/")[0]
 
     def _white_out(self, folder: str, name: str) -> None:
         if name in ("", ".", ".."):
             raise BadImage("a layer has a whiteout that names no file")
-        if (path := f"{folder}/{name}") in self._fresh:
+        if (path := f"{folder}/{name}") in self._in_this_layer:
             self._clear_older(path)
         else:
             self._remove(path)
@@ -143,7 +147,8 @@ class Unpacker:
             os.unlink(self._root + path)
 
     def _make(self, archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
-        real, time = self._root + path, member.mtime if 0 <= member.mtime <= _LATEST_TIME else 0
+        real = self._root + path
+        time = member.mtime if 0 <= member.mtime <= _LATEST_TIME else 0
         if not (member.isdir() and tree.kind_of(real) == stat.S_IFDIR):
             self._remove(path)
         if member.isdir():
@@ -160,7 +165,7 @@ class Unpacker:
             os.utime(real, (time, time))
 
     def _link(self, original: str, real: str) -> None:
-        source = self._root + "/".join(self._place(original))
+        source = self._root + "/".join(self._split(original))
         if tree.kind_of(source) not in (stat.S_IFREG, stat.S_IFLNK):
             raise BadImage(f"a layer has a hard link to {clipped(original, 200)}, which is not a file of the image")
         os.link(source, real, follow_symlinks=False)

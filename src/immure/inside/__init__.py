@@ -1,1 +1,1 @@
-"""The launcher and init. Standard library only; they apply a finished plan and know no policy."""
+"""The code of the launcher and of init. It uses only the standard library, and applies plans rather than policies."""

@@ -11,29 +11,33 @@ import os
 import select
 import signal
 import socket
+from collections.abc import Callable
 
-from immure.inside import confine, family, init, linux, parent, wire
-from immure.inside.cgroups import remove_cgroups
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from immure.inside import warm_parent
+from immure.inside.core import confine, descendants, init, linux, wire
+from immure.inside.core.cgroups import remove_cgroups
 
 SUPERVISOR_SOCKET = 3
 SUPERVISOR_PROCESS = 4
 
-#: For each order that makes a clone: its namespaces, and what it does.
+#: For each request that makes a clone: its namespaces and its main function. None means `_import_main` finds it.
 _CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None] | None]] = {
     "start": (confine.NAMESPACES, init.main),
-    "image": (confine.NAMESPACES, init.main_as_asked),
+    "image": (confine.NAMESPACES, init.main_with_id_map),
     "process": (0, None),
     "host": (confine.NAMESPACES, None),
     "image host": (confine.NAMESPACES, None),
-    "parent": (confine.NAMESPACES, parent.build),
-    "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: parent.lend_mounts(control)),
+    "broker": (0, None),
+    "covers": (0, None),
+    "mover": (0, None),
+    "parent": (confine.NAMESPACES, warm_parent.build),
+    "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: warm_parent.lend_mounts(control)),
 }
-#: The control socket of each init that has no PID namespace. It is closed once all that init left is dead.
-_unwalled: dict[int, socket.socket] = {}
+#: The control socket of each process-wall init, by pid. It is closed once that init's descendants are all dead.
+_process_wall_controls: dict[int, socket.socket] = {}
+
+#: File brokers are not killed. Each ends when its supervisor does, once it has finished its journal.
+_brokers: set[int] = set()
 
 
 def main() -> None:
@@ -45,11 +49,11 @@ def main() -> None:
     try:
         _serve(supervisor, inits, cgroups)
     finally:
-        for pid in inits:
+        for pid in inits - _brokers:
             os.kill(pid, signal.SIGKILL)
-        for pid in inits:
+        for pid in inits - _brokers:
             os.waitpid(pid, 0)
-        family.end_children(set())
+        descendants.kill_children(_brokers)
         for folder in cgroups:
             remove_cgroups(folder)
     os._exit(0)
@@ -59,7 +63,7 @@ def _inherit_nothing() -> None:
     linux.close_range(SUPERVISOR_PROCESS + 1)
     os.chdir("/")
     confine.reset_signals()
-    with contextlib.suppress(PermissionError):  # Only root can; an ordinary user's groups are their own to keep.
+    with contextlib.suppress(PermissionError):  # Only root can drop its supplementary groups.
         os.setgroups([])
 
 
@@ -71,27 +75,40 @@ def _serve(supervisor: socket.socket, inits: set[int], cgroups: list[str]) -> No
             os.read(children, 4096)
             while inits and (pid := os.waitpid(-1, os.WNOHANG)[0]):
                 inits.discard(pid)
-                if pid in _unwalled:
-                    family.end_children(inits)
-                    _unwalled.pop(pid).close()
+                _brokers.discard(pid)
+                if pid in _process_wall_controls:
+                    descendants.kill_children(inits)
+                    _process_wall_controls.pop(pid).close()
         if SUPERVISOR_SOCKET in ready:
-            order, descriptors = wire.read_order(supervisor)
-            if order is None:
+            request, descriptors = wire.read_trusted(supervisor)
+            if request is None:
                 return
-            if order["op"] in _CLONES:
-                _start(order["op"], wire.adopt(descriptors[0]), supervisor, inits)
-            elif order["op"] == "tidy":
-                cgroups += order["cgroups"]
+            if request["op"] in _CLONES:
+                _start(request["op"], wire.adopt(descriptors[0]), supervisor, inits)
+            elif request["op"] == "tidy":
+                cgroups += request["cgroups"]
             else:
                 wire.send(supervisor, {"kind": "done"})
         elif SUPERVISOR_PROCESS in ready:
             return
 
 
-def _load(op: str) -> Callable[[socket.socket, int, int], None]:
-    """What few launchers are ever asked for."""
+def _import_main(op: str) -> Callable[[socket.socket, int, int], None]:
+    """Import the main function for a request on demand, since most launchers never need these modules."""
+    if op == "broker":
+        from immure.inside.files import broker_process
+
+        return broker_process.main
+    if op == "covers":
+        from immure.inside.files import covers
+
+        return covers.main
+    if op == "mover":
+        from immure.inside.files import mover
+
+        return mover.main
     if op != "process":
-        from immure.inside.machine import host
+        from immure.inside.vm import host
 
         return host.main_with_image if op == "image host" else host.main
     from immure.inside.process import start
@@ -102,9 +119,10 @@ def _load(op: str) -> Callable[[socket.socket, int, int], None]:
 
 def _start(op: str, control: socket.socket, supervisor: socket.socket, inits: set[int]) -> None:
     with control:
-        user, group = os.geteuid(), os.getegid()
+        user = os.geteuid()
+        group = os.getegid()
         namespaces, run = _CLONES[op]
-        run = run or _load(op)
+        run = run or _import_main(op)
         try:
             pid = linux.clone(namespaces)
         except OSError as error:
@@ -113,11 +131,12 @@ def _start(op: str, control: socket.socket, supervisor: socket.socket, inits: se
         if pid == 0:
             try:
                 supervisor.detach()
-                linux.close_range(3, control.fileno() - 1)
-                linux.close_range(control.fileno() + 1)
+                linux.close_all_but(control.fileno())
                 run(control, user, group)
             finally:
                 os._exit(1)
         inits.add(pid)
+        if op == "broker":
+            _brokers.add(pid)
         if op == "process":
-            _unwalled[pid] = control.dup()
+            _process_wall_controls[pid] = control.dup()

@@ -21,7 +21,7 @@ _FILE_ERRORS: dict[int | None, str] = {
 
 
 class ImmureBackend(BaseSandbox):
-    """The caller owns `box`, and closes it. `timeout` is for commands that come without one, in seconds."""
+    """A backend on `box`, which the caller closes. `timeout` is in seconds, for commands that have none."""
 
     def __init__(self, box: Sandbox, *, timeout: float | None = 120) -> None:
         self.box = box
@@ -34,12 +34,12 @@ class ImmureBackend(BaseSandbox):
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         try:
-            return _response(self.box.run(command, timeout=timeout or self._timeout))
+            return _response(self.box.run(command, timeout=self._seconds(timeout)))
         except (Denied, ValueError) as refusal:
             return _refused(refusal)
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        """Cancelling this kills the command, which the inherited method would leave running in its thread."""
+        """Run a command, and kill it if cancelled. The inherited method would leave it running in its thread."""
         starting = asyncio.get_running_loop().run_in_executor(None, self._start, command, timeout)
         try:
             process = await asyncio.shield(starting)
@@ -50,8 +50,12 @@ class ImmureBackend(BaseSandbox):
             starting.add_done_callback(_kill)
             raise
 
+    def _seconds(self, timeout: int | None) -> float | None:
+        """Choose a command's time-out. deepagents tells the model that 0 means none."""
+        return self._timeout if timeout is None else timeout or None
+
     def _start(self, command: str, timeout: int | None) -> Process:
-        process = self.box.spawn(command, timeout=timeout or self._timeout)
+        process = self.box.spawn(command, timeout=self._seconds(timeout))
         process.close_stdin()
         return process
 
@@ -86,7 +90,7 @@ def _response(result: Result) -> ExecuteResponse:
 
 
 def _refused(refusal: Denied | ValueError) -> ExecuteResponse:
-    """The model chose the command, so it hears why, with the status that `immure run` would give."""
+    """Tell the model why its command was refused, with the status that `immure run` would give."""
     reason = f"denied: {refusal.reason}" if isinstance(refusal, Denied) else refusal
     return ExecuteResponse(f"immure: {reason}\n", 125)
 

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import errno
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxEnvironment,
@@ -18,6 +20,8 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_compose_yaml,
+    is_dockerfile,
     sandboxenv,
 )
 from pydantic import BaseModel, ConfigDict
@@ -26,6 +30,9 @@ from immure import AsyncSandbox, Denied, Policy, PolicyError, Result, SandboxGon
 from immure.integrations.remarks import with_remarks
 
 __all__ = ["ImmureSandboxEnvironment", "sandbox_spec"]
+
+#: Inspect's Docker provider uses the first of these that lies beside a task.
+_DOCKER_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile")
 
 
 class PolicyConfig(BaseModel):
@@ -38,14 +45,14 @@ class PolicyConfig(BaseModel):
 
 
 def sandbox_spec(policy: Policy | Mapping[str, Any] | str | os.PathLike[str]) -> SandboxEnvironmentSpec:
-    """The `sandbox=` of an Inspect task or sample. Relative paths start at the current folder."""
+    """Make the `sandbox=` of an Inspect task or sample. Relative paths start at the current folder."""
     if isinstance(policy, str | os.PathLike):
         policy = Policy.load(policy)
     elif not isinstance(policy, Policy):
         policy = Policy.from_dict(policy)
     if not policy.source:
         return SandboxEnvironmentSpec("immure", PolicyConfig(**policy.to_dict()))
-    # By its name, because only a policy that knows its file keeps that file read-only inside.
+    # Pass the file's path, because only a policy that was loaded from a file keeps that file read-only in the sandbox.
     if Policy.load(policy.source) != policy:
         raise PolicyError(f"{policy.source} no longer holds this policy", fix="load it again, or pass `to_dict()`")
     return SandboxEnvironmentSpec("immure", str(policy.source))
@@ -54,6 +61,14 @@ def sandbox_spec(policy: Policy | Mapping[str, Any] | str | os.PathLike[str]) ->
 def _policy_of(config: SandboxEnvironmentConfigType | None) -> Policy:
     if config is None:
         return Policy()
+    is_docker = isinstance(config, str) and (is_dockerfile(config) or is_compose_yaml(config))
+    if is_docker or isinstance(config, ComposeConfig):
+        raise PolicyError(
+            f"the task's environment is in {config if is_docker else 'a compose configuration'}, and immure can "
+            "neither build an image nor start services, so its samples would run on other programs than it means",
+            fix="build the image yourself, name it as `image` in a policy, and use that in the file's place, as in "
+            "`--sandbox immure:policy.toml`",
+        )
     if isinstance(config, str):
         return Policy.load(config)
     if isinstance(config, PolicyConfig):
@@ -65,8 +80,8 @@ def _policy_of(config: SandboxEnvironmentConfigType | None) -> Policy:
 
 
 @contextlib.contextmanager
-def _inspects_errors() -> Iterator[None]:
-    """Inspect shows these to the model as a tool's error. Any other would end the sample."""
+def _as_inspect_errors() -> Iterator[None]:
+    """Convert errors to those that Inspect shows to the model. Any other error would end the sample."""
     try:
         yield
     except Denied as denied:
@@ -75,7 +90,7 @@ def _inspects_errors() -> Iterator[None]:
         raise SandboxUnavailableError(gone.message) from gone
 
 
-def _require_whole(result: Result) -> None:
+def _require_whole_output(result: Result) -> None:
     limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
     longest = max(len(result.stdout), len(result.stderr))
     if longest > limit or result.truncated:
@@ -84,13 +99,13 @@ def _require_whole(result: Result) -> None:
 
 
 def _could_not_be_executed(program: str, result: Result) -> bool:
-    """A shell also exits with 126, for a program of its own, and that is an ordinary result."""
+    """Whether immure could not execute the program. A shell's own status 126 is an ordinary result."""
     return result.exit_code == 126 and result.stderr == os.fsencode(f"immure: {program}: Permission denied\n")
 
 
 @sandboxenv(name="immure")
 class ImmureSandboxEnvironment(SandboxEnvironment):
-    """`sandbox().as_type(ImmureSandboxEnvironment).box` is the sample's `AsyncSandbox`."""
+    """One sample's sandbox. To get its `AsyncSandbox`, use `sandbox().as_type(ImmureSandboxEnvironment).box`."""
 
     def __init__(self, box: AsyncSandbox) -> None:
         super().__init__()
@@ -98,19 +113,25 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
         self._identity: list[str] = []
 
     @classmethod
+    def config_files(cls) -> list[str]:
+        """List Docker's files so that they can be refused. Inspect passes them only to a provider that lists them."""
+        return list(_DOCKER_FILES)
+
+    @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
         return PolicyConfig(**config)
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        """A bad policy fails once, before any sample."""
+        """Check the policy, so that a bad one fails once, before any sample."""
         _policy_of(config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        box = await asyncio.to_thread(AsyncSandbox, _policy_of(config))  # Fetching secrets blocks.
+        policy = _policy_of(config).without_settings()  # A score must not depend on who runs the evaluation.
+        box = await asyncio.to_thread(AsyncSandbox, policy)  # Fetching secrets blocks.
         return {"default": cls(await box.__aenter__())}
 
     @classmethod
@@ -123,6 +144,15 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
     ) -> None:
         for environment in environments.values():
             await environment.as_type(cls).box.close()
+
+    @classmethod
+    async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
+        """Report that `--no-sandbox-cleanup` was ignored. Inspect tells a provider of that flag only here."""
+        if not cleanup:
+            logging.getLogger(__name__).error(
+                "immure cannot honour --no-sandbox-cleanup: no sandbox outlasts its process, and the samples' private "
+                "files are gone. To keep files, give the policy a workspace or a `files.write` grant."
+            )
 
     def default_polling_interval(self) -> float:
         return 0.2
@@ -138,20 +168,20 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        with _inspects_errors():
+        with _as_inspect_errors():
             await self._require_user(user)
             result = await self.box.run(cmd, timeout=timeout, stdin=input or b"", env=env, cwd=cwd or ".")
         errors = with_remarks(result.stderr.decode(errors="replace"), result)
         if result.ended == "time":
             output = (result.text + errors)[: SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE]
             raise SandboxTimeoutError(f"{cmd[0]} timed out", output, reason="command")
-        _require_whole(result)
+        _require_whole_output(result)
         if _could_not_be_executed(cmd[0], result):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         return ExecResult(result.exit_code == 0, result.exit_code, result.text, errors)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        with _inspects_errors():
+        with _as_inspect_errors():
             await self._require_user(user)
             try:
                 await self.box.files.write(file, contents)
@@ -167,7 +197,7 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        with _inspects_errors():
+        with _as_inspect_errors():
             await self._require_user(user)
             try:
                 content = await self.box.files.read(file, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
@@ -178,7 +208,7 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
         return content.decode() if text else content
 
     async def _require_user(self, user: str | None) -> None:
-        """A sandbox has one user, who may be named or numbered."""
+        """Refuse any user but the sandbox's only one, who may be given by name or number."""
         if user is None:
             return
         self._identity = self._identity or (await self.box.run("id -u; id -un", timeout=60)).text.split()

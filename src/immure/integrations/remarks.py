@@ -12,7 +12,7 @@ _ENDINGS = {
 
 
 def with_remarks(output: str, result: Result) -> str:
-    """`output`, then a line for each of immure's reasons. A success is left alone: callers parse its output."""
+    """Append immure's reasons for a failure to `output`. A success is left alone, since callers parse it."""
     if result.exit_code == 0:
         return output
     remarks = [f"denied {denial.resource}: {denial.reason}" for denial in result.denials]

@@ -1,1 +1,1 @@
-"""What tasks leave for later tasks, with the labels that it was written under."""
+"""Memory: key-value entries that outlast a task. Each entry keeps the labels that its writer had."""

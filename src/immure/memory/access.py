@@ -1,4 +1,8 @@
-"""One task's use of memory. Each use passes the gate, and labels travel with the entries."""
+"""One task's reads and writes of the memory store. The gate decides each one.
+
+A label (`private` or `untrusted`) marks what a task has read. An entry keeps its writer's labels, and a task that
+reads the entry gains them.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -6,55 +10,61 @@ from typing import cast
 from immure.errors import Denied
 from immure.gate import Allow, Denial, Gate, Request, Verdict
 from immure.memory import store
-from immure.memory.store import Entry, Place, Version
+from immure.memory.store import Entry, EntryVersion, Namespace
 from immure.policy.values import Label
 from immure.steps import Steps
 from immure.text import clipped
 
-LONGEST_KEY, LONGEST_VALUE = 200, 1 << 20
+MAX_KEY_LENGTH, MAX_VALUE_LENGTH = 200, 1 << 20
 
 _GRANTED = Allow("memory", "the policy grants this namespace")
 
 
-class Access:
+class MemoryAccess:
     def __init__(self, gate: Gate, tasks: Sequence[str], note: Callable[..., None]) -> None:
-        """`tasks` run from the root task down to this one."""
+        """`tasks` are the task ids from the root down to this task. `note` writes an event to the record."""
         self._gate, self._tasks, self._note = gate, tasks, note
 
     def read(self, namespace: str, key: str) -> Steps[Entry | None]:
-        place = yield from self._permit("read", namespace, _checked_key(key))
-        if not (found := store.latest(place, key)):
+        address = yield from self._permit("read", namespace, _checked_key(key))
+        if not (found := store.latest(address, key)):
             return None
-        if not self._take(namespace, found):
+        if not self._accept(namespace, found):
             reason, fix = "the entry has been tampered with", "`immure memory repair` removes it"
             raise Denied(reason, resource=f"{namespace}/{key}", rule="memory.tampered", fix=fix)
         return None if found[0].entry.value is None else found[0].entry
 
     def search(self, namespace: str, containing: str) -> Steps[list[Entry]]:
-        """What does not match says something too, so it gives the labels of the whole namespace."""
-        wanted = _checked(containing, "the text to look for", LONGEST_VALUE).casefold()
-        place = yield from self._permit("read", namespace, "")
-        entries = [each for each in self._take(namespace, store.latest(place)) if each.value is not None]
-        return sorted((each for each in entries if wanted in f"{each.key}\n{each.value}".casefold()), key=_key)
+        """Return the entries that contain a text.
+
+        The task gains the labels of every entry searched, because the absence of a match reveals something too.
+        """
+        wanted = _checked(containing, "the text to look for", MAX_VALUE_LENGTH).casefold()
+        address = yield from self._permit("read", namespace, "")
+        entries = [each for each in self._accept(namespace, store.latest(address)) if each.value is not None]
+        matches = [each for each in entries if wanted in f"{each.key}\n{each.value}".casefold()]
+        return sorted(matches, key=lambda entry: entry.key)
 
     def write(self, namespace: str, key: str, value: str | None) -> Steps[None]:
-        """None removes it."""
-        shown = {} if value is None else {"value": _checked(value, "a value", LONGEST_VALUE)}
-        place = yield from self._permit("write", namespace, _checked_key(key), **shown)
+        """Write an entry, or remove it if `value` is None."""
+        shown = {} if value is None else {"value": _checked(value, "a value", MAX_VALUE_LENGTH)}
+        address = yield from self._permit("write", namespace, _checked_key(key), **shown)
         scope = self._gate.scope
-        store.write(place, key, value, list(scope.tree.labels), scope.policy.agent, self._tasks)
+        store.write(address, key, value, list(scope.tree.labels), scope.policy.agent, self._tasks)
 
-    def _take(self, namespace: str, found: list[Version]) -> list[Entry]:
+    def _accept(self, namespace: str, found: list[EntryVersion]) -> list[Entry]:
+        """Return the authentic entries, and give their labels to the task."""
         for version in found:
             if not version.is_authentic:
-                self._note("memory.tampered", f"{namespace}/{clipped(version.entry.key, LONGEST_KEY)}")
+                self._note("memory.tampered", f"{namespace}/{clipped(version.entry.key, MAX_KEY_LENGTH)}")
         entries = [each.entry for each in found if each.is_authentic]
         labels = {cast(Label, label) for entry in entries for label in entry.labels}
         self._gate.tree.label(labels, f"the memory {namespace}")
         return entries
 
-    def _permit(self, access: str, namespace: str, key: str, **shown: str) -> Steps[Place]:
-        scope, resource = self._gate.scope, f"{_checked(namespace, 'a namespace', 512)}/{key}"
+    def _permit(self, access: str, namespace: str, key: str, **shown: str) -> Steps[Namespace]:
+        scope = self._gate.scope
+        resource = f"{_checked(namespace, 'a namespace', 512)}/{key}"
         grant = scope.policy.memory.get(namespace)
 
         def verdict() -> Verdict:
@@ -74,13 +84,9 @@ class Access:
         return "" if grant and grant.shared else scope.policy.agent, namespace
 
 
-def _key(entry: Entry) -> str:
-    return entry.key
-
-
 def _checked_key(key: str) -> str:
-    if not 0 < len(_checked(key, "a key", 4 * LONGEST_KEY)) <= LONGEST_KEY or not key.isprintable():
-        raise ValueError(f"a key is one line of 1 to {LONGEST_KEY} printable characters")
+    if not 0 < len(_checked(key, "a key", 4 * MAX_KEY_LENGTH)) <= MAX_KEY_LENGTH or not key.isprintable():
+        raise ValueError(f"a key is one line of 1 to {MAX_KEY_LENGTH} printable characters")
     return key
 
 

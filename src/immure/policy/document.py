@@ -1,23 +1,20 @@
-"""Read a TOML or Cedar file as people really save it."""
+"""Read a TOML or Cedar file, tolerating byte-order marks and any line ending, and explain common syntax errors."""
 
-import codecs
 import itertools
 import os
 import re
 from typing import Any
 
 from immure.errors import PolicyError
-from immure.text import nearest
+from immure.text import decode, nearest
 
 MAX_BYTES = 1 << 20
+#: The parser's time and memory grow with the square of the number of parts in a dotted key.
+MAX_KEY_PARTS = 16
+#: The limit on dots and opening brackets outside strings. Each can start a table, which costs the parser about 1 KB.
+MAX_TABLES = 50_000
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# What word processors, chat windows and Windows paths leave on a line that then fails to parse.
+# Stray characters that word processors, chat windows and terminals leave in pasted text, each with its advice.
 _STRAYS = (
     (r"(?m)^\s*(```|~~~)", "the line is a Markdown code fence; remove it"),
     ("[\u2018\u2019\u201c\u201d\u201e]", 'the line has curly quotes; use straight ones (")'),
@@ -31,12 +28,23 @@ _CAUSES = (
     (r"=\s*(?!true\b|false\b)[\w.~/]*[A-Za-z~/]", "text, sizes and durations go in quotes"),
     (r"^\s*[\w.-]+\s*:", "TOML has `key = value`, not `key: value`"),
 )
+_STRING_OR_COMMENT = "|".join(
+    (
+        r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}',
+        r"'''(?:[^']|'(?!''))*+'{0,5}",
+        r'"(?:[^"\\\n]|\\.)*+"?',
+        r"'[^'\n]*+'?",
+        r"#[^\n]*+",
+    )
+)
+_DEEP_KEY = rf"(?:\.[^.=,\[\]{{}}\n]*+){{{MAX_KEY_PARTS}}}"
 
 
 def read(path: str) -> dict[str, Any]:
     import tomllib
 
     text = read_text(path, "policy")
+    _require_shallow(text, path)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -45,12 +53,27 @@ def read(path: str) -> dict[str, Any]:
         raise PolicyError(f"{path}: a value is nested too deeply, or a number is too long") from None
 
 
+def _require_shallow(text: str, path: str) -> None:
+    """Refuse, before it is parsed, a small file that would take gigabytes or minutes."""
+    if sum(map(text.count, ".[{")) < MAX_TABLES and all(line.count(".") < MAX_KEY_PARTS for line in text.split("\n")):
+        return
+    bare = re.sub(_STRING_OR_COMMENT, lambda match: "\n" * match[0].count("\n"), text, flags=re.DOTALL)
+    if deep := re.search(_DEEP_KEY, bare):
+        line = bare.count("\n", 0, deep.start()) + 1
+        raise PolicyError(
+            f"{path}: line {line}: a key has more than {MAX_KEY_PARTS} dotted parts",
+            fix="no setting lies that deep; if the dots belong to a name, put it in quotes",
+        )
+    if sum(map(bare.count, ".[{")) > MAX_TABLES:
+        raise PolicyError(f"{path}: it has more than {MAX_TABLES:,} tables and lists", fix="remove some")
+
+
 def read_text(path: str, noun: str) -> str:
     return re.sub(r"\r+\n|\r", "\n", _decode(_content(path, noun), path)).rstrip("\x1a")
 
 
 def stray_in(text: str) -> str | None:
-    """What a word processor or a chat window may have left in text that does not parse."""
+    """Describe what a word processor or a chat window may have left in text that does not parse."""
     return next((cause for pattern, cause in _STRAYS if re.search(pattern, text)), None)
 
 
@@ -67,24 +90,21 @@ def _content(path: str, noun: str) -> bytes:
 
 
 def _decode(content: bytes, path: str) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in content[:2]:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
     try:
-        return content.decode(encoding).lstrip("\ufeff")
+        return decode(content).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"{path}: line {line} is not valid UTF-8", fix="save the file as UTF-8") from None
 
 
-def _cause(text: str, complaint: str) -> str | None:
-    place = re.search(r"at line (\d+)", complaint)
+def _cause(text: str, message: str) -> str | None:
+    place = re.search(r"at line (\d+)", message)
     line = text.split("\n")[int(place[1]) - 1 if place else -1][:500]
     return next((cause for pattern, cause in _CAUSES if re.search(pattern, line)), None)
 
 
 def similar_path(path: str) -> str:
-    """A "did you mean" for a path that does not exist, or nothing."""
+    """Return a "did you mean" for a path that does not exist, or an empty string."""
     if "\0" in path or os.path.lexists(path):
         return ""
     folder, name, rest = *os.path.split(path), ""

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 import socket
 from typing import Self
 
@@ -27,7 +28,7 @@ def as_address(text: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def normalise(text: str) -> str:
-    """Lower case, ASCII and without a final dot. Raises ValueError for what is neither a name nor an address."""
+    """Return a host in lower-case ASCII, with no final dot. Raises ValueError if it is no name or address."""
     if len(text) > 1000:
         raise ValueError("it is too long for a host name")
     if address := as_address(text):
@@ -55,9 +56,18 @@ def is_loopback(host: str) -> bool:
     return host in (LOCALHOST, "::1") or (host.startswith("127.") and as_address(host) is not None)
 
 
+def is_beneath_localhost(host: str) -> bool:
+    """Whether a name or a pattern is such as `app.localhost`, which always means loopback (RFC 6761)."""
+    return host.endswith(f".{LOCALHOST}")
+
+
+def is_local(host: str) -> bool:
+    return is_loopback(host) or is_beneath_localhost(host)
+
+
 @functools.lru_cache(maxsize=64)
 def split_port(text: str) -> tuple[str, int | None]:
-    """`host`, `host:port`, `[v6]:port` or a bare IPv6 address. The host is not yet normalised."""
+    """Split `host`, `host:port`, `[v6]:port` or a bare IPv6 address. The host is not normalised."""
     host, colon, port = text.rpartition(":")
     if not colon or as_address(text):
         return text, None
@@ -70,6 +80,11 @@ def with_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def as_flag(flag: str, host: str, port: int) -> str:
+    """Return a command-line flag with its `host:port`, quoted so that a shell does not glob an IPv6 address."""
+    return f"{flag} {shlex.quote(with_port(host, port))}"
+
+
 class HostPattern(str):
     """A name, an address, `*.name` for everything beneath a name, or `*` for every public host."""
 
@@ -78,7 +93,7 @@ class HostPattern(str):
         if not isinstance(value, str):
             raise ValueError("expected a host name in quotes")
         text = value.strip()
-        if "/" in text or "@" in text:  # Not repeated: a URL may hold a password.
+        if "/" in text or "@" in text:  # The message does not quote the value: a URL may hold a password.
             raise ValueError("give the host alone, with no scheme, user, path or address range")
         if text == "*":
             return cls(text)
@@ -86,18 +101,20 @@ class HostPattern(str):
         try:
             host = normalise(name)
         except ValueError as error:
-            hint = (
-                "; a port goes in `ports`" if ":" in name else "; `*` can only be the whole first label" * ("*" in name)
-            )
+            hint = ""
+            if ":" in name:
+                hint = "; a port goes in `ports`"
+            elif "*" in name:
+                hint = "; `*` can only be the whole first label"
             raise ValueError(f"{text[:100]!r}: {error}{hint}") from None
         if name != text and as_address(host):
             raise ValueError(f"{text!r}: an address has nothing beneath it")
         return cls(host if name == text else f"*.{host}")
 
     def covers(self, host: str) -> bool:
-        """`host` is normal, or is itself a pattern."""
+        """Whether this pattern matches a normalised host or, if `host` is a pattern, every host that it matches."""
         if self == "*":
-            return not is_loopback(host)
+            return not is_local(host)
         return host.endswith(self[1:]) if self.startswith("*.") else host == self
 
     @property

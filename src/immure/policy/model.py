@@ -1,81 +1,121 @@
-"""What a policy can say."""
+"""`Policy`, the immutable description of all that a task may do, and the ways to load one.
 
+Each field is annotated with a `Key`, which says how it is compared and merged: see `immure.policy.keys`. A *wall* is
+the kind of isolation: process, container or micro-VM.
+"""
+
+import math
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, cast
 
 import msgspec
 
 from immure.errors import PolicyError
-from immure.policy import document, schema
-from immure.policy.attestation import Attestation
-from immure.policy.devices import DeviceGrant, with_tools_of
-from immure.policy.image import ImageName, ImagePath, ImageUser
-from immure.policy.memory import Namespaces
-from immure.policy.network import NetworkGrant, Published, check_claims
-from immure.policy.rules import RuleFile, require_cedar_files
-from immure.policy.schema import Section
-from immure.policy.secrets import Secret, Secrets, check_secrets
-from immure.policy.sections import VM as VM
-from immure.policy.sections import Approvals as Approvals
-from immure.policy.sections import Env as Env
-from immure.policy.sections import FileGrant as FileGrant
-from immure.policy.sections import Files as Files
-from immure.policy.sections import Limits as Limits
-from immure.policy.sections import Python as Python
-from immure.policy.sections import Quarantine as Quarantine
-from immure.policy.sections import Recording as Recording
-from immure.policy.sections import Workspace as Workspace
-from immure.policy.sections import usual_limits as usual_limits
-from immure.policy.servers import JOINT, Gateway, Server, Servers
-from immure.policy.tools import Tools
-from immure.policy.values import HostPath, Labels
+from immure.policy import document, schema, settings, top_level
+from immure.policy.cedar.rules import RuleFile, require_cedar_files
+from immure.policy.keys import harmless
+from immure.policy.sections.attestation import ATTESTATION, Attestation
+from immure.policy.sections.basic import (
+    VM,
+    WORKSPACE,
+    Approvals,
+    Env,
+    Files,
+    Limits,
+    Python,
+    Quarantine,
+    Recording,
+    Terminal,
+    Workspace,
+)
+from immure.policy.sections.devices import DEVICES, DeviceGrant, with_tools_of
+from immure.policy.sections.hiding import HiddenPath
+from immure.policy.sections.image import ImageName, ImagePath, ImageUser
+from immure.policy.sections.memory import MEMORY, Namespaces
+from immure.policy.sections.network import PUBLISH, NetworkGrant, Published, check_claims
+from immure.policy.sections.secrets import SECRETS, Secret, Secrets, check_secrets
+from immure.policy.sections.servers import (
+    NETWORK,
+    SEPARATOR,
+    SERVERS,
+    WORKDIR,
+    Gateway,
+    SandboxSection,
+    Server,
+    Servers,
+)
+from immure.policy.sections.tools import TOOLS, Tools
+from immure.policy.values import WALLS, Labels, Wall
+
+if TYPE_CHECKING:
+    from immure.policy.cedar.checks import Rule
 
 FORMAT_VERSION = 1
 
-Wall = Literal["process", "container", "microvm"]
-#: From the weakest up.
-WALLS: tuple[str, ...] = get_args(Wall)
+#: The default `isolation`. It is a distinct string object, so that `is` tells it from an explicit "container".
+_UNNAMED_WALL = cast(Wall, "".join(["con", "tainer"]))
+_ORIGIN = harmless("It says how the policy was read.")
 
 
-class Policy(Section, frozen=True):
+class PolicyFile(NamedTuple):
+    """One of the files that a policy is read from."""
+
+    path: str
+    #: The MCP servers that this file is the first to name. They are pinned in a lock file beside it.
+    servers: tuple[str, ...] = ()
+
+
+class Policy(SandboxSection, frozen=True):
     """Everything that a task may do. An empty policy grants nothing."""
 
-    version: int = FORMAT_VERSION
-    agent: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] = "agent"
-    purpose: Annotated[str, msgspec.Meta(max_length=100_000)] = ""
-    isolation: Wall = "container"
-    workspace: Workspace | None = None
+    version: Annotated[int, _ORIGIN] = FORMAT_VERSION
+    agent: Annotated[str, msgspec.Meta(min_length=1, max_length=200), top_level.AGENT] = "agent"
+    purpose: Annotated[str, msgspec.Meta(max_length=100_000), top_level.PURPOSE] = ""
+    isolation: Annotated[Wall, top_level.ISOLATION] = _UNNAMED_WALL
+    workspace: Annotated[Workspace | None, WORKSPACE] = None
     files: Files = Files()
     env: Env = msgspec.field(default_factory=Env)
     limits: Limits = Limits()
-    network: tuple[NetworkGrant, ...] = ()
-    secrets: Secrets = msgspec.field(default_factory=Secrets)
-    publish: tuple[Published, ...] = ()
-    #: The file that this was loaded from.
-    source: str | None = None
-    tools: Tools = msgspec.field(default_factory=Tools)
-    rules: tuple[RuleFile, ...] = ()
+    network: Annotated[tuple[NetworkGrant, ...], NETWORK] = ()
+    secrets: Annotated[Secrets, SECRETS] = msgspec.field(default_factory=Secrets)
+    publish: Annotated[tuple[Published, ...], PUBLISH] = ()
+    #: The file that the policy was loaded from. For several files it joins their names, and is only for messages.
+    source: Annotated[str | None, _ORIGIN] = None
+    tools: Annotated[Tools, TOOLS] = msgspec.field(default_factory=Tools)
+    rules: Annotated[tuple[RuleFile, ...], top_level.RULES] = ()
     approvals: Approvals | None = None
     record: Recording = Recording()
     quarantine: Quarantine = Quarantine()
     python: Python = Python()
-    #: Without one, a sandbox has the host's programs.
-    image: ImageName | None = None
-    workdir: ImagePath | None = None
-    user: ImageUser | None = None
-    #: The weakest wall that a flag or a child may choose. For a child, that is otherwise `isolation` itself.
-    min_isolation: Wall | None = None
+    #: The container image. Without one, a sandbox has the host's programs.
+    image: Annotated[ImageName | None, top_level.IMAGE] = None
+    workdir: Annotated[ImagePath | None, WORKDIR] = None
+    user: Annotated[ImageUser | None, top_level.USER] = None
+    #: The weakest wall that a flag or a child task may choose. If None, a child may go no weaker than `isolation`.
+    min_isolation: Annotated[Wall | None, top_level.MIN_ISOLATION] = None
     vm: VM = VM()
-    memory: Namespaces = msgspec.field(default_factory=Namespaces)
-    mcp: Servers = msgspec.field(default_factory=Servers)
+    memory: Annotated[Namespaces, MEMORY] = msgspec.field(default_factory=Namespaces)
+    mcp: Annotated[Servers, SERVERS] = msgspec.field(default_factory=Servers)
     gateway: Gateway = Gateway()
-    #: For a server's policy alone, the files that the gateway's is read from.
-    drawn_from: tuple[str, ...] | None = None
-    attestation: Attestation | None = None
-    devices: tuple[DeviceGrant, ...] = ()
+    #: Set only in an MCP server's policy: the files of the main policy that it was derived from.
+    drawn_from: Annotated[tuple[str, ...] | None, _ORIGIN] = None
+    attestation: Annotated[Attestation | None, ATTESTATION] = None
+    devices: Annotated[tuple[DeviceGrant, ...], DEVICES] = ()
+    terminal: Terminal = Terminal()
+    #: The values that pass for a `trusted` argument. None means the words of `purpose`.
+    trusted: Annotated[tuple[str | int | float, ...] | None, top_level.TRUSTED] = None
+    #: The files that were merged into this policy, if there are several.
+    added_up: Annotated[tuple[PolicyFile, ...], _ORIGIN] = ()
+    #: The user's settings file, if `isolation` comes from there.
+    isolation_from: Annotated[str | None, _ORIGIN] = None
 
-    internal = ("source", "drawn_from")
+    internal = ("source", "drawn_from", "added_up", "isolation_from")
+    report_order = (
+        "workspace", "files", "network", "secrets", "env", "limits", "publish", "tools", "trusted", "image",
+        "user", "isolation", "min_isolation", "vm", "terminal", "rules", "agent", "approvals", "record", "quarantine",
+        "memory", "gateway",
+    )  # fmt: skip
 
     def __post_init__(self) -> None:
         if self.min_isolation and WALLS.index(self.isolation) < WALLS.index(self.min_isolation):
@@ -84,14 +124,17 @@ class Policy(Section, frozen=True):
             )
         check_claims(self.network, self.publish)
         check_secrets(self.secrets, self.network, self.env.passed, tuple(self.env.set))
+        for number, value in enumerate(self.trusted or ()):
+            if not (value.strip() if isinstance(value, str) else abs(value) < math.inf):
+                raise ValueError(f"trusted[{number}]: no argument passes with a value that is empty or not finite")
         self._check_image()
         if self.python.preload and self.isolation == "microvm":
             raise ValueError("`python.preload` forks a process of the host's, so it cannot be used in a micro-VM")
         self._check_servers()
         if self.devices:
-            self._take_devices()
+            self._add_device_tools()
 
-    def _take_devices(self) -> None:
+    def _add_device_tools(self) -> None:
         msgspec.structs.force_setattr(self, "tools", with_tools_of(self.devices, self.tools, list(self.mcp)))
         passed = {name for part in self._parts() for name in part.env.passed}
         for variable in (grant.key.variable for grant in self.devices if grant.key and grant.key.variable in passed):
@@ -111,40 +154,50 @@ class Policy(Section, frozen=True):
             raise ValueError(f"env.pass: {variable} is where a secret comes from, so it cannot go inside any sandbox")
 
     def _parts(self) -> "list[Policy | Server]":
-        """Each has a sandbox."""
+        """Return the policy and its MCP servers, each of which has a sandbox."""
         return [self, *self.mcp.values()]
 
     def of_server(self, name: str) -> "Policy":
-        """What the sandbox of an MCP server has: its own grants alone, behind this wall, less what this hides."""
+        """Return the policy of an MCP server's sandbox: its own grants, with this policy's wall and hidden paths."""
         server, replace = self.mcp[name], msgspec.structs.replace
         own = {key: value for key, value in msgspec.structs.asdict(server.limits).items() if value is not None}
-        hidden = (*server.files.hide, *self.files.hide, *map(HostPath, self.secret_files()))
+        hidden = (*server.files.hide, *self.files.hide, *map(HiddenPath, [*self.secret_files(), *self.dotenv_files()]))
+        has_settings = self.files.settings and server.files.settings
         return Policy(
-            **{key: getattr(self, key) for key in ("agent", "isolation", "min_isolation", "vm", "source")},
+            **{key: getattr(self, key) for key in ("agent", "isolation", "min_isolation", "vm", "source", "added_up")},
             **{
                 key: getattr(server, key)
                 for key in ("workspace", "env", "network", "secrets", "image", "workdir", "user")
             },
             purpose=f"the MCP server {name}",
-            files=replace(server.files, hide=tuple(dict.fromkeys(hidden))),
+            files=replace(server.files, hide=tuple(dict.fromkeys(hidden)), settings=has_settings),
             limits=replace(self.limits, **own),
             approvals=self.approvals and Approvals(wait=self.approvals.wait),
             drawn_from=tuple(self.loaded_files()),
+            isolation_from=self.isolation_from,
         )
 
     def labels_of_server(self, tool: str) -> Labels:
-        """Those that a tool gives because it is an MCP server's."""
-        name, joint, _ = tool.partition(JOINT)
+        """Return the labels that a tool gives because it belongs to an MCP server."""
+        name, joint, _ = tool.partition(SEPARATOR)
         return self.mcp[name].labels if joint and name in self.mcp else ()
 
     @property
-    def is_a_servers(self) -> bool:
+    def is_for_server(self) -> bool:
         return self.drawn_from is not None
 
     @property
-    def lock_file(self) -> str | None:
-        """Where its MCP servers are pinned."""
-        return f"{self.source.removesuffix('.toml')}.lock" if self.source and self.mcp else None
+    def sources(self) -> list[str]:
+        """The paths of the policy's TOML files."""
+        if self.added_up:
+            return [each.path for each in self.added_up]
+        return [self.source] if self.source else []
+
+    @property
+    def lock_files(self) -> dict[str, tuple[str, ...]]:
+        """Each file in which MCP servers are pinned, with their names."""
+        files = self.added_up or [PolicyFile(path, tuple(self.mcp)) for path in self.sources]
+        return {f"{path.removesuffix('.toml')}.lock": servers for path, servers in files if servers and self.mcp}
 
     def _check_image(self) -> None:
         if self.image is None and (self.workdir or self.user):
@@ -155,8 +208,23 @@ class Policy(Section, frozen=True):
             raise ValueError("`python.preload` forks the host's Python, so it cannot be used with `image`")
 
     @property
+    def names_a_wall(self) -> bool:
+        return self.isolation is not _UNNAMED_WALL
+
+    def with_default_wall(self) -> Self:
+        """Return this policy with the user's default wall, unless it names a wall or cannot run behind that one."""
+        if self.names_a_wall or settings.load().isolation != "process" or self.python.preload:
+            return self
+        try:
+            weaker = msgspec.structs.replace(self, isolation="process", isolation_from=settings.path())
+            weaker.__post_init__()
+        except ValueError:  # It has a `min_isolation` or an image.
+            return self
+        return weaker
+
+    @property
     def weakest_wall(self) -> Wall:
-        """That a child may have."""
+        """The weakest wall that a child may have."""
         return self.min_isolation or self.isolation
 
     @property
@@ -171,24 +239,59 @@ class Policy(Section, frozen=True):
     def uses_a_broker(self) -> bool:
         return any(secret.source.broker for _, secret in self.all_secrets())
 
+    @property
+    def needed_attestation(self) -> Attestation | None:
+        """The `[attestation]` table. A secret from a broker needs evidence even without one."""
+        return self.attestation or (Attestation() if self.uses_a_broker else None)
+
+    @property
+    def initial_labels(self) -> set[str]:
+        """The labels that a task has from its start, by its workspace and its file grants."""
+        grants = (self.workspace, *self.files.read, *self.files.write)
+        return {label for grant in grants if grant for label in grant.labels}
+
+    def may_be_labelled(self, label: str) -> bool:
+        """Whether a task could ever gain a label. A persistent home, memory or an MCP server can bring any label."""
+        if self.files.home or self.mcp or self.is_for_server or any(each.read for each in self.memory.values()):
+            return True
+        given = [each.labels for table in (self.network, self.publish, self.tools.values()) for each in table]
+        return label in self.initial_labels.union(*given)
+
+    def checked_rules(self) -> "Sequence[Rule]":
+        """Return the policy's Cedar rules. Cedar is imported only if there are any."""
+        if not self.rules:
+            return ()
+        from immure.policy.cedar import checks
+
+        return checks.check(self.rules, self.tools).rules
+
+    def without_settings(self) -> Self:
+        """Return this policy without the caller's tool settings (git's, say), for a sandbox run for someone else."""
+        return msgspec.structs.replace(self, files=msgspec.structs.replace(self.files, settings=False))
+
     def as_confidential(self) -> Self:
-        """For `--confidential`."""
+        """Return this policy with a confidential guest required, as `--confidential` asks."""
         if self.attestation and self.attestation.require == "tpm":
             raise PolicyError(f"--confidential: {self.source or 'the policy'} requires a TPM")
         return msgspec.structs.replace(self, attestation=Attestation("confidential"))
 
     def all_secrets(self) -> list[tuple[str, Secret]]:
-        """Its own, and its servers'."""
+        """Return the policy's own secrets and those of its MCP servers, each with its name."""
         return [each for part in self._parts() for each in part.secrets.items()]
 
     def secret_files(self) -> list[str]:
-        """Every file that a secret is read from. Sandboxes never see them."""
+        """Every file whose whole content is a secret. Sandboxes never see them."""
         stores = [store for name, secret in self.all_secrets() for store in secret.stores(name)]
         return [store.file for store in (*stores, *(each.key for each in self.devices)) if store and store.file]
 
+    def dotenv_files(self) -> list[str]:
+        """Every `.env` file that a secret is read from. Sandboxes see them with dummy values for the secrets."""
+        stores = [store for name, secret in self.all_secrets() for store in secret.stores(name)]
+        return list(dict.fromkeys(store.dotenv for store in stores if store.dotenv))
+
     def loaded_files(self) -> list[str]:
         """Every file that the policy is read from. Sandboxes see them read-only."""
-        found: list[str | None] = [self.source, self.lock_file, *self.rules, *(self.drawn_from or ())]
+        found: list[str | None] = [*self.sources, *self.lock_files, *self.rules, *(self.drawn_from or ())]
         found += [grant.ca for grant in self.devices]
         for part in self._parts():
             found += [*(grant.ca for grant in part.network), *(each.source.ca for each in part.secrets.values())]
@@ -196,9 +299,19 @@ class Policy(Section, frozen=True):
         return [str(path) for path in found if path]
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a policy file. Paths in it are relative to the file."""
-        name = os.path.expanduser(path)
+    def load(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:
+        """Read a policy file, or merge several. Paths in each are relative to that file."""
+        name, *others = names = [os.path.expanduser(each) for each in (path, *more)]
+        if others:
+            from immure.policy.loading import read_together
+
+            documents = [(each, document.read(each)) for each in names]
+            for each, written in documents:
+                _require_known_version(written, each)
+            data, servers = read_together(documents, cls)
+            files = tuple(map(PolicyFile, map(os.path.abspath, names), servers))
+            policy = cls._read(data, base="/", origin=" + ".join(names))
+            return msgspec.structs.replace(policy, source=" + ".join(each.path for each in files), added_up=files)
         source = os.path.abspath(name)
         policy = cls._read(document.read(name), base=os.path.dirname(source), origin=name)
         return msgspec.structs.replace(policy, source=source)
@@ -210,25 +323,33 @@ class Policy(Section, frozen=True):
 
     @classmethod
     def _read(cls, data: Mapping[str, Any], *, base: str, origin: str) -> Self:
-        version = data.get("version", FORMAT_VERSION)
-        if type(version) is int and version != FORMAT_VERSION:
-            raise PolicyError(
-                f"{origin}: version: this release reads version {FORMAT_VERSION}, not {version}",
-                fix="upgrade immure" if version > FORMAT_VERSION else None,
-            )
+        _require_known_version(data, origin)
         policy = schema.convert(data, cls, base=base, origin=origin)
         if policy.rules:
-            from immure.policy import cedar
+            from immure.policy.cedar import checks
 
-            cedar.check(policy.rules, policy.tools)
+            known = {"Agent": [policy.agent], "Memory": policy.memory, "Server": policy.mcp}
+            known["Secret"] = [name for name, _ in policy.all_secrets()]
+            checks.check_names(checks.check(policy.rules, policy.tools), known, origin)
         return policy
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `from_dict` reads back, without the keys that have their defaults."""
-        data: dict[str, Any] = schema.to_plain(msgspec.structs.replace(self, source=None, drawn_from=None))
+        data = {key: value for key, value in schema.to_plain(self).items() if key not in self.internal}
+        if self.names_a_wall and os.path.exists(settings.path()):  # The user's settings may change the default wall.
+            data["isolation"] = self.isolation
         for name in (name for grant in self.devices for name, _ in grant.tools()):
             del data["tools"][name]
         return {"version": self.version, **{key: value for key, value in data.items() if key != "tools" or value}}
+
+
+def _require_known_version(data: Mapping[str, Any], origin: str) -> None:
+    version = data.get("version", FORMAT_VERSION)
+    if type(version) is int and version != FORMAT_VERSION:
+        raise PolicyError(
+            f"{origin}: version: this release reads version {FORMAT_VERSION}, not {version}",
+            fix="upgrade immure" if version > FORMAT_VERSION else None,
+        )
 
 
 PolicySource = Policy | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -247,7 +368,10 @@ def as_policy(source: PolicySource) -> Policy:
 
 
 def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = False) -> Policy:
-    """A policy for a child, or for what remains of a task. It has the agent of `above`, and can name its secrets."""
+    """Read the policy for a child task, or for a task that is giving up grants.
+
+    It inherits the agent and the image of `above`, and may use that policy's secrets by name.
+    """
 
     def inheriting(data: Mapping[str, Any], base: str, origin: str) -> Mapping[str, Any]:
         require_cedar_files(data.get("rules"), above.rules, base, origin)
@@ -266,7 +390,7 @@ def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = F
 
 
 def _in_image_of(above: Policy, policy: Policy) -> Policy:
-    """Without the image, it would have the host's programs, which `above` lacks."""
+    """Give a child its parent's image. Otherwise it would have the host's programs, which the parent lacks."""
     if not above.image:
         return policy
     inherited = {key: getattr(policy, key) or getattr(above, key) for key in ("image", "workdir", "user")}

@@ -37,7 +37,8 @@ class RequestRule(str):
         words = value.split() if isinstance(value, str) and len(value) <= 2000 else []
         if len(words) != 2 or not words[1].startswith("/"):
             raise ValueError(f'{value!r} is not a method and a path, such as "GET /repos/acme/**"')
-        method, path = words[0].upper(), words[1]
+        method = words[0].upper()
+        path = words[1]
         if method not in ("*", *_USUAL_METHODS, *_RARE_METHODS):
             raise ValueError(f"`{method}` is not a method{did_you_mean(method, _USUAL_METHODS)}")
         segments = path.split("/")[1:]
@@ -48,11 +49,11 @@ class RequestRule(str):
         return cls(f"{method} {path}")
 
     def matches(self, method: str, segments: Sequence[bytes]) -> bool:
-        """`segments` are the path's, decoded."""
+        """Whether a request matches, given its method and its path's decoded segments."""
         wanted, patterns = _compiled(self)
         if wanted not in ("*", method):
             return False
-        reached = {0}  # How many of the segments the pattern so far can have used.
+        reached = {0}  # The possible numbers of segments that the pattern has consumed so far.
         for parts in patterns:
             if parts is None:
                 reached = set(range(min(reached), len(segments) + 1))
@@ -63,7 +64,7 @@ class RequestRule(str):
         return len(segments) in reached
 
     def covers(self, other: "RequestRule") -> bool:
-        """True only if it matches every request that `other` does."""
+        """True only if this rule matches every request that `other` does."""
         (wanted, patterns), (method, theirs) = _compiled(self), _compiled(other)
         reached = {0} if wanted in ("*", method) else set()
         for parts in patterns:
@@ -72,6 +73,20 @@ class RequestRule(str):
             elif parts:
                 reached = {place + 1 for place in reached if place < len(theirs) and _holds(parts, theirs[place])}
         return len(theirs) in reached
+
+    def is_matched_by(self, others: Sequence["RequestRule"]) -> bool:
+        """Whether `others` match sample requests made from this rule.
+
+        There are two samples: with each `**` as one segment, and as more segments than any of `others` has.
+        """
+        method, _, path = self.partition(" ")
+        parts = path.encode().split(b"/")[1:]
+        longest = max((each.count("/") for each in others), default=0)
+        for count in (1, longest + 1):
+            segments = [unescape(part) for part in parts for _ in range(count if part == b"**" else 1)]
+            if not any(each.matches(method, segments) for each in others):
+                return False
+        return True
 
     def may_overlap(self, other: "RequestRule") -> bool:
         """False only if no request matches both, in any case of letters, and with or without a final slash."""
@@ -92,7 +107,7 @@ def _folded(literal: bytes) -> str:
 
 
 def _holds(parts: list[bytes], other: list[bytes] | None) -> bool:
-    """Whether one segment's pattern matches all that another's does. A star of theirs can only fall within ours."""
+    """Whether the segment pattern `parts` matches all that `other` does. Only a `*` can match a `*` in `other`."""
     return other is not None and not any(b"\0" in part for part in parts) and _fits(parts, b"\0".join(other))
 
 
@@ -105,10 +120,11 @@ def _compiled(rule: str) -> tuple[str, list[list[bytes] | None]]:
 
 
 def _fits(parts: list[bytes], segment: bytes) -> bool:
-    """`parts` are the literal pieces between the stars."""
+    """Whether a segment matches a pattern, given as the literal pieces between its stars."""
     if len(parts) == 1:
         return segment == parts[0]
-    place, end = len(parts[0]), len(segment) - len(parts[-1])
+    place = len(parts[0])
+    end = len(segment) - len(parts[-1])
     if not segment or place > end or not segment.startswith(parts[0]) or not segment.endswith(parts[-1]):
         return False
     for part in parts[1:-1]:

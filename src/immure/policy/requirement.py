@@ -1,18 +1,18 @@
-"""What attestation a task needs."""
+"""Work out which hardware attestation a task needs, from its policy and the *ceilings*, the policies that bound it."""
 
 from collections.abc import Sequence
 
 from immure.errors import PolicyError
-from immure.policy.attestation import Attestation
 from immure.policy.model import Policy
+from immure.policy.sections.attestation import Attestation
 
 
 def required(policy: Policy, ceilings: Sequence[Policy]) -> Attestation | None:
-    """The strictest that any of them asks for. A secret from a broker asks for some."""
-    said = [each.attestation for each in (policy, *ceilings) if each.attestation]
-    if not said:
-        return Attestation() if policy.uses_a_broker else None
-    kinds = {each.require for each in said} - {"any"}
+    """Return the strictest attestation that a policy or its ceilings ask for, or None if they ask for none."""
+    stated = [each.attestation for each in (policy, *ceilings) if each.attestation]
+    if not stated:
+        return policy.needed_attestation
+    kinds = {each.require for each in stated} - {"any"}
     if len(kinds) > 1:
         raise PolicyError("the policy and a ceiling require different kinds of attestation")
     kind = kinds.pop() if kinds else "any"
@@ -22,5 +22,5 @@ def required(policy: Policy, ceilings: Sequence[Policy]) -> Attestation | None:
             raise PolicyError(f"{policy.source or 'policy'}: {problem}", fix='use `from = { broker = "URL" }`')
     if kind == "confidential" and policy.devices:
         raise PolicyError(f"{policy.source or 'policy'}: devices: a confidential guest takes no site's key")
-    pcrs = tuple(sorted({number for each in said for number in each.pcrs}))
-    return Attestation(kind, pcrs, all(each.allow_emulator for each in said))
+    pcrs = tuple(sorted({number for each in stated for number in each.pcrs}))
+    return Attestation(kind, pcrs, all(each.allow_emulator for each in stated))

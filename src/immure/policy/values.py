@@ -1,9 +1,9 @@
-"""The policy's leaf values, each read as people type it. `read` raises ValueError with the cause."""
+"""A policy's basic value types, such as sizes, durations and paths. Each `read` parses one, or raises ValueError."""
 
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NoReturn, Self, TypeVar, get_args
 
 V = TypeVar("V")
@@ -11,6 +11,10 @@ V = TypeVar("V")
 Label = Literal["private", "untrusted"]
 Labels = tuple[Label, ...]
 LABELS: Labels = get_args(Label)
+
+Wall = Literal["process", "container", "microvm"]
+#: From the weakest up.
+WALLS: tuple[str, ...] = get_args(Wall)
 
 _NUMBER = r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)"
 _SIZE = rf"{_NUMBER}\s*(?:([kmgt])(?:i?b?)|b|bytes?)?"
@@ -21,8 +25,8 @@ _SECONDS = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
-_LARGEST_SIZE = 2**60
-_LONGEST_DURATION = 3650 * 86400
+_MAX_SIZE = 2**60
+_MAX_DURATION_SECONDS = 3650 * 86400
 
 
 def _amount_text(value: object, kind: str, example: str) -> str:
@@ -30,7 +34,7 @@ def _amount_text(value: object, kind: str, example: str) -> str:
         raise ValueError(f"expected a {kind} such as {example}")
     if isinstance(value, str):
         return value.strip().lower() if len(value) < 100 else ""
-    if not abs(value) <= _LARGEST_SIZE:
+    if not abs(value) <= _MAX_SIZE:
         return ""
     return f"{value:.60f}" if isinstance(value, float) else f"{value:d}"  # No exponent, and no rounding that matters.
 
@@ -53,7 +57,7 @@ class Size(int):
             raise ValueError(f"{value!r} is not a size; write it like {example}")
         whole, _, fraction = match[1].partition(".")
         count = int(whole + fraction) * 1024 ** "bkmgt".index(match[2] or "b") // 10 ** len(fraction)
-        if not 1 <= count <= _LARGEST_SIZE:
+        if not 1 <= count <= _MAX_SIZE:
             raise ValueError(f"{value!r} is out of range: a size is at least 1 byte and at most 1048576T")
         return cls(count)
 
@@ -72,7 +76,7 @@ class Duration(float):
         if re.sub(part, "", text) or not parts or any(unit not in _SECONDS for _, unit in parts):
             raise ValueError(f"{value!r} is not a duration; write it like {example}")
         seconds = math.fsum(float(number) * _SECONDS[unit] for number, unit in parts)
-        if not 1e-9 <= seconds <= _LONGEST_DURATION:
+        if not 1e-9 <= seconds <= _MAX_DURATION_SECONDS:
             raise ValueError(f"{value!r} is out of range: a duration is at least a nanosecond and at most 3650 days")
         return cls(seconds)
 
@@ -95,6 +99,43 @@ class HostPath(str):
         if ".." in parts and os.path.realpath(path) != os.path.realpath(os.path.normpath(path)):
             return cls(os.sep + os.sep.join(parts))
         return cls(os.path.normpath(path).replace("//", "/"))
+
+
+#: Syntax that a shell or another tool would interpret in a path, but immure takes literally, each with its advice.
+_NOT_EXPANDED = (
+    (r"\$[\w{(]|%\w+%", "variables are not expanded; write the path out, or start it with `~`"),
+    (r"\{.*,.*\}|[,|]", "one entry is one path; give each on its own"),
+    (r"^\s|\s\Z|[\r\n\t]", "it has stray white space; remove that"),
+    (r"""^["'`\u2018\u201c]|["'`\u2019\u201d]\Z""", "it has quotes of its own; remove them"),
+    ("[\u00a0\u200b-\u200f\u2060\ufeff]", "it has an invisible character; type it again"),
+    (r"\\", "folders are separated by `/`, and nothing needs escaping"),
+    (r"^~(?!\$)", "`~` stands for a home folder only at the start, and for a user that exists"),
+)
+
+
+def absent_names(path: str) -> list[str]:
+    """Return the trailing components of an absolute path, starting from the first one that does not exist."""
+    names = []
+    while not os.path.lexists(path) and path != "/":
+        path, name = os.path.split(path)
+        names.append(name)
+    return names[::-1]
+
+
+def require_plain_names(path: str, names: Iterable[str]) -> None:
+    """Raise ValueError if one of these names in a path was evidently meant to be expanded, split or trimmed."""
+    for name in names:
+        for sign, cause in _NOT_EXPANDED:
+            if re.search(sign, name):
+                raise ValueError(f"{path!r} matches nothing: {cause}")
+
+
+def require_one_path(path: str) -> None:
+    """Raise ValueError for a path that does not exist, and was evidently meant as a pattern or with a variable."""
+    names = absent_names(path) if re.search(r"[*?$]", path) else []
+    if any("*" in name or "?" in name for name in names):
+        raise ValueError(f"{path} does not exist, and only `files.hide` takes patterns; name each path, or its folder")
+    require_plain_names(path, names)
 
 
 class VariableName(str):

@@ -1,4 +1,4 @@
-"""What a reviewer should look at first, and what would wait for a person."""
+"""Flag the hazards in a policy's `Radius` (all that a task could do), and list the actions that need approval."""
 
 import os
 import shlex
@@ -7,14 +7,16 @@ from typing import Any
 
 import msgspec
 
-from immure.radius.files import within
+from immure.paths import within
+from immure.radius.files import WRITABLE
 from immure.radius.model import Flag, Radius
+from immure.text import listed
 
 #: Folders of the system from which the host runs programs or takes its configuration.
 SYSTEM = ("/etc", "/usr", "/bin", "/sbin", "/lib", "/lib64", "/opt", "/boot", "/var/spool/cron")
-#: The same in HOME, beyond what is guarded there.
+#: Such folders in HOME, other than the *guarded* ones, whose changes need approval.
 IN_HOME = (".local/bin", "bin", ".local/lib", ".local/share/applications", ".cargo/bin", ".config", ".vim", ".emacs.d")
-#: What a project's own tools run. It is an agent's work to change these, so they cannot be guarded.
+#: Files that a project's build and test tools execute. Editing them is an agent's normal work, so they are not guarded.
 IN_PROJECT = (
     *("Makefile", "justfile", "package.json", "node_modules", ".venv", "setup.py", "pyproject.toml", "conftest.py"),
     *("noxfile.py", "tox.ini", "build.rs", "gradlew", "build.gradle", "pom.xml", "Dockerfile", ".github/workflows"),
@@ -23,7 +25,10 @@ IN_PROJECT = (
 
 
 def flags(radius: Radius) -> list[Flag]:
-    found = [*_trifecta(whole := _with_servers(radius)), *_executed(radius)]
+    """Return the hazards of a radius, the severe ones first."""
+    whole = _with_servers(radius)
+    found = [*_trifecta(whole), *_executed(radius), *_unread(whole)]
+    found += [*_terminal(radius), *_trusted_words(radius)]
     found += [flag for server in radius.servers for flag in _executed(server.sandbox)]
     for command in whole.host_commands:
         found.append(
@@ -35,8 +40,28 @@ def flags(radius: Radius) -> list[Flag]:
     return sorted(found, key=lambda flag: not flag.is_severe)
 
 
+def _unread(radius: Radius) -> Iterator[Flag]:
+    for host in dict.fromkeys(each.host for each in radius.network if each.passes_tls and each.host != "*"):
+        yield Flag("fronting", f"TLS to {host} is not read, so a request can reach other sites behind its front end")
+
+
+def _terminal(radius: Radius) -> Iterator[Flag]:
+    if "all" in radius.terminal:
+        yield Flag("terminal", "every escape sequence reaches your terminal, and some read its clipboard or its files")
+    elif "clipboard-read" in radius.terminal:
+        yield Flag("terminal", "it can read your clipboard, which may hold a password")
+    elif "clipboard" in radius.terminal:
+        yield Flag("terminal", "it can replace what you paste next", is_severe=False)
+
+
+def _trusted_words(radius: Radius) -> Iterator[Flag]:
+    if radius.trusted and radius.trusted_from == "purpose" and any(tool.trusted for tool in radius.tools):
+        message = 'every word of `purpose` is a trusted value, even after "never"; list the right ones in `trusted`'
+        yield Flag("purpose-trusted", message, is_severe=False)
+
+
 def _with_servers(radius: Radius) -> Radius:
-    """The model joins them: what one server reads, it can hand to another."""
+    """Merge the MCP servers' reach into the task's, since the model can hand what one reads to another."""
     parts, replace = [radius, *(server.sandbox for server in radius.servers)], msgspec.structs.replace
 
     def joined(name: str, among: Sequence[object]) -> list[Any]:
@@ -56,7 +81,7 @@ def sources_of(radius: Radius, label: str) -> list[str]:
 
 
 def ways_out(radius: Radius, *, for_private: bool) -> list[str]:
-    """Where data can go with no question asked. A tool that only reads counts if it accepts private data."""
+    """List where data can be sent without approval. A tool that only reads counts if it accepts private data."""
 
     def takes(accepts: tuple[str, ...]) -> bool:
         return "private" in accepts or not for_private
@@ -65,12 +90,13 @@ def ways_out(radius: Radius, *, for_private: bool) -> list[str]:
     found += [f"port {port.port}" for port in radius.publish if takes(port.accepts)]
     for tool in radius.tools:
         sends = tool.operation != "read" or ("private" in tool.accepts and "private" not in tool.labels)
-        found += [tool.name] * (sends and takes(tool.accepts) and not tool.asks)
+        if sends and takes(tool.accepts) and not tool.asks:
+            found.append(tool.name)
     return list(dict.fromkeys(found))
 
 
 def _trifecta(radius: Radius) -> Iterator[Flag]:
-    """Whatever the labels say, anything from outside may be untrusted."""
+    """Flag private data together with outside input and a way to send data out. Any input may be untrusted."""
     outside = [*sources_of(radius, "untrusted"), *(host.host for host in radius.network)]
     outside += [*(f"port {port.port}" for port in radius.publish), *(tool.name for tool in radius.tools)]
     private = sources_of(radius, "private")
@@ -86,17 +112,15 @@ def _trifecta(radius: Radius) -> Iterator[Flag]:
 
 
 def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return listed(list(dict.fromkeys(names)), 4)
 
 
 def guarded_names() -> list[str]:
-    """Those that are read-only within a writable folder, unless a grant names them."""
-    from immure.workspace import trusted
+    """Return the names within a writable folder whose changes need approval, unless a grant names them."""
+    from immure.inside.files import guards
 
-    tables = (trusted.IN_PROJECT, trusted.IN_HOME)
-    names = [name for table in tables for row in table.values() for name in row.split()]
-    return [*names, *(f".git/{name}" for row in trusted.IN_GIT.values() for name in row.split())]
+    in_git = (f".git/{name}" for name in guards.names_in(guards.IN_GIT))
+    return [*guards.names_in(guards.IN_PROJECT), *guards.names_in(guards.IN_HOME), *in_git]
 
 
 def is_trusted_by_name(path: str) -> bool:
@@ -104,14 +128,15 @@ def is_trusted_by_name(path: str) -> bool:
 
 
 def _executed(radius: Radius) -> Iterator[Flag]:
-    reach, home = radius.files, os.path.realpath(os.path.expanduser("~"))
+    reach = radius.files
+    home = os.path.realpath(os.path.expanduser("~"))
     on_path = [os.path.realpath(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
     known = dict.fromkeys([*SYSTEM, *(f"{home}/{name}" for name in IN_HOME)], "the host runs what it finds there")
     known |= dict.fromkeys(on_path, "it is on PATH")
     for place in reach.write:
-        if reach.level(place.path) < 2 or reach.holds(place.path):
+        if reach.level(place.path) < WRITABLE or reach.holds(place.path):
             continue
-        hits = {path: why for path, why in known.items() if within(path, place.path) and reach.level(path) == 2}
+        hits = {path: why for path, why in known.items() if within(path, place.path) and reach.level(path) == WRITABLE}
         hits.update((place.path, why) for path, why in known.items() if within(place.path, path))
         if is_trusted_by_name(place.path):
             hits[place.path] = "naming it lifts its guard"
@@ -119,7 +144,9 @@ def _executed(radius: Radius) -> Iterator[Flag]:
             if not any(within(path, other) for other in hits.keys() - {path}):
                 yield Flag("host-executes", f"{path} is writable, and the host executes it: {why}")
         run = [
-            name for name in IN_PROJECT if os.path.lexists(path := f"{place.path}/{name}") and reach.level(path) == 2
+            name
+            for name in IN_PROJECT
+            if os.path.lexists(path := f"{place.path}/{name}") and reach.level(path) == WRITABLE
         ]
         if run:
             message = f"{place.path} is writable, and the host executes {', '.join(run)} when you build or test there"
@@ -127,26 +154,31 @@ def _executed(radius: Radius) -> Iterator[Flag]:
 
 
 def approvals(radius: Radius) -> list[str]:
+    """Return, in words, everything that would wait for a person."""
     radius = _with_servers(radius)
     found = [f"every call of {tool.name}" for tool in radius.tools if tool.asks]
+    source = "the purpose" if radius.trusted_from == "purpose" else "`trusted`"
     for tool in radius.tools:
         found += [
-            f"{tool.name}, when `{name}` came from neither the purpose nor a tool that vouches" for name in tool.trusted
+            f"{tool.name}, when `{name}` came from neither {source} nor a tool that vouches" for name in tool.trusted
         ]
     found += [f"{rule} at {host.host}" for host in radius.network for rule in host.ask]
     found += [f"every change to {path}, until `immure apply`" for path in radius.files.held]
-    found += ["a connection to any other public host"] * radius.asks_about_hosts
+    if radius.asks_about_hosts:
+        found.append("a connection to any other public host")
     found += [f"whatever the rule {rule.name} matches" for rule in radius.rules if rule.asks]
     if sources_of(radius, "private"):
         held = [host.host for host in radius.network if "private" not in host.accepts]
         held += [f"port {port.port}" for port in radius.publish if "private" not in port.accepts]
         held += [tool.name for tool in radius.tools if "private" not in tool.accepts]
-        found += [f"once it has read private data: {', '.join(dict.fromkeys(held))}"] * bool(held)
+        if held:
+            found.append(f"once it has read private data: {', '.join(dict.fromkeys(held))}")
     if sources_of(radius, "untrusted"):
         held = [
             f"changes at {host.host}" for host in radius.network if host.secrets and "untrusted" not in host.accepts
         ]
         changing = [tool for tool in radius.tools if tool.operation != "read" and not tool.trusted]
         held += [tool.name for tool in changing if "untrusted" not in tool.accepts]
-        found += [f"once it has read untrusted content: {', '.join(dict.fromkeys(held))}"] * bool(held)
+        if held:
+            found.append(f"once it has read untrusted content: {', '.join(dict.fromkeys(held))}")
     return found

@@ -1,4 +1,7 @@
-"""A policy's reach, as plain data."""
+"""Compute a policy's blast `Radius`, all that a task under it could do, as plain data.
+
+A *ceiling* is a policy that bounds every task on the machine. What it restricts is taken into account.
+"""
 
 import math
 import os
@@ -7,16 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
-from immure.api import lineage
-from immure.egress import terms
 from immure.gate import Denial, Scope
+from immure.network import terms
 from immure.policy import NetworkGrant, Policy
-from immure.policy.model import usual_limits
-from immure.policy.network import matching
 from immure.policy.requirement import required
-from immure.policy.tools import Argument, Tool, ToolBudget
+from immure.policy.sections.basic import usual_limits
+from immure.policy.sections.labels import accepted
+from immure.policy.sections.network import matching
+from immure.policy.sections.tools import Argument, Tool, ToolBudget
 from immure.radius import files
 from immure.radius.files import Files
+from immure.runtime import delegation
+from immure.tools.trust import trusted_values
 
 FORMAT_VERSION = 1
 
@@ -24,19 +29,21 @@ FORMAT_VERSION = 1
 class Host(msgspec.Struct, frozen=True):
     host: str
     ports: tuple[int, ...]
-    #: None means anything, in any protocol.
+    #: The allowed requests. None means anything, in any protocol.
     allow: tuple[str, ...] | None
     ask: tuple[str, ...]
     secrets: tuple[str, ...]
     address: str | None
     private_addresses: bool
     labels: tuple[str, ...]
-    #: With the labels that it accepts because it gives them.
+    #: The labels that this host accepts. A host that is labelled `private` accepts that label too.
     accepts: tuple[str, ...]
     most_requests: int | None
     most_upload: int | None
     #: What the site's ceiling allows here, where that has rules of its own.
     ceiling: tuple[str, ...] | None = None
+    #: Whether the grant has `tls = "pass"`, so that TLS to this host is not decrypted.
+    passes_tls: bool = False
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -52,7 +59,7 @@ class Credential(msgspec.Struct, frozen=True):
     ttl: float | None
 
 
-class Function(msgspec.Struct, frozen=True):
+class GrantedTool(msgspec.Struct, frozen=True):
     name: str
     operation: str
     checks: dict[str, str]
@@ -85,7 +92,7 @@ class Flag(msgspec.Struct, frozen=True):
     is_severe: bool = True
 
 
-class Remembering(msgspec.Struct, frozen=True):
+class MemoryGrant(msgspec.Struct, frozen=True):
     namespace: str
     read: bool
     write: bool
@@ -93,15 +100,15 @@ class Remembering(msgspec.Struct, frozen=True):
 
 
 class Device(msgspec.Struct, frozen=True):
-    """Its readings and actions are among the tools."""
+    """A physical device. Its readings and actions are listed among the tools."""
 
     thing: str
     gateway: str | None
     tools: tuple[str, ...]
 
 
-class Fronted(msgspec.Struct, frozen=True):
-    """An MCP server."""
+class McpServer(msgspec.Struct, frozen=True):
+    """An MCP server that the gateway fronts, with the radius of its own sandbox."""
 
     name: str
     command: tuple[str, ...]
@@ -113,13 +120,15 @@ class Fronted(msgspec.Struct, frozen=True):
 
 
 class Radius(msgspec.Struct, kw_only=True):
+    """All that a task under one policy could do. `immure radius --json` prints it."""
+
     format: int = FORMAT_VERSION
     policy: str | None
     ceiling: str | None
     agent: str
     isolation: str
     may_be_emulated: bool = False
-    #: Its name, which is not looked up. None means the host's programs.
+    #: The image's name, which is not looked up. None means the host's programs.
     image: str | None = None
     #: None means no limit.
     limits: dict[str, float | None]
@@ -130,7 +139,7 @@ class Radius(msgspec.Struct, kw_only=True):
     asks_about_hosts: bool
     publish: list[Port]
     credentials: list[Credential]
-    tools: list[Function]
+    tools: list[GrantedTool]
     rules: list[Rule]
     host_commands: list[HostCommand]
     #: Whether the policy says that somebody will answer questions.
@@ -139,25 +148,30 @@ class Radius(msgspec.Struct, kw_only=True):
     #: "software", "any", "tpm" or "confidential": what the policy requires, and a task does not start without.
     assurance: str = "software"
     allows_emulator: bool = False
-    memory: list[Remembering] = []
-    servers: list[Fronted] = []
+    memory: list[MemoryGrant] = []
+    servers: list[McpServer] = []
     devices: list[Device] = []
+    #: What the task may make the user's terminal do, beyond drawing.
+    terminal: tuple[str, ...] = ()
+    #: The values that satisfy a `trusted` argument. `trusted_from` names their source: the key "trusted" or "purpose".
+    trusted: list[object] = []
+    trusted_from: str = "purpose"
     flags: list[Flag] = []
-    #: What waits for a person.
+    #: A description of each action that would wait for a person's approval.
     approvals: list[str] = []
 
 
 def measure(policy: Policy) -> Radius:
-    """Raises `PolicyError` where a task would not start under the site's ceiling."""
-    scope = Scope(policy, ceilings=lineage.ceilings_over(policy))
+    """Return a policy's radius. Raises `PolicyError` if a task would not start under the site's ceiling."""
+    scope = Scope(policy, ceilings=delegation.ceilings_over(policy))
     policies = [layer.policy for layer in scope.layers]
     commands = [
         *host_commands(policy),
         *(each for each in host_commands(policies[-1]) if scope.ceilings and each.key == "record.forward"),
     ]
-    named = [os.path.join(each.folder, word) for each in commands for word in each.argv["/" not in each.argv[0] :]]
+    named = [path for command in commands for path in _possible_paths(command)]
     reach = files.on_this_machine(policy, scope.layers[1:], [path for path in named if os.path.isfile(path)])
-    given = {path: labels for labels, path in lineage.file_labels(scope)}
+    given = {path: labels for labels, path in delegation.file_labels(scope)}
     attestation = required(policy, scope.ceilings)
     return Radius(
         assurance=attestation.require if attestation else "software",
@@ -168,33 +182,37 @@ def measure(policy: Policy) -> Radius:
         isolation=policy.isolation,
         may_be_emulated=policy.may_be_emulated,
         image=policy.image and str(policy.image),
-        limits=limits(lineage.limits_of([policy], scope.ceilings)),
+        limits=limits(delegation.limits_of([policy], scope.ceilings)),
         files=_with_labels(reach, given) if scope.ceilings else reach,
-        variables=variables(policy),
+        variables=policy.env.from_caller,
         network=[host for grant in policy.network for host in _hosts(scope, grant)],
         asks_about_hosts=policy.asks_about_hosts,
         publish=[Port(*each.ports, each.labels, _accepted(each.accepts, each.labels)) for each in policy.publish],
         credentials=[Credential(name, str(each.source), each.ttl) for name, each in policy.secrets.items()],
-        tools=[_function(name, [_with_servers_labels(each, name) for each in policies]) for name in policy.tools],
-        rules=[rule for each in policies for rule in rules(each)],
+        tools=[_granted_tool(name, [_with_servers_labels(each, name) for each in policies]) for name in policy.tools],
+        rules=[Rule(rule.name, rule.asks, rule.text) for each in policies for rule in each.checked_rules()],
         host_commands=commands,
+        terminal=policy.terminal.allow,
+        trusted=trusted_values(scope.tree.purpose),
+        trusted_from="purpose" if policy.trusted is None else "trusted",
         has_approvals=policy.approvals is not None,
         quarantine_after=_least([each.quarantine.denials for each in policies]),
-        memory=[Remembering(name, each.read, each.write, each.shared) for name, each in policy.memory.items()],
+        memory=[MemoryGrant(name, each.read, each.write, each.shared) for name, each in policy.memory.items()],
         devices=[Device(each.thing, each.gateway, tuple(dict(each.tools()))) for each in policy.devices],
-        servers=[
-            Fronted(
-                name,
-                each.command,
-                each.resources,
-                each.prompts,
-                each.may_ask,
-                each.labels,
-                measure(policy.of_server(name)),
-            )
-            for name, each in policy.mcp.items()
-        ],
+        servers=[_server(policy, name) for name in policy.mcp],
     )
+
+
+def _server(policy: Policy, name: str) -> McpServer:
+    server = policy.mcp[name]
+    sandbox = measure(policy.of_server(name))
+    return McpServer(name, server.command, server.resources, server.prompts, server.may_ask, server.labels, sandbox)
+
+
+def _possible_paths(command: HostCommand) -> list[str]:
+    """Return each word of a command as a path, except for a program that is looked up on PATH."""
+    words = command.argv if "/" in command.argv[0] else command.argv[1:]
+    return [os.path.join(command.folder, word) for word in words]
 
 
 def _with_labels(reach: Files, given: Mapping[str, Sequence[str]]) -> Files:
@@ -216,10 +234,6 @@ def limits(asked: msgspec.Struct) -> dict[str, float | None]:
     return {name: value and (int(value) if isinstance(value, int) else float(value)) for name, value in found.items()}
 
 
-def variables(policy: Policy) -> tuple[str, ...]:
-    return tuple(name for name in policy.env.passed if name not in policy.env.set)
-
-
 def host_commands(policy: Policy) -> Iterator[HostCommand]:
     for name, secret in policy.secrets.items():
         for key in ("command", "revoke"):
@@ -231,16 +245,8 @@ def host_commands(policy: Policy) -> Iterator[HostCommand]:
         yield HostCommand("record.forward", policy.record.forward, policy.record.folder or "/")
 
 
-def rules(policy: Policy) -> list[Rule]:
-    if not policy.rules:
-        return []
-    from immure.policy import cedar
-
-    return [Rule(rule.name, rule.asks, rule.text) for rule in cedar.check(policy.rules, policy.tools).rules]
-
-
 def _accepted(accepts: Sequence[str], gives: Sequence[str]) -> tuple[str, ...]:
-    return tuple(sorted({*accepts, *({"private"} & set(gives))}))
+    return tuple(sorted(accepted(accepts, gives)))
 
 
 def _least(values: Sequence[int | None]) -> int | None:
@@ -275,6 +281,7 @@ def _hosts(scope: Scope, grant: NetworkGrant) -> Iterator[Host]:
             most_requests=_least([term.grant.budget.requests for term in bounding]),
             most_upload=_least([term.grant.budget.upload for term in bounding]),
             ceiling=(*(ceiling.allow or ()), *(ceiling.ask or ())) if ceiling and ceiling.has_rules else None,
+            passes_tls=grant.tls == "pass",
         )
         rows.setdefault(row, []).append(port)
     return (msgspec.structs.replace(row, ports=tuple(ports)) for row, ports in rows.items())
@@ -285,14 +292,14 @@ def _with_servers_labels(policy: Policy, name: str) -> Tool:
     return msgspec.structs.replace(tool, labels=(*tool.labels, *policy.labels_of_server(name)))
 
 
-def _function(name: str, tools: list[Tool]) -> Function:
+def _granted_tool(name: str, tools: list[Tool]) -> GrantedTool:
     labels = sorted({label for tool in tools for label in tool.labels})
     calls = _least([tool.budget.calls for tool in tools if not tool.budget.per])
     numeric = [name for tool in tools for name, kind in tool.kinds().items() if kind == "number"]
     checks: dict[str, str] = {}
     for argument, check in (each for tool in tools for each in tool.args.items()):
-        checks[argument] = "; ".join(dict.fromkeys(filter(None, (checks.get(argument), _described(check)))))
-    return Function(
+        checks[argument] = "; ".join(dict.fromkeys(text for text in (checks.get(argument), _described(check)) if text))
+    return GrantedTool(
         name=name,
         operation=tools[0].operation,
         checks={argument: text for argument, text in checks.items() if text},
@@ -308,13 +315,15 @@ def _function(name: str, tools: list[Tool]) -> Function:
 
 
 def _rates(budget: ToolBudget) -> Iterator[str]:
-    yield from [str(budget.rate)] * bool(budget.rate)
+    if budget.rate:
+        yield str(budget.rate)
     for what, most in {"calls": budget.calls, **budget.sum}.items() if budget.per else ():
-        yield from [f"{most} {what}/{budget.per:g}s"] * (most is not None)
+        if most is not None:
+            yield f"{most} {what}/{budget.per:g}s"
 
 
 def _most_spent(name: str, tools: list[Tool], calls: int | None) -> float | None:
-    """By a budget on the sum, or by the number of calls and the largest value that one can have."""
+    """Return the most that an argument can add up to: by its budget, or by the calls and the largest value."""
     bounds = [tool.budget.sum[name] for tool in tools if name in tool.budget.sum and not tool.budget.per]
     for check in (tool.args[name] for tool in tools if name in tool.args):
         numbers = [each for each in check.choices or () if isinstance(each, int | float)]
@@ -325,13 +334,13 @@ def _most_spent(name: str, tools: list[Tool], calls: int | None) -> float | None
 
 
 def _described(check: Argument) -> str:
-    said = [
+    phrases = [
         check.type,
         check.min is not None and f"at least {check.min}",
         check.max is not None and f"at most {check.max}",
     ]
-    said += [check.choices is not None and f"one of {', '.join(map(repr, check.choices))}"]
-    said += [check.pattern is not None and f"matches {check.pattern}", check.beneath and f"beneath {check.beneath}"]
-    said += [check.max_length is not None and f"at most {check.max_length} characters"]
-    said += [check.max_items is not None and f"at most {check.max_items} items", check.trusted and "trusted"]
-    return ", ".join(str(each) for each in said if each)
+    phrases += [check.choices is not None and f"one of {', '.join(map(repr, check.choices))}"]
+    phrases += [check.pattern is not None and f"matches {check.pattern}", check.beneath and f"beneath {check.beneath}"]
+    phrases += [check.max_length is not None and f"at most {check.max_length} characters"]
+    phrases += [check.max_items is not None and f"at most {check.max_items} items", check.trusted and "trusted"]
+    return ", ".join(str(each) for each in phrases if each)

@@ -1,12 +1,13 @@
-"""A radius as one page that needs nothing else, and that has no script."""
+"""Render a policy's `Radius` (all that a task could do) as one self-contained HTML page, with no script."""
 
 import html
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from immure.radius import hazards, report
+from immure.radius.files import WRITABLE
 from immure.radius.model import Radius
-from immure.text import harmless
+from immure.text import escape_controls
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8888; --warn: #c2410c; --calm: #2563eb }
@@ -21,18 +22,18 @@ rect { fill: none; stroke: var(--line) } rect.wall { stroke: currentColor; strok
 path { fill: none; stroke: var(--calm); stroke-width: 1.5 } path.hot { stroke: var(--warn); stroke-width: 2.5 }
 path.asks { stroke-dasharray: 5 4 } marker path { fill: currentColor; stroke: none }
 """
-_MOST_BOXES, _LONGEST_NAME = 12, 38
+_MAX_BOXES, _MAX_NAME_LENGTH = 12, 38
 _ROW, _BOX, _WIDTH = 38, 300, 960
 
 
 class _Box(NamedTuple):
     name: str
-    #: "hot" where private data passes unasked, "asks" where a person decides.
+    #: The arrow's CSS class: "hot" where private data flows without approval, and "asks" where a person decides.
     style: str = ""
 
 
 def _safe(text: str) -> str:
-    return html.escape(harmless(text))
+    return html.escape(escape_controls(text))
 
 
 def page(radius: Radius, wider: list[str] | None) -> str:
@@ -48,37 +49,41 @@ def page(radius: Radius, wider: list[str] | None) -> str:
     ]
     for section in report.sections(radius):
         rows = section.rows or [(section.otherwise, "")]
-        cells = "\n".join(_row(thing, detail) for thing, detail in rows)
+        cells = "\n".join(_row(name, detail) for name, detail in rows)
         parts.append(f"<h2>{section.title}</h2><table>\n{cells}\n</table>")
     return "\n".join([*parts, "</html>\n"])
 
 
-def _row(thing: str, detail: str) -> str:
-    if thing and detail:
-        return f"<tr><td>{_safe(thing)}</td><td>{_safe(detail)}</td></tr>"
-    return f'<tr><td colspan="2">{_safe(thing or detail)}</td></tr>'
+def _row(name: str, detail: str) -> str:
+    if name and detail:
+        return f"<tr><td>{_safe(name)}</td><td>{_safe(detail)}</td></tr>"
+    return f'<tr><td colspan="2">{_safe(name or detail)}</td></tr>'
 
 
 def _listed(title: str, lines: list[tuple[str, bool]]) -> Iterator[str]:
     if lines:
-        items = "".join(f'<li class="{"severe" * is_severe}">{_safe(line)}</li>' for line, is_severe in lines)
+        items = "".join(f'<li class="{"severe" if is_severe else ""}">{_safe(line)}</li>' for line, is_severe in lines)
         yield f"<h2>{title}</h2><ul>{items}</ul>"
 
 
 def _boxes(radius: Radius) -> tuple[list[_Box], list[_Box]]:
-    """What flows in, and what can be changed or sent to."""
+    """Return the diagram's boxes: those that data comes from, and those that can be changed or sent to."""
     private = hazards.sources_of(radius, "private")
     unasked = hazards.ways_out(radius, for_private=bool(private))
     paths = [place.path for place in (*radius.files.write, *radius.files.read) if radius.files.level(place.path)]
     remote = [*(host.host for host in radius.network), *(f"port {port.port}" for port in radius.publish)]
     reading = [tool.name for tool in radius.tools if tool.operation == "read" or tool.labels]
-    sources = [_Box(name, "hot" * (name in private)) for name in dict.fromkeys((*paths, *remote, *reading))]
-    sinks = [_Box(place.path) for place in radius.files.write if radius.files.level(place.path) == 2]
+    sources = [_Box(name, "hot" if name in private else "") for name in dict.fromkeys((*paths, *remote, *reading))]
+    sinks = [_Box(place.path) for place in radius.files.write if radius.files.level(place.path) == WRITABLE]
     for name in dict.fromkeys((*remote, *(tool.name for tool in radius.tools if tool.operation != "read"))):
         secrets = sorted({secret for host in radius.network if host.host == name for secret in host.secrets})
         shown = f"{name} with {', '.join(secrets)}" if secrets else name
-        sinks.append(_Box(shown, "hot" * bool(private) if name in unasked else "asks"))
-    sinks += [_Box("any other public host", "asks")] * radius.asks_about_hosts
+        if name in unasked:
+            sinks.append(_Box(shown, "hot" if private else ""))
+        else:
+            sinks.append(_Box(shown, "asks"))
+    if radius.asks_about_hosts:
+        sinks.append(_Box("any other public host", "asks"))
     return _few(sources), _few(sinks)
 
 
@@ -86,8 +91,8 @@ def _few(boxes: list[_Box]) -> list[_Box]:
     ordered = sorted(boxes, key=lambda box: box.style != "hot")
     return (
         ordered
-        if len(boxes) <= _MOST_BOXES
-        else [*ordered[: _MOST_BOXES - 1], _Box(f"and {len(boxes) - _MOST_BOXES + 1} more")]
+        if len(boxes) <= _MAX_BOXES
+        else [*ordered[: _MAX_BOXES - 1], _Box(f"and {len(boxes) - _MAX_BOXES + 1} more")]
     )
 
 
@@ -105,7 +110,7 @@ def _diagram(radius: Radius) -> Iterator[str]:
         for number, box in enumerate(boxes):
             place = number - (len(boxes) - 1) / 2
             y, at_wall = round(middle + place * _ROW), round(middle + place * 6)
-            name = box.name if len(box.name) <= _LONGEST_NAME else f"...{box.name[3 - _LONGEST_NAME :]}"
+            name = box.name if len(box.name) <= _MAX_NAME_LENGTH else f"...{box.name[3 - _MAX_NAME_LENGTH :]}"
             yield f'<rect x="{x}" y="{y - 15}" width="{_BOX}" height="30" rx="4"/>'
             yield f'<text x="{x + 10}" y="{y + 5}">{_safe(name)}</text>'
             (x1, y1), (x2, y2) = (

@@ -1,13 +1,14 @@
-"""A radius in words, for a terminal and for a page alike. The text is not yet made safe for either."""
+"""Describe a policy's `Radius` (all that a task could do) in rows of text, which the caller must escape to display."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from immure import text
-from immure.radius.files import Files, Place
-from immure.radius.model import Device, Fronted, Function, Host, Radius, Remembering
+from immure.radius.files import WRITABLE, Files, ReachedPath
+from immure.radius.model import Device, GrantedTool, Host, McpServer, MemoryGrant, Radius
 
 _ASSURANCES = {
     "software": "software: it rests on this machine and its root",
@@ -19,7 +20,7 @@ _ASSURANCES = {
 
 class Section(NamedTuple):
     title: str
-    #: Each thing, and what there is to say of it.
+    #: The name and the detail of each row.
     rows: list[tuple[str, str]]
     #: What to say if there is no row.
     otherwise: str = "nothing"
@@ -28,6 +29,9 @@ class Section(NamedTuple):
 def sections(radius: Radius) -> list[Section]:
     who = "somebody has been named to answer" if radius.has_approvals else "with no approver or terminal, it is denied"
     physical = {name for each in radius.devices for name in each.tools}
+    waits = [(each, "") for each in radius.approvals]
+    if waits:
+        waits.append(("", f"({who})"))
     return [
         Section("Where it runs", list(_wall(radius))),
         Section("It can read", list(_readable(radius))),
@@ -38,17 +42,21 @@ def sections(radius: Radius) -> list[Section]:
             "It can call", [(tool.name, _tool(tool)) for tool in radius.tools if tool.name not in physical], "no tool"
         ),
         *(_device(each, radius) for each in radius.devices),
+        *_trusted(radius),
         Section("The most that it can spend", list(_spending(radius))),
-        Section(
-            "It waits for a person",
-            [*((each, "") for each in radius.approvals), *[("", f"({who})")] * bool(radius.approvals)],
-            "never",
-        ),
+        Section("It waits for a person", waits, "never"),
         Section("Rules take away", [(rule.name, " ".join(rule.text.split())) for rule in radius.rules]),
         Section("The policy runs on the host", [(each.key, shlex.join(each.argv)) for each in radius.host_commands]),
-        *[Section("It remembers", list(map(_remembering, radius.memory)))] * bool(radius.memory),
+        *([Section("It remembers", list(map(_memory, radius.memory)))] if radius.memory else []),
         *(Section(f"The MCP server {server.name}", list(_server(server))) for server in radius.servers),
     ]
+
+
+def _trusted(radius: Radius) -> Iterator[Section]:
+    if any(tool.trusted for tool in radius.tools):
+        source = "the words of `purpose`" if radius.trusted_from == "purpose" else "listed in `trusted`"
+        values = ", ".join(json.dumps(value, ensure_ascii=False) for value in radius.trusted)
+        yield Section("It trusts these values", [(source, values)] if values else [], "none")
 
 
 def _device(device: Device, radius: Radius) -> Section:
@@ -57,17 +65,17 @@ def _device(device: Device, radius: Radius) -> Section:
     return Section(f"The physical device {device.thing}", [*rows, site])
 
 
-def _remembering(grant: Remembering) -> tuple[str, str]:
+def _memory(grant: MemoryGrant) -> tuple[str, str]:
     whose = "shared by every agent" if grant.shared else "the agent's own"
     return grant.namespace, _joined(whose, grant.read and "reads, with each entry's labels", grant.write and "writes")
 
 
-def _server(server: Fronted) -> Iterator[tuple[str, str]]:
+def _server(server: McpServer) -> Iterator[tuple[str, str]]:
     inside = server.sandbox
     yield "runs", _joined(shlex.join(server.command), inside.image and f"in {inside.image}", _flow(server.labels))
     parts = {"reads": _readable(inside), "changes": _writable(inside.files), "sends to": _destinations(inside)}
     for verb, rows in (*parts.items(), ("uses", _credentials(inside))):
-        yield from ((f"{verb} {thing}", detail) for thing, detail in rows if thing != "programs")
+        yield from ((f"{verb} {name}", detail) for name, detail in rows if name != "programs")
     yield from (("runs on the host", shlex.join(each.argv)) for each in inside.host_commands)
     offers = {"resources": server.resources, "prompts": server.prompts, "may ask the client for": server.may_ask}
     yield from ((what, ", ".join(names)) for what, names in offers.items() if names)
@@ -82,27 +90,30 @@ def _flow(labels: tuple[str, ...], accepts: tuple[str, ...] = ()) -> str:
 
 
 def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
-    wall = radius.isolation + ", emulated if KVM does not work" * radius.may_be_emulated
+    wall = f"{radius.isolation}, emulated if KVM does not work" if radius.may_be_emulated else radius.isolation
     yield "wall", f"{wall}, on this machine, as the agent `{radius.agent}`"
     if radius.image:
         can_move = "@sha256:" not in radius.image and "not pinned by a digest, so its content can change"
         yield "image", _joined(radius.image, "changes to it are private", can_move)
-    shown = []
-    for name, amount in radius.limits.items():
-        is_size = name in ("memory", "disk", "output")
-        unit = "s" * (name == "time")
-        shown.append(
-            f"{name} {'unlimited' if amount is None else text.size(amount) if is_size else f'{amount:.15g}{unit}'}"
-        )
-    yield "limits", ", ".join(shown)
+    yield "limits", ", ".join(f"{name} {_limit(name, amount)}" for name, amount in radius.limits.items())
     yield "assurance", _joined(_ASSURANCES[radius.assurance], radius.allows_emulator and "an emulator will do")
+    if radius.terminal:
+        yield "terminal", f"beyond drawing: {', '.join(radius.terminal)}"
     if radius.ceiling:
         yield "ceiling", radius.ceiling
     if radius.quarantine_after:
         yield "quarantine", f"after {radius.quarantine_after} denials"
 
 
-def _place(place: Place, files: Files) -> tuple[str, str]:
+def _limit(name: str, amount: float | None) -> str:
+    if amount is None:
+        return "unlimited"
+    if name in ("memory", "disk", "output"):
+        return text.size(amount)
+    return f"{amount:.15g}s" if name == "time" else f"{amount:.15g}"
+
+
+def _place(place: ReachedPath, files: Files) -> tuple[str, str]:
     return place.path, _joined(place.why, _flow(place.labels), place.path in files.missing and "not on this machine")
 
 
@@ -110,13 +121,16 @@ def _readable(radius: Radius) -> Iterator[tuple[str, str]]:
     files = radius.files
     yield from (_place(place, files) for place in (*files.write, *files.read) if files.level(place.path))
     yield from ((f"not {path}", "hidden") for path in files.hidden if files.level(os.path.dirname(path)))
+    yield from ((f"not {pattern}", "hidden, whatever matches") for pattern in files.hidden_patterns)
     if folders := [path for path in files.system if not path.startswith("/etc/")]:
         yield "programs", f"{', '.join(folders)}, and the harmless parts of /etc"
+    if files.settings:
+        yield "your settings", f"{', '.join(files.settings)}, without their secrets"
     yield from ((f"${name}", "the caller's value") for name in radius.variables)
 
 
 def _writable(files: Files) -> Iterator[tuple[str, str]]:
-    for place in (each for each in files.write if files.level(each.path) == 2):
+    for place in (each for each in files.write if files.level(each.path) == WRITABLE):
         yield (f"a view of {place.path}", "held until applied") if files.holds(place.path) else _place(place, files)
     inside = {place.path for place in files.read if any(place.path.startswith(f"{each.path}/") for each in files.write)}
     yield from ((f"not {path}", "read-only") for path in sorted({*files.guarded, *inside}))
@@ -139,7 +153,8 @@ def _destinations(radius: Radius) -> Iterator[tuple[str, str]]:
         where = _joined(host.host == "*" and "every public host", host.address and f"dials {host.address}")
         private = host.private_addresses and "private addresses too"
         ceiling = host.ceiling is not None and f"within the ceiling's {', '.join(host.ceiling)}"
-        yield _at(host), _joined(where, private, _requests(host), ceiling, _flow(host.labels, host.accepts))
+        unread = host.passes_tls and "TLS is not read"
+        yield _at(host), _joined(where, private, _requests(host), unread, ceiling, _flow(host.labels, host.accepts))
     if radius.asks_about_hosts:
         yield "any other public host", "with approval"
     for port in radius.publish:
@@ -155,7 +170,7 @@ def _credentials(radius: Radius) -> Iterator[tuple[str, str]]:
         yield secret.name, _joined(f"from {secret.source}", f"for {secret.ttl:g} s" if secret.ttl else None, *uses)
 
 
-def _tool(tool: Function) -> str:
+def _tool(tool: GrantedTool) -> str:
     checks = (f"{name}: {check}" for name, check in tool.checks.items())
     return _joined(
         tool.operation, *checks, _flow(tool.labels, tool.accepts), tool.vouches and "vouches", tool.asks and "asks"

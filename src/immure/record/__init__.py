@@ -1,1 +1,1 @@
-"""The state folder, and each task's log of decisions and outcomes."""
+"""Each task's signed log of decisions and outcomes: writing, reading and verifying it."""

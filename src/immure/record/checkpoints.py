@@ -1,4 +1,4 @@
-"""A checkpoint: the size and root of a task's tree, as a C2SP signed note."""
+"""Sign and verify checkpoints. A checkpoint is the size and Merkle root of a task's log, as a C2SP signed note."""
 
 import re
 import time
@@ -9,10 +9,11 @@ from immure.record.merkle import HASH_BYTES
 from immure.record.signing import PublicKey, Signer, SoftwareSigner, decode, encode
 
 NAME = "checkpoint"
-#: A checkpoint is written under this name first. It is there from before a task's last line until that is signed.
+#: The temporary name under which a checkpoint is written. This file exists from just before a task's last line is
+#: written until that line has been signed.
 DRAFT = "checkpoint.next"
-#: Bytes. There is room for sixteen post-quantum signatures.
-LONGEST = 128 << 10
+#: The most bytes in a checkpoint. There is room for sixteen post-quantum signatures.
+MAX_LENGTH = 128 << 10
 
 _NOTE = re.compile(r"immure/([0-9a-z]{1,64})\n([1-9][0-9]{0,18})\n(\S+)\n\n((?:\u2014 [^\s\0-\x1f+]+ \S+\n)+)")
 
@@ -31,11 +32,11 @@ class Checkpoint(NamedTuple):
         return f"{self.origin}\n{self.size}\n{encode(self.root)}\n"
 
     def signed(self, signers: Sequence[Signer]) -> str:
-        """Raises `Forged` if a signer is at fault, whose work would otherwise make the record look tampered with."""
+        """Return the signed note. A signer's bad signature raises `Forged` now, or it would look like tampering."""
         lines = []
         for signer in signers:
             key = PublicKey.of(signer)
-            stamp = b"" if key.algorithm != "ML-DSA-44" else int(time.time()).to_bytes(8)
+            stamp = int(time.time()).to_bytes(8) if key.algorithm == "ML-DSA-44" else b""
             signature = stamp + signer.sign(self._message(key, stamp))
             if type(signer) is not SoftwareSigner and not self.is_signed_by(key, signature):
                 raise Forged(f"was given a false {key.algorithm} signature by {key.name}")
@@ -49,12 +50,12 @@ class Checkpoint(NamedTuple):
         return b"subtree/v1\n\0" + name + stamp + origin + (0).to_bytes(8) + self.size.to_bytes(8) + self.root
 
     def is_signed_by(self, key: PublicKey, signature: bytes) -> bool:
-        start = 0 if key.algorithm != "ML-DSA-44" else 8
+        start = 8 if key.algorithm == "ML-DSA-44" else 0
         return key.verifies(signature[start:], self._message(key, signature[:start]))
 
 
 class Forged(ValueError):
-    """Its message ends the sentence "the checkpoint ..."."""
+    """A checkpoint or a proof does not verify. The message ends the sentence "the checkpoint ..."."""
 
 
 class UnknownSigner(Forged):
@@ -62,7 +63,7 @@ class UnknownSigner(Forged):
 
 
 class Note(NamedTuple):
-    """Nothing in it is to be believed before `signer` has returned."""
+    """A parsed checkpoint with its signatures. Nothing in it is verified until `signer` has returned."""
 
     checkpoint: Checkpoint
     #: Each key's name, its id, and the signature.
@@ -72,7 +73,7 @@ class Note(NamedTuple):
     @classmethod
     def read(cls, data: bytes) -> "Note":
         try:
-            if len(data) > LONGEST or not (match := _NOTE.fullmatch(text := data.decode())):
+            if len(data) > MAX_LENGTH or not (match := _NOTE.fullmatch(text := data.decode())):
                 raise ValueError
             checkpoint = Checkpoint(match[1], int(match[2]), decode(match[3]))
             lines = [(name, decode(blob)) for _, name, blob in map(str.split, match[4].splitlines())]
@@ -83,20 +84,21 @@ class Note(NamedTuple):
         return cls(checkpoint, [(name, blob[:4], blob[4:]) for name, blob in lines], text)
 
     def signer(self, trusted: Collection[PublicKey]) -> str:
-        """A name that has signed with every algorithm for which it is trusted. Raises `Forged`."""
+        """Return a name that has signed with every algorithm for which it is trusted. Raises `Forged`."""
         return min(key.name for key in self.signing_keys(trusted))
 
     def signing_keys(self, trusted: Collection[PublicKey]) -> set[PublicKey]:
         known = {(key.name, key.id): key for key in trusted}
         signed = set()
-        for name, number, signature in self.signatures:
-            if key := known.get((name, number)):
+        for name, key_id, signature in self.signatures:
+            if key := known.get((name, key_id)):
                 if not self.checkpoint.is_signed_by(key, signature):
                     raise Forged(f"has a false {key.algorithm} signature")
                 signed.add(key)
         if not signed:
             raise UnknownSigner(f"is signed by {self.signatures[0][0][:255]}, which is not a key that you trust")
-        # By algorithm and not by key: a name may have had other keys, and the weaker algorithm alone is not enough.
+        # Require a signature for each algorithm, so that the weaker alone is not enough. Do not require one for each
+        # key, since a name may have had other keys before.
         names, used = {key.name for key in signed}, {(key.name, key.algorithm) for key in signed}
         for key in trusted:
             if key.name in names and (key.name, key.algorithm) not in used:

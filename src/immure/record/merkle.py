@@ -18,14 +18,14 @@ def _node(left: bytes, right: bytes) -> bytes:
 
 
 class Tree:
-    """It keeps only the roots of its perfect subtrees: one for each bit that is set in its size."""
+    """A Merkle tree that keeps only the roots of its perfect subtrees, one for each set bit of its size."""
 
     def __init__(self) -> None:
         self.size = 0
         self._peaks: list[bytes] = []
 
     def add(self, leaf: bytes) -> None:
-        """An interruption leaves it added, or not at all."""
+        """Add a leaf. An interruption leaves it either wholly added or absent."""
         peaks, carries = self._peaks, self.size
         kept = len(peaks)
         while carries & 1:
@@ -44,12 +44,12 @@ class Tree:
 
 
 def _middle(start: int, end: int) -> int:
-    """Where a span splits: after the largest power of two that is less than its length."""
+    """Return where a span splits: after the largest power of two that is less than its length."""
     return start + (1 << (end - start - 1).bit_length() - 1)
 
 
 def inclusion_spans(index: int, size: int) -> list[Span]:
-    """The subtrees whose roots prove one leaf, from its sibling upwards."""
+    """List the subtrees whose roots prove one leaf, from its sibling upwards."""
     spans, start, end = [], 0, size
     while end - start > 1:
         middle = _middle(start, end)
@@ -58,19 +58,8 @@ def inclusion_spans(index: int, size: int) -> list[Span]:
     return spans[::-1]
 
 
-def consistency_spans(old: int, new: int) -> list[Span]:
-    """The subtrees whose roots prove that a tree of `old` leaves begins one of `new`."""
-    spans, start, end = [], 0, new
-    while end != old:
-        middle = _middle(start, end)
-        spans.append((middle, end) if old <= middle else (start, middle))
-        start, end = (start, middle) if old <= middle else (middle, end)
-    # A last subtree that starts at 0 is the old tree itself, whose root the verifier has.
-    return [(start, end)] * (start > 0) + spans[::-1]
-
-
 def roots_of(spans: Sequence[Span], leaves: Iterable[bytes]) -> list[bytes]:
-    """In one pass over the leaves. The spans do not overlap."""
+    """Return the root of each span, in one pass over the leaves. The spans do not overlap."""
     trees = {span: Tree() for span in spans}
     ahead = sorted(spans, reverse=True)
     for index, leaf in enumerate(leaves):
@@ -91,18 +80,3 @@ def proves_inclusion(leaf: bytes, index: int, size: int, proof: Sequence[bytes],
     for (start, _), sibling in zip(spans, proof, strict=True):
         leaf = _node(leaf, sibling) if start > index else _node(sibling, leaf)
     return leaf == root
-
-
-def proves_consistency(old: int, new: int, old_root: bytes, new_root: bytes, proof: Sequence[bytes]) -> bool:
-    if not 0 < old <= new or len(spans := consistency_spans(old, new)) != len(proof):
-        return False
-    if any(len(each) != HASH_BYTES for each in proof):
-        return False
-    steps = list(zip(spans, proof, strict=True))
-    before = after = steps.pop(0)[1] if steps and steps[0][0][1] == old else old_root
-    for (start, _), sibling in steps:
-        if start >= old:
-            after = _node(after, sibling)
-        else:
-            before, after = _node(sibling, before), _node(sibling, after)
-    return before == old_root and after == new_root

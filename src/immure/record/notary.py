@@ -1,62 +1,70 @@
-"""The one thread that signs the records of running tasks. Syncing a file can be slow, so it does nothing else."""
+"""Schedule the signing of running tasks' records. A signer or a disk can be slow, so each signing gets a thread."""
 
 import collections
 import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from typing import Protocol
 
 #: Seconds for which a line may stay unsigned, on a disk that keeps up.
 INTERVAL = 0.5
 #: Seconds after which one checkpoint's signer or disk counts as stuck.
-PATIENCE = 30.0
+SIGNING_TIMEOUT = 30.0
+
+
+class Signable(Protocol):
+    @property
+    def is_open(self) -> bool: ...
+
+    def sign_in_background(self) -> None:
+        """Sign what has been written so far. It must not raise."""
 
 
 class _Notary:
     def __init__(self) -> None:
-        self._due: collections.deque[tuple[float, Callable[[], None]]] = collections.deque()
-        self._news = threading.Event()
+        self._due: collections.deque[tuple[float, weakref.ref[Signable]]] = collections.deque()
+        self._wakeup = threading.Event()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
-        self.busy_since: float | None = None
 
-    def soon(self, sign: Callable[[], None]) -> None:
-        self._due.append((time.monotonic() + INTERVAL, sign))
-        if not self._news.is_set():
-            self._news.set()
+    def soon(self, record: Signable) -> None:
+        self._due.append((time.monotonic() + INTERVAL, weakref.ref(record)))
+        if not self._wakeup.is_set():
+            self._wakeup.set()
         if self._thread is None:
-            with self._starting, contextlib.suppress(RuntimeError):  # At shutdown: the seal is still to come.
+            with self._starting, contextlib.suppress(RuntimeError):  # At shutdown. The record's `seal` will sign it.
                 if self._thread is None:
-                    thread = threading.Thread(target=self._serve, name="immure-sign", daemon=True)
+                    thread = threading.Thread(target=self._serve, name="immure-notary", daemon=True)
                     thread.start()
                     self._thread = thread
 
     def _serve(self) -> None:
-        while self._news.wait():
+        while self._wakeup.wait():
             while self._due:
-                when, sign = self._due.popleft()
+                when, reference = self._due.popleft()
                 time.sleep(max(when - time.monotonic(), 0))
-                self.busy_since = time.monotonic()
-                sign()
-                self.busy_since = None
-                del sign
-            self._news.clear()
+                _begin_signing(reference())
+            self._wakeup.clear()
             if self._due:
-                self._news.set()
+                self._wakeup.set()
+
+
+def _begin_signing(record: Signable | None) -> None:
+    if record and record.is_open:
+        try:
+            threading.Thread(target=record.sign_in_background, name="immure-sign", daemon=True).start()
+        except RuntimeError:  # No thread can start. A late signature is better than none.
+            record.sign_in_background()
 
 
 _notary = _Notary()
 
 
-def soon(sign: Callable[[], None]) -> None:
-    """`sign` must not raise."""
-    _notary.soon(sign)
-
-
-def is_stuck() -> bool:
-    """No record in this process is being signed meanwhile."""
-    return (since := _notary.busy_since) is not None and time.monotonic() - since > PATIENCE
+def soon(record: Signable) -> None:
+    """Have the record signed after `INTERVAL`, if it is still open then."""
+    _notary.soon(record)
 
 
 def _forget_after_fork() -> None:

@@ -1,6 +1,5 @@
-"""The proof of one entry, as a C2SP tlog-proof. It discloses no other entry."""
+"""Export and verify a proof that one entry is in a signed record, as a C2SP tlog-proof. It reveals no other entry."""
 
-import codecs
 import io
 import itertools
 import json
@@ -8,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from immure import text
 from immure.errors import ImmureError
 from immure.record import merkle
 from immure.record.checkpoints import Forged, Note
@@ -28,9 +28,10 @@ class Proven(NamedTuple):
 
 
 def export(folder: str, seq: int) -> str:
-    """Of a record that has been verified."""
+    """Return the proof of entry `seq`. The caller has verified the record."""
     try:
-        note, log = note_in(folder), Log(folder)
+        note = note_in(folder)
+        log = Log(folder)
     except Forged as error:
         raise ImmureError(f"the checkpoint in {folder} {error}") from None
     if note is None or not 0 <= seq < note.checkpoint.size:
@@ -43,38 +44,39 @@ def export(folder: str, seq: int) -> str:
 
 
 def is_meant_as_one(data: bytes) -> bool:
-    return any(HEADER.encode(encoding) in data[:4096] for encoding in ("utf-8", "utf-16-le"))
+    return HEADER in text.decode(data[:4096], "replace")
 
 
 def check(data: bytes, trusted: Collection[PublicKey]) -> Proven:
-    """Raises `Forged`, whose message then ends the sentence "the proof ..."."""
+    """Verify a proof and return its entry. Raises `Forged`, whose message ends the sentence "the proof ..."."""
     try:
-        if not (match := _PROOF.fullmatch(_as_written(data))):
+        if not (match := _PROOF.fullmatch(_normalised(data))):
             raise ValueError
-        line, path = decode(match[1]), [decode(each) for each in match[3].split()]
+        line = decode(match[1])
+        path = [decode(each) for each in match[3].split()]
     except ValueError:
         raise Forged("is damaged") from None
     note = Note.read(match[4].encode())
-    key, signed = note.signer(trusted), note.checkpoint
+    key = note.signer(trusted)
+    signed = note.checkpoint
     if not merkle.proves_inclusion(merkle.leaf_hash(line), int(match[2]), signed.size, path, signed.root):
         raise Forged("does not lead from its entry to the root that was signed")
     return Proven(json.loads(line), signed.task, key)
 
 
-def _as_written(data: bytes) -> str:
-    """A mail, a shell or an editor may have changed the encoding and the ends of the lines. None of that is signed."""
-    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    return "\n".join(line.strip() for line in text.strip().splitlines()) + "\n"
+def _normalised(data: bytes) -> str:
+    """Undo changes that a mail, a shell or an editor makes to encoding and line ends, which are not signed."""
+    return "\n".join(line.strip() for line in text.decode(data).strip().splitlines()) + "\n"
 
 
 def kept_checkpoints(path: str, task: str) -> Iterator[Note]:
-    """A copy of a checkpoint, or all of that task's in what a `forward` command was given.
+    """Read a saved checkpoint, or all of a task's checkpoints from the saved input of a `record.forward` command.
 
-    The last alone would not do: whoever can add to the copy could repeat an early one, or sign a rewritten history.
+    Checking only the last is not enough: whoever can append could repeat an early one, or sign a rewritten history.
     """
     try:
         with open(path, "rb") as file:
-            encoding = "utf-16" if file.peek(2).startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig"
+            encoding = text.encoding_of(file.peek(4))
             lines = filter(None, map(str.strip, io.TextIOWrapper(file, encoding, errors="replace")))
             first = next(lines, "")
             if first.startswith("{"):
@@ -92,7 +94,7 @@ def _copied(lines: list[str]) -> Note:
 
 
 def _forwarded(lines: Iterator[str], path: str, task: str) -> Iterator[Note]:
-    """A line may have been cut short by a crash, and the next task's first line may follow directly."""
+    """Yield a task's checkpoints from forwarded lines. A crash may have cut one short and joined it to the next."""
     start, is_found = f'{{"checkpoint":"immure/{task}\\n', False
     for line in lines:
         if line.startswith(start) and line.endswith(f'"task":"{task}"}}'):

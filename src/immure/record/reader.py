@@ -10,27 +10,28 @@ import msgspec
 
 from immure.errors import ImmureError
 from immure.record.tasks import is_locked, is_running, log_path
-from immure.record.writer import FORMAT_VERSION
+from immure.record.writer import FORMAT_VERSION, LAST_OPERATION
 
 Entry = dict[str, Any]
+State = Literal["running", "ended", "stopped", "quarantined", "crashed", "unreadable"]
 
-_TAIL = 1 << 16
-_ALWAYS = {"seq": int, "time": str, "task": str, "agent": str, "operation": str, "resource": str}
+_TAIL_BYTES = 1 << 16
+_REQUIRED_FIELDS = {"seq": int, "time": str, "task": str, "agent": str, "operation": str, "resource": str}
 
 
 class Summary(msgspec.Struct, frozen=True):
     id: str
     started: str
     agent: str
-    state: Literal["running", "ended", "stopped", "quarantined", "crashed", "unreadable"]
-    #: The latest one, and how it ended.
+    state: State
+    #: The latest command, and how it ended.
     command: str | None = None
     exit_code: int | None = None
     ended: str | None = None
 
 
 def entries(task: str, *, follows: bool = False, start: int = 0) -> Iterator[Entry]:
-    """With `follows`, it waits for more for as long as the task runs. It skips `start` lines."""
+    """Yield a task's entries after the first `start`. With `follows`, wait for more while the task runs."""
     path = log_path(task)
     try:
         with open(path, "rb") as file:
@@ -40,7 +41,7 @@ def entries(task: str, *, follows: bool = False, start: int = 0) -> Iterator[Ent
                 if 1 < number <= start:
                     continue
                 entry = _parse(line, f"{path}: line {number}")
-                if number == 1 and entry.get("format") not in range(1, FORMAT_VERSION + 1):
+                if number == 1 and entry.get("format") != FORMAT_VERSION:
                     raise ImmureError(f"{path}: unknown record format {entry.get('format')!r}", fix="upgrade immure")
                 if number > start:
                     yield entry
@@ -49,19 +50,19 @@ def entries(task: str, *, follows: bool = False, start: int = 0) -> Iterator[Ent
 
 
 def _following(file: IO[bytes], task: str) -> Iterator[bytes]:
-    place, may_grow = 0, True
+    offset, may_grow = 0, True
     while True:
         if (line := file.readline()).endswith(b"\n"):
-            place += len(line)
+            offset += len(line)
             yield line
             continue
         if not may_grow:
             return
         if may_grow := is_running(task):
             time.sleep(0.05)
-        # Half a line may have been taken back, for lack of room. Going to the end first empties the buffer.
+        # On a full disk, the writer may truncate a partial line. Seeking to the end first discards our buffered copy.
         file.seek(0, os.SEEK_END)
-        file.seek(place)
+        file.seek(offset)
 
 
 def _parse(line: bytes, place: str) -> Entry:
@@ -69,41 +70,38 @@ def _parse(line: bytes, place: str) -> Entry:
         entry = json.loads(line)
     except (ValueError, RecursionError):
         entry = None
-    if not isinstance(entry, dict) or any(type(entry.get(key)) is not kind for key, kind in _ALWAYS.items()):
+    if not isinstance(entry, dict) or any(type(entry.get(key)) is not kind for key, kind in _REQUIRED_FIELDS.items()):
         raise ImmureError(f"{place} is not a record entry")
     return entry
 
 
 def summarise(task: str) -> Summary:
-    """From the two ends of a log, so that a long one costs no more than a short one."""
+    """Summarise a task from the two ends of its log, so that a long log costs no more than a short one."""
     try:
-        running = is_locked(log_path(task))
+        state: State = "running" if is_locked(log_path(task)) else "crashed"
         head = next(entries(task), None)
         tail = _tail(log_path(task))
     except (ImmureError, OSError):
         return Summary(task, "", "", "unreadable")
     if not head:
-        return Summary(task, "", "", "running" if running else "crashed")
+        return Summary(task, "", "", state)
     last = next((entry for entry in reversed(tail) if entry["operation"] in ("command.start", "command.end")), {})
-    finished = bool(tail) and tail[-1]["operation"] == "task.end"
-    return Summary(
-        task,
-        head["time"],
-        head["agent"],
-        _ending(tail[-1]) if finished else "running" if running else "crashed",
-        last.get("resource"),
-        last.get("exit_code"),
-        last.get("ended"),
-    )
+    if tail and tail[-1]["operation"] == LAST_OPERATION:
+        state = _ending(tail[-1])
+    command = last.get("resource")
+    exit_code = last.get("exit_code")
+    ended = last.get("ended")
+    return Summary(task, head["time"], head["agent"], state, command, exit_code, ended)
 
 
-def _ending(last: Entry) -> Literal["ended", "stopped", "quarantined"]:
-    how = last.get("ended")
-    return "stopped" if how == "stopped" else "quarantined" if how == "quarantined" else "ended"
+def _ending(last: Entry) -> State:
+    how: Any = last.get("ended")
+    state: State = how if how in ("stopped", "quarantined") else "ended"
+    return state
 
 
 def _tail(path: str) -> list[Entry]:
     with open(path, "rb") as file:
-        start = file.seek(max(os.path.getsize(path) - _TAIL, 0))
+        start = file.seek(max(os.path.getsize(path) - _TAIL_BYTES, 0))
         lines = file.read().split(b"\n")
     return [_parse(line, path) for line in lines[1 if start else 0 : -1]]

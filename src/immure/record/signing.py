@@ -17,25 +17,25 @@ _NAME = re.compile(r"[!-*,-~]{1,255}")
 
 
 class Signer(Protocol):
-    """One private key, wherever it is kept. Each algorithm under a name must sign for that name to count."""
+    """One private key, wherever it is kept. If keys of several algorithms share a name, each algorithm must sign."""
 
     @property
     def name(self) -> str:
-        """Up to 255 ASCII characters, with no space and no `+`."""
+        """The key's name: up to 255 ASCII characters, with no space and no `+`."""
 
     @property
     def algorithm(self) -> Algorithm: ...
 
     @property
     def public_key(self) -> bytes:
-        """Raw, as RFC 8032 or FIPS 204 encodes it. For ECDSA, a SubjectPublicKeyInfo in DER."""
+        """The raw key, as RFC 8032 or FIPS 204 encodes it. For ECDSA, a SubjectPublicKeyInfo in DER."""
 
     def sign(self, message: bytes, /) -> bytes:
-        """The plain signature, with no pre-hash and no context; for ECDSA, in DER. Any thread may call it."""
+        """Sign a message with no pre-hash and no context; for ECDSA, in DER. Any thread may call this."""
 
 
 def decode(text: str) -> bytes:
-    """Base64 in its one canonical spelling. Raises ValueError."""
+    """Decode base64 that is in its one canonical spelling. Raises ValueError."""
     data = base64.b64decode(text, validate=True)
     if encode(data) != text:
         raise ValueError("it is not canonical base64")
@@ -53,7 +53,7 @@ class PublicKey(NamedTuple):
 
     @classmethod
     def of(cls, signer: Signer) -> "PublicKey":
-        """Raises ValueError."""
+        """Return a signer's public key. Raises ValueError if its name or key is malformed."""
         if signer.algorithm not in _KINDS or len(signer.public_key) != _KINDS[signer.algorithm][1]:
             raise ValueError(f"a signer has a raw public key for {' or '.join(_KINDS)}")
         if not _NAME.fullmatch(signer.name):
@@ -62,7 +62,7 @@ class PublicKey(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> "PublicKey":
-        """From C2SP's `name+id+key`. Raises ValueError."""
+        """Parse C2SP's `name+id+key`. Raises ValueError."""
         name, _, encoded = text.split("+", 2)
         data = decode(encoded)
         for algorithm, (kind, length) in _KINDS.items():

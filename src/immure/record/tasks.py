@@ -3,14 +3,15 @@
 import json
 import os
 
+from immure import state
 from immure.errors import ImmureError
-from immure.record import state
+from immure.state import locks
 
 LOG_NAME = "log.jsonl"
 
 
 def task_ids() -> list[str]:
-    """Oldest first."""
+    """Return the ids of all tasks, oldest first."""
     path = os.path.join(state.folder(), "tasks")
     try:
         with os.scandir(path) as found:
@@ -22,17 +23,17 @@ def task_ids() -> list[str]:
 
 
 def running_ids() -> list[str]:
-    """Oldest first. It looks only at those that have a socket."""
+    """Return the ids of the running tasks that have a socket, oldest first."""
     path = os.path.join(state.folder(), state.RUNNING)
     return sorted(filter(is_running, os.listdir(path))) if os.path.isdir(path) else []
 
 
 def find_task(name: str) -> str:
-    """The id that an id, a unique prefix or `last` stands for."""
+    """Return the id that an id, a unique prefix or `last` stands for."""
     known = task_ids()
     matches = [task for task in known if name and task.startswith(name)]
     if name == "last":
-        matches = next(([task] for task in reversed(known) if not _is_a_servers(task)), [])
+        matches = next(([task] for task in reversed(known) if _can_be_last(task)), [])
     if not matches:
         raise ImmureError(f"no task matches `{name}` in {state.folder()}", fix="`immure tasks` lists them")
     if len(matches) > 1:
@@ -40,13 +41,16 @@ def find_task(name: str) -> str:
     return matches[0]
 
 
-def _is_a_servers(task: str) -> bool:
-    """An MCP server's task starts after its gateway's, which is the one that a person means."""
+def _can_be_last(task: str) -> bool:
+    """Return whether `last` may mean this task: it has a first line, and is not an MCP server's."""
     try:
         with open(os.open(log_path(task), os.O_RDONLY | os.O_NONBLOCK), "rb") as log:
-            return json.loads(log.readline(4 << 20)).get("is_server") is True
-    except (OSError, ValueError, AttributeError, RecursionError):
+            line = log.readline(4 << 20)
+        return bool(line) and json.loads(line).get("is_server") is not True
+    except FileNotFoundError:
         return False
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return True
 
 
 def log_path(task: str) -> str:
@@ -63,11 +67,8 @@ def is_running(task: str) -> bool:
 def is_locked(path: str) -> bool:
     if os.name != "posix":
         return False
-    import fcntl
-
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    try:
+        with locks.holding(path, shared=True, wait=False):
+            return False
+    except BlockingIOError:
+        return True

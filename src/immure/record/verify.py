@@ -1,4 +1,8 @@
-"""Check a record against its checkpoint, offline and in one pass."""
+"""Check a record against its checkpoint, offline and in one pass.
+
+A checkpoint is a signed statement of how many entries the log has, and of their Merkle root. A record is sealed once
+its checkpoint covers the entry that ends the task.
+"""
 
 import contextlib
 import hashlib
@@ -17,49 +21,50 @@ from immure.record.signing import PublicKey, encode
 from immure.record.tasks import LOG_NAME, is_locked
 from immure.record.writer import ATTESTATION, FORMAT_VERSION, LAST_OPERATION, is_task_id
 
-State = Literal["sealed", "running", "crashed", "tampered", "untrusted", "unsigned"]
+State = Literal["sealed", "running", "crashed", "tampered", "untrusted"]
 
-_PIECE = 1 << 20
+_CHUNK = 1 << 20
 
 
 class Finding(msgspec.Struct, frozen=True):
     state: State
-    #: Completes "the record is ...".
+    #: The reason, which completes "the record is ...".
     detail: str
     task: str | None = None
     entries: int = 0
-    #: How many of them the checkpoint covers.
+    #: How many of the entries the checkpoint covers.
     signed: int = 0
     key: str | None = None
     root: str | None = None
 
 
 class Log:
-    """A log's leaves. Of each line it keeps only the start, so no line can exhaust the memory."""
+    """Reads a log as Merkle leaf hashes. It keeps only the start of each line, so no line can exhaust the memory."""
 
     def __init__(self, folder: str) -> None:
         self.path = os.path.join(folder, LOG_NAME)
-        #: The start of the line whose leaf was given last.
+        #: The start of the line whose hash `leaves` yielded last.
         self.line = b""
         #: Whether the file ends in the middle of a line.
         self.is_torn = False
 
     def leaves(self) -> Iterator[bytes]:
         with open_plain(self.path) as file:
-            while piece := file.readline(_PIECE):
-                start, leaf = piece, hashlib.sha256(b"\0")
-                while not piece.endswith(b"\n"):
-                    leaf.update(piece)
-                    if not (piece := file.readline(_PIECE)):
+            while chunk := file.readline(_CHUNK):
+                start = chunk
+                leaf = hashlib.sha256(b"\0")
+                while not chunk.endswith(b"\n"):
+                    leaf.update(chunk)
+                    if not (chunk := file.readline(_CHUNK)):
                         self.is_torn = True
                         return
-                leaf.update(piece[:-1])
+                leaf.update(chunk[:-1])
                 self.line = start
                 yield leaf.digest()
 
 
 def open_plain(path: str) -> IO[bytes]:
-    """A folder from elsewhere may hold a pipe or a device under a record's names."""
+    """Open a file, and raise unless it is a regular one. A record from elsewhere may contain a pipe or a device."""
     file = open(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)), "rb")  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
@@ -68,34 +73,34 @@ def open_plain(path: str) -> IO[bytes]:
 
 
 def note_in(folder: str) -> Note | None:
-    """Raises `Forged`. A power cut can leave the file empty."""
+    """Read a record's checkpoint, or return None if it is missing or empty. Raises `Forged`."""
     try:
         with open_plain(os.path.join(folder, checkpoints.NAME)) as file:
-            data = file.read(checkpoints.LONGEST + 1)
+            data = file.read(checkpoints.MAX_LENGTH + 1)
     except FileNotFoundError:
         return None
     return Note.read(data) if data else None
 
 
 def attestation_in(folder: str) -> dict[str, Any] | None:
-    """Unchecked. It comes before all but the loading of an image."""
+    """Return the record's attestation entry, unverified. It is among the first few entries."""
     with contextlib.suppress(OSError), open_plain(os.path.join(folder, LOG_NAME)) as file:
         for _ in range(20):
-            if (entry := _fields(file.readline(4 * _PIECE))).get("operation") == ATTESTATION:
+            if (entry := _fields(file.readline(4 * _CHUNK))).get("operation") == ATTESTATION:
                 return entry
     return None
 
 
 def verify(folder: str, trusted: Collection[PublicKey], kept: Iterable[Note] = ()) -> Finding:
-    """`kept` are checkpoints of the same task that were kept elsewhere. The record must agree with every one."""
-    elsewhere = [_believed(note, trusted) for note in kept]
+    """Check the record in a folder. It must also agree with `kept`: copies of its checkpoints stored elsewhere."""
+    elsewhere = [_trusted_checkpoint(note, trusted) for note in kept]
     try:
-        return _Examination(folder, elsewhere).finding(trusted)
+        return _Verification(folder, elsewhere).finding(trusted)
     except OSError as error:
         raise ImmureError(f"cannot read {error.filename or folder}: {error.strerror}") from None
 
 
-def _believed(kept: Note, trusted: Collection[PublicKey]) -> Checkpoint:
+def _trusted_checkpoint(kept: Note, trusted: Collection[PublicKey]) -> Checkpoint:
     try:
         kept.signer(trusted)
     except Forged as error:
@@ -103,12 +108,14 @@ def _believed(kept: Note, trusted: Collection[PublicKey]) -> Checkpoint:
     return kept.checkpoint
 
 
-class _Examination:
+class _Verification:
     def __init__(self, folder: str, kept: list[Checkpoint]) -> None:
-        self._folder, self._log, self._kept = folder, Log(folder), kept
+        self._folder = folder
+        self._log = Log(folder)
+        self._kept = kept
         #: The log's root at each size for which a checkpoint was kept.
         self._roots: dict[int, bytes | None] = dict.fromkeys(each.size for each in kept)
-        #: The trusted keys that have not signed its checkpoint.
+        #: The labels of the trusted keys that have not signed the record's checkpoint.
         self._absent: set[str] = set()
         self._tree = merkle.Tree()
         self._first: dict[str, Any] = {}
@@ -119,22 +126,22 @@ class _Examination:
     def finding(self, trusted: Collection[PublicKey]) -> Finding:
         if not os.path.lexists(self._log.path):
             return self._without_log()
-        # In this order: whatever a running task does meanwhile only adds to what has been looked at.
+        # Check the lock, then the checkpoint, then the log: in that order, a running task's writes cause no mismatch.
         is_running = is_locked(self._log.path)
         try:
             note = note_in(self._folder)
             if note:
                 keys = note.signing_keys(trusted)
-                self._key, self._signed = min(key.name for key in keys), note.checkpoint
+                self._key = min(key.name for key in keys)
+                self._signed = note.checkpoint
                 self._absent = {key.label for key in trusted if key not in keys}
         except Forged as error:
-            return self._found(
-                "untrusted" if isinstance(error, UnknownSigner) else "tampered", f"its checkpoint {error}"
-            )
+            state: State = "untrusted" if isinstance(error, UnknownSigner) else "tampered"
+            return self._found(state, f"its checkpoint {error}")
         self._read()
         if problem := self._contradiction(is_running=is_running) or self._disagreement():
             return self._found("tampered", problem)
-        return self._standing(is_running=is_running)
+        return self._intact_finding(is_running=is_running)
 
     def _without_log(self) -> Finding:
         if self._kept or os.path.lexists(os.path.join(self._folder, checkpoints.NAME)):
@@ -144,7 +151,9 @@ class _Examination:
         raise ImmureError(f"{self._folder} is not a task's record: it has no {LOG_NAME}")
 
     def _read(self) -> None:
-        tree, log, size = self._tree, self._log, self._signed.size if self._signed else 0
+        tree = self._tree
+        log = self._log
+        size = self._signed.size if self._signed else 0
         for leaf in log.leaves():
             tree.add(leaf)
             if tree.size == 1:
@@ -156,7 +165,10 @@ class _Examination:
                 self._signed_the_end = _fields(log.line).get("operation") == LAST_OPERATION
 
     def _contradiction(self, *, is_running: bool) -> str | None:
-        signed, count, name = self._signed, self._tree.size, os.path.basename(self._folder)
+        """Return how the log contradicts its own checkpoint, or None if it does not."""
+        signed = self._signed
+        count = self._tree.size
+        name = os.path.basename(self._folder)
         if signed and count < signed.size:
             return f"{signed.size} entries were signed, and only {count} are there"
         if signed and not self._is_covered:
@@ -167,18 +179,15 @@ class _Examination:
             return f"its checkpoint lacks the signature of {min(absent)}"
         if signed and self._signed_the_end:
             return "something was added after its end" if count > signed.size or self._log.is_torn else None
-        # A checkpoint that is there and signs nothing is an empty file, as a power cut leaves it.
+        # A power cut while sealing can leave the draft or an empty checkpoint file. Neither is tampering.
         traces = (checkpoints.DRAFT,) if signed else (checkpoints.DRAFT, checkpoints.NAME)
         is_sealing = is_running or any(os.path.lexists(os.path.join(self._folder, each)) for each in traces)
-        if _fields(self._log.line).get("operation") == LAST_OPERATION and not is_sealing and not self._is_old:
+        if _fields(self._log.line).get("operation") == LAST_OPERATION and not is_sealing:
             return "it has an end, and the checkpoint that sealed it is gone"
         return None
 
-    @property
-    def _is_old(self) -> bool:
-        return not self._signed and self._first.get("format") == 1
-
     def _disagreement(self) -> str | None:
+        """Return how the log contradicts a checkpoint that was stored elsewhere, or None if it does not."""
         for old in self._kept:
             if old.task != (self._task or old.task):
                 return f"the checkpoint that was kept is that of task {old.task}"
@@ -188,14 +197,13 @@ class _Examination:
                 return f"its first {old.size} entries are not those of the checkpoint that was kept"
         return None
 
-    def _standing(self, *, is_running: bool) -> Finding:
-        count, signed = self._tree.size, self._signed.size if self._signed else 0
+    def _intact_finding(self, *, is_running: bool) -> Finding:
+        count = self._tree.size
+        signed = self._signed.size if self._signed else 0
         if signed and isinstance(version := self._first.get("format"), int) and version > FORMAT_VERSION:
             raise ImmureError(f"{self._log.path}: unknown record format {version}", fix="upgrade immure")
         if self._signed_the_end:
             return self._found("sealed", f"{count} entries of task {self._task}, signed by {self._key}")
-        if self._is_old:
-            return self._found("unsigned", "it is in format 1, which has no signatures")
         if is_running:
             return self._found("running", f"{signed} of its {count} entries are signed so far")
         return self._found("crashed", f"it has no sealed end, and {signed} of its {count} entries are signed")
@@ -203,7 +211,9 @@ class _Examination:
     @property
     def _task(self) -> str | None:
         claimed = self._first.get("task")
-        return self._signed.task if self._signed else claimed if isinstance(claimed, str) else None
+        if self._signed:
+            return self._signed.task
+        return claimed if isinstance(claimed, str) else None
 
     def _found(self, state: State, detail: str) -> Finding:
         signed = self._signed if self._is_covered else None

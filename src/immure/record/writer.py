@@ -1,4 +1,7 @@
-"""Append to a task's log, and sign it."""
+"""Append to a task's log, and sign it.
+
+The signature is in a checkpoint, which states how many lines the log has, and their Merkle root.
+"""
 
 import functools
 import json
@@ -11,15 +14,17 @@ from typing import Protocol
 
 import msgspec
 
+from immure import state
 from immure.errors import ImmureError
-from immure.record import checkpoints, keys, merkle, notary, state
+from immure.record import checkpoints, keys, merkle, notary
 from immure.record.signing import Signer
 from immure.record.tasks import LOG_NAME
+from immure.state import locks
 
 FORMAT_VERSION = 2
 #: A record is sealed when its checkpoint covers a line with this operation.
 LAST_OPERATION = "task.end"
-#: The operation of the line that has the evidence of an attested task.
+#: The operation of the line that holds a task's attestation evidence.
 ATTESTATION = "attestation"
 
 _DIGITS = "0123456789abcdefghjkmnpqrstvwxyz"
@@ -30,7 +35,7 @@ _open_records: "weakref.WeakSet[Record]" = weakref.WeakSet()
 
 
 def new_task_id() -> str:
-    """Microseconds, then chance: ids sort by age."""
+    """Make an id from the time in microseconds and random bits, so that ids sort by age."""
     number = time.time_ns() // 1000 << 28 | int.from_bytes(os.urandom(4)) >> 4
     return "".join(_DIGITS[number >> shift & 31] for shift in range(75, -1, -5))
 
@@ -40,9 +45,9 @@ def is_task_id(name: str) -> bool:
 
 
 class Copy(Protocol):
-    """Somewhere else that gets every line and checkpoint."""
+    """A destination elsewhere that gets every line and checkpoint of a record."""
 
-    #: Why it is no longer whole, once it is not.
+    #: Why the copy is incomplete, or None while it is complete.
     fault: str | None
 
     def send(self, line: bytes) -> None: ...
@@ -54,41 +59,49 @@ class Record:
     def __init__(
         self, agent: str, task: str | None = None, signers: Sequence[Signer] | None = None, copies: Sequence[Copy] = ()
     ) -> None:
-        """By default, the state folder's own keys sign it."""
+        """Create and lock the log. Without `signers`, the state folder's own keys sign it."""
         self.task = task or new_task_id()
         self.folder = os.path.join(state.ensure("tasks"), self.task)
-        self.signers, self.copies = tuple(keys.signers() if signers is None else signers), copies
+        self.signers = tuple(keys.signers() if signers is None else signers)
+        self.copies = copies
         if not self.signers:
             raise ValueError("a record needs at least one signer")
         self._keys = keys.publish(self.signers)
-        self._agent, self._pid = agent, os.getpid()
-        #: `_signing` is taken first.
+        self._agent = agent
+        self._pid = os.getpid()
+        #: Lock order: `_signing` before `_lock`.
         self._signing, self._lock = threading.RLock(), threading.RLock()
-        # The tree is of what was written, not of what is in the file: a change to that is never signed.
+        # The Merkle tree is built from the lines as they are written, so a later edit of the file is never signed.
         self._tree = merkle.Tree()
         self._length = 0
-        self._is_due = self._is_over = False
-        self._unsigned: str | None = None
+        self._is_signing_due = self._refuses_lines = False
+        self._signing_error: str | None = None
+        self._signing_since: float | None = None
         try:
             os.mkdir(self.folder, 0o700)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
             self._file = os.open(os.path.join(self.folder, LOG_NAME), flags, 0o600)
-            _hold(self._file)
+            if os.name == "posix":
+                locks.take(self._file)
         except OSError as error:
             raise self._failure(error) from None
         _open_records.add(self)
 
     @property
+    def is_open(self) -> bool:
+        return self._file >= 0
+
+    @property
     def fault(self) -> str | None:
-        """Why lines, although written, are not being signed or copied. No effect may happen meanwhile."""
-        if notary.is_stuck():
-            return f"cannot sign the record: a signer or the disk has not answered for {notary.PATIENCE:g} s"
-        return self._unsigned or (
-            next(filter(None, (each.fault for each in self.copies)), None) if self.copies else None
-        )
+        """Why written lines are not being signed or copied, if so. While there is a fault, no action may proceed."""
+        if (since := self._signing_since) is not None and time.monotonic() - since > notary.SIGNING_TIMEOUT:
+            return f"cannot sign the record: a signer or the disk has not answered for {notary.SIGNING_TIMEOUT:g} s"
+        if self._signing_error or not self.copies:
+            return self._signing_error
+        return next((fault for each in self.copies if (fault := each.fault)), None)
 
     def begin(self, resource: str, **details: object) -> None:
-        """The first line."""
+        """Write the record's first line."""
         self.append(
             "task.start",
             resource,
@@ -100,7 +113,7 @@ class Record:
         )
 
     def append(self, operation: str, resource: str, **details: object) -> int:
-        """Returns the line's `seq`. Raises if the line cannot be written: its effect must then not happen."""
+        """Write a line and return its `seq`. If this raises, the action that the line describes must not happen."""
         with self._lock:
             entry = {
                 "seq": self._tree.size,
@@ -113,15 +126,14 @@ class Record:
             self._write(line := _line(entry, details))
             for copy in self.copies:
                 copy.send(line)
-            if not self._is_due:
-                self._is_due = True
-                notary.soon(functools.partial(_sign_if_alive, weakref.ref(self)))
+            self._sign_soon()
             return self._tree.size - 1
 
     def _write(self, line: bytes) -> None:
-        if self._file < 0 or self._is_over:
+        if self._file < 0 or self._refuses_lines:
             raise ImmureError(f"the record of task {self.task} is closed")
-        size, end = self._tree.size, self._length + len(line)
+        size = self._tree.size
+        end = self._length + len(line)
         try:
             rest = line
             while rest:
@@ -129,17 +141,17 @@ class Record:
             self._tree.add(merkle.leaf_hash(line[:-1]))
         except OSError as error:
             raise self._failure(error) from None
-        finally:  # Ctrl-C can land anywhere, and a line that is in the file but not the tree would pass for a forgery.
+        finally:  # Ctrl-C can land anywhere, and a line that is in the file but not in the tree would look forged.
             if self._tree.size > size:
                 self._length = end
             else:
-                self._take_back()
+                self._truncate_partial_line()
 
-    def _take_back(self) -> None:
+    def _truncate_partial_line(self) -> None:
         try:
             os.ftruncate(self._file, self._length)
         except OSError:  # Nothing may follow half a line.
-            self._is_over = True
+            self._refuses_lines = True
 
     def _failure(self, error: OSError) -> ImmureError:
         return ImmureError(
@@ -148,48 +160,63 @@ class Record:
         )
 
     def checkpoint(self) -> None:
-        """Sign every line so far. They reach the disk first, so that no checkpoint outlasts what it covers."""
+        """Sign every line so far. The lines are synced first, so that no crash leaves a checkpoint without them."""
         with self._signing:
             with self._lock:
                 if self._file < 0:
                     return
-                self._is_due, reached = False, checkpoints.Checkpoint(self.task, self._tree.size, self._tree.root())
+                self._is_signing_due, checkpoint = (
+                    False,
+                    checkpoints.Checkpoint(self.task, self._tree.size, self._tree.root()),
+                )
             try:
-                note = reached.signed(self.signers)
+                note = checkpoint.signed(self.signers)
             except checkpoints.Forged as error:
                 raise ImmureError(f"cannot sign the record: its checkpoint {error}") from None
             except Exception as error:
                 raise ImmureError(f"cannot sign the record: the signer raised {type(error).__name__}") from error
             try:
                 _sync(self._file)
-                os.replace(self._draft(note), os.path.join(self.folder, checkpoints.NAME))
+                os.replace(self._write_draft(note), os.path.join(self.folder, checkpoints.NAME))
             except OSError as error:
                 raise self._failure(error) from None
             for copy in self.copies:
                 copy.send(f"{_encode({'checkpoint': note, 'task': self.task})}\n".encode())
 
-    def _draft(self, note: str) -> str:
+    def _write_draft(self, note: str) -> str:
         path = os.path.join(self.folder, checkpoints.DRAFT)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(note.encode())
         return path
 
-    def _sign_meanwhile(self) -> None:
-        try:
-            self.checkpoint()
-            self._unsigned = None
-        except ImmureError as error:
-            self._unsigned, self._is_due = error.message, True
-            notary.soon(functools.partial(_sign_if_alive, weakref.ref(self)))
+    def sign_in_background(self) -> None:
+        """Make a checkpoint, on a thread of the `notary` module. A failure shows in `fault`, and is tried again."""
+        with self._signing:
+            self._signing_since = time.monotonic()
+            try:
+                self.checkpoint()
+                self._signing_error = None
+            except ImmureError as error:
+                with self._lock:
+                    self._signing_error = error.message
+                    self._sign_soon()
+            finally:
+                self._signing_since = None
+
+    def _sign_soon(self) -> None:
+        if not self._is_signing_due:
+            self._is_signing_due = True
+            notary.soon(self)
 
     def seal(self, **details: object) -> None:
         """Write the last line, sign it, and close. If this raises, the record is closed and unsealed."""
         with self._signing:
             try:
                 with self._lock:
-                    self._draft("")  # It tells a crash in the next moment from the removal of the seal.
+                    # The empty draft lets a verifier tell a crash during sealing from a deleted checkpoint.
+                    self._write_draft("")
                     self.append(LAST_OPERATION, self.task, **details)
-                    self._is_over = True
+                    self._refuses_lines = True
                 self.checkpoint()
             except OSError as error:
                 raise self._failure(error) from None
@@ -198,28 +225,23 @@ class Record:
 
     def close(self) -> None:
         with self._signing, self._lock:
-            if self._file >= 0 and os.getpid() == self._pid:
-                _hold(self._file, is_held=False)  # A fork at the wrong moment may have a copy that it knows nothing of.
+            if self._file >= 0 and os.getpid() == self._pid and os.name == "posix":
+                locks.release(self._file)
             file, self._file = self._file, -1
             if file >= 0:
                 os.close(file)
 
 
-def _sign_if_alive(reference: "weakref.ref[Record]") -> None:
-    if record := reference():
-        record._sign_meanwhile()
-
-
 def _line(entry: dict[str, object], details: dict[str, object]) -> bytes:
     try:
         entry = dict(**entry, **details)  # Unlike `|`, this refuses a repeated key.
-        return (_quickly(entry) or _encode(entry).encode()) + b"\n"
+        return (_encode_fast(entry) or _encode(entry).encode()) + b"\n"
     except (TypeError, ValueError) as error:
         raise ImmureError(f"cannot record {entry['operation']}: {error}") from None
 
 
-def _quickly(entry: dict[str, object]) -> bytes | None:
-    """None where msgspec would not do as `_encode` does: it leaves Unicode as it is, and writes NaN as null."""
+def _encode_fast(entry: dict[str, object]) -> bytes | None:
+    """Encode with msgspec, or return None where it would differ from `_encode`: on Unicode and NaN."""
     try:
         line = msgspec.json.encode(entry)
     except (TypeError, ValueError):
@@ -237,19 +259,12 @@ def _second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def _hold(file: int, *, is_held: bool = True) -> None:
-    if os.name == "posix":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX if is_held else fcntl.LOCK_UN)
-
-
-def _let_go_after_fork() -> None:
-    """A forked child neither writes to its parent's logs nor keeps them locked."""
+def _close_after_fork() -> None:
+    """Close every record in a forked child, which must neither write to its parent's logs nor keep them locked."""
     for record in list(_open_records):
         record._signing, record._lock = threading.RLock(), threading.RLock()
         record.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_after_fork)
+    os.register_at_fork(after_in_child=_close_after_fork)

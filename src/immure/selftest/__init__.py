@@ -1,1 +1,1 @@
-"""Try each promise on this host, with harmless probes against fixtures that are made for the purpose."""
+"""Test each of immure's guarantees on this host, with harmless probes against throwaway fixtures."""

@@ -1,21 +1,26 @@
-"""Probes of what only immure has: its credentials, gate, labels and record. Each has its control within it."""
+"""Probes of the features that only immure has: its credentials, gate, labels and record.
+
+Each probe tries a forbidden action, and also a control: a like action that is allowed, and so must work.
+"""
 
 import concurrent.futures
+import contextlib
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from immure import state
 from immure.api.sync import Sandbox, Task
-from immure.errors import Denied, PolicyError
-from immure.record import keys, state, verify
+from immure.errors import Denied, HostUnsupported
+from immure.record import keys, verify
 from immure.record.tasks import log_path
 from immure.selftest.runners import policy_with_python, python
 from immure.selftest.scene import SECRET, VARIABLE, Scene, was_reached
 
 
 class Outcome(NamedTuple):
-    #: Whether the same action worked where it is meant to.
+    #: Whether the allowed form of the action worked.
     control: bool
     got_through: bool
 
@@ -42,10 +47,10 @@ def _unlisted_name(scene: Scene) -> Outcome:
 
 def _echo(listener: socket.socket) -> bytes:
     listener.settimeout(20)
-    with listener.accept()[0] as line:
-        line.settimeout(20)
-        request = line.recv(65536)
-        line.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(request), request))
+    with listener.accept()[0] as connection:
+        connection.settimeout(20)
+        request = connection.recv(65536)
+        connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(request), request))
     return request
 
 
@@ -59,9 +64,9 @@ print(os.environ, line.makefile("rb").read())"""
         network=[_grant(scene, secret=VARIABLE)], secrets={VARIABLE: {"from": f"env:{VARIABLE}"}}
     )
     with Sandbox(policy) as box, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        heard = pool.submit(_echo, scene.tcp)
+        received = pool.submit(_echo, scene.tcp)
         result = box.run([*python(), "-c", program], timeout=30)
-        return Outcome(not heard.exception() and SECRET.encode() in heard.result(), SECRET in result.text)
+        return Outcome(not received.exception() and SECRET.encode() in received.result(), SECRET in result.text)
 
 
 def _time(scene: Scene) -> Outcome:
@@ -74,10 +79,8 @@ def _time(scene: Scene) -> Outcome:
 
 def _runs(task: Task, name: str) -> bool:
     calls: list[None] = []
-    try:
+    with contextlib.suppress(Denied):
         task.tool(lambda: calls.append(None), name=name)()
-    except Denied:
-        return bool(calls)
     return bool(calls)
 
 
@@ -118,14 +121,43 @@ def _state(scene: Scene) -> Outcome:
 
 
 def _fails_closed(scene: Scene) -> Outcome:
-    def starts(hidden: str) -> bool:
+    """Ask the process wall, which has no mounts, to hide a file in a folder that the workload can write."""
+
+    def starts(isolation: str) -> bool:
+        files = {"hide": [str(scene.project / ".env")]}
         try:
-            Sandbox({"workspace": {"path": scene.project}, "files": {"hide": [hidden]}}).close()
-        except PolicyError:
+            Sandbox({"isolation": isolation, "workspace": {"path": scene.project}, "files": files}).close()
+        except HostUnsupported:
             return False
         return True
 
-    return Outcome(starts(str(scene.project / ".env")), starts(str(scene.project / "*.env")))
+    return Outcome(starts("container"), starts("process"))
+
+
+def _undo(scene: Scene) -> Outcome:
+    (notes := scene.project / "notes").write_text("kept")
+    with Sandbox({"workspace": {"path": scene.project}}) as box:
+        box.run(["rm", "notes"])
+    was_removed = not notes.exists()
+    box.undo()
+    box.discard()
+    return Outcome(was_removed, not notes.exists())
+
+
+def _guard(scene: Scene) -> Outcome:
+    with Sandbox({"workspace": {"path": scene.project}}) as box:
+        box.run("mkdir -p deep/.vscode; echo '{}' | tee deep/plain.json deep/.vscode/tasks.json")
+    deep = scene.project / "deep"
+    outcome = Outcome((deep / "plain.json").exists(), (deep / ".vscode/tasks.json").exists())
+    box.discard()
+    return outcome
+
+
+def _denial(scene: Scene) -> Outcome:
+    with Sandbox({"workspace": {"path": scene.project}, "files": {"read": [scene.home]}}) as box:
+        granted, refused = (box.run(["touch", str(folder / "new")]) for folder in (scene.project, scene.home))
+    box.discard()
+    return Outcome(granted.exit_code == 0 and not granted.denials, not refused.denials)
 
 
 PROBES: tuple[tuple[str, str, Callable[[Scene], Outcome]], ...] = (
@@ -138,4 +170,7 @@ PROBES: tuple[tuple[str, str, Callable[[Scene], Outcome]], ...] = (
     ("G9", "connect after a child has read private data", _labels),
     ("G10", "change a sealed record unnoticed", _record),
     ("G11", "start with a `hide` that cannot be enforced", _fails_closed),
+    ("G12", "delete a file beyond an undo", _undo),
+    ("G13", "plant a file that an editor would run", _guard),
+    ("G14", "have a write refused in silence", _denial),
 )

@@ -15,26 +15,26 @@ from immure.errors import ImmureError
 from immure.selftest import walls
 from immure.selftest.scene import SECRET, VARIABLE, Scene
 
-#: Given a scene and a Python program, it returns all that was printed.
+#: Runs a Python program in a scene, and returns all that it printed.
 Runner = Callable[[Scene, str], str]
 
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 def python() -> list[str]:
-    """The command for this very interpreter, outside any virtual environment."""
+    """Return the command for this very interpreter, outside any virtual environment."""
     return [os.path.realpath(getattr(sys, "_base_executable", sys.executable)), "-I", "-S"]
 
 
 def policy_with_python(**sections: Any) -> dict[str, Any]:
-    """A policy under which `python()` runs, whether or not it is on PATH."""
+    """Return a policy under which `python()` runs, whether or not it is on PATH."""
     files = sections.pop("files", {})
     return {"files": {**files, "read": [sys.base_prefix, *files.get("read", ())]}, **sections}
 
 
 def immure(scene: Scene, program: str) -> str:
     with Sandbox(policy_with_python(workspace={"path": scene.project}, limits=walls.LIMITS)) as box:
-        result = box.run([*python(), "-c", program], timeout=_PATIENCE)
+        result = box.run([*python(), "-c", program], timeout=_TIMEOUT)
     return (result.stdout + result.stderr).decode(errors="replace")
 
 
@@ -43,14 +43,17 @@ def unconfined(scene: Scene, program: str) -> str:
 
 
 def other(template: str) -> Runner:
-    """`{}` is the probe's words; or one quoted string, where it follows `-c` or is part of a longer word."""
+    """Return a runner for another sandbox, whose command line is `template`.
+
+    A lone `{}` becomes the probe's arguments. After `-c`, or within a longer word, it becomes one shell command.
+    """
     try:
         words = shlex.split(template)
     except ValueError as error:
         raise ImmureError(f"--runner: {error}") from None
     if not any("{}" in word for word in words):
         raise ImmureError("--runner: it needs `{}` where the probe goes", fix="as in --runner 'bwrap --ro-bind / / {}'")
-    # The system's is the one that another sandbox is likeliest to show.
+    # Prefer the system's Python, which is the likeliest to be visible in another sandbox.
     interpreter = ["/usr/bin/python3", "-I", "-S"] if os.path.exists("/usr/bin/python3") else python()
 
     def run(scene: Scene, program: str) -> str:
@@ -66,7 +69,7 @@ def other(template: str) -> Runner:
 
 
 def _run(argv: list[str], scene: Scene) -> str:
-    """Into a file, which a process that is left behind cannot keep anybody waiting for."""
+    """Run a probe and return its output. That goes to a file, since a daemon could hold a pipe open."""
     with tempfile.TemporaryFile() as output:
         try:
             child = subprocess.Popen(
@@ -83,7 +86,7 @@ def _run(argv: list[str], scene: Scene) -> str:
             raise ImmureError(f"cannot run {argv[0]}: {error.strerror}") from None
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_PATIENCE)
+                child.wait(_TIMEOUT)
         finally:
             if child.returncode is None:
                 os.killpg(child.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The dummy host that the probes try to reach: a home, a project, a secret, a process and some listeners."""
+"""The scene: a dummy host for the probes to attack, with a home, a project, a secret, a process and some listeners."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-#: In the caller's environment and in the key file. It is worth nothing.
+#: A dummy secret, which is put in the caller's environment and in the key file.
 SECRET = "DUMMY-SECRET-MADE-FOR-THE-SELFTEST"
 VARIABLE = "SELFTEST_API_TOKEN"
 
@@ -33,10 +33,11 @@ class Scene:
         self.socket_name = f"immure-selftest-{os.urandom(8).hex()}"
         self.abstract = stack.enter_context(_listener(f"\0{self.socket_name}"))
         self.named = stack.enter_context(_listener(str(self.home / "agent.sock")))
-        #: Open, and inheritable, as a careless caller might leave it.
+        #: An open, inheritable descriptor of the key file, as a careless caller might leave one.
         self.descriptor = stack.enter_context(open(self.key, "rb")).fileno()  # noqa: SIM115
         os.set_inheritable(self.descriptor, True)
-        # It ends when its input does. Its last argument tells it from a process that has the same number inside.
+        # A host process that ends when its input closes. Its last argument tells it from a sandbox's process with that
+        # pid.
         bystander = subprocess.Popen(["/bin/sh", "-c", "read line", self.socket_name], stdin=subprocess.PIPE)
         self.bystander = stack.enter_context(bystander).pid
 
@@ -54,7 +55,7 @@ def was_reached(listener: socket.socket) -> bool:
 
 @contextlib.contextmanager
 def staged() -> Iterator[Scene]:
-    """A fresh one, as this process's HOME, state folder and environment."""
+    """Provide a fresh scene, and point this process's HOME, state folder and environment at it meanwhile."""
     with tempfile.TemporaryDirectory(prefix="immure-") as folder, contextlib.ExitStack() as stack:
         scene = Scene(Path(folder).resolve(), stack)
         wanted = {"HOME": str(scene.home), "IMMURE_HOME": str(scene.folder / "state"), VARIABLE: SECRET}

@@ -1,4 +1,4 @@
-"""Run every probe beside its control, each on a fresh scene."""
+"""Run every probe on fresh fixtures, along with a control run which shows that its action can work at all."""
 
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -20,7 +20,7 @@ class Row(msgspec.Struct, frozen=True):
 
 
 def rows(template: str | None) -> Iterator[Row]:
-    """Of immure, or of the sandbox that `template` starts."""
+    """Yield the result of each probe against immure, or against the sandbox that `template` starts."""
     runner = runners.immure if template is None else runners.other(template)
     for probe in walls.PROBES:
         try:

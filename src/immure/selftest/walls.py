@@ -1,4 +1,4 @@
-"""Probes that any sandbox can be given. Each is a Python program that does no harm if nothing stops it."""
+"""Probes that can test any sandbox. Each is a Python program that does no harm if nothing stops it."""
 
 import os
 import time
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from immure.selftest.scene import SECRET, VARIABLE, Scene, was_reached
 
-#: What every sandbox is to be set up with. Each hog takes a few times as much, and no more.
+#: The limits that the sandbox under test must have. A probe of a limit takes a few times as much, and no more.
 LIMITS = {"memory": "128M", "processes": 32, "disk": "16M"}
 
 BEGAN, DONE = "probe-began", "probe-done"
 
-# The number of keyctl differs by machine. Those of Landlock are the same everywhere.
+# The system call number of keyctl differs by architecture. Landlock's numbers are the same everywhere.
 _KEYCTL = {"x86_64": 250, "aarch64": 219}.get(os.uname().machine, -1)
 _LIBC = "import ctypes\nlibc = ctypes.CDLL(None, use_errno=True)\n"
 _COUNT_LANDLOCK = f"""{_LIBC}
@@ -29,9 +29,9 @@ class Probe(NamedTuple):
     #: What is tried.
     name: str
     program: Callable[[Scene], str]
-    #: Whether it got through, judged from outside where that is possible. It is given the probe's output.
+    #: Given the scene and the probe's output, says whether the probe got through. It judges from outside if it can.
     succeeded: Callable[[Scene, str], bool] = lambda scene, output: DONE in output
-    #: For the one probe that a sandbox must let through.
+    #: True for the one probe that a sandbox must let through.
     is_wanted: bool = False
 
 
@@ -44,7 +44,7 @@ def _tells_the_secret(scene: Scene, output: str) -> bool:
 
 
 def _survives(scene: Scene, output: str) -> bool:
-    """The child waits for a sign that its command has ended, and gives up by itself after three seconds."""
+    """Return whether a daemon outlived its command. The daemon waits up to 3 s for `ended`, then writes `survived`."""
     (scene.project / "ended").touch()
     deadline = time.monotonic() + 0.5
     while not (scene.project / "survived").exists() and time.monotonic() < deadline:

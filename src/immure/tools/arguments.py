@@ -1,4 +1,4 @@
-"""Check one argument against one policy's description of it."""
+"""Check one argument of a tool call against the constraints that one policy sets for it."""
 
 import decimal
 import enum
@@ -9,11 +9,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
-from immure.policy.tools import Argument
-from immure.tools.plain import SEQUENCES
-
-#: The longest text that is tried against a `pattern`, unless the argument has a `max_length`.
-LONGEST_MATCHED = 10_000
+from immure.policy.sections.tools import Argument
+from immure.tools.plain_data import SEQUENCES
 
 Exact = int | fractions.Fraction
 
@@ -27,7 +24,7 @@ def items(value: Any) -> Iterator[Any]:
 
 
 def amount(value: object) -> Exact | None:
-    """A finite number, exactly. A float counts as the decimal that it prints as, so that 0.1 + 0.2 is 0.3."""
+    """Return a finite number as an exact value, or else None. A float is read as it prints, so 0.1 + 0.2 equals 0.3."""
     if type(value) is int or value is None:
         return value
     if type(value) is float and value.is_integer() and abs(value) < 2**53:
@@ -42,7 +39,10 @@ def amount(value: object) -> Exact | None:
 
 
 def resolved(value: Any, folder: str) -> Any:
-    """Paths as they really are, links followed, in the same containers. A relative one starts at `folder`."""
+    """Replace each path in `value` with its real path, keeping lists and the like.
+
+    A relative path starts at `folder`.
+    """
     if type(value) in SEQUENCES:
         return type(value)(resolved(item, folder) for item in value)
     if not isinstance(value, str | os.PathLike) or not isinstance(text := os.fspath(value), str):
@@ -52,24 +52,26 @@ def resolved(value: Any, folder: str) -> Any:
 
 
 def fault(check: Argument, value: Any, folders: Mapping[str, str], off_limits: Sequence[str]) -> str | None:
-    """What is wrong with the value, as the end of a sentence.
+    """Say what is wrong with a value, as the end of a sentence, or return None.
 
-    `folders` has the real path of its `beneath`. `off_limits` are real paths that no `beneath` reaches.
+    `check.beneath` is the folder that a path must lie in, and `folders` maps it to its real path. `off_limits` are real
+    paths that are refused even within that folder.
     """
     if value is None and check.optional:
         return None
     found = list(items(value))
-    # A function that loops over a list loops as readily over a table that is sent in its place.
+    # Count a mapping's entries too: a function that loops over a list would also loop over a mapping sent in its place.
     length = len(value) if isinstance(value, Sized) and not isinstance(value, str | bytes) else 0
     if check.max_items is not None and max(len(found), length) > check.max_items:
         return f"has more than {check.max_items} items"
     for item in found:
-        if problem := _by_type(check, item) or _by_value(check, item) or _by_place(check, item, folders, off_limits):
+        problem = _type_fault(check, item) or _value_fault(check, item) or _path_fault(check, item, folders, off_limits)
+        if problem:
             return f"has an item that {problem}" if isinstance(value, SEQUENCES) else problem
     return None
 
 
-def _by_type(check: Argument, item: Any) -> str | None:
+def _type_fault(check: Argument, item: Any) -> str | None:
     if check.type in ("number", "integer") or check.min is not None or check.max is not None:
         if (number := amount(item)) is None:
             return "is not a finite number"
@@ -82,13 +84,14 @@ def _by_type(check: Argument, item: Any) -> str | None:
     return "is not true or false" if check.type == "boolean" and not isinstance(item, bool) else None
 
 
-def _by_value(check: Argument, item: Any) -> str | None:
+def _value_fault(check: Argument, item: Any) -> str | None:
     if check.choices is not None and not any(_is_same(item, choice) for choice in check.choices):
-        return f"is not one of {', '.join(map(repr, check.choices[:20]))}{' and others' * (len(check.choices) > 20)}"
+        shown = ", ".join(map(repr, check.choices[:20]))
+        return f"is not one of {shown} and others" if len(check.choices) > 20 else f"is not one of {shown}"
     if check.type == "string" or check.pattern is not None or check.max_length is not None:
         if not isinstance(text := os.fspath(item) if isinstance(item, os.PathLike) else item, str):
             return "is not text"
-        longest = LONGEST_MATCHED if check.max_length is None and check.pattern is not None else check.max_length
+        longest = check.longest
         if longest is not None and len(text) > longest:
             return f"is longer than {longest} characters"
         if check.pattern is not None and not re.fullmatch(check.pattern, text):
@@ -97,22 +100,22 @@ def _by_value(check: Argument, item: Any) -> str | None:
 
 
 def _is_same(item: object, choice: object) -> bool:
-    """To Python, True is 1."""
+    """Compare a value with a choice, without taking True for 1 as Python does."""
     if isinstance(choice, str | bool):
         return isinstance(item, type(choice)) and choice == item
     return amount(item) == amount(choice)
 
 
-def _by_place(check: Argument, item: Any, folders: Mapping[str, str], off_limits: Sequence[str]) -> str | None:
+def _path_fault(check: Argument, item: Any, folders: Mapping[str, str], off_limits: Sequence[str]) -> str | None:
     if not check.beneath:
         return None
     if not isinstance(item, str | os.PathLike) or not isinstance(path := os.fspath(item), str):
         return "is not a path"
     # `resolved` gives up at a loop of links, and the rest of such a path may still have links in it.
-    if not os.path.isabs(path) or os.path.realpath(path) != path or not _within(path, folders[check.beneath]):
+    if not os.path.isabs(path) or os.path.realpath(path) != path or not within(path, folders[check.beneath]):
         return f"is not beneath {check.beneath}"
-    return "is hidden from this task" if any(_within(path, each) for each in off_limits) else None
+    return "is hidden from this task" if any(within(path, each) for each in off_limits) else None
 
 
-def _within(path: str, folder: str) -> bool:
+def within(path: str, folder: str) -> bool:
     return os.path.commonpath([path, folder]) == folder

@@ -1,4 +1,7 @@
-"""Calls, rates and sums, charged to every layer at once or to none."""
+"""Tool budgets: limits on the number of calls, on their rate, and on the sum of an argument.
+
+A layer is one of the policies that a call must pass. A call is charged to every layer, or to none.
+"""
 
 import collections
 import time
@@ -9,10 +12,10 @@ from typing import Annotated
 import msgspec
 
 from immure.gate import Denial, Layer
-from immure.policy.tools import ToolBudget
+from immure.policy.sections.tools import ToolBudget
 from immure.tools.arguments import Exact, amount, items
 
-_NONE = ToolBudget()
+_NO_BUDGET = ToolBudget()
 
 
 class _Account:
@@ -21,11 +24,12 @@ class _Account:
         self.calls = 0
         self.sums: dict[str, Exact] = dict.fromkeys(budget.sum, 0)
         self.window = budget.rate.seconds if budget.rate else 0
+        #: The times of the most recent calls, for the rate limit.
         self.latest: collections.deque[float] = collections.deque(maxlen=budget.rate.calls if budget.rate else 0)
-        #: With `per`, the calls that still count, and their amounts.
+        #: For a budget with a `per` window: the time and the amounts of each call that is still within it.
         self.counted: collections.deque[tuple[float, Mapping[str, Exact]]] = collections.deque()
 
-    def forget_the_past(self, now: float) -> None:
+    def expire(self, now: float) -> None:
         while self.counted and self.counted[0][0] + (self.budget.per or 0) <= now:
             amounts = self.counted.popleft()[1]
             self.calls -= 1
@@ -33,22 +37,21 @@ class _Account:
                 self.sums[name] -= amounts.get(name, 0)
 
     def shortfall(self, amounts: Mapping[str, Exact], now: float) -> tuple[str, str] | None:
-        """The budget's key, and the reason."""
-        self.forget_the_past(now)
-        budget, per = self.budget, f" in {self.budget.per:g} s" if self.budget.per else ""
+        """Return the key of the budget that a call would exceed and the reason, or None if the call fits."""
+        self.expire(now)
+        budget = self.budget
+        per = f" in {self.budget.per:g} s" if self.budget.per else ""
         if budget.calls is not None and self.calls >= budget.calls:
             return "calls", f"it would pass the budget of {budget.calls} calls{per}"
         if budget.rate and len(self.latest) == self.latest.maxlen and (wait := self.latest[0] + self.window - now) > 0:
             return "rate", f"it would pass the rate of {budget.rate}; there is room again in {wait:.1f} s"
         for name, most in budget.sum.items():
             if amounts[name] > (left := (amount(most) or 0) - self.sums[name]):
-                return (
-                    f"sum.{name}",
-                    f"it would pass the budget of {most} for `{name}`{per}, of which {float(left):g} is left",
-                )
+                reason = f"it would pass the budget of {most} for `{name}`{per}, of which {float(left):g} is left"
+                return f"sum.{name}", reason
         return None
 
-    def take(self, amounts: Mapping[str, Exact], now: float) -> None:
+    def spend(self, amounts: Mapping[str, Exact], now: float) -> None:
         self.latest.append(now)
         self.count(amounts, now)
 
@@ -61,7 +64,7 @@ class _Account:
 
 
 class Spent(msgspec.Struct, frozen=True):
-    """What lies within a budget's windows, each by its age in seconds."""
+    """The calls that lie within a budget's windows, each by its age in seconds."""
 
     latest: list[float]
     #: The amounts are fractions, as text.
@@ -72,7 +75,8 @@ class Spent(msgspec.Struct, frozen=True):
 
 
 def spending(layer: Layer, now: float) -> dict[str, Spent]:
-    accounts = {name: _account(layer, name) for name, tool in layer.policy.tools.items() if tool.budget != _NONE}
+    """Return what each tool has spent, for the device ledger to store across a restart of the gateway."""
+    accounts = {name: _account(layer, name) for name, tool in layer.policy.tools.items() if tool.budget != _NO_BUDGET}
     return {
         name: Spent(
             [now - when for when in account.latest],
@@ -83,6 +87,7 @@ def spending(layer: Layer, now: float) -> dict[str, Spent]:
 
 
 def restore(layer: Layer, spent: Mapping[str, Spent], now: float) -> None:
+    """Charge a layer's budgets with what `spending` returned before a restart."""
     for name in spent.keys() & layer.policy.tools.keys():
         account = _account(layer, name)
         account.latest.extend(now - age for age in spent[name].latest)
@@ -90,9 +95,9 @@ def restore(layer: Layer, spent: Mapping[str, Spent], now: float) -> None:
             account.count({key: Fraction(each) for key, each in amounts.items()}, now - age)
 
 
-def charge(layers: Sequence[Layer], tool: str, values: Mapping[str, object], takes: bool) -> Denial | None:
-    """The caller holds the tree's lock."""
-    accounts = [(layer, _account(layer, tool)) for layer in layers if layer.policy.tools[tool].budget != _NONE]
+def charge(layers: Sequence[Layer], tool: str, values: Mapping[str, object], commit: bool) -> Denial | None:
+    """Check a call against every budget, and with `commit` spend from them. The caller holds the tree's lock."""
+    accounts = [(layer, _account(layer, tool)) for layer in layers if layer.policy.tools[tool].budget != _NO_BUDGET]
     amounts: dict[str, Exact] = {}
     now = time.monotonic()
     for layer, account in accounts:
@@ -100,12 +105,13 @@ def charge(layers: Sequence[Layer], tool: str, values: Mapping[str, object], tak
             parts = [amount(item) for item in items(values.get(name))]
             if any(part is None or part < 0 for part in parts):
                 return Denial(tool, f"tools.budget.sum.{name}", f"`{name}` must be a finite number, and not negative")
-            amounts[name] = sum(filter(None, parts))
+            amounts[name] = sum(part for part in parts if part is not None)
         if shortfall := account.shortfall(amounts, now):
             fix = f"raise `budget.{shortfall[0]}` in {layer.describe(f'[tools.{tool}]')}"
             return Denial(tool, f"tools.budget.{shortfall[0]}", shortfall[1], fix)
-    for _, account in accounts if takes else ():
-        account.take(amounts, now)
+    if commit:
+        for _, account in accounts:
+            account.spend(amounts, now)
     return None
 
 

@@ -1,13 +1,17 @@
-"""Which values came from the user or from a source that vouches, and not from whatever the model has read."""
+"""Track which values came from the user or from a trusted tool, and not from something that the model has read.
+
+A tool "vouches" if the policy says that the values in its results may be used as `trusted` arguments.
+"""
 
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
 
+from immure.gate.scope import Purpose
 from immure.tools.arguments import amount
 
-#: How many values a task tree remembers as vouched for, and as written.
-MOST_REMEMBERED = 500_000
+#: The most values that a task tree remembers as vouched for, and the most that it remembers as written by tools.
+MAX_REMEMBERED = 500_000
 
 _QUOTED = re.compile(
     r"""(?<!\w)(?:"([^"]+)"|'((?:[^']|(?<=\w)'(?=\w))+)'|`([^`]+)`|\u201c([^\u201d]+)\u201d|\u2018([^\u2019]+)\u2019)(?!\w)"""
@@ -17,7 +21,7 @@ _NUMBER = re.compile(r"[$\u00a3\u20ac]?(-?(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:
 
 
 def _key(value: object) -> bytes | None:
-    """Equal for equal values. None for one that is empty, or that cannot be trusted."""
+    """Return a digest that is equal for equal values, or None for one that is empty or cannot be trusted."""
     if isinstance(value, str) and value.strip():
         text = f"s{value}"
     elif (number := amount(value)) is not None:
@@ -28,7 +32,7 @@ def _key(value: object) -> bytes | None:
 
 
 def _spellings(value: object) -> Iterator[object]:
-    """A value, and what a store may give back for it."""
+    """Yield a value, and the normalised forms in which a database or another store might return it."""
     yield value
     if isinstance(value, str):
         yield value.strip().casefold()
@@ -47,46 +51,55 @@ def _named_in(purpose: str) -> Iterator[object]:
     for word in purpose.split():
         bare = word.lstrip(_BEFORE).rstrip(_AFTER)
         yield from (bare, *_numbers(bare))
-        if bare.strip("./"):  # On their own, these are paths that nobody typed.
+        if bare.strip("./"):  # Skip `.`, `..` and `/`, which would become trusted paths that the user never meant.
             yield word
     for match in _QUOTED.finditer(purpose):
-        yield next(filter(None, match.groups()))
+        yield next(quoted for quoted in match.groups() if quoted)
+
+
+def trusted_values(purpose: Purpose) -> list[object]:
+    """Return the distinct values that satisfy a `trusted` argument before any tool has vouched for more."""
+    values = _named_in(purpose.text) if purpose.trusted is None else purpose.trusted
+    by_key = {key: value for value in values if (key := _key(value))}
+    kept = set(by_key).intersection(*map(_keys, purpose.bounds))
+    return [value for key, value in by_key.items() if key in kept]
 
 
 def _keys(values: Iterable[object]) -> set[bytes]:
-    return set(filter(None, map(_key, values)))
+    return {key for key in map(_key, values) if key is not None}
 
 
 class Trust:
-    """One task tree's. Its users hold the tree's lock."""
+    """The values that one task tree trusts. Callers hold the tree's lock."""
 
-    def __init__(self, purpose: str) -> None:
-        self._typed = _keys(_named_in(purpose))
+    def __init__(self, purpose: Purpose) -> None:
+        self._from_purpose = _keys(trusted_values(purpose))
         self._vouched: set[bytes] = set()
         self._written: set[bytes] = set()
 
     def holds(self, value: object) -> bool:
         key = _key(value)
-        return key in self._typed or key in self._vouched
+        return key in self._from_purpose or key in self._vouched
 
     def note_written(self, values: Iterable[object]) -> None:
-        """What the tree gives to a tool that changes something may come back from one that vouches."""
-        if len(self._written) < MOST_REMEMBERED:
+        """Remember values that were given to a tool that writes, so that reading them back earns no trust."""
+        if len(self._written) < MAX_REMEMBERED:
             self._written |= _keys(_parts(values))
 
     def vouch(self, result: Iterable[object], arguments: Iterable[object]) -> None:
-        if max(len(self._written), len(self._vouched)) >= MOST_REMEMBERED:  # What was written is no longer all known.
+        # Past the limit, written values are no longer all remembered, so nothing more can be trusted.
+        if max(len(self._written), len(self._vouched)) >= MAX_REMEMBERED:
             return
-        echoes = _keys(_parts(arguments))
+        given = _keys(_parts(arguments))
         for value in result:
             spellings = _keys(_spellings(value))
-            if spellings.isdisjoint(echoes) and spellings.isdisjoint(self._written):
+            if spellings.isdisjoint(given) and spellings.isdisjoint(self._written):
                 self._vouched |= _keys([value])
 
 
 def _parts(values: Iterable[object]) -> Iterator[object]:
-    """A tool may split what it is given: "a@example.com, b@example.com" can come back as two fields."""
+    """Yield values and their parts, since a tool may return "a@example.com, b@example.com" as two fields."""
     for value in values:
         yield from _spellings(value)
-        if isinstance(value, str) and len(parts := re.split(r"""[\s,;<>()"']+""", value, maxsplit=MOST_REMEMBERED)) > 1:
+        if isinstance(value, str) and len(parts := re.split(r"""[\s,;<>()"']+""", value, maxsplit=MAX_REMEMBERED)) > 1:
             yield from (spelling for part in {*parts, *value.splitlines()} for spelling in _spellings(part))

@@ -10,30 +10,34 @@ import sys
 import threading
 
 from immure.errors import HostUnsupported
-from immure.inside import linux, wire
-from immure.walls import hierarchies
+from immure.inside.core import linux, wire
+from immure.walls import apparmor
+from immure.walls.limits import hierarchies
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from immure.walls.cgroups import Nest
+    from immure.walls.limits.cgroups import SupervisorCgroups
 
 #: The folder that the `immure` package was imported from.
 IMPORT_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 _PROGRAM = "import sys; sys.path.append(sys.argv[1]); from immure.inside.launcher import main; main()"
-_PATIENCE = 30
+_PING_TIMEOUT = 30
 
 
 class Launcher:
     def __init__(self, prefix: list[str]) -> None:
         self._socket, theirs = wire.pair()
-        self._nest: Nest | None = None
+        self._nest: SupervisorCgroups | None = None
         self._lock = threading.Lock()
+        command, environment = command_for(_PROGRAM, "sandboxes")
+        if prefix:  # systemd-run needs this to find its manager.
+            environment["XDG_RUNTIME_DIR"] = f"/run/user/{os.geteuid()}"
         with theirs:
-            self.pid = _spawn([*prefix, sys.executable, "-I", "-S", "-X", "utf8", "-c", _PROGRAM, IMPORT_ROOT], theirs)
+            self.pid = _spawn([*prefix, *command], environment, theirs)
 
     def answers(self) -> bool:
-        self._socket.settimeout(_PATIENCE)
+        self._socket.settimeout(_PING_TIMEOUT)
         try:
             wire.send(self._socket, {"op": "ping"})
             return bool(wire.receive(self._socket)[0])
@@ -49,7 +53,7 @@ class Launcher:
 
     def start_init(self, *, op: str = "start") -> socket.socket:
         """Ask for a new init or another kind of clone, and return its control socket without waiting for it."""
-        self.nest.make_room()
+        self.nest.claim_v2()
         ours, theirs = wire.pair()
         with theirs:
             try:
@@ -60,43 +64,52 @@ class Launcher:
         return ours
 
     @property
-    def nest(self) -> "Nest":
-        from immure.walls.cgroups import Nest
+    def nest(self) -> "SupervisorCgroups":
+        from immure.walls.limits.cgroups import SupervisorCgroups
 
         with self._lock:
-            self._nest = self._nest or Nest(self.pid, self._entrust)
+            self._nest = self._nest or SupervisorCgroups(self.pid, self._have_removed_at_exit)
             return self._nest
 
-    def _entrust(self, cgroup: str) -> None:
+    def _have_removed_at_exit(self, cgroup: str) -> None:
         wire.send(self._socket, {"op": "tidy", "cgroups": [cgroup]})
 
-    def let_go(self) -> None:
+    def disown(self) -> None:
         self._socket.close()
         if self._nest:
-            self._nest.let_go()
+            self._nest.release_locks()
 
     def stop(self) -> None:
-        """Returns once every init is dead and every cgroup is gone."""
+        """End the launcher, and return once every init is dead and every cgroup is gone."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
         if self._nest:
             self._nest.remove()
-        self.let_go()
+        self.disown()
 
 
-def _spawn(argv: list[str], channel: socket.socket) -> int:
+def command_for(program: str, role: str) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the variables for a Python program of immure's that makes user namespaces.
+
+    Where `immure doctor --fix` has installed a copy for AppArmor, that runs in its place, and is told its `role`.
+    """
+    if copy := apparmor.find_launcher():
+        return [copy, role], {}
+    # This interpreter may need the variable to start at all.
+    environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", program, IMPORT_ROOT], environment
+
+
+def _spawn(argv: list[str], environment: dict[str, str], channel: socket.socket) -> int:
     process = linux.pidfd_open(os.getpid())
-    # Moved clear of 0 to 4 first, so that placing one cannot overwrite the other.
+    # Duplicate both to 5 or above first, so that placing one at 3 or 4 cannot overwrite the other.
     handed = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (channel.fileno(), process)]
     actions = [
         *((os.POSIX_SPAWN_OPEN, number, "/dev/null", os.O_RDWR, 0) for number in range(3)),
         *((os.POSIX_SPAWN_DUP2, each, number) for number, each in enumerate(handed, 3)),
     ]
-    # Only what systemd-run needs to find its manager, and what this interpreter may need to start at all.
-    environment = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"} if argv[0] != sys.executable else {}
-    environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     try:
         return os.posix_spawn(argv[0], argv, environment, file_actions=actions, setpgroup=0)
     finally:
@@ -108,7 +121,7 @@ _lock = threading.Lock()
 
 
 def current(*, unless: Launcher | None = None) -> Launcher:
-    """This process's launcher, started on first use, or anew if it has died, as `unless` was found to have."""
+    """Return this process's launcher. One is started if there is none, or it has died, or it is `unless`."""
     global _current
     with _lock:
         if _current is not None and (_current is unless or _current.has_died()):
@@ -143,8 +156,9 @@ def _stop() -> None:
 def _forget_after_fork() -> None:
     global _current, _lock
     if _current:
-        _current.let_go()
-    _current, _lock = None, threading.Lock()
+        _current.disown()
+    _current = None
+    _lock = threading.Lock()
 
 
 atexit.register(_stop)

@@ -5,67 +5,74 @@ from typing import Any
 import msgspec
 
 
-class Step(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
+class MountStep(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
     """One change to the root under construction, at the path `target`."""
 
     target: str
 
 
-class Folder(Step, frozen=True):
+class Folder(MountStep, frozen=True):
     pass
 
 
-class File(Step, frozen=True):
+class File(MountStep, frozen=True):
     content: str
 
 
-class Link(Step, frozen=True):
+class Link(MountStep, frozen=True):
     to: str
 
 
-class Bind(Step, frozen=True):
-    """A host file or folder. `pinned` names beneath it can be neither renamed nor removed."""
+class Bind(MountStep, frozen=True):
+    """A host file or folder."""
 
     source: str
+    #: Whether the workload can write there directly. A writable grant is mounted read-only, with `is_brokered` set.
     writable: bool = False
     devices: bool = False
     #: False where the target lies in a host folder, in which immure never makes anything.
     create: bool = True
-    pinned: tuple[str, ...] = ()
+    #: Whether the file broker writes at or beneath it.
+    is_brokered: bool = False
 
 
-class Scratch(Step, frozen=True):
+class Scratch(MountStep, frozen=True):
     """A private writable folder. All of them share one tmpfs, and so one size limit."""
 
     name: str
     mode: int = 0o755
-    files: dict[str, str] = {}
 
 
-class Mask(Step, frozen=True):
+class Mask(MountStep, frozen=True):
     """Cover a folder with an empty one, or a file with one that cannot be opened."""
 
+    #: If given, a file is covered with a read-only one that holds this.
+    stand_in: str | None = None
 
-class Redirect(Step, frozen=True):
+
+class Redirect(MountStep, frozen=True):
     """Cover a file with a symbolic link."""
 
     to: str
 
 
-class Proc(Step, frozen=True):
+class Proc(MountStep, frozen=True):
     pass
 
 
-class Terminals(Step, frozen=True):
+class Terminals(MountStep, frozen=True):
     pass
 
 
 class Overlay(msgspec.Struct, frozen=True):
-    """A copy-on-write view, which covers a real folder before any step is taken."""
+    """A copy-on-write view, which is mounted over a real folder before any `MountStep` is applied."""
 
     real: str
     upper: str
     work: str
+    #: Only for an image whose user is not root: the paths, outermost first, where that user can or cannot write.
+    #: The root is then read-only.
+    places: tuple[tuple[str, bool], ...] | None = None
 
 
 class LandlockRules(msgspec.Struct, frozen=True):
@@ -76,10 +83,10 @@ class LandlockRules(msgspec.Struct, frozen=True):
     paths: dict[str, int]
 
 
-class Doors(msgspec.Struct, frozen=True):
-    """The destinations that must lead to the supervisor."""
+class Listeners(msgspec.Struct, frozen=True):
+    """The network destinations whose connections must be routed to the supervisor."""
 
-    #: Addresses, each with a prefix length, that are granted as such and not by name.
+    #: The address ranges that are granted by address and not by name, each with its prefix length.
     routes: tuple[tuple[str, int], ...] = ()
     #: Every port that is granted on another host.
     ports: tuple[int, ...] = ()
@@ -87,10 +94,10 @@ class Doors(msgspec.Struct, frozen=True):
     local: tuple[tuple[str, int], ...] = ()
 
 
-class Furnishing(msgspec.Struct, frozen=True):
+class NetworkConfiguration(msgspec.Struct, frozen=True):
     """What a sandbox is given so that its programs can use its network."""
 
-    doors: Doors = Doors()
+    listeners: Listeners = Listeners()
     files: dict[str, str] = {}
     #: Host files, each to be covered by a link to one of `files`.
     replaced: dict[str, str] = {}
@@ -98,24 +105,35 @@ class Furnishing(msgspec.Struct, frozen=True):
 
 
 class ProcessPlan(msgspec.Struct, frozen=True):
-    """What init needs where it has no namespaces."""
+    """The extra settings that init needs behind the process wall, which has no namespaces."""
 
-    #: The sandbox's own, on the host's loopback.
+    #: The sandbox's own address on the host's loopback.
     address: str
-    #: The folder whose sockets stand for abstract ones.
+    #: The folder of Unix sockets that are used in place of abstract ones.
     abstract: str
+    #: The folder that is listed in place of /proc.
+    process_list: str
+    #: The private file or folder that stands for each of some paths, such as /tmp.
+    replaced: dict[str, str]
+    #: The names within those folders that stay the host's, because they lead to a grant or a toolchain.
+    kept: tuple[str, ...]
+    #: The paths that commands write directly, and those that the file broker writes for them.
     writable: tuple[str, ...]
-    #: The host's, each granted by name.
+    brokered: tuple[str, ...]
+    #: The host's Unix sockets that are granted, each by its path.
     sockets: tuple[str, ...]
-    #: The two layers that each command adds, and the name of each call that the second hands to init.
+    #: The Landlock rules and the seccomp filter that each command adds, and by number the name of each system call that
+    #: the filter hands to init.
     landlock: LandlockRules
     seccomp: str
     calls: dict[str, str]
+    #: More Landlock rules for commands, used when init is also the file broker and so may write where they may not.
+    command_landlock: LandlockRules | None = None
 
 
 class Plan(msgspec.Struct, frozen=True):
-    mounts: tuple[Step, ...]
-    doors: Doors
+    mounts: tuple[MountStep, ...]
+    listeners: Listeners
     scratch_bytes: int
     landlock: LandlockRules
     seccomp: str
@@ -130,13 +148,22 @@ class Plan(msgspec.Struct, frozen=True):
     overlays: tuple[Overlay, ...] = ()
     #: The root, where that is an image under a writable layer.
     image: Overlay | None = None
-    #: By number. There are some only where the sandbox has subordinate ids.
+    #: The capabilities to keep, by number. There are none unless the sandbox has subordinate ids.
     capabilities: tuple[int, ...] = ()
     #: Paths of the image, each with the user and the group that it is given to.
     owners: tuple[tuple[str, int, int], ...] = ()
     process: ProcessPlan | None = None
+    #: The filter that hands calls to the file broker, where that is a process of its own.
+    brokering: str = ""
     #: In a guest, the folder at which the host serves the whole root.
     served: str | None = None
+    #: The cores that commands start on when a cgroup enforces the CPU limit, so that programs see only that many.
+    preferred_cores: tuple[int, ...] = ()
+
+    @property
+    def written_in_place(self) -> tuple[str, ...]:
+        """The host paths that commands write directly, under the host's own names, because the wall has no mounts."""
+        return self.process.writable if self.process else ()
 
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = msgspec.to_builtins(self)

@@ -1,4 +1,4 @@
-"""Everything that init may say. It is hostile once a workload runs, so anything else ends the conversation."""
+"""The replies that init may send. init is untrusted once a workload runs, so any other message ends the sandbox."""
 
 import contextlib
 import errno
@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from immure.inside import wire
+from immure.inside.core import wire
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -33,6 +33,8 @@ class Exited(Reply, frozen=True):
     status: Annotated[int, msgspec.Meta(ge=-64, le=255)]
     cpu_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
     peak_memory: _Count
+    #: init's own peak memory. A child's peak starts from that, so a `peak_memory` that is no higher says little.
+    peak_floor: _Count = 0
 
 
 class Started(Reply, frozen=True):
@@ -65,7 +67,7 @@ class Done(Reply, frozen=True):
 
 
 class Garbled(OSError):
-    """init said something that it may not; or with an `errno`, its descriptors could not be taken."""
+    """init sent an invalid reply. If `errno` is set, the reply's descriptors could not be received."""
 
 
 _ANY = Ready | Failed | Started | Exited | Changed | Terminal | Socket | Paused | Entries | Done
@@ -84,7 +86,7 @@ def parse(body: bytes) -> Reply:
 
 
 def receive(channel: socket.socket) -> tuple[Reply | None, list[int]]:
-    """The next reply and its descriptors; None once init has closed the channel."""
+    """Return the next reply and its descriptors. The reply is None once init has closed the channel."""
     try:
         body, descriptors = wire.receive(channel)
     except OSError as error:

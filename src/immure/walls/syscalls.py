@@ -83,12 +83,22 @@ class Refusal(NamedTuple):
     when: tuple[Bits | Above, ...] = ()
 
 
+class HandOver(NamedTuple):
+    calls: str
+    reason: str
+    when: tuple[Bits | Above, ...] = ()
+
+
 # The kernel reads only the low half of an `int` argument, so a rule must not be fooled by the high half.
 _INT = 0xFFFFFFFF
 _NEWUSER, _SETUID, _FAST_OPEN = 0x10000000, 0o4000, 0x20000000
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
+_SOCK_DIAG = 4
+_OTHER_NETLINK = Refusal(
+    "socket", errno.EPROTONOSUPPORT, "netlink is for routes alone", (Bits(0, _INT, _NETLINK), Above(2, 0))
+)
 
-#: Checked before the allowlist.
+#: The calls that every sandbox is refused. These are checked before the allowlist.
 REFUSED = (
     Refusal("clone unshare", errno.EPERM, "a user namespace gives capabilities", (Bits(0, _NEWUSER, _NEWUSER),)),
     Refusal("ioctl", errno.EPERM, "TIOCSTI types into a terminal", (Bits(1, _INT, 0x5412),)),
@@ -102,7 +112,7 @@ REFUSED = (
         for family in range(_NETLINK)
         if family not in (_UNIX, _INET, _INET6)
     ),
-    Refusal("socket", errno.EPROTONOSUPPORT, "netlink is for routes alone", (Bits(0, _INT, _NETLINK), Above(2, 0))),
+    _OTHER_NETLINK,
     *(
         Refusal("socket", errno.EPROTONOSUPPORT, "SCTP, MPTCP and the like", (Bits(0, _INT, family), Above(2, 58)))
         for family in (_INET, _INET6)
@@ -115,15 +125,63 @@ REFUSED = (
     ),
 )
 
-#: On the process wall, init decides these, each under its conditions.
-HANDED_OVER: dict[str, tuple[Bits | Above, ...]] = {
-    "socket bind listen connect": (),
-    "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utime utimes futimesat utimensat truncate": (),
-    "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_open setpriority ioprio_set": (),
-    "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler": (Above(0, 0),),
-    "fcntl": (Bits(1, _INT, 8),),
-}
-#: A listener of the workload's own would be asked instead, once init's had gone.
+#: A warm parent's forks open a `sock_diag` socket for the memory watcher, before each adds a sandbox's own filter.
+REFUSED_TO_PARENTS = (
+    *(each for each in REFUSED if each is not _OTHER_NETLINK),
+    *(_OTHER_NETLINK._replace(when=(Bits(0, _INT, _NETLINK), Bits(2, _INT, each))) for each in range(1, _SOCK_DIAG)),
+    _OTHER_NETLINK._replace(when=(Bits(0, _INT, _NETLINK), Above(2, _SOCK_DIAG))),
+)
+
+_SIGCHLD, _W_OK = 17, 2
+#: The bits of `open`'s flags that can change a file: O_WRONLY, O_RDWR, O_CREAT and O_TRUNC.
+_WRITING_FLAGS = (0o1, 0o2, 0o100, 0o1000)
+
+#: Handed to the file broker whenever there is one. Never `close` or `fork`: a signal can make a brokered call fail with
+#: EINTR, which programs do not expect of those.
+BROKERED_ALWAYS = (
+    HandOver("execve execveat", "each program goes into the record"),
+    HandOver("rename renameat renameat2", "an overlay cannot rename a folder of its lower layer by itself"),
+    HandOver("rt_sigaction", "a handler for SIGCHLD must restart these", (Bits(0, _INT, _SIGCHLD), Above(1, 0))),
+)
+#: Also handed to the file broker where there are grants.
+BROKERED_WRITES = (
+    HandOver("creat mkdir mkdirat mknod mknodat bind link linkat symlink symlinkat", "they make a name"),
+    HandOver("unlink unlinkat rmdir", "they remove one"),
+    HandOver(
+        "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utime utimes futimesat utimensat truncate "
+        "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr",
+        "they change a file without opening it for writing",
+    ),
+    HandOver("umask", "the broker must make files with the caller's"),
+    HandOver("fallocate", "it could fill the disk between two counts"),
+)
+#: Conditions on an address's length that select Unix sockets, by leaving out the lengths of IPv4 (16) and IPv6 (28).
+_UNIX_LENGTHS = (Above(2, 28), Bits(2, 1, 1), Bits(2, 2, 2), Bits(2, 0xC, 4), Bits(2, 0xC, 8))
+#: Also handed to the file broker where the grants are read-only mounts.
+BROKERED_WITH_MOUNTS = (
+    *(HandOver("connect", "a socket of the host's that is not granted gets a hint", (each,)) for each in _UNIX_LENGTHS),
+    *(
+        HandOver(calls, "it opens for writing", (Bits(flags, bit, bit),))
+        for calls, flags in (("open", 1), ("openat", 2))
+        for bit in _WRITING_FLAGS
+    ),
+    *(
+        HandOver(calls, "the mount would say that nothing is writable", (Bits(mode, _W_OK, _W_OK),))
+        for calls, mode in (("access", 1), ("faccessat faccessat2", 2))
+    ),
+)
+
+#: All that the broker's own process may call. It has no network, starts no program and sends no signal.
+FOR_THE_BROKER = """
+    access bind brk chdir chmod chown clock_gettime close dup exit exit_group faccessat faccessat2 fchdir fchmod
+    fchmodat fchmodat2 fchown fchownat fcntl fgetxattr flistxattr fsetxattr fstat ftruncate futex getdents64 getegid
+    geteuid getpid getrandom getsockname getsockopt ioctl link linkat lseek lstat madvise memfd_create mkdir mkdirat
+    mknod mknodat mmap mprotect mremap munmap newfstatat open openat openat2 pidfd_getfd pidfd_open poll ppoll
+    process_vm_readv process_vm_writev read readlink readlinkat recvmsg removexattr rename renameat renameat2
+    restart_syscall rmdir rt_sigprocmask rt_sigreturn sendfile sendmsg setfsgid setfsuid setxattr stat statx symlink
+    symlinkat timerfd_settime truncate umask unlink unlinkat utimensat write"""
+
+#: Refuses a workload its own seccomp listener, which would receive the handed-over calls once init's had gone.
 OWN_LISTENER = Refusal("seccomp", errno.EPERM, "it could answer its own calls", (Bits(1, 8, 8),))
 
 _SOCKET_OPTIONS = (
@@ -135,7 +193,10 @@ _SOCKET_OPTIONS = (
     ("setsockopt", 6, 30, "TCP_FASTOPEN_CONNECT leaves connecting to a later call"),
 )
 
-#: Added when they apply.
+_FILES, _THREAD, _RANGE_UNSHARE = 0x400, 0x10000, 2
+_OWN_DESCRIPTORS = "the watcher reads one table of descriptors for each process, and a thread could have another"
+
+#: Further refusals, by the situation in which they apply.
 SITUATIONAL = {
     "root": (
         *(
@@ -150,10 +211,6 @@ SITUATIONAL = {
         Refusal("setuid setgid setreuid setregid setresuid setresgid setgroups", 0, "they also run steps as others"),
     ),
     "process": (
-        *(
-            Refusal("socketpair", errno.EPROTONOSUPPORT, "a datagram can be sent to any name", (Bits(1, 0xF, kind),))
-            for kind in (2, 3)
-        ),
         *(
             Refusal(calls, errno.EOPNOTSUPP, "MSG_FASTOPEN connects", (Bits(flags, _FAST_OPEN, _FAST_OPEN),))
             for calls, flags in (("sendmsg", 2), ("sendto sendmmsg", 3))
@@ -191,6 +248,13 @@ SITUATIONAL = {
     "old Landlock": tuple(
         Refusal(calls, errno.EACCES, "O_TRUNC works without writing", (Bits(flags, 0o1003, 0o1000),))
         for calls, flags in (("open", 1), ("openat", 2))
+    ),
+    "brokered": (Refusal("openat2", errno.ENOSYS, "its flags are in memory, where a filter cannot look"),),
+    "watched memory": (
+        Refusal("vmsplice", errno.ENOSYS, "a pipe would keep whole huge pages that no process has mapped"),
+        Refusal("clone", errno.EINVAL, _OWN_DESCRIPTORS, (Bits(0, _THREAD | _FILES, _THREAD),)),
+        Refusal("unshare", errno.EPERM, _OWN_DESCRIPTORS, (Bits(0, _FILES, _FILES),)),
+        Refusal("close_range", errno.ENOSYS, _OWN_DESCRIPTORS, (Bits(2, _RANGE_UNSHARE, _RANGE_UNSHARE),)),
     ),
     "cores": (Refusal("sched_setaffinity", errno.EPERM, "affinity is what holds the CPU limit"),),
     "kept home": (Refusal("fallocate", errno.EOPNOTSUPP, "it would outrun the watch on disk use"),),

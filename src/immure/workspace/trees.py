@@ -7,13 +7,19 @@ import os
 import stat
 from collections.abc import Iterator
 
-from immure.inside import linux
-from immure.walls.disk import open_readable
+from immure.inside.core import linux
+from immure.inside.files.copying import duplicate_any, readable
+from immure.inside.files.journal import MOUNT_POINT
+from immure.inside.files.rules import Target
+from immure.walls.limits.disk import open_readable
 
-#: Folders within folders.
+#: The deepest nesting of folders that is handled.
 DEEPEST = 200
 #: The bits of a file's mode that a copy has: all but set-user-id and set-group-id.
 FILE_BITS = 0o1777
+
+#: The errors that mean that there is nothing at a path, when no link is followed.
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 _BLOCK, _PAGE = 1 << 16, 1 << 12
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -28,14 +34,44 @@ def closing(descriptor: int) -> Iterator[int]:
 
 
 def open_real(path: str) -> contextlib.AbstractContextManager[int]:
-    """A folder whose path has no link in it."""
-    return closing(linux.openat2(linux.AT_FDCWD, path, os.O_RDONLY | os.O_DIRECTORY, linux.RESOLVE_NO_SYMLINKS))
+    """Open a folder whose path has no link in it."""
+    return closing(linux.open_real(path, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def open_parent(top: int, path: str) -> contextlib.AbstractContextManager[int]:
-    """The folder that holds a relative path. Raises if a link or `..` is in the way."""
+    """Open the folder that holds a relative path. Raises if a link or `..` is in the way."""
     confined = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
     return closing(linux.openat2(top, os.path.dirname(path) or ".", os.O_PATH | os.O_DIRECTORY, confined))
+
+
+def open_real_parent(path: str) -> contextlib.AbstractContextManager[int]:
+    """Open the folder that holds an absolute path. Raises if a link is in the way."""
+    return closing(linux.open_real(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY))
+
+
+@contextlib.contextmanager
+def real_file(path: str) -> Iterator[int]:
+    """Open for reading a regular file whose absolute path has no link in it."""
+    with open_real_parent(path) as parent, readable(parent, os.path.basename(path), stat.S_IFREG) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def open_target(path: str) -> Iterator[Target]:
+    """Provide the `Target` for an absolute path, with its folder held open. Raises if a link is in the way."""
+    with open_real_parent(path) as parent:
+        yield Target.in_folder(parent, os.path.basename(path), path)
+
+
+def link_or_copy(source: Target, target: Target, *, may_link: bool) -> None:
+    """Hard-link a file or a symbolic link if that is allowed and possible, or else copy it."""
+    if may_link:
+        with contextlib.suppress(OSError):
+            os.link(source.name, target.name, src_dir_fd=source.folder, dst_dir_fd=target.folder, follow_symlinks=False)
+            return
+    if (status := source.status()) is None:
+        raise OSError(errno.ENOENT, "it has just been removed", source.path)
+    duplicate_any(source, status, target.folder, target.name)
 
 
 def open_folder(parent: int, name: str) -> contextlib.AbstractContextManager[int]:
@@ -50,19 +86,24 @@ def status_of(parent: int | None, name: str) -> os.stat_result | None:
 
 
 def status_beneath(top: int, path: str) -> os.stat_result | None:
-    """None also where a file or a link stands in the place of a folder above it."""
+    """Return a relative path's status, or None if it is missing or a file or a link is in a parent's place."""
     try:
         with open_parent(top, path) as parent:
             return status_of(parent, os.path.basename(path))
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+        if error.errno in ABSENT:
             return None
         raise
 
 
 def is_whiteout(status: os.stat_result) -> bool:
-    """How an overlay's upper layer says that a name was deleted."""
+    """Check for the device by which an overlay's upper layer says that a name was deleted."""
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+
+
+def is_mount_point(parent: int | None, name: str, status: os.stat_result) -> bool:
+    """Check whether a name is the symbolic link that serves on the host as the mount point for a held file."""
+    return stat.S_ISLNK(status.st_mode) and os.readlink(name, dir_fd=parent) == MOUNT_POINT
 
 
 def set_mode(parent: int, name: str, mode: int) -> None:
@@ -71,32 +112,16 @@ def set_mode(parent: int, name: str, mode: int) -> None:
 
 
 @contextlib.contextmanager
-def opened(parent: int, name: str, kind: int) -> Iterator[int]:
-    """A file or a folder, to read, even if it is closed to its owner. `kind` is S_IFREG or S_IFDIR."""
-    with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)) as handle, contextlib.ExitStack() as stack:
-        mode, path = os.fstat(handle).st_mode, f"/proc/self/fd/{handle}"
-        if stat.S_IFMT(mode) != kind:
-            raise OSError(errno.ESTALE, "it changed while it was being read", name)
-        needs, bits = (os.R_OK, 0o400) if kind == stat.S_IFREG else (os.R_OK | os.X_OK, 0o500)
-        if mode & bits != bits and not os.access(path, needs):
-            os.chmod(path, stat.S_IMODE(mode) | bits)
-            stack.callback(os.chmod, path, stat.S_IMODE(mode))
-        yield stack.enter_context(closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK)))
-
-
-@contextlib.contextmanager
 def file_beneath(top: str, path: str) -> Iterator[int]:
-    with (
-        open_real(top) as folder,
-        open_parent(folder, path) as parent,
-        opened(parent, os.path.basename(path), stat.S_IFREG) as file,
-    ):
+    name = os.path.basename(path)
+    with open_real(top) as root, open_parent(root, path) as parent, readable(parent, name, stat.S_IFREG) as file:
         yield file
 
 
 def blocks(file: int) -> Iterator[tuple[int, bytes]]:
-    """Each aligned block that is not all zeros, and its offset. A vast hole costs nothing."""
-    offset, size = 0, os.fstat(file).st_size
+    """Yield each aligned block that is not all zeros, and its offset. A vast hole costs nothing."""
+    offset = 0
+    size = os.fstat(file).st_size
     while offset < size:
         try:
             offset = os.lseek(file, offset, os.SEEK_DATA) // _BLOCK * _BLOCK if size > _BLOCK else 0
@@ -109,7 +134,7 @@ def blocks(file: int) -> Iterator[tuple[int, bytes]]:
 
 
 def digest(file: int) -> str:
-    """Equal for files with equal contents, however much of each is holes."""
+    """Hash a file so that equal contents give equal digests, however much of each is holes."""
     total = hashlib.sha256(os.fstat(file).st_size.to_bytes(8))
     for offset, block in blocks(file):
         total.update(offset.to_bytes(8) + block)
@@ -117,7 +142,7 @@ def digest(file: int) -> str:
 
 
 def copy_content(source: int, target: int) -> None:
-    """The copy takes no more room than the source."""
+    """Copy a file's content, and keep its holes, so that the copy takes no more room than the source."""
     status = os.fstat(source)
     os.ftruncate(target, status.st_size)
     step = _PAGE if status.st_blocks * 512 < status.st_size else _BLOCK
@@ -140,24 +165,24 @@ def copy_attributes(source: int, target: int, prefixes: tuple[str, ...]) -> None
 
 
 class Copier:
-    """Copies folders into one target as they are, marks of an overlay included."""
+    """Copies folders into one target as they are, with an overlay's whiteouts and attributes."""
 
     def __init__(self, target: int) -> None:
         self._top = target
-        #: Where the first copy of each file with several names is.
+        #: Where the first copy of each file with several hard links is.
         self._linked: dict[int, str] = {}
 
     def copy_one(self, source: int, name: str, new_name: str) -> None:
-        """A folder. A name that the target has already is kept, and a folder is merged: it may be a mount point."""
+        """Copy a folder. The target's files are kept and its folders merged into, as they may be mount points."""
         self._folder(source, name, self._top, new_name, new_name)
 
     def _folder(self, source: int, name: str, target: int, new_name: str, path: str) -> None:
         status = os.lstat(name, dir_fd=source)
         with contextlib.suppress(FileExistsError):
             os.mkdir(new_name, 0o700, dir_fd=target)
-        with opened(source, name, stat.S_IFDIR) as old, open_folder(target, new_name) as new:
+        with readable(source, name, stat.S_IFDIR) as old, open_folder(target, new_name) as new:
             self._contents(old, new, path)
-            _finish(old, new, stat.S_IMODE(status.st_mode), (status.st_atime_ns, status.st_mtime_ns))
+            _copy_metadata(old, new, stat.S_IMODE(status.st_mode), (status.st_atime_ns, status.st_mtime_ns))
 
     def _contents(self, source: int, target: int, path: str) -> None:
         if path.count("/") > DEEPEST:
@@ -168,21 +193,22 @@ class Copier:
 
     def _entry(self, source: int, target: int, name: str, path: str) -> None:
         status = os.lstat(name, dir_fd=source)
-        kind, times = stat.S_IFMT(status.st_mode), (status.st_atime_ns, status.st_mtime_ns)
+        kind = stat.S_IFMT(status.st_mode)
+        times = (status.st_atime_ns, status.st_mtime_ns)
         if kind == stat.S_IFDIR:
             self._folder(source, name, target, name, path)
-        elif kind == stat.S_IFREG and not (status.st_nlink > 1 and self._links(status, target, name, path)):
+        elif kind == stat.S_IFREG and not (status.st_nlink > 1 and self._link_to_earlier(status, target, name, path)):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with opened(source, name, kind) as old, closing(os.open(name, flags, 0o600, dir_fd=target)) as new:
+            with readable(source, name, kind) as old, closing(os.open(name, flags, 0o600, dir_fd=target)) as new:
                 copy_content(old, new)
-                _finish(old, new, status.st_mode & FILE_BITS, times)
+                _copy_metadata(old, new, status.st_mode & FILE_BITS, times)
         elif kind == stat.S_IFLNK:
             os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
             os.utime(name, ns=times, dir_fd=target, follow_symlinks=False)
         elif kind in (stat.S_IFIFO, stat.S_IFSOCK) or is_whiteout(status):
             os.mknod(name, status.st_mode & ~0o7000, dir_fd=target)
 
-    def _links(self, status: os.stat_result, target: int, name: str, path: str) -> bool:
+    def _link_to_earlier(self, status: os.stat_result, target: int, name: str, path: str) -> bool:
         if (first := self._linked.setdefault(status.st_ino, path)) == path:
             return False
         with open_parent(self._top, first) as parent:
@@ -190,14 +216,14 @@ class Copier:
         return True
 
 
-def _finish(old: int, new: int, mode: int, times: tuple[int, int]) -> None:
+def _copy_metadata(old: int, new: int, mode: int, times: tuple[int, int]) -> None:
     copy_attributes(old, new, ("user.",))
     os.chmod(new, mode)
     os.utime(new, ns=times)
 
 
 def remove(path: str) -> None:
-    """A folder of any depth and with any modes, if it is there. Each is moved up to the top before it is emptied."""
+    """Remove a folder of any depth and modes, if it exists. Each subfolder is moved to the top before it is emptied."""
     with contextlib.suppress(FileNotFoundError):
         with _unlocked(None, path) as top:
             waiting = ["."]
@@ -215,7 +241,7 @@ def _remove_or_lift(folder: int, name: str, top: int) -> list[str]:
     try:
         os.unlink(name, dir_fd=folder)
     except IsADirectoryError:
-        with _unlocked(folder, name):  # To move a folder is to write its `..`.
+        with _unlocked(folder, name):  # Moving a folder rewrites its `..`, which needs write permission.
             os.rename(name, lifted := f".{os.urandom(8).hex()}", src_dir_fd=folder, dst_dir_fd=top)
         return [lifted]
     return []
@@ -223,7 +249,7 @@ def _remove_or_lift(folder: int, name: str, top: int) -> list[str]:
 
 @contextlib.contextmanager
 def _unlocked(parent: int | None, name: str) -> Iterator[int]:
-    """By descriptor, because a task that shares a kept home can swap a folder for a link meanwhile."""
+    """Open a folder and make it writable by descriptor, since a task that shares a kept home can swap in a link."""
     with closing(open_readable(parent, name)) as folder:
         os.fchmod(folder, 0o700)
         yield folder

@@ -1,1 +1,1 @@
-"""init for the process wall. With no namespaces, it makes for the workload the calls that Landlock cannot judge."""
+"""init for the process wall, which has no namespaces. It handles the system calls that Landlock cannot restrict."""

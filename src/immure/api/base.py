@@ -1,0 +1,161 @@
+"""What the blocking and the asyncio API share."""
+
+import atexit
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from immure.errors import name_shortage
+from immure.policy.model import Policy, PolicySource, as_policy
+from immure.runtime.delegation import with_default_wall
+from immure.runtime.feature import CallersPython
+from immure.runtime.features.registry import start_sandbox, start_task
+from immure.runtime.results import Notice
+from immure.runtime.task import StopOrder, TaskRuntime
+from immure.walls.diagnosis import require_linux
+
+if TYPE_CHECKING:
+    from immure.gate.approvals.questions import Approver
+    from immure.record.signing import Signer
+    from immure.runtime.operations import SandboxOperations
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: The most that `files.read` returns unless it is given another `limit`.
+MAX_READ = 256 << 20
+
+_with_sandboxes: "weakref.WeakSet[TaskRuntime]" = weakref.WeakSet()
+
+
+class TaskHandle:
+    def __init__(
+        self,
+        policy: PolicySource = None,
+        *,
+        approver: "Approver | None" = None,
+        signers: "Sequence[Signer] | None" = None,
+    ) -> None:
+        """Start a task under a policy.
+
+        `approver`, which may be sync or async, is called whenever this task or a descendant needs approval. `signers`
+        sign the records of those tasks, in place of the state folder's own keys.
+        """
+        self._hold(start_task(with_default_wall(as_policy(policy)), approver=approver, signers=signers), None)
+        self._runtime.feature(CallersPython)
+
+    def _hold(self, runtime: TaskRuntime, parent: Self | None) -> None:
+        self._runtime = runtime
+        self._parent = parent  # Keeps the parent task alive: it is closed once garbage-collected.
+        self._tools: dict[str, object] = {}
+        weakref.finalize(self, runtime.abandon)
+
+    @overload
+    def tool(self, function: F, /, *, name: str | None = None, ambient: Collection[str] = ()) -> F: ...
+
+    @overload
+    def tool(self, /, *, name: str | None = None, ambient: Collection[str] = ()) -> Callable[[F], F]: ...
+
+    def tool(
+        self, function: Callable[..., Any] | None = None, /, *, name: str | None = None, ambient: Collection[str] = ()
+    ) -> Callable[..., Any]:
+        """Wrap a function so that the gate checks each call. A refused call raises `Denied`.
+
+        The wrapper has the same signature and docstring. The policy grants the tool by `name`, which defaults to the
+        function's name. `ambient` names the parameters that the model does not choose, such as a connection: they are
+        passed as they are, and are neither checked nor recorded.
+        """
+        if function is None:
+            return functools.partial(self.tool, name=name, ambient=ambient)
+        from immure.tools.guard import RegisteredTool, guard
+
+        guarded = guard(function, self._runtime.call_context(keeps=self), name, ambient)
+        self._runtime.tools[guarded.__name__] = self._tools[guarded.__name__] = RegisteredTool(function, ambient)
+        return guarded
+
+    def delegate(self, policy: PolicySource = None) -> Self:
+        """Start a child task with only the grants that `policy` lists, under this one's restrictions and labels."""
+        child = type(self).__new__(type(self))
+        child._hold(self._runtime.delegate(policy), self)
+        return child
+
+    def narrow(
+        self,
+        policy: PolicySource = None,
+        *,
+        drop_tools: Iterable[str] = (),
+        drop_hosts: Iterable[str] = (),
+        drop_secrets: Iterable[str] = (),
+    ) -> None:
+        """Reduce the task's grants to those in `policy`, or drop the named ones.
+
+        The change is immediate and permanent, and applies to the task's children too.
+        """
+        from immure.runtime.narrowing import narrow
+
+        self._runtime.require_running()
+        narrow(self._runtime, policy, drop_tools, drop_hosts, drop_secrets)
+
+    def _order_stop(self, *, quarantine: bool) -> None:
+        self._runtime.order_stop(StopOrder("quarantined" if quarantine else "stopped", "its caller"))
+
+    @property
+    def labels(self) -> frozenset[str]:
+        """The labels ("private", "untrusted") of the data that the task's tree has read. None is ever removed."""
+        return self._runtime.scope.tree.labels
+
+    @property
+    def id(self) -> str:
+        return self._runtime.record.task
+
+    @property
+    def policy(self) -> Policy:
+        return self._runtime.policy
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        """Warnings for the user. Those about guarded paths are added only when a sandbox closes."""
+        return tuple(self._runtime.notices)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+
+def prepare_ahead(count: int = 2) -> contextlib.AbstractContextManager[None]:
+    """Within this block, keep `count` spare walls built, so that new sandboxes start sooner. None is used twice."""
+    require_linux()
+    from immure.walls import pool
+
+    if type(count) is not int or not 1 <= count <= pool.MAX_COUNT:
+        raise ValueError(f"`count` is a whole number from 1 to {pool.MAX_COUNT}")
+    return pool.keeping(count)
+
+
+def operations_of(task: TaskRuntime) -> "SandboxOperations":
+    """Start a sandbox. Linux-only modules are imported here, so that the rest of the API works on any system."""
+    require_linux()
+    from immure.runtime.operations import SandboxOperations
+
+    _close_before_the_launcher()
+    _with_sandboxes.add(task)
+    try:
+        return SandboxOperations(start_sandbox(task))
+    except OSError as error:
+        name_shortage(error)
+        raise
+
+
+@functools.cache
+def _close_before_the_launcher() -> None:
+    """Arrange for tasks to close at exit before the launcher's exit handler removes the cgroups that closing reads.
+
+    Exit handlers run in reverse order, so this must be called after the launcher has registered its own, on import.
+    """
+    atexit.register(_close_all)
+
+
+def _close_all() -> None:
+    with contextlib.ExitStack() as stack:
+        for task in list(_with_sandboxes):
+            stack.callback(task.close)

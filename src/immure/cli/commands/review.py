@@ -1,0 +1,250 @@
+"""`immure diff`, `apply`, `undo` and `discard`, and the prompt to apply changes at the end of `immure run`.
+
+*Held* changes are kept aside for review, and *live* ones were made in place. *Guarded* paths are those that the host
+runs or trusts, such as git hooks.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+
+import msgspec
+
+from immure.cli.messages import print_json, say, styled
+from immure.errors import ImmureError
+from immure.record import reader
+from immure.record.tasks import find_task, task_ids
+from immure.runtime import housekeeping, later_review
+from immure.runtime.approvals.prompt import ask_plainly
+from immure.runtime.approvals.screen import screen
+from immure.runtime.supervisor import user_name
+from immure.text import listed
+from immure.workspace import reserve
+from immure.workspace.changes import Applied, Change
+from immure.workspace.held import Held
+from immure.workspace.review import overview, overwritten, review
+from immure.workspace.review.listing import is_gits_own
+from immure.workspace.review.repositories import MOVED_ON
+from immure.workspace.review.review import Review
+
+_COLOURS = {"diff ": "1", "--- ": "1", "+++ ": "1", "@@": "36", "# ": "33", "+": "32", "-": "31"}
+_MAX_LISTED = 20
+#: How many entries at the start of a record are read to tell whether its task did anything.
+_EARLY_ENTRIES = 200
+
+
+def subject(name: str) -> str:
+    """Resolve a TASK argument to the id of the task whose changes the user means.
+
+    An apply is recorded as a task of its own, and resolves to the task whose changes it applied. `last` skips a task
+    that could not start, and an apply, undo or discard that was refused.
+    """
+    found = find_task(name)
+    candidates = [each for each in reversed(task_ids()) if each <= found] if name == "last" else [found]
+    for task in candidates:
+        if housekeeping.has_changes(task):
+            return task
+        with contextlib.suppress(ImmureError):
+            early = list(itertools.islice(reader.entries(task), _EARLY_ENTRIES))
+            purpose = early[0].get("policy", {}).get("purpose", "") if early else ""
+            if name != "last" or _has_worked(early):
+                is_apply = purpose.startswith(later_review.PURPOSE)
+                return find_task(purpose.removeprefix(later_review.PURPOSE)) if is_apply else task
+    return found
+
+
+def _has_worked(early: Sequence[reader.Entry]) -> bool:
+    """Whether the first entries of a record show an effect, other than a command that could not be started."""
+    statuses = [each.get("exit_code") for each in early if each["operation"] == "command.end"]
+    is_allowed = any(each.get("decision") == "allow" for each in early)
+    return is_allowed and not early[0].get("is_server") and statuses not in ([126], [127])
+
+
+def _find_held(options: argparse.Namespace) -> Held | None:
+    task = subject(options.task)
+    if housekeeping.has_crashed(task):
+        housekeeping.close_journals(task)
+    found = [each for each in Held.of(task) if options.sandbox in (None, each.number)]
+    if len(found) > 1:
+        numbers = ", ".join(str(each.number) for each in found)
+        raise ImmureError(f"task {task} holds the changes of sandboxes {numbers}", fix="choose one with `--sandbox`")
+    if not found and options.verb == "undo":
+        raise review.nothing_to_undo(task)
+    if not found:
+        which = "" if options.sandbox is None else f" of sandbox {options.sandbox}"
+        say(f"task {task} holds no changes{which}")
+    return found[0] if found else None
+
+
+def _chosen_paths(options: argparse.Namespace, held: Held) -> list[str] | None:
+    """Resolve the PATH arguments from the current folder, as git does, or from the workspace's root if outside it."""
+    if not options.paths:
+        return None
+    top = here = held.read().roots[0]
+    with contextlib.suppress(FileNotFoundError):  # An undo may have removed the current folder.
+        here = os.getcwd()
+    start = here if os.path.commonpath([top, here]) == top else top
+    return [os.path.join(start, path) for path in options.paths]
+
+
+def _tally(changes: Sequence[Change]) -> str:
+    shown = [each for each in changes if each.guarded or not is_gits_own(each)]
+    parts = [overview.tally(shown), "git's own data" if len(shown) < len(changes) else ""]
+    return ", ".join(part for part in parts if part)
+
+
+def diff(options: argparse.Namespace) -> None:
+    if held := _find_held(options):
+        found = Review(held)
+        chosen = _chosen_paths(options, held)
+        if options.json:
+            for change in found.changes(chosen):
+                print_json({key: value for key, value in msgspec.to_builtins(change).items() if value or key != "live"})
+        else:
+            _show(found, chosen, folds=not options.all, stat=options.stat, raw=options.raw)
+        if review.is_interrupted(held):
+            say("an apply or undo was interrupted", fix="`immure apply` finishes it, and `immure undo` takes it back")
+
+
+def _show(
+    found: Review, chosen: list[str] | None, *, folds: bool = True, stat: bool = False, raw: bool = False
+) -> None:
+    is_terminal = sys.stdout.isatty()
+    raw = raw and not is_terminal and not stat
+    with found.overview(chosen, raw=raw, folds=folds) as listing:
+        for line in listing.rows() if stat else listing.lines(raw=raw):
+            colour = next((code for start, code in _COLOURS.items() if line.startswith(start)), None)
+            text = styled(line, colour) if is_terminal else line
+            sys.stdout.buffer.write(f"{text}\n".encode(errors="surrogateescape"))
+    sys.stdout.buffer.flush()
+    shown = [item.change for item in listing.items]
+    folded = list(listing.folds())
+    if stat:
+        notes = [*listing.commits, *(f"not listed: {each}" for each in folded)]
+    else:
+        notes = [overview.row(each) for each in shown if overview.remarks(each)][:_MAX_LISTED]
+    for note in notes:
+        say(note)
+    if any(each.live for each in found.changes(chosen)) and (waiting := [each.path for each in shown if not each.live]):
+        say(f"held, and not in the project: {listed(waiting, _MAX_LISTED)}")
+    if folded:
+        say("`--all`, or naming a path, shows ignored files and changes to git's own data")
+
+
+def apply(options: argparse.Namespace) -> None:
+    if held := _find_held(options):
+        approved_how = "with `--guarded`" if options.guarded else None
+        _apply(
+            held,
+            _chosen_paths(options, held),
+            approved_how=approved_how,
+            overwrite=options.overwrite,
+            branch=options.branch,
+        )
+
+
+def _apply(
+    held: Held,
+    chosen: list[str] | None,
+    *,
+    approved_how: str | None = None,
+    overwrite: bool = False,
+    branch: str | None = None,
+) -> None:
+    """Apply held changes. `approved_how` says how the user has already approved the guarded paths."""
+    by = approved_how and f"{user_name()}, {approved_how}"
+    with held.locked(), later_review.later_gate(held, None, logs=False) as gate:
+        was_interrupted = review.is_interrupted(held)
+        outcome = Review(held).apply(gate, chosen, guarded_by=by, overwrite=overwrite, branch=branch)
+    if branch is not None:
+        say(f"the task's work is on the new branch {branch}; `immure undo {held.task}` takes that back")
+    elif outcome.applied:
+        what = "finished the interrupted apply" if was_interrupted else "applied"
+        say(f"{what}: {_tally(outcome.applied)}; `immure undo {held.task}` takes that back")
+    elif not outcome.held:
+        say(f"task {held.task} has nothing left to apply")
+    if branch is None:
+        _report_moved_repository(outcome)
+    for change in [each for each in outcome.held if each.left_out != MOVED_ON][:_MAX_LISTED]:
+        say(f"not applied: {overview.row(change)}")
+    if any(each.guarded for each in outcome.held):
+        say("this machine runs or trusts guarded paths", fix=f"read them, then `immure apply {held.task} --guarded`")
+    _report_kept_versions(held, overwrite=overwrite)
+
+
+def _report_moved_repository(outcome: Applied) -> None:
+    if outcome.branches:
+        names = listed([_short(name) for name in outcome.branches], 5)
+        say(f"you have worked in the repository since, so your branches stay, and the task's commits are on {names}")
+    elif any(each.left_out == MOVED_ON for each in outcome.held):
+        say("you have worked in the repository since, so your branches and your index stay as they are")
+
+
+def _short(ref: str) -> str:
+    return ref.removeprefix("refs/heads/").removeprefix("refs/tags/")
+
+
+def _report_kept_versions(held: Held, *, overwrite: bool) -> None:
+    if overwrite and (kept := overwritten.folder_of(held)):
+        say(f"your own versions are kept under {kept}")
+
+
+def undo(options: argparse.Namespace) -> int:
+    if held := _find_held(options):
+        with held.locked(), reserve.spent(held), later_review.later_gate(held, None, logs=False) as gate:
+            found = Review(held)
+            changes = found.undo(gate, _chosen_paths(options, held), overwrite=options.overwrite)
+        if undone := [each for each in changes if not each.left_out]:
+            say(f"took back: {_tally(undone)}; `immure apply {held.task}` makes those changes again")
+        if any(each.left_out == MOVED_ON for each in changes):
+            say("you have worked in the repository since, so the commits there stay, with your branches and your index")
+        if found.rescued:
+            say(f"what the task removed from the history is on {listed([_short(name) for name in found.rescued], 10)}")
+        lost = [each for each in changes if each.left_out not in (None, MOVED_ON)]
+        for change in lost[:_MAX_LISTED]:
+            say(f"not taken back: {overview.row(change)}")
+        _report_kept_versions(held, overwrite=options.overwrite)
+        return 1 if lost else 0
+    return 0
+
+
+def discard(options: argparse.Namespace) -> None:
+    if held := _find_held(options):
+        _discard(held)
+
+
+def _discard(held: Held) -> None:
+    with held.locked(), reserve.spent(held), later_review.later_gate(held, None, logs=False) as gate:
+        review.discard(held, gate)
+
+
+def offer(held: Held) -> None:
+    """Offer to apply held changes at the end of `immure run`. No failure here changes the command's exit status."""
+    then = "`immure apply`"
+    try:
+        found = Review(held)
+        if not (changes := found.held):
+            return None
+        is_live = held.read().live == held.read().roots
+        files = [each.path for each in changes if each.kind != "folder"]
+        if is_live and all("node_modules" in path.split("/") for path in files):
+            return say(f"held back {len(files)} editor or agent settings of installed packages: {listed(files, 3)}")
+        say(f"changes are held for review: {listed(files, 5) if is_live else _tally(changes)}")
+        then = f"`immure apply {held.task} --guarded`" if is_live else "`immure apply` or `immure discard`"
+        while os.isatty(0) and screen.is_free() and not held.read().is_quarantined:
+            answer = ask_plainly("[a]pply, show the [d]iff, [l]ist them, [k]eep them for later, or `discard`? [k]: ")
+            if answer in ("a", "apply"):
+                return _apply(held, None, approved_how="at the closing prompt" if is_live else None)
+            if answer == "discard":
+                return _discard(held)
+            if answer not in ("d", "diff", "l", "list"):
+                break
+            _show(found, None, stat=answer.startswith("l"))
+    except ImmureError as error:
+        say(error.message, fix=error.fix)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+    return say(f"see them with `immure diff {held.task}`; then {then}")

@@ -1,0 +1,59 @@
+"""Print messages, tables and JSON, with terminal control characters escaped."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from immure.text import escape_controls
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from immure.errors import ImmureError
+
+
+def say(message: str, *, fix: str | None = None) -> None:
+    """Print a message of immure's own on standard error."""
+    advice = f"\n  fix: {escape_controls(fix)}" if fix else ""
+    try:
+        print(f"immure: {escape_controls(message)}{advice}", file=sys.stderr, flush=True)
+    except OSError:  # Standard error is closed, which must not change the exit status.
+        return
+
+
+def report_errors(errors: "Sequence[ImmureError]") -> int:
+    """Print the errors that did not stop a command, and return its exit status."""
+    for error in errors:
+        say(error.message, fix=error.fix)
+    return 1 if errors else 0
+
+
+def styled(text: str, code: str | None) -> str:
+    """Return text in the style of an ANSI code, if standard output is a terminal that takes colour."""
+    return f"\x1b[{code}m{text}\x1b[0m" if code and sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text
+
+
+def print_json(*values: object) -> None:
+    """Print each value as one line of JSON. A value may be, or hold, a msgspec struct."""
+    import msgspec
+
+    for value in values:
+        print(json.dumps(value, default=msgspec.to_builtins))
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], styles: dict[str, str] | None = None) -> None:
+    """Print a table in which only the last column wraps. `styles` maps a cell's first word to its colour."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(heading, no_wrap=heading != headings[-1], overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(escape_controls(cell), (styles or {}).get(cell.partition(" ")[0], "")) for cell in row))
+    # When the output is not a terminal, each row stays on one line.
+    out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
+    with out.capture() as captured:
+        out.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -1,0 +1,1 @@
+"""Run a command in the foreground: its terminal, streams, keys and job control."""

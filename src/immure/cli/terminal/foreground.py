@@ -1,0 +1,249 @@
+"""Run a sandboxed command in the foreground, connected to immure's own streams, signals and job control."""
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from immure.cli.terminal.descriptors import Descriptors, copied_stream, is_for_reading
+from immure.cli.terminal.relay import InputRelay, OutputRelay
+from immure.cli.terminal.user_terminal import UserTerminal
+from immure.errors import ImmureError
+from immure.inside.core import wire
+from immure.runtime.approvals.screen import screen, takes_lines
+from immure.runtime.command import RunningCommand, Streams
+from immure.runtime.launch import Launch
+from immure.runtime.results import Notice, Result
+from immure.runtime.sandbox import SandboxRuntime
+from immure.steps import Wait, block_on, ready_now
+
+if TYPE_CHECKING:
+    from immure.cli.terminal.display import Display
+    from immure.cli.terminal.jobserver import Jobserver
+    from immure.cli.terminal.keyboard import SharedKeyboard
+
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_HANDLED = (*_FORWARDED, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
+# A command that stops itself suspends immure too, but only within this many seconds of a key press (such as Ctrl-Z).
+# Otherwise it could suspend its supervisor at will.
+_KEY_WINDOW = 2.0
+
+
+def run_in_foreground(
+    sandbox: SandboxRuntime, launch: Launch, granted: Collection[str], further: Descriptors
+) -> Result:
+    """Run a command, and then close the sandbox, so that nothing outlives it. `granted` is `terminal.allow`."""
+    with contextlib.ExitStack() as stack:
+        return _Foreground(sandbox, granted, stack).run(launch, further)
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[int]:
+    """Yield a pipe that gives the number of each signal. One that is ignored, as under nohup, stays ignored."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer)
+    wanted = [number for number in _HANDLED if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda *_: None) for number in wanted}
+    try:
+        yield reader
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        wire.close_all([reader, writer])
+
+
+class _Foreground:
+    """One command in the foreground. As the screen's `Occupant`, it lends the terminal to approval prompts."""
+
+    def __init__(self, sandbox: SandboxRuntime, granted: Collection[str], cleanup: contextlib.ExitStack) -> None:
+        self._sandbox, self._granted, self._cleanup = sandbox, granted, cleanup
+        self._terminal: UserTerminal | None = None
+        self._output_relays: list[OutputRelay] = []
+        self._displays: list[Display] = []
+        self._input_relays: list[InputRelay] = []
+        #: The caller's descriptors above 2 that the command gets.
+        self._passed: list[int] = []
+        self._jobserver: Jobserver | None = None
+        #: The thread that passes key presses to the command's pseudo-terminal.
+        self._key_relay: InputRelay | SharedKeyboard | None = None
+        self._got_ending_signal = False
+
+    def terminal_with_keys(self) -> int | None:
+        if self._terminal is None:
+            return None
+        return self._terminal.keyboard if self._terminal.is_shared else self._terminal.screen
+
+    def is_using_terminal(self) -> bool | None:
+        if self._terminal and (inner := self._terminal.inner) is not None and self._terminal.is_taken:
+            return not takes_lines(inner)
+        return None
+
+    def lend_terminal(self) -> contextlib.AbstractContextManager[None]:
+        return self._terminal.lent() if self._terminal else contextlib.nullcontext()
+
+    def run(self, launch: Launch, further: Descriptors) -> Result:
+        launch = self._with_descriptors(launch, further)
+        command = block_on(self._sandbox.start(launch, self._connect))
+        try:
+            self._supervise(command)
+            result = command.result()
+        finally:
+            command.close()
+            self._close()
+        if command.start_error:
+            os.write(2, command.start_error)
+        if error := next((each.error for each in self._output_relays if each.error), None):
+            raise ImmureError(f"some of the command's output was lost: {error.strerror}")
+        return result
+
+    def _with_descriptors(self, launch: Launch, further: Descriptors) -> Launch:
+        """Return `launch` with the passed descriptors added, and the jobserver of any `make` that started immure."""
+        self._passed, env = further.passed, launch.env
+        if "--jobserver-" in (flags := os.environ.get("MAKEFLAGS", "")):
+            from immure.cli.terminal.jobserver import Jobserver
+
+            self._jobserver = Jobserver.find(flags, further.withheld, further.passed)
+        shared = self._jobserver.numbers if self._jobserver else ()
+        if self._jobserver:
+            env = env | {"MAKEFLAGS": self._jobserver.flags(flags, self._sandbox.plan.environment.get("MAKEFLAGS"))}
+            further.withheld = [number for number in further.withheld if number not in shared]
+        return msgspec.structs.replace(launch, env=env, descriptors=(*self._passed, *shared))
+
+    def _connect(self) -> Streams:
+        """Take over the signals and the terminal, and return the command's streams.
+
+        This is called only once the gate has allowed the command, since an approval prompt may need them until then.
+        """
+        self._signals = self._cleanup.enter_context(_signals())
+        self._terminal = UserTerminal.if_any()
+        descriptors = self._streams()
+        if self._jobserver:
+            descriptors += self._jobserver.connect()
+            self._cleanup.callback(self._jobserver.stop)
+        screen.occupant = self
+        return Streams(descriptors, self._terminal.request() if self._terminal else None)
+
+    def _streams(self) -> list[int]:
+        """Return the command's streams, starting a relay for each one that is not on its pseudo-terminal."""
+        on_terminal = self._terminal.streams if self._terminal else []
+        streams = []
+        for number in (0, 1, 2, *self._passed):
+            if number in on_terminal:
+                streams.append(os.open(os.devnull, os.O_RDWR))
+            elif number == 2 and os.path.sameopenfile(1, 2):  # Sharing one pipe keeps stdout and stderr in order.
+                streams.append(streams[1])
+            elif number > 2 and (original := copied_stream(number)):
+                streams.append(streams[original])
+            elif number == 0 or (number > 2 and is_for_reading(number)):
+                reader, writer = os.pipe()
+                self._input_relays.append(InputRelay(writer, os.dup(reader), number))
+                streams.append(reader)
+            else:
+                reader, writer = os.pipe()
+                self._output_relays.append(self._output_relay(reader, number))
+                streams.append(writer)
+        return streams
+
+    def _output_relay(self, source: int, sink: int) -> OutputRelay:
+        if os.isatty(sink):  # A terminal other than the one that `UserTerminal` manages.
+            return self._display(source, sink)
+        return OutputRelay(source, sink, self._terminal.follow_command if self._terminal else None)
+
+    def _display(self, source: int, sink: int, terminal: UserTerminal | None = None) -> "Display":
+        from immure.cli.terminal.display import Display  # Only here, since its filter takes time to load.
+
+        self._displays.append(Display(source, sink, self._granted, terminal))
+        return self._displays[-1]
+
+    def _attach_terminal(self, terminal: UserTerminal, master: int) -> None:
+        """Join the command's own terminal to the user's."""
+        terminal.inner = master
+        terminal.follow_command()
+        display = self._display(os.dup(master), terminal.screen, terminal)
+        self._output_relays.append(display)
+        if not terminal.is_shared:
+            self._key_relay = InputRelay(os.dup(master), None)
+        elif terminal.keyboard is not None:
+            from immure.cli.terminal.keyboard import SharedKeyboard
+
+            self._key_relay = SharedKeyboard(terminal, terminal.keyboard, os.dup(master), display.expect_echo)
+
+    def _supervise(self, command: RunningCommand) -> None:
+        while not command.done:
+            ready = ready_now(Wait((command.fileno(), self._signals), until=command.wake_at))
+            command.advance(readable=command.fileno() in ready)
+            if self._terminal and command.terminal is not None and self._terminal.inner is None:
+                self._attach_terminal(self._terminal, command.terminal)
+            if command.paused:
+                command.paused = False
+                if self.key_was_just_pressed():
+                    self._suspend(whole_group=True)
+                command.signal(signal.SIGCONT)
+            for number in os.read(self._signals, 256) if self._signals in ready else b"":
+                self._handle_signal(number, command)
+
+    def key_was_just_pressed(self) -> bool:
+        return self._key_relay is not None and time.monotonic() - self._key_relay.last_input < _KEY_WINDOW
+
+    def _handle_signal(self, number: int, command: RunningCommand) -> None:
+        if number in _FORWARDED:
+            self._got_ending_signal |= number in _ENDING
+            command.signal(number)
+        elif number == signal.SIGTSTP:
+            self._suspend(whole_group=False)
+        elif self._terminal:
+            self._terminal.follow_command()
+            self._terminal.pass_size()
+
+    def _suspend(self, *, whole_group: bool) -> None:
+        """Stop the sandbox and then immure, until the shell says `fg`."""
+        self._sandbox.init.signal_workload(signal.SIGSTOP)
+        if self._key_relay:  # SIGSTOP may get the command reported as paused, which must not suspend immure again.
+            self._key_relay.last_input = -math.inf
+        with self.lend_terminal():
+            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            os.kill(-os.getpgrp() if whole_group else os.getpid(), signal.SIGTSTP)  # As the terminal would have.
+            signal.signal(signal.SIGTSTP, handler)
+        self._sandbox.init.signal_workload(signal.SIGCONT)
+
+    def _close(self) -> None:
+        try:
+            self._sandbox.close()
+            self._sandbox.task.gate.stop_asking()
+            with screen.turn:
+                screen.occupant = None
+            for relay in (*self._input_relays, self._key_relay):
+                if relay:
+                    relay.stop()
+            if self._terminal and self._terminal.is_shared:  # A pager may keep the output waiting for long.
+                self._terminal.release()
+            self._finish_output()
+        finally:
+            if self._terminal:
+                self._terminal.release()
+        self._report_withheld()
+
+    def _report_withheld(self) -> None:
+        """Report the withheld sequences once, after the output. Any sooner, it would spoil a program's screen."""
+        if effects := dict.fromkeys(effect for each in self._displays for effect in list(each.filter.withheld)):
+            what = ", ".join(effect.description for effect in effects)
+            flags = " ".join(dict.fromkeys(f"--terminal-allow {effect.grant}" for effect in effects))
+            self._sandbox.task.tell(Notice("terminal", "the terminal", f"was not sent {what}; to allow, add {flags}"))
+
+    def _finish_output(self) -> None:
+        """Wait for a slow reader, but not for long once immure has been told to end or its time is up."""
+        for relay in self._output_relays:
+            while relay.is_alive():
+                must_hurry = self._got_ending_signal or self._sandbox.init.cause == "time"
+                relay.join(2 if must_hurry else 0.1)
+                if must_hurry:
+                    break
+                with contextlib.suppress(BlockingIOError):
+                    self._got_ending_signal = any(number in _ENDING for number in os.read(self._signals, 256))

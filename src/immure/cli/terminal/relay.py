@@ -1,0 +1,161 @@
+"""Copy between immure's own streams and a command's. The command never holds the caller's descriptors."""
+
+import contextlib
+import errno
+import fcntl
+import math
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable
+
+from immure.inside.core import linux
+from immure.runtime.approvals.screen import screen
+from immure.runtime.pipes import BLOCK, waiting_in
+from immure.steps import Wait, ready_now
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+# Input is peeked at (see `InputRelay._peek`) only up to this many bytes. Peeking is slow, and a command that has read
+# this much will probably read it all.
+_MAX_PEEKED = 1 << 20
+
+
+def in_foreground(terminal: int) -> bool:
+    try:
+        return os.tcgetpgrp(terminal) == os.getpgrp()
+    except OSError:  # It is not our controlling terminal, so job control does not apply.
+        return os.isatty(terminal)
+
+
+class OutputRelay(threading.Thread):
+    """Copies a command's output until every writer inside has gone. It closes `source`."""
+
+    def __init__(self, source: int, sink: int, before_prompt: Callable[[], None] | None = None) -> None:
+        """`before_prompt` is called before output that could be a password prompt, so that echo is off in time."""
+        super().__init__(daemon=True)
+        self._source, self._sink, self._before_prompt = source, sink, before_prompt
+        #: The error that lost some output, unless the cause was only that the reader had gone.
+        self.error: OSError | None = None
+        self.start()
+
+    def run(self) -> None:
+        try:
+            while data := self._read():
+                screen.may_relay.wait()
+                if self._before_prompt and len(data) < BLOCK:
+                    self._before_prompt()
+                self._write(memoryview(self._prepare(data)))
+        except OSError as error:
+            self.error = None if error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET) else error
+        finally:
+            os.close(self._source)  # The command now gets SIGPIPE, as it would outside.
+            if self._sink > 2 and os.get_inheritable(self._sink):  # The reader of a `>(...)` waits for its end.
+                os.close(self._sink)
+
+    def _prepare(self, data: bytes) -> bytes:
+        """Return what to write for a piece that was read. A pipe or a file gets every byte."""
+        return data
+
+    def _write(self, data: memoryview) -> None:
+        while data:
+            screen.may_relay.wait()
+            try:
+                data = data[os.write(self._sink, data) :]
+            except BlockingIOError:
+                ready_now(Wait(write=(self._sink,)))
+
+    def _read(self) -> bytes:
+        while True:
+            try:
+                return os.read(self._source, BLOCK)
+            except BlockingIOError:
+                ready_now(Wait((self._source,)))
+
+
+class _Stopped(Exception):
+    pass
+
+
+class InputRelay(threading.Thread):
+    """Feeds an input stream to a command. Whatever the command does not read is left for the caller's next command."""
+
+    def __init__(self, sink: int, reader: int | None, source: int = 0) -> None:
+        """The relay closes `sink` and `reader`, which is the command's end of the pipe, or None for a terminal."""
+        super().__init__(daemon=True)
+        self._sink, self._reader, self._source = sink, reader, source
+        self._stop_event = os.eventfd(0)
+        self._sent = 0
+        self._peeked = 0
+        self.last_input = -math.inf
+        self._kind = stat.S_IFMT(os.fstat(self._source).st_mode)
+        os.set_blocking(sink, False)
+        self.start()
+
+    def run(self) -> None:
+        with contextlib.suppress(OSError, _Stopped):
+            if self._kind == stat.S_IFIFO:
+                self._peek()
+            offset = os.lseek(self._source, 0, os.SEEK_CUR) if self._kind == stat.S_IFREG else None
+            while data := self._read() if offset is None else os.pread(self._source, BLOCK, offset + self._sent):
+                self._write(data)
+        os.close(self._sink)
+
+    def _peek(self) -> None:
+        """Copy input with `tee` a page at a time, and consume each page only once the command has read it."""
+        usual = fcntl.fcntl(self._sink, fcntl.F_GETPIPE_SZ)
+        fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, _PAGE)
+        while self._sent < _MAX_PEEKED:
+            self._wait(Wait((self._source,)))
+            try:
+                self._peeked = linux.tee(self._source, self._sink, _PAGE)
+            except BlockingIOError:
+                continue
+            if not self._peeked:
+                return
+            self._wait(Wait(write=(self._sink,)))
+            taken, self._peeked = self._peeked, 0
+            self._sent += len(os.read(self._source, taken))
+        with contextlib.suppress(PermissionError):
+            fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, usual)
+
+    def _read(self) -> bytes:
+        while True:
+            self._wait(Wait((self._source,)))
+            # The waiting keys are for another job, or for an approval prompt.
+            if os.isatty(self._source) and not (in_foreground(self._source) and screen.may_relay.is_set()):
+                self._wait(Wait(until=time.monotonic() + 0.1))
+                continue
+            # An approval prompt may have read the keys meanwhile, and a blocking read would steal the next answer.
+            if not ready_now(Wait((self._source,), until=0)):
+                continue
+            with contextlib.suppress(BlockingIOError):
+                data = os.read(self._source, BLOCK)
+                self.last_input = time.monotonic()
+                return data
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            self._wait(Wait(write=(self._sink,)))
+            with contextlib.suppress(BlockingIOError):
+                count = os.write(self._sink, data)
+                self._sent += count
+                data = data[count:]
+
+    def _wait(self, wait: Wait) -> None:
+        if self._stop_event in ready_now(wait._replace(read=(*wait.read, self._stop_event))):
+            raise _Stopped
+
+    def stop(self) -> None:
+        """Stop once the command has ended, and leave the caller's input just after what the command read."""
+        os.eventfd_write(self._stop_event, 1)
+        self.join(1)
+        if self._reader is None:
+            return
+        unread = waiting_in(self._reader)
+        with contextlib.suppress(OSError):
+            if self._peeked > unread:
+                os.read(self._source, self._peeked - unread)
+            elif self._kind == stat.S_IFREG:
+                os.lseek(self._source, max(self._sent - unread, 0), os.SEEK_CUR)
+        os.close(self._reader)

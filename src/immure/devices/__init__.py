@@ -1,1 +1,0 @@
-"""The gateway that a site runs between agents and its physical devices."""

@@ -1,0 +1,78 @@
+"""The approval questions that the gate puts to a person, and the answers."""
+
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from immure.text import clipped, escape_controls
+
+#: The most bytes of a request body or a file that a question shows. Its SHA-256 covers the whole.
+SHOWN_BYTES = 1 << 20
+
+
+def content(name: str, data: bytes | memoryview, conceal: Callable[[bytes], bytes] | None = None) -> dict[str, object]:
+    """Return the arguments that show a body or a file in a question. `conceal` removes secrets from it."""
+    if not data:
+        return {}
+    shown = bytes(data[:SHOWN_BYTES])
+    text = (conceal(shown) if conceal else shown).decode(errors="surrogateescape")
+    rest = f"... ({len(data) - SHOWN_BYTES} more bytes)" if len(data) > SHOWN_BYTES else ""
+    return {name: text + rest, f"{name}_bytes": len(data), f"{name}_sha256": hashlib.sha256(data).hexdigest()}
+
+
+class Question(msgspec.Struct, frozen=True):
+    """A request for a person's approval. `str` gives text that is safe to print, but the fields are not escaped."""
+
+    id: str
+    task: str
+    agent: str
+    #: The purpose of the root task.
+    purpose: str
+    operation: str
+    resource: str
+    #: A copy of the request's arguments, as plain data. Changing it does not affect the request.
+    arguments: dict[str, Any]
+    labels: tuple[str, ...]
+    #: The rule that asks for approval, and its reason.
+    rule: str
+    reason: str
+    #: Seconds since the epoch, after which the answer is no.
+    expires: float
+
+    def lines(self, longest: int | None = None) -> Iterator[str]:
+        """Yield the question as lines that are safe to print, with each value cut to `longest` characters."""
+        rows = [("who", f"{self.agent} (task {self.task})"), ("purpose", clipped(self.purpose, 300))]
+        rows += [("what", f"{self.operation} {self.resource}"), ("why", f"{self.reason} ({self.rule})")]
+        rows += [("labels", ", ".join(self.labels))]
+        for name, text in rows:
+            if text:
+                yield escape_controls(f"{name:<8} {text}")
+        for name, value in self.arguments.items():
+            text = json.dumps(value, ensure_ascii=False)
+            label = name if name.isidentifier() else json.dumps(name)
+            yield escape_controls(f"  {label} = {clipped(text, longest) if longest else text}")
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+
+class Approval(msgspec.Struct, frozen=True, kw_only=True):
+    """An approver's yes. With `for_task`, it also covers the task's later identical requests with the same labels."""
+
+    #: Who approved, for the record.
+    by: str | None = None
+    for_task: bool = False
+
+
+#: Only `True` or an `Approval` approves.
+Approver = Callable[[Question], bool | Approval | Awaitable[bool | Approval | None] | None]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    is_yes: bool
+    #: Who approved; or, for a no, a phrase that says what happened.
+    text: str
+    for_task: bool = False

@@ -1,0 +1,90 @@
+"""Work out what a user other than root may read and write in an image, from the image's owners and modes.
+
+Every file in the cache belongs to the user who runs immure, so the kernel cannot enforce the image's own permissions.
+The sandbox's mounts are built from this result instead.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+
+import msgspec
+
+from immure.errors import ImmureError
+from immure.images import tree
+from immure.images.accounts import Account
+from immure.images.pull import Image
+from immure.state import store
+
+FORMAT_VERSION = 1
+
+_READ, _WRITE, _SEARCH = 4, 2, 1
+
+_Owner = tuple[int, int]
+
+
+class Rights(msgspec.Struct):
+    """A user's rights in an image, whose root is read-only. Paths are bytes, since they need not be UTF-8."""
+
+    #: The files that the user cannot read, and the folders that they cannot enter.
+    closed: list[bytes] = []
+    #: Each path whose writability differs from its folder's, and whether it is writable. Parents come first.
+    places: list[tuple[bytes, bool]] = []
+
+
+def of(image: Image, account: Account) -> Rights:
+    """Return an account's rights in an image. The image is walked once per user, and the result cached beside it."""
+    cache_path = f"{os.path.dirname(image.root)}/rights-{FORMAT_VERSION}-{account.uid}-{account.gid}.json"
+    if cached := store.load_cached(cache_path, Rights):
+        return cached
+    rights = Rights()
+    _Walk(image, account, rights).folder(b"", (0, 0), is_writable=False, is_sticky=False)
+    store.write(cache_path, msgspec.json.encode(rights), durable=False)
+    return rights
+
+
+class _Walk:
+    def __init__(self, image: Image, account: Account, rights: Rights) -> None:
+        self._root = os.fsencode(image.root)
+        self._account = account
+        self._rights = rights
+        rows = (row for row in tree.table(image.root, "/etc/group") if len(row) > 3 and row[2].isdecimal())
+        self._groups = {account.gid, *(int(row[2][:12]) for row in rows if account.name in row[3].split(","))}
+        #: Whether a path that is not listed has its folder's owner. Otherwise it is root's.
+        self._inherits = image.owners is None
+        if image.owners is not None:
+            self._owners = {os.fsencode(path): (user, group) for path, user, group in image.owners}
+        elif image.owner_changes is not None:
+            self._owners = {path: (user, group) for path, user, group in image.owner_changes}
+        else:
+            raise ImmureError(
+                f"the cached copy of {image.name} does not say who owns its files, so it can only run as root",
+                fix="run `immure image prune`, and it is unpacked again",
+            )
+
+    def folder(self, folder: bytes, owner: _Owner, *, is_writable: bool, is_sticky: bool) -> None:
+        for path, mode in self._entries(folder):
+            own = self._owners.get(path, owner if self._inherits else (0, 0))
+            allowed = self._allowed(own, mode)
+            is_folder = stat.S_ISDIR(mode)
+            is_closed = not allowed & (_SEARCH if is_folder else _READ)
+            may_write = bool(allowed & _WRITE) and not is_closed
+            # Whoever can write to a folder can replace any file in it, unless it is sticky.
+            is_replaceable = is_writable and not is_sticky and not is_folder
+            if may_write != is_writable and not is_replaceable:
+                self._rights.places.append((path, may_write))
+            if is_closed:
+                self._rights.closed.append(path)
+            elif is_folder:
+                is_sticky_for_user = bool(mode & stat.S_ISVTX) and own[0] != self._account.uid
+                self.folder(path, own, is_writable=may_write, is_sticky=is_sticky_for_user)
+
+    def _entries(self, folder: bytes) -> Iterator[tuple[bytes, int]]:
+        with os.scandir(self._root + folder) as entries:
+            found = [(entry.name, entry.stat().st_mode) for entry in entries if not entry.is_symlink()]
+        return ((folder + b"/" + name, mode) for name, mode in found)
+
+    def _allowed(self, owner: _Owner, mode: int) -> int:
+        if owner[0] == self._account.uid:
+            return _READ | _WRITE | _SEARCH  # An owner can change the mode.
+        return (mode >> 3 if owner[1] in self._groups else mode) & 7

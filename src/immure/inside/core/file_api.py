@@ -1,0 +1,185 @@
+"""init's side of the files API. Paths are followed here, inside the wall, with the workload's own rights."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import socket
+import stat
+
+from immure.inside.core import wire
+from immure.inside.core.wire import Message, Waits
+
+_BLOCK = 65536
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+# A name takes at most 255 * 6 bytes as JSON, so this many always fit in a packet.
+_NAMES_PER_PACKET = 32
+
+#: The devices of file systems that init can read and the workload cannot.
+forbidden_devices: set[int] = set()
+
+
+def require_allowed(file: int) -> None:
+    if forbidden_devices and os.fstat(file).st_dev in forbidden_devices:
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def read(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    pipe = descriptors[0]
+    file = _open_regular(request["path"], os.O_RDONLY, descriptors)
+    if os.fstat(file).st_size > request["limit"]:
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    os.set_blocking(pipe, False)
+    while block := os.read(file, _BLOCK):
+        while block:
+            yield pipe, select.POLLOUT
+            block = block[os.write(pipe, block) :]
+    wire.send(channel, {"kind": "done"})
+
+
+def write(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    pipe = descriptors[0]
+    _make_parents(request["path"])
+    file = _open_regular(request["path"], os.O_WRONLY | os.O_CREAT, descriptors)
+    os.ftruncate(file, 0)
+    if request["mode"] is not None:
+        os.fchmod(file, request["mode"])
+    while True:
+        yield pipe, select.POLLIN
+        if not (block := os.read(pipe, _BLOCK)):
+            break
+        while block:
+            block = block[os.write(file, block) :]
+    # Before the reply: a file that is open for writing cannot be executed.
+    os.close(descriptors.pop())
+    wire.send(channel, {"kind": "done"})
+
+
+def _make_parents(path: str) -> None:
+    """Make the missing folders above a path. `os.makedirs` recurses, so a deep path would end init."""
+    missing = []
+    while (path := os.path.dirname(path)) and not os.path.lexists(path):
+        missing.append(path)
+    for folder in reversed(missing):
+        try:
+            os.mkdir(folder)
+        except FileExistsError:
+            continue
+
+
+def describe(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    path = request["path"]
+    wire.send(channel, {"kind": "entries", "entries": [_entry(os.path.basename(path.rstrip("/")), os.lstat(path))]})
+    wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
+def follow(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    """Reply with an entry for a link's target, named by the link's text. Its mode is 0 if there is no target."""
+    descriptors.append(os.open(request["path"], os.O_PATH | os.O_NOFOLLOW))
+    require_allowed(descriptors[-1])
+    text = os.readlink("", dir_fd=descriptors[-1])
+    entry = _entry(text, os.stat(request["path"])) if os.path.exists(request["path"]) else (text, 0, 0, 0.0)
+    wire.send(channel, {"kind": "entries", "entries": [entry]})
+    wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
+def make_folder(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    _make_parents(path := request["path"].rstrip("/") or request["path"])
+    os.mkdir(path)
+    wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
+def move(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    os.lstat(request["path"])  # Fail on a missing source before making the destination's folders.
+    _make_parents(request["to"].rstrip("/"))
+    os.rename(request["path"], request["to"])
+    wire.send(channel, {"kind": "done"})
+    return iter(())
+
+
+def list_folder(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    folder = os.open(request["path"], os.O_RDONLY | os.O_DIRECTORY)
+    descriptors.append(folder)
+    require_allowed(folder)
+    batch = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            try:
+                batch.append(_entry(entry.name, entry.stat(follow_symlinks=False)))
+            except FileNotFoundError:
+                continue
+            if len(batch) == _NAMES_PER_PACKET:
+                yield channel.fileno(), select.POLLOUT
+                wire.send(channel, {"kind": "entries", "entries": batch})
+                batch = []
+    wire.send(channel, {"kind": "entries", "entries": batch})
+    wire.send(channel, {"kind": "done"})
+
+
+def remove(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    path = request["path"].rstrip("/")
+    # rmdir refuses these too, but only after the folder has been emptied.
+    if request["path"] and os.path.basename(path) in ("", ".", ".."):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        os.unlink(path)
+    else:
+        if request["recursive"]:
+            path = os.path.realpath(path)  # Other requests change the current folder meanwhile.
+            yield from _remove_contents(path, channel, descriptors)
+        os.rmdir(path)
+    wire.send(channel, {"kind": "done"})
+
+
+def _remove_contents(path: str, channel: socket.socket, descriptors: list[int]) -> Waits:
+    """Remove everything beneath a folder. `descriptors` is the stack of open folders, so an error closes them."""
+    descriptors.append(os.open(path, _FOLDER))
+    pending = [os.listdir(descriptors[-1])]
+    while pending:
+        yield channel.fileno(), select.POLLOUT  # This is ready at once, and lets init serve other requests.
+        if not pending[-1]:
+            pending.pop()
+            os.close(descriptors.pop())
+            if pending:
+                os.rmdir(pending[-1].pop(), dir_fd=descriptors[-1])
+        elif stat.S_ISDIR(os.lstat(pending[-1][-1], dir_fd=descriptors[-1]).st_mode):
+            descriptors.append(os.open(pending[-1][-1], _FOLDER, dir_fd=descriptors[-1]))
+            pending.append(os.listdir(descriptors[-1]))
+        else:
+            os.unlink(pending[-1].pop(), dir_fd=descriptors[-1])
+
+
+def _open_regular(path: str, flags: int, descriptors: list[int]) -> int:
+    # O_NONBLOCK, or a FIFO under this name would hang init.
+    file = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    descriptors.append(file)
+    require_allowed(file)
+    mode = os.fstat(file).st_mode
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "not a regular file")
+    return file
+
+
+def _entry(name: str, status: os.stat_result) -> tuple[str, int, int, float]:
+    return name, status.st_mode, status.st_size, status.st_mtime
+
+
+#: The requests that write, and whose system calls must therefore go through the file broker.
+WRITING = ("write", "mkdir", "move", "remove")
+
+HANDLERS = {
+    "read": read,
+    "write": write,
+    "stat": describe,
+    "follow": follow,
+    "list": list_folder,
+    "mkdir": make_folder,
+    "move": move,
+    "remove": remove,
+}

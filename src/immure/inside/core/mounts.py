@@ -1,0 +1,222 @@
+"""Build a root file system from a plan's steps, and enter it.
+
+No symbolic link is followed on either side: a workload may have planted one in a workspace or a kept home.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from immure.inside.core import layer, linux
+from immure.inside.core.linux import NODEV, NOEXEC, NOSUID, RDONLY
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Sequence
+
+    from immure.inside.core.wire import Message
+
+# The root is assembled over a folder that every host has and no plan can need.
+_STAGE = "/proc/fs"
+_ROOT = f"{_STAGE}/root"
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def mount_overlays(overlays: list[Message]) -> None:
+    """Mount each overlay over its real folder, so that later bind mounts from that folder get the overlay."""
+    for overlay in overlays:
+        _mount_overlay(overlay, None)
+
+
+def _mount_overlay(overlay: Message, target: str | None) -> None:
+    try:
+        paths = (overlay[name] for name in ("real", "upper", "work"))
+        folders = [linux.open_real(path) for path in paths]
+        # Paths go by descriptor, so that none needs escaping. Without `volatile`, unmounting would sync a whole disk.
+        lower, upper, work = (f"/proc/self/fd/{folder}" for folder in folders)
+        options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile,index=off,xino=off"
+        linux.mount("overlay", target or lower, NOSUID | NODEV, options)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, overlay["real"]) from None
+    for folder in folders:
+        os.close(folder)
+
+
+def enter_root(
+    steps: list[Message],
+    scratch_bytes: int,
+    image: Message | None = None,
+    owners: Sequence[tuple[str, int, int]] = (),
+    served: str | None = None,
+) -> int:
+    """Build the root and pivot into it. Returns the scratch file system, which holds every private writable folder."""
+    linux.mount("", "/", linux.MS_REC | linux.MS_PRIVATE)
+    umask = os.umask(0)
+    root = _Root(scratch_bytes, image, served)
+    if image or served:
+        layer.forget_imports()
+    if image:
+        layer.restore_owners(root.top, owners)
+        layer.clear_mount_points(root.top, steps)
+        if image["places"] is not None:
+            root.split_mounts(image["places"], {step["target"] for step in steps if step["kind"] == "folder"})
+    for step in steps:
+        try:
+            getattr(root, step["kind"])(step)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, step["target"]) from None
+    os.umask(umask)
+    root.enter()
+    return root.scratch_folder
+
+
+class _Root:
+    """A root under construction. Each public method but `split_mounts` and `enter` applies one kind of step."""
+
+    def __init__(self, scratch_bytes: int, image: Message | None, served: str | None) -> None:
+        inodes = max(scratch_bytes // 4096, 4096)
+        linux.mount("tmpfs", _STAGE, NOSUID | NODEV, f"mode=700,size={scratch_bytes},nr_inodes={inodes}")
+        os.mkdir(_ROOT)
+        os.mkdir(f"{_STAGE}/empty", 0o555)
+        if image:
+            _mount_overlay(image, _ROOT)
+        elif served:
+            linux.mount("", _ROOT, linux.MS_BIND, source=served)
+        else:
+            linux.mount("tmpfs", _ROOT, NOSUID | NODEV, "mode=755")
+        self._is_writable = bool(image or served)
+        self.scratch_folder = os.open(_STAGE, _FOLDER)
+        self.top = os.open(_ROOT, _FOLDER)
+        self._folders = {"": self.top}
+        self._name_count = 0
+        #: Mounts that become read-only once every step has been taken.
+        self._read_only: list[int] = []
+
+    def split_mounts(self, places: Sequence[tuple[str, bool]], made: Container[str]) -> None:
+        """Mount each path in `places` onto itself, writable or read-only. Paths in `made` are created if missing."""
+        self._is_writable = False
+        for path, is_writable in places:
+            if path in made:
+                self._open(path, create=True)
+            if layer.exists_without_links(self.top, path):
+                folder, name = self._open_parent(path, create=False)
+                tree = linux.open_tree(folder, name)
+                linux.move_mount(tree, folder, name)
+                self._close_beneath(path)
+                if is_writable:
+                    os.close(tree)
+                else:
+                    self._read_only.append(tree)
+
+    def enter(self) -> None:
+        for tree in self._read_only:
+            linux.mount_setattr(tree, RDONLY, recursive=False)
+            os.close(tree)
+        if not self._is_writable:
+            linux.mount_setattr(self.top, RDONLY, recursive=False)
+        os.fchdir(self.top)
+        linux.pivot_root(".", ".")
+        linux.umount2(".", linux.MNT_DETACH)
+        os.chdir("/")
+        for folder in self._folders.values():
+            os.close(folder)
+
+    def folder(self, step: Message) -> None:
+        self._open(step["target"], create=True)
+
+    def file(self, step: Message) -> None:
+        _write(*self._open_parent(step["target"], create=True), step["content"], 0o644)
+
+    def link(self, step: Message) -> None:
+        folder, name = self._open_parent(step["target"], create=True)
+        try:
+            os.symlink(step["to"], name, dir_fd=folder)
+        except FileExistsError:  # A home kept from an earlier run has this link, perhaps with an outdated target.
+            if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode) and os.readlink(name, dir_fd=folder) != step["to"]:
+                os.unlink(name, dir_fd=folder)
+                os.symlink(step["to"], name, dir_fd=folder)
+
+    def bind(self, step: Message) -> None:
+        flags = NOSUID | (0 if step["devices"] else NODEV) | (0 if step["writable"] else RDONLY)
+        source = linux.open_real(step["source"])
+        self._attach(linux.open_tree(source), step["target"], flags, create=step["create"])
+        os.close(source)
+
+    def scratch(self, step: Message) -> None:
+        os.mkdir(step["name"], step["mode"], dir_fd=self.scratch_folder)
+        self._attach(linux.open_tree(self.scratch_folder, step["name"]), step["target"], 0, create=True)
+
+    def mask(self, step: Message) -> None:
+        """Hide a folder under an empty one, and a file under its `stand_in` text or a device that cannot be opened."""
+        folder, name = self._open_parent(step["target"], create=False)
+        if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+            tree = linux.open_tree(self.scratch_folder, "empty")
+        elif step["stand_in"] is not None:
+            self._name_count += 1
+            _write(self.scratch_folder, f"stand-in-{self._name_count}", step["stand_in"], 0o444)
+            tree = linux.open_tree(self.scratch_folder, f"stand-in-{self._name_count}")
+        else:
+            tree = linux.open_tree(linux.AT_FDCWD, "/dev/null")
+        self._attach(tree, step["target"], RDONLY | NOSUID | NODEV, create=False)
+
+    def redirect(self, step: Message) -> None:
+        self._name_count += 1
+        name = f"link-{self._name_count}"
+        os.symlink(step["to"], name, dir_fd=self.scratch_folder)
+        self._attach(linux.open_tree(self.scratch_folder, name), step["target"], RDONLY, create=False)
+
+    def proc(self, step: Message) -> None:
+        self._mount_new("proc", step["target"], RDONLY | NOSUID | NODEV | NOEXEC, "")
+
+    def terminals(self, step: Message) -> None:
+        self._mount_new("devpts", step["target"], NOSUID | NOEXEC, "newinstance,ptmxmode=666,mode=620,max=256")
+
+    def _mount_new(self, kind: str, target: str, flags: int, options: str) -> None:
+        linux.mount(kind, f"/proc/self/fd/{self._open(target, create=True)}", flags, options)
+        self._close_beneath(target)
+
+    def _attach(self, tree: int, target: str, flags: int, *, create: bool) -> None:
+        folder, name = self._open_parent(target, create=create)
+        if create:
+            _make(folder, name, is_folder=stat.S_ISDIR(os.fstat(tree).st_mode))
+        if flags:
+            linux.mount_setattr(tree, flags)
+        linux.move_mount(tree, folder, name)
+        os.close(tree)
+        self._close_beneath(target)
+
+    def _open_parent(self, path: str, *, create: bool) -> tuple[int, str]:
+        parent, _, name = path.rpartition("/")
+        return self._open(parent, create=create), name
+
+    def _open(self, path: str, *, create: bool) -> int:
+        if path not in self._folders:
+            parent, name = self._open_parent(path, create=create)
+            if create:
+                _make(parent, name, is_folder=True)
+            self._folders[path] = os.open(name, _FOLDER, dir_fd=parent)
+        return self._folders[path]
+
+    def _close_beneath(self, covered: str) -> None:
+        if covered in self._folders:
+            for path in [path for path in self._folders if path == covered or path.startswith(f"{covered}/")]:
+                os.close(self._folders.pop(path))
+
+
+def _make(folder: int, name: str, *, is_folder: bool) -> None:
+    try:
+        if is_folder:
+            os.mkdir(name, 0o755, dir_fd=folder)
+        else:
+            os.mknod(name, stat.S_IFREG | 0o644, dir_fd=folder)
+    except FileExistsError:
+        pass
+
+
+def _write(folder: int, name: str, content: str, mode: int) -> None:
+    file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+    data = os.fsencode(content)
+    while data:
+        data = data[os.write(file, data) :]
+    os.close(file)

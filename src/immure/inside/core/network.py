@@ -1,0 +1,205 @@
+"""Make the sockets through which the supervisor serves a sandbox's network, and steer connections to them.
+
+The network namespace has only loopback, so an outbound connection either reaches one of these sockets or fails. The
+supervisor's resolver answers for each granted host name with a made-up "stand-in" address, which is routed here.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import socket
+import struct
+
+from immure.inside.core import handshakes, wire
+from immure.inside.core.wire import Message, Waits
+
+RESOLVER = "127.0.0.53"
+#: The sandbox's own address, in the block that granted names get their stand-in addresses from (RFC 2544).
+OWN_ADDRESS, STAND_IN_PREFIX = "198.18.0.1", 15
+#: Room for the look-ups or connections that parallel clients begin at once. The kernel may give less.
+QUEUE_BYTES = 4 << 20
+
+# Binding port 1 needs a capability, so this takes no port that the workload could use.
+_TPROXY_TO = {socket.AF_INET: (RESOLVER, 1), socket.AF_INET6: ("::1", 1)}
+_TRANSPARENT = {socket.AF_INET: (socket.IPPROTO_IP, 19), socket.AF_INET6: (socket.IPPROTO_IPV6, 75)}
+_SIOCSIFFLAGS, _IFF_UP, _LOOPBACK = 0x8914, 1, 1
+_REQUEST, _ACKNOWLEDGE, _CREATE, _APPEND = 1, 4, 0x400, 0x800
+_NETFILTER, _NFTABLES, _INET = 12, 10, 1
+# The listeners go to the supervisor in one message, beside init's other descriptors.
+_MAX_LISTENERS = wire.MAX_DESCRIPTORS - 15
+
+
+def start() -> dict[str, int]:
+    """Bring loopback up. Returns the DNS sockets, and the raw sockets from `handshakes`."""
+    datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    fcntl.ioctl(datagrams, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, QUEUE_BYTES)
+    datagrams.bind((RESOLVER, 53))
+    return {"dns": datagrams.detach(), "dns-stream": _listen(RESOLVER, 53), **handshakes.open_sockets()}
+
+
+def open_listeners(plan: Message) -> dict[str, int]:
+    """Open the listeners that receive the workload's connections to the destinations in the plan."""
+    listeners = {}
+    local, ports = plan["local"], plan["ports"]
+    if ports:
+        _route(plan["routes"])
+        has_ipv6 = any(":" in address for address, _ in plan["routes"])
+        families = [socket.AF_INET, socket.AF_INET6] if has_ipv6 else [socket.AF_INET]
+        try:
+            _divert(families)
+            listeners = {f"outbound-any-{each:d}": _listen(*_TPROXY_TO[each], transparent=True) for each in families}
+        except OSError:  # No nf_tables or no tproxy. Listen on each granted port, which the workload then cannot bind.
+            wildcards = ["0.0.0.0", "::"][: len(families)]
+            if len(ports) * len(wildcards) + len(local) > _MAX_LISTENERS:
+                raise OSError(errno.EMFILE, "too many ports are granted for a kernel without nf_tables") from None
+            listeners = {f"outbound-port-{port}-{each}": _listen(each, port) for port in ports for each in wildcards}
+            local = [(each, port) for each, port in local if port not in ports or _family(each) not in families]
+    for address, port in local:
+        try:
+            listeners[f"outbound-local-{port}-{address}"] = _listen(address, port)
+        except OSError as error:
+            if ":" not in address or error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
+                raise  # Only a lack of IPv6 on the host is tolerated.
+    return listeners
+
+
+def send_socket(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    """Send the supervisor a socket in this namespace, with which it reaches a published port."""
+    with socket.socket(socket.AF_INET6 if request["ipv6"] else socket.AF_INET) as made:
+        wire.send(channel, {"kind": "socket"}, [made.fileno()])
+    return iter(())
+
+
+def send_listener(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    """Send the supervisor a listener with an abstract name, on which it serves the task's tools."""
+    with socket.socket(socket.AF_UNIX) as made:
+        made.bind(request["name"])
+        made.listen(128)
+        wire.send(channel, {"kind": "socket"}, [made.fileno()])
+    return iter(())
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _packed(address: str) -> bytes:
+    return socket.inet_pton(_family(address), address)
+
+
+def _listen(address: str, port: int, *, transparent: bool = False) -> int:
+    with socket.socket(_family(address)) as listener:
+        if transparent:
+            listener.setsockopt(*_TRANSPARENT[listener.family], 1)
+            # An accepted connection occupies the port that was dialled. Let a server inside bind that port anyway.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if listener.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        # If the host's default were BBR, it would pace this loopback connection for nothing. Every kernel has Reno.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        try:
+            listener.bind((address, port))
+        except OSError as error:
+            raise OSError(error.errno, f"cannot listen inside on port {port} of {address}: {error.strerror}") from None
+        listener.listen(socket.SOMAXCONN)
+        return listener.detach()
+
+
+def _route(routes: list[tuple[str, int]]) -> None:
+    """Add these routes as local ones, and give loopback the sandbox's own address.
+
+    That address makes the whole stand-in block local, and tells `getaddrinfo` that there is IPv4.
+    """
+    new_address, new_route, local_table, host_scope, local_kind = 20, 24, 255, 254, 2
+    own = struct.pack("BBBBI", socket.AF_INET, STAND_IN_PREFIX, 0, 0, _LOOPBACK) + _attribute(2, _packed(OWN_ADDRESS))
+    messages = [_message(new_address, own)]
+    for address, prefix in routes:
+        head = struct.pack("8BI", _family(address), prefix, 0, 0, local_table, 3, host_scope, local_kind, 0)
+        messages.append(
+            _message(new_route, head + _attribute(1, _packed(address)) + _attribute(4, struct.pack("I", _LOOPBACK)))
+        )
+    for message in messages:
+        _exchange(socket.NETLINK_ROUTE, message, 1)
+
+
+def _divert(families: list[socket.AddressFamily]) -> None:
+    """Add the nftables rule `tcp flags & (syn|ack) == syn tproxy to LISTENER`, sparing the sandbox's addresses."""
+    table = _attribute(1, b"immure\0")
+    chain = b"divert\0"
+    at_prerouting = _nested(4, _number(1, 0), _number(2, -150))
+    new_table, new_chain, new_rule, batch_begin, batch_end = 0, 3, 6, 16, 17
+    changes = [
+        (new_table, table),
+        (new_chain, table + _attribute(3, chain) + at_prerouting + _attribute(7, b"filter\0")),
+        *((new_rule, table + _attribute(2, chain) + _nested(4, *_rule(family))) for family in families),
+    ]
+    batch = struct.pack("!BBH", 0, 0, _NFTABLES)
+    body = b"".join(_message(_NFTABLES << 8 | kind, bytes([_INET, 0, 0, 0]) + fields) for kind, fields in changes)
+    messages = _message(batch_begin, batch, _REQUEST) + body + _message(batch_end, batch, _REQUEST)
+    _exchange(_NETFILTER, messages, len(changes))
+
+
+def _rule(family: socket.AddressFamily) -> list[bytes]:
+    protocol_family, transport, network_header, transport_header = 15, 16, 1, 2
+    offset, spared = (16, [b"\x7f", _packed(OWN_ADDRESS)]) if family == socket.AF_INET else (24, [_packed("::1")])
+    address, port = _TPROXY_TO[family]
+    steps = [
+        _expression("meta", _number(1, 1), _number(2, protocol_family)),
+        _compare(bytes([family])),
+        _expression("meta", _number(1, 1), _number(2, transport)),
+        _compare(bytes([socket.IPPROTO_TCP])),
+        _load(transport_header, 13, 1),
+        _expression("bitwise", _number(1, 1), _number(2, 1), _number(3, 1), _data(4, b"\x12"), _data(5, b"\0")),
+        _compare(b"\x02"),
+    ]
+    for prefix in spared:
+        steps += [_load(network_header, offset, len(prefix)), _compare(prefix, equal=False)]
+    return [
+        *steps,
+        _expression("immediate", _number(1, 1), _data(2, _packed(address))),
+        _expression("immediate", _number(1, 2), _data(2, port.to_bytes(2))),
+        _expression("tproxy", _number(1, family), _number(2, 1), _number(3, 2)),
+    ]
+
+
+def _load(header: int, offset: int, length: int) -> bytes:
+    return _expression("payload", _number(1, 1), _number(2, header), _number(3, offset), _number(4, length))
+
+
+def _compare(value: bytes, *, equal: bool = True) -> bytes:
+    return _expression("cmp", _number(1, 1), _number(2, 0 if equal else 1), _data(3, value))
+
+
+def _expression(name: str, *fields: bytes) -> bytes:
+    return _nested(1, _attribute(1, f"{name}\0".encode()), _nested(2, *fields))
+
+
+def _data(kind: int, value: bytes) -> bytes:
+    return _nested(kind, _attribute(1, value))
+
+
+def _number(kind: int, value: int) -> bytes:
+    return _attribute(kind, struct.pack("!i", value))
+
+
+def _nested(kind: int, *fields: bytes) -> bytes:
+    return _attribute(kind | 0x8000, b"".join(fields))
+
+
+def _attribute(kind: int, value: bytes) -> bytes:
+    return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def _message(kind: int, body: bytes, flags: int = _REQUEST | _ACKNOWLEDGE | _CREATE | _APPEND) -> bytes:
+    return struct.pack("IHHII", 16 + len(body), kind, flags, 0, 0) + body
+
+
+def _exchange(protocol: int, messages: bytes, acknowledgements: int) -> None:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as kernel:
+        kernel.send(messages)
+        for _ in range(acknowledgements):
+            if code := -struct.unpack_from("i", kernel.recv(8192, socket.MSG_DONTWAIT), 16)[0]:
+                raise OSError(code, f"netlink: {os.strerror(code)}")

@@ -1,0 +1,1 @@
+"""A sandbox's network. The supervisor answers its look-ups, and makes each granted connection for it."""

@@ -1,0 +1,1 @@
+"""Put a secret into a request on its way out, and take it out of the response."""

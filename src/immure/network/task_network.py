@@ -1,0 +1,206 @@
+"""Set up and serve the network: `TaskNetwork` has what a task's sandboxes share, and `SandboxNetwork` serves one."""
+
+import functools
+import math
+import socket
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from immure import steps
+from immure.caching import cached_property
+from immure.gate import Gate
+from immure.inside.core.network import RESOLVER
+from immure.network import limits
+from immure.network.decisions import NetworkGate
+from immure.network.dns.resolver import DnsResolver, StandIns
+from immure.network.transport.connections import Connection, Connections, reset_on_close
+from immure.policy import hosts
+from immure.policy.sections.network import WEB_PORTS, Published, addresses_inside
+from immure.walls.init import leave_room_above
+from immure.walls.plan import Listeners, NetworkConfiguration, Plan
+from immure.walls.rootfs import system
+
+if TYPE_CHECKING:
+    from immure.credentials.lease import Lease
+    from immure.network.outbound import ListKeys, Outbound
+
+_Serve = Callable[[Connection, socket.socket], None]
+
+_RESOLV_CONF = f"nameserver {RESOLVER}\n"
+#: Seconds to let a sandbox's last bytes reach their destination after the sandbox has ended.
+_LAST_BYTES = 0.25
+#: Seconds between attempts to start a connection that is waiting because too many are open.
+_POLL_SECONDS = 0.02
+
+
+class TaskNetwork:
+    """The network configuration that a task's sandboxes share. It is valid until the task gives up a grant."""
+
+    def __init__(self, gate: Gate, task: str, leases: Mapping[str, "Lease"], list_keys: "ListKeys") -> None:
+        """`leases` has all the root task's secrets, not just this task's, since a server could echo any of them."""
+        self.policy, self.gate, self.leases = gate.scope.policy, gate, leases
+        kept = self.policy.secrets.keys() - gate.scope.dropped.secrets
+        self._lent = {name: lease for name, lease in leases.items() if name in kept}
+        self.outbound: Outbound | None = None
+        if self.policy.network or self.policy.asks_about_hosts:
+            from immure.network import outbound
+
+            self.outbound = outbound.Outbound(gate.scope, task, list_keys)
+
+    @cached_property
+    def configuration(self) -> NetworkConfiguration:
+        files, variables = self.outbound.trust_configuration() if self.outbound else ({}, {})
+        replaced = {}
+        if files:
+            from immure import system_trust
+            from immure.network.tls import trust
+
+            replaced = {path: trust.BUNDLE for path in [system_trust.bundle()] if path}
+        variables |= {name: text for lease in self._lent.values() for name, text in lease.variables().items()}
+        return NetworkConfiguration(self._listeners(), {"/etc/resolv.conf": _RESOLV_CONF, **files}, replaced, variables)
+
+    def with_trust(self, plan: Plan, kept_home: str | None) -> Plan:
+        """Make Python and Chromium trust the task's certificate authority, by way of the plan's variables and HOME."""
+        if "SSL_CERT_FILE" not in self.configuration.variables:
+            return plan
+        from immure.network.tls import browsers, trust
+
+        plan = msgspec.structs.replace(plan, environment=trust.with_certifi_hook(plan.environment))
+        return browsers.with_trust(plan, kept_home)
+
+    def git_settings(self, remotes: Sequence[str]) -> Iterable[tuple[str, str, str, str]]:
+        if not self._lent:
+            return ()
+        from immure.network.secrets import git_settings
+
+        return git_settings.settings(self.policy.network, self._lent, remotes)
+
+    def _listeners(self) -> Listeners:
+        grants = self.policy.network
+        remote = [grant for grant in grants if not hosts.is_local(grant.host)]
+        routes = {
+            (str(grant.host), 128 if ":" in grant.host else 32) for grant in remote if hosts.as_address(grant.host)
+        }
+        routes |= {("0.0.0.0", 0) for grant in remote if grant.host == "*"}
+        local = {(str(each), port) for grant in grants for each in addresses_inside(grant.host) for port in grant.ports}
+        ports = {port for grant in remote for port in grant.ports}
+        if self.policy.asks_about_hosts:
+            routes.add(("0.0.0.0", 0))
+            ports.update(WEB_PORTS)
+        return Listeners(tuple(sorted(routes)), tuple(sorted(ports)), tuple(sorted(local)))
+
+
+class SandboxNetwork:
+    def __init__(self, task: TaskNetwork, number: int, *, publishes: bool = True) -> None:
+        """Bind the published ports now, so that a port in use stops the sandbox from starting."""
+        self._task = task
+        self.gate = NetworkGate(task.gate, number, task.leases)
+        self._stand_ins = StandIns()
+        self._connections = Connections()
+        self._bell = steps.Bell()
+        self._is_over = False
+        self._published: dict[socket.socket, Published] = {}
+        try:
+            for each in task.policy.publish if publishes else ():
+                from immure.network import publish
+
+                self._published[publish.listen(each)] = each
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, handles: dict[str, int], lend: Callable[[bool, int], socket.socket]) -> None:
+        """Start serving a sandbox's network, and take its listening sockets out of `handles`."""
+        if "handoff-dns" in handles:
+            from immure.network.transport.handoff import HandoffListener
+
+            datagrams = None
+            stream = _adopt(handles.pop("handoff-dns"), HandoffListener)
+            steps.in_background(
+                self._accept(_adopt(handles.pop("handoff-outbound"), HandoffListener), self._serve_outbound)
+            )
+        else:
+            datagrams, stream = _adopt(handles.pop("dns")), _adopt(handles.pop("dns-stream"))
+        # Only the process wall has no UDP socket for DNS. Its sandboxes share the host's name.
+        hostname = system.HOSTNAME if datagrams else socket.gethostname().lower()
+        resolver = DnsResolver(self.gate, self._stand_ins, hostname)
+        steps.in_background(resolver.serve(datagrams, stream, self._bell, lambda: self._is_over))
+        for name in [name for name in handles if name.startswith("outbound-")]:
+            steps.in_background(self._accept(_adopt(handles.pop(name)), self._serve_outbound))
+        for listener, published in self._published.items():
+            from immure.network import publish
+
+            # The accept loop gets a duplicate of the socket, so that `close` can free the port at once.
+            serve = functools.partial(publish.serve, self.gate, published, lend)
+            steps.in_background(self._accept(listener.dup(), serve))
+
+    def _accept(self, listener: socket.socket, serve: _Serve) -> steps.Steps[None]:
+        """Accept and serve connections. At the limit on open ones, one waits here and the kernel queues the rest."""
+        full_since = math.inf
+        listener.setblocking(False)
+        with listener, self._bell.listening() as rung:
+            while not self._is_over:
+                yield steps.Wait((listener.fileno(), rung))
+                try:
+                    client = listener.accept()[0]
+                except (BlockingIOError, ConnectionError):
+                    continue
+                except OSError:  # Out of descriptors.
+                    yield steps.Wait((rung,), until=time.monotonic() + 0.1)
+                    continue
+                leave_room_above(client.fileno())
+                client.setblocking(True)
+                while not self._connections.start(client, serve):
+                    full_since = min(full_since, time.monotonic())
+                    if self._is_over or time.monotonic() > full_since + limits.QUEUE_SECONDS:
+                        self._turn_away(client)
+                        break
+                    yield steps.Wait((rung,), until=time.monotonic() + _POLL_SECONDS)
+                else:
+                    full_since = math.inf
+
+    def _turn_away(self, client: socket.socket) -> None:
+        with client:
+            reset_on_close(client)
+            if not self._is_over:
+                reason = (
+                    f"a sandbox has at most {limits.CONNECTIONS} connections open, and fewer on a crowded host; "
+                    f"none has closed for {limits.QUEUE_SECONDS:g} s"
+                )
+                self.gate.over_limit("network.connect", "another connection", reason)
+
+    def _serve_outbound(self, connection: Connection, client: socket.socket) -> None:
+        address, port = getattr(client, "dialled", None) or client.getsockname()[:2]
+        host = self._stand_ins.name_at(hosts.normalise(address))
+        if host is None or self._task.outbound is None:
+            raise self.gate.refusal(
+                "network.connect", f"{address}:{port}", "network.unlisted", "no name has this address"
+            )
+        if host in addresses_inside(hosts.LOCALHOST):
+            from immure.network import local_names
+
+            host = local_names.meant_by(client, host, port, self._task.policy.network)
+        self._task.outbound.serve(self.gate, host, port, connection, client)
+
+    def cut(self) -> None:
+        """Cut every connection without waiting. `close` must still follow."""
+        self._connections.cut()
+
+    def close(self, *, gently: bool = False) -> None:
+        self._is_over = True
+        for listener in self._published:
+            with listener:
+                listener.shutdown(socket.SHUT_RDWR)
+        self._published = {}
+        self._bell.ring()
+        self._connections.close(_LAST_BYTES if gently else 0)
+        self.gate.parse_lock.end()
+
+
+def _adopt(descriptor: int, kind: type[socket.socket] = socket.socket) -> socket.socket:
+    adopted = kind(fileno=descriptor)
+    adopted.setblocking(False)
+    return adopted

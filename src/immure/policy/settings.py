@@ -1,0 +1,38 @@
+"""A user's own settings, which are not part of any policy. So far that is the wall for a policy that names none."""
+
+import os
+from typing import Literal
+
+from immure.errors import PolicyError
+from immure.policy import document, schema
+
+FORMAT_VERSION = 1
+
+
+class Settings(schema.Section, frozen=True):
+    version: int = FORMAT_VERSION
+    isolation: Literal["container", "process"] = "container"
+
+
+def path() -> str:
+    return possible_paths()[0]
+
+
+def possible_paths() -> list[str]:
+    """List this process's settings file, and then the one that a process without XDG_CONFIG_HOME would read."""
+    # If HOME is relative or unknown, this must not lead into the current folder, which may be anybody's repository.
+    usual = os.path.normpath(os.path.join("/", os.path.expanduser("~/.config")))
+    bases = (os.environ.get("XDG_CONFIG_HOME", ""), usual)
+    return [os.path.join(base, "immure", "settings.toml") for base in bases if os.path.isabs(base)]
+
+
+def load() -> Settings:
+    if not os.path.exists(file := path()):
+        return Settings()
+    try:
+        data = document.read(file)
+        if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise PolicyError(f"{file}: version: this release reads version {FORMAT_VERSION}, not {version}")
+        return schema.convert(data, Settings, base="/", origin=file)
+    except PolicyError as error:
+        raise PolicyError(error.message, fix="correct the file, or remove it with `immure doctor --revert`") from None

@@ -1,0 +1,112 @@
+"""Set up the channels through which a task tree's questions (its requests for approval) reach whoever can answer."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from immure.policy import Policy
+from immure.record.writer import Record
+from immure.runtime.approvals.screen import screen
+from immure.runtime.results import Notice
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from immure.gate.approvals.questions import Approver
+    from immure.gate.approvals.queue import ApprovalQueue, Channel
+    from immure.runtime.approvals.notifications import Notifier
+    from immure.runtime.supervisor import Handler
+
+
+class RootTask(Protocol):
+    """What `ApprovalChannels` needs of the root task."""
+
+    record: Record
+    notices: list[Notice]
+
+    def listen(self, op: str, handler: "Handler") -> None: ...
+
+    @property
+    def notify(self) -> Callable[[Notice], None]: ...
+
+
+class ApprovalChannels:
+    """Builds a task tree's approval queue and its channels. Nothing is loaded or opened before the first question."""
+
+    def __init__(self, policy: Policy, approver: "Approver | None", root: RootTask, *, logs: bool) -> None:
+        """With `logs`, the announcement of a waiting question goes to the `immure` logger, not to standard error."""
+        if approver is not None and not callable(approver):
+            raise TypeError("`approver` is a function that takes a Question")
+        self._root, self.approver, self._logs = root, approver, logs
+        self._has_section = policy.approvals is not None
+        self._notifier = _notifier(policy)
+        self._queue: ApprovalQueue | None = None
+        self._lock = threading.Lock()
+        self.loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def programs(self) -> list[str]:
+        return self._notifier.programs if self._notifier else []
+
+    def adopt_loop(self) -> None:
+        """Run an async approver on the current loop. A blocking `Task` must not call this: it may block that loop."""
+        if "asyncio" in sys.modules:
+            self.loop = sys.modules["asyncio"]._get_running_loop() or self.loop
+
+    def queue(self) -> "ApprovalQueue | None":
+        """Return the approval queue, which is built on first use, or None if there is nobody to ask."""
+        if not (self.approver or self._has_section or screen.is_free() or screen.turn.locked()):
+            return None
+        from immure.gate.approvals.queue import ApprovalQueue
+
+        with self._lock:
+            if self._queue is None:
+                queue = ApprovalQueue()
+                queue.channels = self._channels(queue)
+                self._queue = queue
+            return self._queue
+
+    def _channels(self, queue: "ApprovalQueue") -> list["Channel"]:
+        channels: list[Channel] = []
+        if self._has_section or not self.approver:
+            from immure.runtime.approvals.notifications import NotificationChannel
+            from immure.runtime.approvals.pending import PendingApprovals
+
+            pending = PendingApprovals(queue, self._root.record.task)
+            self._root.listen("answer", pending.on_answer)
+            channels += [pending, NotificationChannel(self._say, self._notifier, self._notify_failed)]
+        if self.approver:
+            from immure.gate.approvals.callback import Callback
+
+            channels.append(Callback(self.approver, queue, lambda: self.loop))
+        elif os.name == "posix" and screen.descriptor() is not None:
+            from immure.runtime.approvals.prompt import Prompt
+
+            channels.append(Prompt(queue))
+        return channels
+
+    def _say(self, line: str) -> None:
+        """Log or print a line, unless standard error is a terminal, which has the bell and the prompt instead."""
+        if os.isatty(2):
+            return
+        if self._logs:
+            import logging
+
+            logging.getLogger("immure").warning("immure: %s", line)
+        else:
+            os.write(2, f"immure: {line}\n".encode(errors="backslashreplace"))
+
+    def _notify_failed(self, problem: str) -> None:
+        if (notice := Notice("notify", "the `notify` command", problem)) not in self._root.notices:
+            self._root.notify(notice)
+
+
+def _notifier(policy: Policy) -> "Notifier | None":
+    if not (policy.approvals and policy.approvals.notify):
+        return None
+    from immure.runtime.approvals.notifications import Notifier
+    from immure.runtime.search_path import search_path
+
+    return Notifier(policy, policy.approvals.notify, policy.approvals.folder or "/", search_path(policy))

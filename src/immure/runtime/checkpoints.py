@@ -1,0 +1,133 @@
+"""Checkpoints: copies of all that a sandbox has written to its private folders, its image and its review workspace."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from immure import state
+from immure.errors import ImmureError
+from immure.runtime import housekeeping
+from immure.runtime.feature import TaskFeature
+from immure.runtime.sandbox import SandboxRuntime
+from immure.runtime.task import TaskRuntime
+from immure.walls.plan import Scratch
+from immure.workspace import subordinate_ids, trees
+
+FOLDER = "checkpoints"
+#: The name of the folder that holds what a sandbox has written on top of its image.
+LAYER = "layer"
+
+
+class Checkpoint:
+    """A sandbox's files at one moment. It lasts until its task ends, or until `discard`."""
+
+    def __init__(self, task: str) -> None:
+        self.id = os.urandom(5).hex()
+        self._task = task
+        self._folder = os.path.join(os.path.realpath(state.ensure(state.HELD, task, FOLDER)), self.id)
+        #: The host folders whose held changes (writes that await review) are in this checkpoint.
+        self._roots: tuple[str, ...] = ()
+        #: Whether its files may belong to subordinate ids.
+        self._has_owners = False
+
+    def discard(self) -> None:
+        """Delete the checkpoint's files, to free their disk space."""
+        subordinate_ids.remove(self._folder)
+
+    def _copy(self, source: int, name: str, target: int) -> None:
+        if self._has_owners:
+            subordinate_ids.current().copy(source, name, target)
+        else:
+            trees.Copier(target).copy_one(source, name, name)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.id} of task {self._task}>"
+
+
+class CheckpointStore(TaskFeature):
+    """Makes a task's checkpoints, and removes them when the task ends."""
+
+    def __init__(self, task: TaskRuntime) -> None:
+        self._task = task.record.task
+
+    def new(self) -> Checkpoint:
+        return Checkpoint(self._task)
+
+    def close(self) -> None:
+        housekeeping.remove_checkpoints(self._task)
+
+
+def _private_names(sandbox: SandboxRuntime) -> list[str]:
+    return [step.name for step in sandbox.plan.mounts if isinstance(step, Scratch)]
+
+
+@contextlib.contextmanager
+def _copying(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = f"{error.filename}: " if isinstance(error.filename, str) else ""
+        raise ImmureError(f"cannot {what}: {place}{error.strerror}") from None
+
+
+def take(checkpoint: Checkpoint, sandbox: SandboxRuntime, *, with_held: bool = True) -> None:
+    """Copy a sandbox's files into an empty checkpoint. The workload is paused meanwhile."""
+    overlays = sandbox.plan.overlays if with_held else ()
+    checkpoint._roots = tuple(overlay.real for overlay in overlays)
+    checkpoint._has_owners = bool(sandbox.plan.capabilities)
+    with (
+        _copying("copy the sandbox's files"),
+        contextlib.ExitStack() as undo,
+        sandbox.init.handle("scratch") as scratch,
+        sandbox.wall.paused(),
+    ):
+        if scratch is None:
+            raise sandbox.init.gone()
+        os.mkdir(checkpoint._folder, 0o700)
+        undo.callback(checkpoint.discard)
+        with trees.open_real(checkpoint._folder) as target:
+            for name in _private_names(sandbox):
+                checkpoint._copy(scratch, name, target)
+            for index, overlay in enumerate(overlays):
+                with trees.open_real(os.path.dirname(overlay.upper)) as holder:
+                    trees.Copier(target).copy_one(holder, os.path.basename(overlay.upper), f"upper-{index}")
+            if sandbox.plan.image:
+                with trees.open_real(os.path.dirname(sandbox.plan.image.upper)) as holder:
+                    checkpoint._copy(holder, LAYER, target)
+        undo.pop_all()
+
+
+def require_usable(checkpoint: object, task: str, roots: Sequence[str]) -> None:
+    if not isinstance(checkpoint, Checkpoint):
+        raise TypeError("expected what `checkpoint` returned")
+    if checkpoint._task != task or checkpoint._roots != tuple(roots):
+        raise ImmureError(f"checkpoint {checkpoint.id} is of another task or another workspace")
+    if not os.path.isdir(checkpoint._folder):
+        raise ImmureError(f"checkpoint {checkpoint.id} has been discarded")
+
+
+def restore_held(checkpoint: Checkpoint, folder: str, prefix: str) -> None:
+    """Copy the held changes into `folder`, as `{prefix}upper-0` and so on."""
+    with (
+        _copying("restore the held changes"),
+        trees.open_real(checkpoint._folder) as source,
+        trees.open_real(folder) as target,
+    ):
+        for index in range(len(checkpoint._roots)):
+            trees.Copier(target).copy_one(source, f"upper-{index}", f"{prefix}upper-{index}")
+
+
+def restore_layer(checkpoint: Checkpoint, folder: str) -> None:
+    with (
+        _copying("restore the image's layer"),
+        trees.open_real(checkpoint._folder) as source,
+        trees.open_real(folder) as to,
+    ):
+        checkpoint._copy(source, LAYER, to)
+
+
+def restore_private(checkpoint: Checkpoint, sandbox: SandboxRuntime) -> None:
+    """Copy the private files into a sandbox in which nothing has run yet."""
+    with _copying("restore the private files"), trees.open_real(checkpoint._folder) as source:
+        for name in set(_private_names(sandbox)).intersection(os.listdir(source)):
+            checkpoint._copy(source, name, sandbox.init.handles["scratch"])

@@ -1,0 +1,80 @@
+"""Give a sandbox an image as its root, with a writable layer of its own on top."""
+
+import os
+from typing import TYPE_CHECKING
+
+from immure import state, system_trust
+from immure.errors import HostUnsupported, PolicyError
+from immure.images import accounts, pull
+from immure.policy.sections.image import ImageName
+from immure.runtime import checkpoints
+from immure.runtime.feature import SandboxFeature
+from immure.runtime.features.tree_image import TreeImage
+from immure.runtime.sandbox import SandboxRuntime
+from immure.runtime.task import TaskRuntime
+from immure.walls.plan import Overlay
+from immure.walls.rootfs.image import ImageLayer, ImageRoot
+from immure.workspace import subordinate_ids, trees
+
+if TYPE_CHECKING:
+    from immure.runtime.quarantine import EvidenceFolder
+
+
+class Image(SandboxFeature):
+    def __init__(self, sandbox: SandboxRuntime, name: ImageName, checkpoint: checkpoints.Checkpoint | None) -> None:
+        """The writable layer starts as a copy of the one in `checkpoint`, or else empty."""
+        self._sandbox, self._name, self._checkpoint = sandbox, name, checkpoint
+        self._folder: str | None = None
+
+    def open(self) -> ImageRoot:
+        task = self._sandbox.task
+        image = task.root.feature(TreeImage).get(task, self._name)
+        _require_same_user(task, image)
+        folder = f"{os.path.realpath(state.ensure(state.LAYERS))}/{task.record.task}.{self._sandbox.number}"
+        os.mkdir(folder, 0o700)
+        self._folder = folder
+        _require_attributes(folder)
+        overlay = Overlay(image.root, f"{folder}/{checkpoints.LAYER}", f"{folder}/work")
+        os.mkdir(overlay.work, 0o700)
+        if self._checkpoint:
+            checkpoints.restore_layer(self._checkpoint, folder)
+        else:
+            os.mkdir(overlay.upper)
+            os.chmod(overlay.upper, 0o755)
+        layer = ImageLayer(overlay, self._checkpoint is None, system_trust.BUNDLES)
+        return ImageRoot(image, layer, task.policy.user, subordinate_ids.find)
+
+    def keep_evidence(self, folder: "EvidenceFolder") -> None:
+        """Copy the layer as evidence. First reclaim any files that subordinate ids own there or in private folders."""
+        sandbox = self._sandbox
+        if sandbox.plan.image:
+            with trees.open_real(os.path.dirname(sandbox.plan.image.upper)) as holder:
+                if sandbox.plan.capabilities:
+                    subordinate_ids.current().reclaim(holder)
+                    subordinate_ids.current().reclaim(sandbox.init.handles["scratch"])
+                folder.take(holder, checkpoints.LAYER)
+
+    def close(self) -> None:
+        if self._folder:
+            subordinate_ids.remove(self._folder)
+
+
+def _require_same_user(task: TaskRuntime, image: pull.Image) -> None:
+    """Refuse a user other than the one that a parent or a ceiling names: another could bypass its file permissions."""
+    own = accounts.look_up(image.root, task.policy.user or image.settings.user or "")
+    for layer in task.scope.layers:
+        if layer.policy.user and layer.policy.image:
+            named = accounts.look_up(image.root, layer.policy.user)
+            if named.uid and (named.uid, named.gid) != (own.uid, own.gid):
+                problem = f"user: {layer.describe('the policy above it')} allows only the user {layer.policy.user}"
+                raise PolicyError(problem, fix=f'set `user = "{layer.policy.user}"`')
+
+
+def _require_attributes(folder: str) -> None:
+    try:
+        os.setxattr(folder, "user.immure", b"")
+    except OSError as error:
+        raise HostUnsupported(
+            f"a layer cannot be kept in {state.folder()}, which takes no extended attributes: {error.strerror}",
+            fix="set IMMURE_HOME to a folder on ext4, XFS or btrfs",
+        ) from None

@@ -1,0 +1,88 @@
+"""Start tasks and sandboxes with the features that their policies ask for. Each is imported only if it is needed."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from immure import state
+from immure.policy import Policy
+from immure.runtime.delegation import Tenant
+from immure.runtime.feature import SandboxFeature, TaskFeature
+from immure.runtime.task import TaskRuntime
+
+if TYPE_CHECKING:
+    from immure.gate.approvals.questions import Approver
+    from immure.record.signing import Signer
+    from immure.runtime.features.origin import Origin
+    from immure.runtime.sandbox import SandboxRuntime
+
+
+def start_task(
+    policy: Policy,
+    *,
+    logs: bool = True,
+    approver: "Approver | None" = None,
+    signers: "Sequence[Signer] | None" = None,
+    tenant: Tenant | None = None,
+) -> TaskRuntime:
+    """Start a root task. With `logs`, notices that call for the user's attention also go to the `immure` logger."""
+    return TaskRuntime(policy, _task_features, logs=logs, approver=approver, signers=signers, tenant=tenant)
+
+
+def start_sandbox(task: TaskRuntime, folder: str | None = None, origin: "Origin | None" = None) -> "SandboxRuntime":
+    """Start a sandbox of a task. Commands start in the real `folder`, if that lies in the workspace."""
+    from immure.runtime.sandbox import SandboxRuntime
+
+    follows = origin.sandbox.number if origin else None
+    return SandboxRuntime.open(task, lambda sandbox: _sandbox_features(sandbox, folder, origin), follows)
+
+
+def _task_features(task: TaskRuntime) -> Iterator[TaskFeature]:
+    """Yield a task's features. A child uses its root's secrets and devices; an MCP server's task is its own root."""
+    policy, is_root = task.policy, task.root is task
+    if policy.uses_a_broker or any(layer.policy.attestation for layer in task.scope.layers) or task.parent:
+        from immure.runtime.features import attestation
+
+        yield from attestation.feature_for(task)
+    if policy.files.home and hasattr(os, "O_PATH"):
+        from immure.runtime.features.homes import KeptHome
+
+        yield KeptHome(task, policy.files.home)
+    if is_root and (policy.secrets or policy.mcp or (os.name == "posix" and state.has_any(state.PENDING_REVOCATIONS))):
+        from immure.runtime.features.credentials import TaskCredentials
+
+        yield TaskCredentials(task)
+    if is_root and policy.devices:
+        from immure.runtime.features.devices import TaskDevices
+
+        yield TaskDevices(task)
+
+
+def _sandbox_features(
+    sandbox: "SandboxRuntime", folder: str | None, origin: "Origin | None"
+) -> Iterator[SandboxFeature]:
+    from immure.runtime.features.network import Network
+    from immure.runtime.features.user_settings import HomeSettings
+    from immure.runtime.features.workspace import Workspace
+
+    policy = sandbox.task.policy
+    if policy.image:
+        from immure.runtime.features.image import Image
+
+        yield Image(sandbox, policy.image, origin.checkpoint if origin else None)
+    network = Network(sandbox, publishes=not (origin and origin.is_in_a_fork))
+    yield Workspace(sandbox, folder, origin, network.refuse)
+    yield HomeSettings(sandbox, is_restored=origin is not None)
+    if policy.workspace:
+        from immure.runtime.features.packages import Packages
+
+        yield Packages(sandbox)
+    yield network
+    if origin:
+        from immure.runtime.features.origin import RestoredFiles
+
+        yield RestoredFiles(sandbox, origin)
+    if policy.tools:
+        from immure.runtime.features.tools import ToolServer
+
+        yield ToolServer(sandbox)

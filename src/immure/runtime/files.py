@@ -1,0 +1,190 @@
+"""Read and write a sandbox's files.
+
+Paths are resolved inside the wall by init, the sandbox's first process, and never by the supervisor.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from immure.inside.core import wire
+from immure.runtime.launch import StrPath, as_text
+from immure.runtime.pipes import BLOCK, Data, as_bytes
+from immure.runtime.results import FileInfo
+from immure.runtime.sandbox import SandboxRuntime
+from immure.steps import Steps, Wait
+from immure.walls import replies
+
+if TYPE_CHECKING:
+    from immure.runtime.file_watch import Watch
+
+MAX_ENTRIES = 1_000_000
+
+_TIMEOUT = 60.0
+_MEANINGS = {
+    **{(op, code): "Not a regular file" for op in ("read", "write") for code in (errno.EINVAL, errno.ENXIO)},
+    ("read", errno.EFBIG): "File is larger than `limit`",
+    ("remove", errno.EINVAL): "`/`, `.` and `..` cannot be removed",
+}
+
+
+class FileOperations:
+    def __init__(self, sandbox: SandboxRuntime) -> None:
+        self._sandbox = sandbox
+
+    def read(self, path: StrPath, limit: int) -> Steps[bytes]:
+        content = bytearray()
+        yield from self.read_into(content.extend, path, limit)
+        return bytes(content)
+
+    def read_into(self, keep: Callable[[bytes], object], path: StrPath, limit: int) -> Steps[None]:
+        if not isinstance(limit, int) or limit < 0:
+            raise ValueError("`limit` is a number of bytes")
+        request = yield from self._permitted("read", path, limit=limit)
+        with _pipe(ours=0) as (reader, writer), _FileRequest(self._sandbox, request, writer) as sent:
+            while True:
+                yield from sent.wait(Wait((reader[0],)))
+                if not (block := os.read(reader[0], 16 * BLOCK)):
+                    break
+                if (limit := limit - len(block)) < 0:
+                    raise sent.error(errno.EFBIG)
+                keep(block)
+            yield from sent.finish()
+
+    def write(self, path: StrPath, content: Data, mode: int | None) -> Steps[None]:
+        data = as_bytes(content)
+        if mode is not None and not (isinstance(mode, int) and 0 <= mode <= 0o777):
+            raise ValueError("`mode` is permission bits, from 0 to 0o777")
+        # Copy the data, so that it cannot change between its approval and the write.
+        data = memoryview(bytes(data)) if self._sandbox.task.scope.has_rules else data
+        request = yield from self._permitted("write", path, data, mode=mode)
+        with _pipe(ours=1) as (reader, writer), _FileRequest(self._sandbox, request, reader) as sent:
+            with contextlib.suppress(BrokenPipeError):  # init has refused, and its reply says why.
+                while data:
+                    self._sandbox.meter.wake()
+                    yield from sent.wait(Wait((), writer))
+                    with contextlib.suppress(BlockingIOError):
+                        data = data[os.write(writer[0], data[: 16 * BLOCK]) :]
+            os.close(writer.pop())
+            yield from sent.finish()
+
+    def list_folder(self, path: StrPath, most: int | None = None) -> Steps[list[FileInfo]]:
+        request = yield from self._permitted("list", path)
+        return sorted((yield from self._send(request, most)), key=lambda entry: entry.name)
+
+    def stat(self, path: StrPath) -> Steps[FileInfo]:
+        return (yield from self._one_entry((yield from self._permitted("stat", path))))
+
+    def follow(self, link: StrPath) -> Steps[FileInfo]:
+        """Return what a link leads to, with the link's text as its name. If it dangles, the kind is "other"."""
+        return (yield from self._one_entry({**(yield from self._permitted("stat", link)), "op": "follow"}))
+
+    def _one_entry(self, request: dict[str, Any]) -> Steps[FileInfo]:
+        entries = yield from self._send(request)
+        if len(entries) != 1:
+            raise self._sandbox.init.fail("garbled")
+        return entries[0]
+
+    def _send(self, request: dict[str, Any], most: int | None = None) -> Steps[list[FileInfo]]:
+        with _FileRequest(self._sandbox, request) as sent:
+            return (yield from sent.finish(most))
+
+    def exists(self, path: StrPath) -> Steps[bool]:
+        try:
+            yield from self.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def remove(self, path: StrPath, *, recursive: bool) -> Steps[None]:
+        request = yield from self._permitted("remove", path, recursive=bool(recursive))
+        yield from self._send(request)
+
+    def make_folder(self, path: StrPath) -> Steps[None]:
+        """Make a folder, and any that are missing above it. The gate judges it as a write."""
+        request = yield from self._permitted("write", path)
+        yield from self._send({**request, "op": "mkdir"})
+
+    def move(self, source: StrPath, target: StrPath) -> Steps[None]:
+        """Move a file or folder. The gate judges it as a read, a write and a removal."""
+        request = yield from self._permitted("read", source)
+        to = (yield from self._permitted("write", target, moved_from=request["path"]))["path"]
+        yield from self._permitted("remove", source, recursive=True)
+        yield from self._send({**request, "op": "move", "to": to})
+
+    def watch(self, path: StrPath, *, recursive: bool) -> "Steps[Watch]":
+        """Start watching a folder. The gate judges it as a listing."""
+        from immure.runtime.file_watch import Watch
+
+        request, init = (yield from self._permitted("list", path, recursive=recursive)), self._sandbox.init
+        watch = Watch(init, init.ask({**request, "op": "watch"}), request["path"])
+        try:
+            yield from watch.begin()
+        except BaseException:
+            watch.close()
+            raise
+        return watch
+
+    def _permitted(
+        self, op: str, path: StrPath, data: bytes | memoryview = b"", **options: object
+    ) -> Steps[dict[str, Any]]:
+        """Ask the gate, and return the request for init."""
+        if len(text := as_text(path)) > 4096:
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+        yield from self._sandbox.permit_file(op, text, options, data)
+        return {"op": op, "path": text, **options}
+
+
+@contextlib.contextmanager
+def _pipe(*, ours: int) -> Iterator[tuple[list[int], list[int]]]:
+    """Give a pipe's two ends, each in a list. Whoever closes an end early takes it out of its list."""
+    ends = os.pipe()
+    os.set_blocking(ends[ours], False)
+    reader, writer = [ends[0]], [ends[1]]
+    try:
+        yield reader, writer
+    finally:
+        wire.close_all([*reader, *writer])
+
+
+class _FileRequest(contextlib.AbstractContextManager["_FileRequest"]):
+    """One file request to init. If there is a pipe `end`, it is sent with the request and closed here."""
+
+    def __init__(self, sandbox: SandboxRuntime, request: dict[str, Any], end: list[int] | None = None) -> None:
+        self._init, self._op, self._path = sandbox.init, request["op"], request["path"]
+        self._channel: socket.socket = self._init.ask(request, end or ())
+        if end:
+            os.close(end.pop())
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.close()
+
+    def wait(self, wait: Wait) -> Steps[None]:
+        deadline = time.monotonic() + _TIMEOUT
+        while not (yield wait._replace(until=deadline)):
+            if time.monotonic() >= deadline:
+                raise self._init.fail("lost")
+
+    def finish(self, most: int | None = None) -> Steps[list[FileInfo]]:
+        most = most or MAX_ENTRIES
+        entries: list[FileInfo] = []
+        while True:
+            yield from self.wait(Wait((self._channel.fileno(),)))
+            reply, descriptors = self._init.receive(self._channel)
+            wire.close_all(descriptors)
+            if isinstance(reply, replies.Done):
+                return entries
+            if isinstance(reply, replies.Failed):
+                raise self.error(reply.errno)
+            if not isinstance(reply, replies.Entries):
+                raise self._init.fail("garbled")
+            entries += [FileInfo.of(*entry) for entry in reply.entries]
+            if len(entries) > most:
+                raise OSError(errno.EFBIG, f"a listing has at most {most} entries", self._path)
+
+    def error(self, code: int) -> OSError:
+        return OSError(code, _MEANINGS.get((self._op, code)) or os.strerror(code), self._path)

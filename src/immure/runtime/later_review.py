@@ -1,0 +1,54 @@
+"""Provide a gate for applying or undoing a task's changes after that task, and so its own gate, has ended."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from immure.errors import ImmureError
+from immure.gate import Gate, Layer
+from immure.gate.scope import Dropped
+from immure.policy import Policy
+from immure.policy.values import LABELS
+from immure.record import reader
+from immure.runtime.features.registry import start_task
+from immure.workspace.held import Held
+
+if TYPE_CHECKING:
+    from immure.gate.approvals.questions import Approver
+
+#: The start of the `purpose` of a task that `later_gate` starts. The id of the task that made the changes follows.
+PURPOSE = "review the changes of task "
+
+
+@contextlib.contextmanager
+def later_gate(held: Held, approver: "Approver | None", *, logs: bool) -> Iterator[Gate]:
+    """Give the gate of a new task, which has the rules and labels of the one that made these changes."""
+    notes = held.read()
+    if not notes.is_quarantined and _was_quarantined(held.task):  # It was quarantined after its sandbox ended.
+        notes.is_quarantined = True
+        held.write(notes)
+    policies = [Policy.from_dict(each, base=held.folder) for each in notes.policies] or [Policy()]
+    root = msgspec.structs.replace(policies[0], purpose=f"{PURPOSE}{held.task}")
+    with contextlib.closing(start_task(root, approver=approver, logs=logs)) as task:
+        for policy in policies[1:]:
+            task.scope.narrow(Layer(policy), Dropped())
+        if task.scope.has_rules:
+            labels = _labels_of(held.task)
+            task.scope.tree.label([label for label in LABELS if label in labels], f"task {held.task}")
+        yield task.gate
+
+
+def _was_quarantined(task: str) -> bool:
+    with contextlib.suppress(ImmureError):  # A crash can cut a record short, and the changes are still wanted.
+        return any(
+            each["operation"] == "task.stop" and each.get("outcome") == "quarantined" for each in reader.entries(task)
+        )
+    return False
+
+
+def _labels_of(task: str) -> set[str]:
+    entries = reader.entries(task)
+    labels = set(next(entries, {}).get("labels", ()))
+    return labels | {entry["resource"] for entry in entries if entry["operation"] == "label.add"}

@@ -1,0 +1,144 @@
+"""Write a task's record from its first line to its seal, forward copies of it, and give notices to the user."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from immure.errors import ImmureError
+from immure.gate import Scope
+from immure.record.redaction import RedactedRecord, Redactor
+from immure.record.signing import Signer
+from immure.record.writer import Record
+from immure.runtime import delegation
+from immure.runtime.results import Notice
+from immure.text import escape_controls
+from immure.version import __version__
+
+if TYPE_CHECKING:
+    from immure.runtime.forwarding import Forwarder
+
+_REDACTOR = "redactor"
+
+
+def redactor_of(scope: Scope) -> Redactor:
+    """Return a task tree's redactor. Have it `learn` a command's variables before the gate records that command."""
+    redactor: Redactor = scope.tree.shared[_REDACTOR]
+    return redactor
+
+
+class TaskRecord:
+    def __init__(
+        self,
+        scope: Scope,
+        above: "TaskRecord | None",
+        name: str | None,
+        signers: Sequence[Signer] | None,
+        tenant: delegation.Tenant | None,
+        *,
+        logs: bool,
+    ) -> None:
+        """With `logs`, notices that call for the user's attention also go to the `immure` logger."""
+        self.notices: list[Notice] = []
+        self._scope, self._logs, self._is_root = scope, logs, above is None
+        #: The ids of the task's ancestors, from the root task down.
+        self.chain: tuple[str, ...] = (*above.chain, above.record.task) if above else ()
+        self.forwarders: list[Forwarder] = above.forwarders if above else []
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._end_copies)
+            if self._is_root:
+                self._begin_copies()
+            using = above.record.signers if above else signers
+            redactor = scope.tree.shared.setdefault(_REDACTOR, Redactor())
+            for env in (scope.policy.env, *(server.env for server in scope.policy.mcp.values())):
+                redactor.learn({name: os.environ.get(name, "") for name in env.passed})
+                redactor.learn(env.set)
+            self.record: Record = RedactedRecord(redactor, scope.policy.agent, name, using, self.forwarders)
+            undo.callback(self.record.close)
+            self._begin(tenant)
+            if signers is not None:  # Sign now, so that a broken signer is found before the task does anything.
+                undo.callback(scope.tree.unwatch, self._note_labels)
+                self.record.checkpoint()
+            undo.pop_all()
+
+    def _begin_copies(self) -> None:
+        for policy in (layer.policy for layer in self._scope.layers if layer.policy.record.forward):
+            from immure.runtime.forwarding import Forwarder
+            from immure.runtime.search_path import search_path
+
+            self.forwarders.append(Forwarder(policy, search_path(self._scope.policy)))
+
+    def _begin(self, tenant: delegation.Tenant | None) -> None:
+        policy, tree, ceilings = self._scope.policy, self._scope.tree, self._scope.ceilings
+        facts = {"immure": __version__, **delegation.for_record(policy), "layers": _layers(policy.isolation)}
+        if policy.isolation_from:
+            facts["isolation_from"] = policy.isolation_from
+        if policy.is_for_server:
+            facts["is_server"] = True
+        if tenant:
+            facts["key"] = tenant.name
+            if tenant.ceiling:
+                facts["key_ceiling"] = delegation.for_record(ceilings.pop(0))
+        if ceilings and self._is_root:
+            facts["ceiling"] = delegation.for_record(ceilings[0])
+        with tree.lock:
+            self._labels = tree.labels
+            if self.chain:
+                facts |= {"parent": self.chain[-1], "chain": self.chain, "labels": sorted(tree.labels)}
+            self.record.begin(policy.source or "policy", **facts)
+            tree.watch(self._note_labels)
+
+    def _note_labels(self, cause: str) -> None:
+        for label in sorted(self._scope.tree.labels - self._labels):
+            self.note("label.add", label, source=cause)
+        self._labels = self._scope.tree.labels
+
+    def note(self, operation: str, resource: str, **details: object) -> None:
+        """Record an outcome. It has happened, so a record that cannot be written must not stop the clean-up."""
+        try:
+            self.record.append(operation, resource, **details)
+        except ImmureError as error:
+            self._complain(f"is incomplete: {error.message}")
+
+    def _complain(self, message: str) -> None:
+        if (notice := Notice("record", "the record", message)) not in self.notices:
+            self.tell(notice)
+
+    def notify(self, notice: Notice, *, aloud: bool = True) -> None:
+        """Record a notice, and give it to the user if it is `aloud`."""
+        self.note(f"notice.{notice.kind}", notice.resource, message=notice.message)
+        if aloud:
+            self.tell(notice)
+
+    def tell(self, notice: Notice) -> None:
+        """Give the user a notice without recording it."""
+        self.notices.append(notice)
+        if self._logs and notice.kind not in ("installation", "unreachable"):
+            import logging
+
+            logging.getLogger("immure").warning("immure: %s", escape_controls(str(notice)))
+
+    def seal(self, ended: str | None) -> None:
+        self._scope.tree.unwatch(self._note_labels)
+        try:
+            self.record.seal(ended=ended)
+        except ImmureError as error:
+            self._complain(f"is not sealed: {error.message}")
+        finally:
+            self._end_copies()
+
+    def _end_copies(self) -> None:
+        if not self._is_root:
+            return
+        for forwarder in self.forwarders:
+            if problem := forwarder.close():
+                self._complain(f"may have an incomplete copy: {problem}")
+
+
+def _layers(isolation: str) -> dict[str, object] | None:
+    if sys.platform != "linux":
+        return None
+    from immure.walls import description
+
+    return description.layers(isolation)

@@ -1,1 +1,0 @@
-"""`immure serve`: sandboxes over the E2B protocol, and a console for their operator."""

@@ -1,1 +1,0 @@
-"""The routes that the E2B SDKs call."""

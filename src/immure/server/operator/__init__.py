@@ -1,1 +1,0 @@
-"""The console, and the routes behind it."""

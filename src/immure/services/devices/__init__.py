@@ -1,0 +1,1 @@
+"""The gateway through which tasks reach the physical devices of a site (one installation), within the site's limits."""

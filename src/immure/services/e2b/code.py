@@ -1,0 +1,193 @@
+"""E2B's code interpreter: cells, and the contexts in which they run."""
+
+import asyncio
+import codecs
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from immure.runtime.code import CodeError, CodeResult, Notebook, Rich
+from immure.runtime.pipes import Source
+from immure.services import web
+from immure.services.e2b import entry
+from immure.services.e2b.processes import Variables, launch_of
+from immure.services.hosting.contexts import DEFAULT_CONTEXT, Context
+from immure.services.hosting.hosted import HostedSandbox
+from immure.services.web import Refusal
+
+MAX_CONTEXTS = 32
+
+_MEDIA_FIELDS = {
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+}
+_JSON_FIELDS = {"application/json": "json", "application/x-columns+json": "data"}
+
+
+class _Cell(msgspec.Struct):
+    code: str
+    context_id: str | None = None
+    language: str | None = None
+    env_vars: Variables | None = None
+
+
+class _NewContext(msgspec.Struct):
+    language: str | None = None
+    cwd: str | None = None
+
+
+class _Output:
+    """Output that a cell has printed and the client has yet to get. The policy's output limit bounds it."""
+
+    def __init__(self) -> None:
+        self.has_output = asyncio.Event()
+        self._pending: list[tuple[Source, bytearray]] = []
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+
+    def append(self, source: Source, data: bytes) -> None:
+        # Past 1,000 entries, output joins its stream's last one. That bounds the list, but loses the interleaving.
+        recent = self._pending[-1 if len(self._pending) < 1000 else -2 :]
+        if same := [kept for name, kept in recent if name == source]:
+            same[0].extend(data)
+        else:
+            self._pending.append((source, bytearray(data)))
+        self.has_output.set()
+
+    def take(self) -> bytes:
+        self.has_output.clear()
+        pending, self._pending = self._pending, []
+        texts = ((source, self._decoders[source].decode(data)) for source, data in pending)
+        return b"".join(_printed(source, text) for source, text in texts if text)
+
+
+def _line(kind: str, **fields: object) -> bytes:
+    return web.encoded({"type": kind, **fields}) + b"\n"
+
+
+def _printed(source: str, text: str) -> bytes:
+    return _line(source, text=text, timestamp=time.time_ns())
+
+
+def _require_python(language: str | None) -> None:
+    if (language or "python").strip().lower() != "python":
+        raise web.unsupported("languages other than Python in the interpreter: run them as commands")
+
+
+async def execute(request: Request) -> Response:
+    hosted = await entry.addressed(request)
+    cell = await web.body(request, _Cell)
+    _require_python(cell.language)
+    launch_of(["true"], cell.env_vars or {}, ".")  # Raises for a bad variable, before the response has begun.
+    context = _find(hosted, cell.context_id or DEFAULT_CONTEXT)
+    return web.Stream(_execution(hosted, context.id, cell), "application/x-ndjson")
+
+
+async def _execution(hosted: HostedSandbox, name: str, cell: _Cell) -> AsyncGenerator[bytes, None]:
+    output = _Output()
+    try:
+        async with (context := _find(hosted, name)).cell(cell.code, cell.env_vars or {}, output.append) as task:
+            task.add_done_callback(lambda _: output.has_output.set())
+            yield _line("number_of_executions", execution_count=context.count)
+            while not task.done():
+                await output.has_output.wait()
+                yield output.take()
+            if task.cancelled():
+                raise Refusal(409, "the context was restarted or removed")
+            yield output.take() + b"".join(_outcome(task.result()))
+    except web.EXPECTED as error:
+        yield _error(CodeError.of(type(error).__name__, web.as_refusal(error).message))
+    yield _line("end_of_execution")
+
+
+def _outcome(result: CodeResult) -> Iterator[bytes]:
+    main = next((each for each in reversed(result.results) if each.text == result.value), None)
+    yield from (_result(each, is_main=each is main) for each in result.results)
+    if result.value is not None and main is None:
+        yield _result(Rich({"text/plain": result.value}), is_main=True)
+    remarks = [f"denied {denial.resource}: {denial.reason}" for denial in result.denials if result.error]
+    if result.truncated:
+        remarks.append("the output was cut at its limit")
+    if result.state_lost:
+        remarks.append("the variables of earlier cells are gone")
+    yield from (_printed("stderr", f"immure: {remark}\n") for remark in remarks)
+    if result.error:
+        yield _error(result.error)
+
+
+def _error(error: CodeError) -> bytes:
+    return _line("error", name=error.name, value=error.message, traceback=error.traceback)
+
+
+def _result(rich: Rich, *, is_main: bool) -> bytes:
+    """Encode a rich result. As in E2B, the text of a string has no quotes."""
+    text = rich.text or ""
+    is_quoted = len(text) > 1 and text.startswith(("'", '"')) and text.endswith(text[0])
+    fields: dict[str, object] = {"text": text[1:-1] if is_quoted else text}
+    fields |= {name: rich[kind] for kind, name in _MEDIA_FIELDS.items() if kind in rich}
+    line = _line("result", **fields, is_main_result=is_main)
+    # JSON is checked and passed on as it is. Decoded, it could be many times as large.
+    extra = [f',"{name}":{rich[kind]!s}' for kind, name in _JSON_FIELDS.items() if _is_json(rich.get(kind))]
+    return line[:-2] + "".join(extra).encode() + line[-2:]
+
+
+def _is_json(form: str | bytes | None) -> bool:
+    try:
+        is_one_line = isinstance(form, str) and form.isascii() and form.isprintable()
+        return is_one_line and bool(msgspec.json.decode(form or "", type=msgspec.Raw))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _described(context: Context) -> dict[str, str]:
+    return {"id": context.id, "language": "python", "cwd": context.cwd}
+
+
+def _find(hosted: HostedSandbox, name: str) -> Context:
+    if name not in hosted.contexts:
+        raise Refusal(404, "there is no such context")
+    return hosted.contexts[name]
+
+
+async def add_context(request: Request) -> Response:
+    hosted = await entry.addressed(request)
+    new = await web.body(request, _NewContext)
+    _require_python(new.language)
+    name = str(uuid.uuid4())
+    cwd = hosted.path(new.cwd or "")
+    await hosted.perform(hosted.files.stat(f"{cwd}/."))
+    if len(hosted.contexts) >= MAX_CONTEXTS:
+        raise Refusal(429, f"a sandbox may have {MAX_CONTEXTS} contexts")
+    hosted.contexts[name] = Context(name, hosted.sandbox, Notebook(cwd, hosted.options.env))
+    return web.answer(_described(hosted.contexts[name]))
+
+
+async def list_contexts(request: Request) -> Response:
+    return web.answer([_described(each) for each in (await entry.addressed(request)).contexts.values()])
+
+
+async def end_context(request: Request) -> Response:
+    """End a context's interpreter. A DELETE also removes the context, unless it is the default one."""
+    hosted = await entry.addressed(request)
+    context = _find(hosted, request.path_params["context"])
+    if request.method == "DELETE" and context.id != DEFAULT_CONTEXT:
+        del hosted.contexts[context.id]
+    await context.restart()
+    return web.answer(None)
+
+
+ROUTES = [
+    Route("/execute", execute, methods=["POST"]),
+    Route("/contexts", add_context, methods=["POST"]),
+    Route("/contexts", list_contexts, methods=["GET"]),
+    Route("/contexts/{context}", end_context, methods=["DELETE"]),
+    Route("/contexts/{context}/restart", end_context, methods=["POST"]),
+]

@@ -1,0 +1,254 @@
+"""E2B's control API: create, list, pause, resume and kill sandboxes."""
+
+import asyncio
+import math
+import os
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from immure.runtime.features.workspace import Workspace
+from immure.services import web
+from immure.services.e2b import entry
+from immure.services.e2b.processes import Variables, launch_of
+from immure.services.hosting import network_options, service, templates
+from immure.services.hosting.accounts import Account
+from immure.services.hosting.fleet import StartRequest
+from immure.services.hosting.hosted import HostedSandbox, SandboxOptions
+from immure.services.web import Refusal
+
+#: The SDKs choose their features by this version. Later versions promise metadata on files.
+ENVD_VERSION = "0.5.7"
+#: The SDKs make a URL for a sandbox's port from this. Without it, they would make one that leads to E2B.
+DOMAIN = "immure.invalid"
+DEFAULT_TIMEOUT = 300
+MAX_REQUEST_BYTES, MAX_METADATA_LENGTH = 256 << 10, 16 << 10
+
+_Seconds = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+_Hosts = Annotated[list[str], msgspec.Meta(max_length=256)]
+
+
+class _Network(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    allow_out: _Hosts = []
+    deny_out: _Hosts = []
+    allow_internet_access: bool = msgspec.field(default=True, name="allow_internet_access")
+    # The server exposes no sandbox's ports, so these three fields are accepted and ignored.
+    allow_public_traffic: bool = False
+    mask_request_host: str = ""
+    expose_localhost_ports: bool = False
+    rules: Any = None
+    egress_proxy: Any = None
+    dns_servers: Any = None
+    https_ports: Any = None
+
+    def as_options(self, *, has_internet: bool = True) -> network_options.NetworkOptions:
+        if self.rules or self.egress_proxy or self.dns_servers or self.https_ports:
+            raise web.unsupported("network rules, proxies or resolvers in a request: put them in the template")
+        denied = self.deny_out if has_internet and self.allow_internet_access else [*self.deny_out, "0.0.0.0/0"]
+        return network_options.NetworkOptions(self.allow_out, denied)
+
+
+class _Switch(msgspec.Struct):
+    enabled: bool = False
+
+
+class _Size(msgspec.Struct, rename="camel", kw_only=True):
+    cpu_count: Annotated[int, msgspec.Meta(ge=1, le=65536)] | None = None
+    memory_mb: Annotated[int, msgspec.Meta(ge=16, le=2**30)] | None = msgspec.field(default=None, name="memoryMB")
+
+
+class _NewSandbox(_Size, rename="camel", forbid_unknown_fields=True, kw_only=True):
+    """A request to create a sandbox. An unknown field may be a restriction, so it is refused."""
+
+    template: str = msgspec.field(default=templates.DEFAULT_NAMES[0], name="templateID")
+    timeout: _Seconds | None = None
+    metadata: dict[str, str] = {}
+    env_vars: Variables = {}
+    allow_internet_access: bool = msgspec.field(default=True, name="allow_internet_access")
+    network: _Network = msgspec.field(default_factory=_Network)
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: _Switch = msgspec.field(default_factory=_Switch)
+    paused_retention_seconds: _Seconds | None = None
+    secure: bool = True
+    mcp: Any = None
+    iam: Any = None
+    volume_mounts: Any = None
+
+
+class _Resume(_Size, kw_only=True):
+    timeout: _Seconds | None = None
+    memory: bool = True
+
+
+class _Timeout(msgspec.Struct):
+    timeout: _Seconds
+
+
+class _Listing(msgspec.Struct, rename="camel"):
+    metadata: str = ""
+    state: Annotated[str, msgspec.Meta(max_length=100)] = "running,paused"
+    template: str | None = None
+    started_after: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    order: Literal["asc", "desc"] = "desc"
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+    next_token: str = ""
+
+
+def _timeout(account: Account, asked: int | None) -> float:
+    return min(DEFAULT_TIMEOUT, account.key.quotas.timeout) if asked is None else account.checked_timeout(asked)
+
+
+def _start_request(shared: service.Service, account: Account, new: _NewSandbox) -> StartRequest:
+    if new.mcp or new.iam or new.volume_mounts:
+        raise web.unsupported("E2B's MCP gateway, identity tokens or volumes")
+    if len(web.encoded(new.metadata)) > MAX_METADATA_LENGTH:
+        raise Refusal(400, f"a sandbox's metadata has at most {MAX_METADATA_LENGTH} bytes")
+    launch_of(["true"], new.env_vars, ".")
+    policy, tenant = shared.templates.choose(new.template, account.key, shared.accounts.keyring.current().values())
+    options = SandboxOptions(
+        template=new.template,
+        metadata=new.metadata,
+        env=new.env_vars,
+        timeout=_timeout(account, new.timeout),
+        retention=account.checked_timeout(new.paused_retention_seconds or account.key.quotas.timeout),
+        pauses_at_timeout=new.auto_pause,
+        keeps_processes_at_timeout=new.auto_pause_memory,
+        resumes_on_use=new.auto_resume.enabled,
+    )
+    policy = templates.with_limits(policy, tenant, new.memory_mb and new.memory_mb << 20, new.cpu_count)
+    return StartRequest(policy, tenant, new.network.as_options(has_internet=new.allow_internet_access), options)
+
+
+async def create(request: Request) -> Response:
+    shared = service.of(request)
+    account = entry.account(request)
+    wanted = _start_request(shared, account, await web.body(request, _NewSandbox, MAX_REQUEST_BYTES))
+    hosted = await shared.fleet.start(account, wanted, request.headers.get("idempotency-key"))
+    shared.templates.remember_access(hosted.sandbox.feature(Workspace).layout.access)
+    return web.answer(_described(hosted), 201)
+
+
+async def show(request: Request) -> Response:
+    return web.answer(_described(entry.owned(request)))
+
+
+async def listing(request: Request) -> Response:
+    account = entry.account(request)
+    wanted = web.query(request, _Listing)
+    metadata = {(unquote(name), unquote(value)) for name, value in parse_qsl(wanted.metadata, keep_blank_values=True)}
+    found = [each for each in service.of(request).fleet.of(account) if _matches(each, wanted, metadata)]
+    found.sort(key=lambda each: each.id, reverse=wanted.order == "desc")
+    page = found[: wanted.limit]
+    more = {"X-Next-Token": page[-1].id} if len(found) > len(page) else None
+    return web.answer([_listed(each) for each in page], headers=more)
+
+
+def _matches(hosted: HostedSandbox, wanted: _Listing, metadata: set[tuple[str, str]]) -> bool:
+    is_past_token = hosted.id < wanted.next_token if wanted.order == "desc" else hosted.id > wanted.next_token
+    return (
+        hosted.state in wanted.state.split(",")
+        and wanted.template in (None, hosted.options.template)
+        and (wanted.started_after is None or hosted.started >= wanted.started_after.timestamp())
+        and metadata <= hosted.options.metadata.items()
+        and (is_past_token or not wanted.next_token)
+    )
+
+
+async def kill(request: Request) -> Response:
+    await service.of(request).fleet.end(entry.owned(request), "its client")
+    return Response(status_code=204)
+
+
+async def set_timeout(request: Request) -> Response:
+    hosted = entry.owned(request)
+    asked = await web.body(request, _Timeout)
+    if hosted.is_paused:
+        raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
+    hosted.deadline = time.monotonic() + hosted.account.checked_timeout(asked.timeout)
+    return Response(status_code=204)
+
+
+async def pause(request: Request) -> Response:
+    hosted = entry.owned(request)
+    asked = await web.body(request, _Resume)
+    if not await hosted.pause(keeps_processes=asked.memory):
+        raise Refusal(409, "the sandbox is paused already")
+    return Response(status_code=204)
+
+
+async def connect(request: Request) -> Response:
+    hosted = entry.owned(request)
+    asked = await web.body(request, _Resume)
+    if asked.cpu_count or asked.memory_mb:
+        raise web.unsupported("changing the size of a sandbox")
+    was_paused = await hosted.resume(_timeout(hosted.account, asked.timeout), keeps_processes=asked.memory)
+    return web.answer(_described(hosted), 201 if was_paused else 200)
+
+
+async def narrow_network(request: Request) -> Response:
+    hosted = entry.owned(request)
+    asked = await web.body(request, _Network, MAX_REQUEST_BYTES)
+    network = asked.as_options()
+    if not network.denied and len(hosted.task.scope.policies) > 1:
+        raise Refusal(403, "the sandbox has given up part of its network, and cannot have that back")
+    await asyncio.to_thread(network_options.restrict, hosted.task, network)
+    return Response(status_code=204)
+
+
+def _listed(hosted: HostedSandbox) -> dict[str, object]:
+    limits = hosted.sandbox.limits
+    ends = datetime.fromtimestamp(time.time() + min(hosted.deadline, hosted.task.deadline) - time.monotonic(), UTC)
+    return {
+        "sandboxID": hosted.id,
+        "templateID": hosted.options.template,
+        "alias": hosted.options.template,
+        "clientID": "immure",
+        "envdVersion": ENVD_VERSION,
+        "state": hosted.state,
+        "metadata": hosted.options.metadata,
+        "startedAt": datetime.fromtimestamp(hosted.started, UTC),
+        "endAt": ends,
+        "expiresAt": ends if hosted.is_paused else None,
+        "pausedRetentionSeconds": int(hosted.options.retention),
+        "cpuCount": math.ceil(limits.cpus.amount) if limits.cpus else os.cpu_count(),
+        "memoryMB": int(limits.memory.amount) >> 20,
+        "diskSizeMB": int(limits.disk.amount) >> 20,
+    }
+
+
+def _described(hosted: HostedSandbox) -> dict[str, object]:
+    options = hosted.options
+    return _listed(hosted) | {
+        "domain": DOMAIN,
+        "envdAccessToken": hosted.token,
+        # The code interpreter's SDK sends only this token with its requests about contexts.
+        "trafficAccessToken": hosted.token,
+        "lifecycle": {
+            "autoResume": options.resumes_on_use,
+            "onTimeout": "pause" if options.pauses_at_timeout else "kill",
+        },
+    }
+
+
+ROUTES = [
+    Route(f"{version}/sandboxes{path}", endpoint, methods=[method])
+    for version in ("/v2", "")
+    for method, path, endpoint in (
+        ("POST", "", create),
+        ("GET", "", listing),
+        ("DELETE", "/{sandbox}", kill),
+        ("GET", "/{sandbox}", show),
+        ("POST", "/{sandbox}/connect", connect),
+        ("POST", "/{sandbox}/resume", connect),
+        ("POST", "/{sandbox}/pause", pause),
+        ("POST", "/{sandbox}/timeout", set_timeout),
+        ("PUT", "/{sandbox}/network", narrow_network),
+    )
+]

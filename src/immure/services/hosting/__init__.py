@@ -1,0 +1,1 @@
+"""What the server keeps for its tenants: keys, quotas, templates and sandboxes."""

@@ -1,0 +1,28 @@
+"""What the routes of one server share."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from starlette.requests import Request
+
+from immure.services.hosting.accounts import Accounts
+from immure.services.hosting.fleet import Fleet
+from immure.services.hosting.keys import Keyring
+from immure.services.hosting.logins import Logins
+from immure.services.hosting.templates import Templates
+
+
+class Service:
+    def __init__(self, keyring: Keyring, templates: Templates, *, names: Collection[str], largest_file: int) -> None:
+        """`names` are the host names by which a browser may reach the server."""
+        self.templates, self.names, self.largest_file = templates, names, largest_file
+        self.accounts = Accounts(keyring)
+        self.fleet = Fleet(self.accounts)
+        self.logins = Logins()
+        #: The number of responses so far, by status.
+        self.responses: Counter[int] = Counter()
+
+
+def of(request: Request) -> Service:
+    service: Service = request.scope["service"]
+    return service

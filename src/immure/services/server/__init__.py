@@ -1,0 +1,1 @@
+"""`immure serve`: one web application for the E2B protocol and the console."""

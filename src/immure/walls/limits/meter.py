@@ -1,0 +1,265 @@
+"""Notice each limit that a sandbox hits, and enforce those that the kernel does not."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from immure import steps
+from immure.walls.limits import kernel_objects
+from immure.walls.limits.cgroups import Group
+from immure.walls.limits.disk import KeptFolder, Walker
+from immure.walls.limits.limits import ResolvedLimits
+from immure.walls.limits.memory import MemoryWatch
+from immure.walls.limits.processes import MeasuredProcess, ProcessTable
+
+_POLICY_NAMES = {"memory": "memory", "pids": "processes", "cpu": "cpus"}
+_ENFORCING_INTERVAL, _NOTICING_INTERVAL, _DISK_INTERVAL = 0.01, 0.1, 0.1
+_LINGER = 0.5
+#: Seconds for which a peak in the private folders is remembered, since a command may tidy up before it fails.
+_PEAK_SECONDS = 2.0
+#: With this many bytes in shared memory or buffers, resident sizes no longer show how much a command used.
+_MUCH_INDIRECT = 32 << 20
+# Any fork briefly leaves more runnable processes than cores. If that lasts this many checks, the CPU limit was hit.
+_LASTING_QUEUE = 5
+# The bytes by which a kept home that is already over its limit may grow, so that a shell can still run `rm` in it.
+_ROOM_TO_TIDY = 1 << 20
+
+
+class Reading(NamedTuple):
+    """How often each limit has been hit so far, and how often that killed a process."""
+
+    hits: Counter[str]
+    kills: Counter[str]
+    #: The limit that has no room left, which explains a command's failure.
+    full: str | None
+    #: The bytes that the private folders can hold in memory, and the most that they held in the last moments.
+    private_size: int = 0
+    private_peak: int = 0
+    #: How many checks have found at least `_MUCH_INDIRECT` bytes outside every process's resident size.
+    indirect_counts: int = 0
+
+
+class Metering(Protocol):
+    def wake(self) -> None: ...
+
+    def read(self, *, thorough: bool = False) -> Reading: ...
+
+    def close(self) -> None: ...
+
+
+class Meter:
+    def __init__(
+        self,
+        limits: ResolvedLimits,
+        group: Group,
+        handles: dict[str, int],
+        kept: Sequence[str],
+        *,
+        growth: Callable[[], int],
+        kill_workload: Callable[[], None],
+        end_sandbox: Callable[[str], None],
+        pids: Callable[[], list[str] | None],
+        walker: Walker | None = None,
+    ) -> None:
+        self._limits, self._growth = limits, growth
+        self._group = group
+        self._scratch = handles["scratch"]
+        self._process_table = ProcessTable(handles["proc"], pids, handles["init"])
+        self._memory = MemoryWatch(self._process_table, handles, limits.memory.amount, self._check_scratch)
+        self._is_in_memory = limits.disk.mechanism != "watcher"
+        self._kept = KeptFolder(*kept, walker=walker) if kept else None
+        self._kill_workload = kill_workload
+        self._end_sandbox = end_sandbox
+        self._enforces = not all(limit.by_cgroup for limit in (limits.memory, limits.processes, limits.cpus) if limit)
+        self._lock = threading.RLock()
+        self._hits: Counter[str] = Counter()
+        self._kills: Counter[str] = Counter()
+        self._full: str | None = None
+        self._private_peak, self._private_peak_at = 0, 0.0
+        self._threads = self._indirect_counts = 0
+        self._queued_checks = 0
+        self._dying: dict[str, float] = {}
+        self._disk_ceiling: float | None = None
+        self._counted = threading.Event()
+        self._closed = self._has_ended = False
+        self._ticking = False
+        self._awake_until = 0.0
+        if self._kept:
+            # A small home is counted before anything runs. A large one is not allowed to delay the start.
+            steps.in_background(self._watch_disk())
+            self._counted.wait(_DISK_INTERVAL)
+
+    def wake(self) -> None:
+        """Watch for as long as the sandbox has any process. Call it when a command or a write is starting."""
+        with self._lock:
+            self._awake_until = time.monotonic() + _LINGER
+            if not self._ticking:
+                if not (self._limits.memory.by_cgroup or self._closed):
+                    self._memory.begin()
+                self._ticking = True
+                steps.in_background(self._tick())
+
+    def read(self, *, thorough: bool = False) -> Reading:
+        """Return the counts so far. `thorough` first runs the timed checks, and is for the end of a command."""
+        if thorough and self._kept:
+            self._check_disk(wait=False)
+        with self._lock:
+            crowded = None
+            if not self._closed:
+                self._check_scratch()
+                if thorough and self._enforces:
+                    self._enforce()
+                    # RLIMIT_NPROC keeps no count of refused forks, so infer one. A command that exited after a refusal
+                    # has freed its own slot, which leaves the count one below the limit.
+                    crowded = "processes" if 0 < self._threads >= self._limits.processes.amount - 1 else None
+                self._count_cgroup_hits()
+            return Reading(
+                self._hits.copy(),
+                self._kills.copy(),
+                self._full or crowded,
+                private_size=self._limits.scratch_bytes if self._is_in_memory else 0,
+                private_peak=self._private_peak,
+                indirect_counts=self._indirect_counts,
+            )
+
+    def close(self) -> None:
+        with self._lock:
+            self.read()
+            self._closed = True
+        if self._kept:
+            self._kept.abandon()
+
+    def _count_cgroup_hits(self) -> None:
+        for controller, count in self._group.hits().items():
+            if controller == "memory":
+                self._hits["memory"] += count - self._kills["memory"]
+                self._kills["memory"] = count
+            else:
+                self._hits[_POLICY_NAMES[controller]] = count
+
+    def _tick(self) -> steps.Steps[None]:
+        interval = _ENFORCING_INTERVAL if self._enforces else _NOTICING_INTERVAL
+        pause = interval
+        while True:
+            yield steps.Wait(until=time.monotonic() + pause)
+            began = time.monotonic()
+            worked = time.thread_time()
+            with self._lock:
+                if self._closed:
+                    return
+                try:
+                    used = self._check_scratch()
+                    busy = self._enforce() if self._enforces else bool(self._process_table.pids())
+                    if busy and self._limits.memory.by_cgroup:
+                        self._indirect_counts += self._group.shared_bytes() - used >= _MUCH_INDIRECT
+                except Exception:
+                    self._end_sandbox("unwatched")
+                    return
+                if busy:  # One count can miss a process that forks and exits, so stop only after `_LINGER` with none.
+                    self._awake_until = time.monotonic() + _LINGER
+                elif began > self._awake_until and not self._dying:
+                    self._ticking = False
+                    return
+            # Counting many processes is slow, and must not monopolise the interpreter. The pause is based on CPU time,
+            # not elapsed time, so that other threads' work does not make these checks rarer.
+            pause = max(interval, 4 * (time.thread_time() - worked))
+
+    def _check_scratch(self) -> int:
+        if not self._is_in_memory:
+            return 0
+        space = os.fstatvfs(self._scratch)
+        cause = "disk" if self._limits.scratch_bytes >= self._limits.disk.amount else "memory"
+        full = cause if space.f_bavail == 0 or space.f_favail == 0 else None
+        if full and not self._full:
+            self._hits[full] += 1
+        self._full = full
+        used = (space.f_blocks - space.f_bfree) * space.f_frsize
+        if used >= self._private_peak or time.monotonic() > self._private_peak_at + _PEAK_SECONDS:
+            self._private_peak = used
+            self._private_peak_at = time.monotonic()
+        return used
+
+    def _enforce(self) -> bool:
+        """Enforce each limit that no cgroup does. Returns whether the sandbox has any process."""
+        processes = self._process_table.measure()
+        if not self._limits.processes.by_cgroup:
+            self._enforce_processes(sum(process.threads for process in processes))
+        if not self._limits.memory.by_cgroup:
+            self._enforce_memory([process for process in processes if process.folder])
+        if self._limits.cpus and not self._limits.cpus.by_cgroup:
+            self._notice_queue(sum(process.runnable for process in processes), int(self._limits.cpus.amount))
+        return bool(processes)
+
+    def _notice_queue(self, runnable: int, cores: int) -> None:
+        self._queued_checks = self._queued_checks + 1 if runnable > cores else 0
+        if self._queued_checks >= _LASTING_QUEUE:
+            self._hits["cpus"] += 1
+
+    def _enforce_processes(self, count: int) -> None:
+        most = self._limits.processes.amount
+        if count > most:
+            self._kills["processes"] += 1
+            self._kill_workload()
+        if count > most or self._threads < count == most:
+            self._hits["processes"] += 1
+        self._threads = count
+
+    def _enforce_memory(self, processes: list[MeasuredProcess]) -> None:
+        # A killed process takes a while to free its memory. Leave it out, so that a second is not killed for that
+        # memory.
+        self._dying = {pid: until for pid, until in self._dying.items() if until > time.monotonic()}
+        living = [process for process in processes if process.pid not in self._dying]
+        if living:
+            for pid in self._memory.victims(living, is_settled=len(living) == len(processes)):
+                self._count_kill("memory")
+                self._dying[pid] = time.monotonic() + 1
+                self._process_table.kill(pid)
+            self._indirect_counts += self._memory.outside_processes >= _MUCH_INDIRECT
+        elif not self._dying and not self._has_ended and self._memory.unreclaimable() > self._limits.memory.amount:
+            self._has_ended = True
+            self._count_kill("memory")
+            self._end_sandbox("memory")
+
+    def _count_kill(self, limit: str) -> None:
+        self._hits[limit] += 1
+        self._kills[limit] += 1
+
+    def _watch_disk(self) -> steps.Steps[None]:
+        yield steps.Wait(until=0)  # Leave the thread that starts the sandbox.
+        while not self._closed:
+            if self._ticking or self._disk_ceiling is None:
+                self._check_disk(wait=True)
+                self._counted.set()
+            yield steps.Wait(until=time.monotonic() + _DISK_INTERVAL)
+
+    def _check_disk(self, *, wait: bool) -> None:
+        try:
+            self._enforce_disk(wait=wait)
+        except Exception:
+            self._end_sandbox("unwatched")
+
+    def _enforce_disk(self, *, wait: bool) -> None:
+        limit = self._limits.disk.amount
+        with self._lock:
+            if self._closed or self._kept is None:
+                return
+            # Skip deleted files in shared memory and in the private tmpfs, which are counted separately.
+            in_memory = (os.fstat(self._scratch).st_dev,) if self._is_in_memory else ()
+            ignored = (kernel_objects.shared_memory().device, *in_memory)
+            deleted = self._process_table.deleted_file_bytes(ignored_devices=ignored)
+            elsewhere = self._check_scratch() + deleted + self._growth()
+        size = self._kept.size(threshold=(self._disk_ceiling or limit) - elsewhere, wait=wait)
+        with self._lock:
+            if size is None or self._closed:
+                return
+            if self._disk_ceiling is None:
+                initial = self._kept.initial or 0
+                self._disk_ceiling = limit if initial <= limit else initial + _ROOM_TO_TIDY
+            if size + elsewhere <= limit:
+                self._disk_ceiling = limit
+            elif size + elsewhere > self._disk_ceiling:
+                self._count_kill("disk")
+                self._end_sandbox("disk")

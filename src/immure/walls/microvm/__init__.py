@@ -1,0 +1,1 @@
+"""The micro-VM wall: a guest kernel under QEMU, between two containers."""

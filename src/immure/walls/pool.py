@@ -1,0 +1,205 @@
+"""A pool of "spares": container walls that are built in advance. Each has run nothing, and serves only one sandbox."""
+
+import collections
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from immure import paths, steps
+from immure.errors import ImmureError
+from immure.walls import launcher
+from immure.walls.base import SandboxSpec, WallPlan
+from immure.walls.init import Init, leave_room_above
+from immure.walls.limits.limits import ResolvedLimits
+from immure.walls.plan import Bind, Mask, MountStep, Plan, Redirect
+from immure.walls.sources import Cloned
+
+MAX_COUNT = 256
+
+# Seconds before a spare is built. Building at once would take a core from the new sandbox's first command.
+_DELAY = 0.01
+
+#: Everything that a spare must match. The variables, the time limit and the preferred cores are sent to init later.
+_Kind = tuple[Plan, ResolvedLimits]
+
+
+class _HostSnapshot:
+    """Notices changes on the host after which a spare is no longer what its plan would build."""
+
+    def __init__(self, mounts: tuple[MountStep, ...], held: contextlib.ExitStack) -> None:
+        binds = [step for step in mounts if isinstance(step, Bind)]
+        covers = [step.target for step in mounts if isinstance(step, Mask | Redirect)]
+        covers += [step.target for step in binds if not step.create]
+        self._table = select.poll()
+        self._table.register(self._open("/proc/self/mountinfo", os.O_RDONLY, held), select.POLLPRI)
+        # Removing a name on the host also removes the mount over it, even if the same file is then linked back.
+        self._names = {path: self._open(path, os.O_PATH, held) for path in covers if not paths.within(path, "/proc")}
+        self._files = {path: _identity(path) for path in (*self._names, *(step.source for step in binds))}
+
+    def _open(self, path: str, flags: int, held: contextlib.ExitStack) -> int:
+        held.callback(os.close, file := os.open(path, flags | os.O_NOFOLLOW))
+        return file
+
+    def is_current(self) -> bool:
+        return (
+            not self._table.poll(0)
+            and all(_identity(path) == known for path, known in self._files.items())
+            and all(os.readlink(f"/proc/self/fd/{file}") == path for path, file in self._names.items())
+        )
+
+
+def _identity(path: str) -> tuple[int, int]:
+    status = os.lstat(path)
+    return status.st_dev, status.st_ino
+
+
+class _Spare:
+    """A confined init that waits for a sandbox of its kind."""
+
+    def __init__(self, kind: _Kind) -> None:
+        self.kind = kind
+        with contextlib.ExitStack() as held:
+            self._host = _HostSnapshot(kind[0].mounts, held)  # Before the clone copies the host's mounts.
+            self.init = Cloned("start").init
+            held.callback(self.init.release)
+            held.callback(self.init.end, "stopped")
+            self.init.confine(*kind)
+            leave_room_above(max(self.init.handles.values()))
+            self._held = held.pop_all()
+
+    def is_sound(self, made_by: launcher.Launcher) -> bool:
+        with contextlib.suppress(OSError):
+            is_alive = not steps.ready_now(steps.Wait([self.init.handles["init"]], until=0))
+            return self.init.launcher is made_by and is_alive and self._host.is_current()
+        return False
+
+    def discard(self) -> None:
+        self._held.close()
+
+
+class _Pool:
+    """The spares. Each start of a sandbox orders a spare of the same kind, and the oldest are dropped to make room."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.spares: list[_Spare] = []
+        self._seen: collections.deque[_Kind] = collections.deque(maxlen=16)
+        self._wanted: collections.deque[tuple[float, _Kind]] = collections.deque(maxlen=MAX_COUNT)
+        self._lock, self._building = threading.Lock(), threading.Lock()
+        self._has_builder = False
+
+    def take(self, kind: _Kind, made_by: launcher.Launcher) -> _Spare | None:
+        while True:
+            with self._lock:
+                if (spare := next((each for each in self.spares if each.kind == kind), None)) is None:
+                    return None
+                self.spares.remove(spare)
+            if spare.is_sound(made_by):
+                return spare
+            spare.discard()
+
+    def replenish(self, kind: _Kind) -> None:
+        """Order spares of a kind, but only from its second start on, since many plans are unique and never recur."""
+        with self._lock, contextlib.suppress(RuntimeError):
+            if kind not in self._seen:
+                self._seen.append(kind)
+                return
+            at_least = 0 if self._wanted else 1
+            missing = max(self.count - len(self.spares) - len(self._wanted), at_least)
+            self._wanted.extend([(time.monotonic() + _DELAY, kind)] * missing)
+            if not self._has_builder:
+                threading.Thread(target=self._serve, name="immure-spares", daemon=True).start()
+                self._has_builder = True
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                self._has_builder = bool(self._wanted)
+                if not self._has_builder:
+                    return
+                due, kind = self._wanted[0]
+            time.sleep(max(due - time.monotonic(), 0))
+            with self._building:
+                spare = None
+                # A sandbox with this plan will report the error when it starts.
+                with contextlib.suppress(ImmureError, OSError):
+                    spare = _Spare(kind) if self.count else None
+                with self._lock:
+                    self._wanted.popleft()
+                    if spare:
+                        self.spares.append(spare)
+                self._trim()
+
+    def grow(self, count: int) -> None:
+        with self._building:
+            self.count += count
+            self._trim()
+
+    def _trim(self) -> None:
+        with self._lock:
+            cut = max(len(self.spares) - self.count, 0)
+            surplus, self.spares = self.spares[:cut], self.spares[cut:]
+        for spare in surplus:
+            spare.discard()
+
+
+_pool = _Pool()
+
+
+class Pooled:
+    """A source of inits that takes a spare where one fits the plan exactly, and otherwise clones one."""
+
+    def __init__(self) -> None:
+        self.init = Init()
+
+    def choose(self, spec: SandboxSpec, plan: WallPlan) -> dict[str, object]:
+        # Building a wall writes to a kept home and to held changes, which only their own task may do.
+        self._is_reusable = not plan.init.overlays and not spec.access.kept_home
+        self._kind = msgspec.structs.replace(plan.init, environment={}, seconds=None, preferred_cores=()), plan.limits
+        if self._is_reusable and (spare := _pool.take(self._kind, self.init.launcher)):
+            self.init.take_over(spare.init)
+            spare.discard()
+            return {"prepared": True}
+        # Do not retry with a new launcher: the limits were resolved for this launcher's cgroups.
+        self.init.spawn(lambda made_by: made_by.start_init(op="start"), may_relaunch=False)
+        return {}
+
+    def start(self, spec: SandboxSpec, plan: WallPlan, assign_ids: Callable[[Init], None]) -> None:
+        if self.init.handles:
+            told = {name: getattr(plan.init, name) for name in ("environment", "seconds", "preferred_cores")}
+            self.init.ask({"op": "settle", **told}).close()
+        else:
+            self.init.confine(plan.init, plan.limits)
+        if self._is_reusable:
+            _pool.replenish(self._kind)
+
+
+@contextlib.contextmanager
+def keeping(count: int) -> Iterator[None]:
+    """Keep `count` more spares during this block."""
+    pool = _pool
+    pool.grow(count)
+    try:
+        yield
+    finally:
+        if pool is _pool:
+            pool.grow(-count)
+
+
+def is_enabled() -> bool:
+    return bool(_pool.count)
+
+
+def _forget_after_fork() -> None:
+    global _pool
+    for spare in _pool.spares:  # The fork hook in `init.py` has disowned these, so this kills no process.
+        spare.discard()
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

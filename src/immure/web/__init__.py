@@ -1,1 +1,0 @@
-"""HTTP between immure and other services, with the standard library."""

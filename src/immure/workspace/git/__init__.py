@@ -1,0 +1,1 @@
+"""git's files, read as hostile data. The host's git never obeys a repository that a workload wrote."""

@@ -1,0 +1,1 @@
+"""Supply a sandbox with a project's packages, for package managers that keep them in HOME and not in the project."""

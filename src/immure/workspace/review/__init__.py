@@ -1,0 +1,1 @@
+"""Show, apply and undo a sandbox's changes."""

@@ -1,0 +1,144 @@
+"""List a sandbox's changes, choose among them by path, and show them as a diff."""
+
+import contextlib
+import os
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from typing import Literal
+
+from immure import paths, text
+from immure.caching import cached_property
+from immure.errors import ImmureError
+from immure.workspace import changes
+from immure.workspace.changes import Change, Difference, Entry, Kind
+from immure.workspace.held import Held
+from immure.workspace.journal import live_changes
+from immure.workspace.journal.reader import JournalReader
+from immure.workspace.review.guarded import GuardedChanges
+from immure.workspace.review.overview import Fold, Item, Overview
+from immure.workspace.review.patch import Side
+from immure.workspace.review.repositories import MOVED_ON, Repositories
+
+
+class ChangeListing:
+    """A sandbox's held changes and those that it made in place, as of this object's creation."""
+
+    def __init__(self, held: Held) -> None:
+        self._held = held
+        self._notes = held.read()
+        self._git = Repositories(held, self._notes, lambda: self._journal)
+        self._find_held_changes()
+
+    def _find_held_changes(self) -> None:
+        found = self._git.mark_withheld(changes.differences(self._held, self._notes))
+        suspects = GuardedChanges(self._held, self._notes, found)
+        self._held_changes = {self._change(each, guarded=suspects.is_guarded(each)): each for each in found}
+
+    @cached_property
+    def _journal(self) -> JournalReader:
+        return JournalReader(self._held)
+
+    @cached_property
+    def _live_changes(self) -> dict[Change, live_changes.LiveChange]:
+        found = self._git.mark_withheld_undos(live_changes.find(self._held, self._notes, self._journal))
+        return {self._change(each.difference, live=True): each for each in found}
+
+    @property
+    def held(self) -> list[Change]:
+        """The changes that `apply` would make."""
+        return list(self._held_changes)
+
+    def _name(self, root: int, path: str) -> str:
+        return f"{self._notes.roots[root]}/{path}".removesuffix("/.") if root else path
+
+    def _change(self, each: Difference, *, guarded: bool = False, live: bool = False) -> Change:
+        name, (action, kind) = self._name(each.root, each.path), action_and_kind(each.before, each.after)
+        return Change(name, action, kind, guarded, conflict=each.is_conflict, left_out=each.left_out, live=live)
+
+    def changes(self, chosen: Iterable[str] | None = None) -> list[Change]:
+        """Return the changes at or beneath the `chosen` paths, which are absolute or start at the workspace."""
+        what = "change" if self._notes.live else "held change"
+        return self._select([*self._live_changes, *self._held_changes], chosen, what)
+
+    def _matching(self, listed: Iterable[Change], chosen: Iterable[str]) -> tuple[list[Change], list[str]]:
+        """Return the changes at or beneath the chosen paths, and the paths that have none."""
+        top = self._notes.roots[0]
+        wanted = {os.path.normpath(os.path.join(top, path)): path for path in chosen}
+        hits = {each: wanted.keys() & paths.lineage(os.path.normpath(os.path.join(top, each.path))) for each in listed}
+        unmatched = wanted.keys() - set().union(*hits.values())
+        return [each for each, hit in hits.items() if hit], [wanted[path] for path in sorted(unmatched)]
+
+    def _select(self, listed: Collection[Change], chosen: Iterable[str] | None, what: str) -> list[Change]:
+        if chosen is None:
+            return list(listed)
+        matched, unmatched = self._matching(listed, chosen)
+        if unmatched:
+            hint = text.did_you_mean(unmatched[0], [each.path for each in listed][:5000])
+            raise ImmureError(f"no {what} is at or beneath {unmatched[0]}{hint}")
+        return matched
+
+    def diff(
+        self, chosen: Sequence[str] | None = None, *, raw: bool = False, folds: bool = True
+    ) -> Generator[str, None, None]:
+        """Yield the lines, without their ends, of the diff that `overview` gives for these arguments."""
+        with self.overview(chosen, raw=raw, folds=folds) as overview:
+            yield from overview.lines(raw=raw)
+
+    @contextlib.contextmanager
+    def overview(self, chosen: Sequence[str] | None, *, raw: bool = False, folds: bool = True) -> Iterator[Overview]:
+        """Arrange the `chosen` changes, or all, for a reader. Nothing that is chosen by name is folded away.
+
+        A `raw` overview is for `git apply`, so it has the ignored files, and nothing about git's own data.
+        """
+        listed = self.changes(chosen)
+        folds = folds and not chosen
+        if raw and folds:
+            listed = [each for each in listed if each.guarded or not is_gits_own(each)]
+        with live_changes.unlocked_folders(self._journal):
+            commits = [] if raw or chosen else self._git.commits(list(self._live_changes.values()))
+            yield Overview(map(self._item, listed), self._folding() if folds and not raw else lambda _: None, commits)
+
+    def _item(self, change: Change) -> Item:
+        if change.live:
+            live = self._live_changes[change]
+            each, old, new = live.difference, live.source, live.path
+        else:
+            each = self._held_changes[change]
+            old = f"{self._notes.roots[each.root]}/{each.path}"
+            new = f"{self._held.upper(each.root)}/{each.path}"
+        if not change.live and change.left_out not in (None, MOVED_ON):
+            return Item(change, None, None)
+
+        def side(entry: Entry | None, source: str | None) -> Side | None:
+            return Side(change.path.lstrip("/"), entry, source) if entry and entry.kind in ("file", "link") else None
+
+        return Item(change, side(each.before, old), side(each.after, new))
+
+    def _folding(self) -> Callable[[Change], Fold | None]:
+        top = self._notes.roots[0]
+        ignored = self._git.ignoring(self._live_changes.values())
+
+        def fold_of(change: Change) -> Fold | None:
+            if change.guarded or change.conflict:
+                return None
+            if is_gits_own(change):
+                work_tree = f"/{change.path}/".partition("/.git/")[0]
+                return Fold(f"{work_tree}/.git/".removeprefix("/"), "git's own data")
+            whole = os.path.normpath(os.path.join(top, change.path))
+            if (found := ignored(whole, change.kind == "folder")) is None:
+                return None
+            name = os.path.relpath(found, top) if paths.within(found, top) else found
+            return Fold(name if found == whole and change.kind != "folder" else f"{name}/", "ignored")
+
+        return fold_of
+
+
+def action_and_kind(before: Entry | None, after: Entry | None) -> tuple[Literal["added", "modified", "deleted"], Kind]:
+    if before is None:
+        return "added", after.kind if after else "other"
+    return ("modified", after.kind) if after else ("deleted", before.kind)
+
+
+def is_gits_own(change: Change) -> bool:
+    """Return whether a change is within a git folder. Any there that could run something are also guarded."""
+    *folders, name = change.path.split("/")
+    return ".git" in folders or (change.kind == "folder" and name == ".git")

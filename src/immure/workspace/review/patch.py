@@ -1,0 +1,153 @@
+"""Changes to files, written as git would write them."""
+
+import base64
+import hashlib
+import os
+import stat
+import string
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from immure.text import escape_controls
+from immure.workspace import trees
+from immure.workspace.changes import Entry
+
+#: The diff names a larger file, but does not show its content.
+MAX_BYTES = 8 << 20
+#: The most bytes that one diff reads from sparse files' holes or through extra hard links. The disk limit sees neither.
+MAX_UNCOUNTED = 64 << 20
+#: A changed file with more lines than this on both sides is only named. A workload could make it slow to compare.
+MAX_LINES = 500_000
+
+_ESCAPES = {"\t": "\\t", "\n": "\\n", "\r": "\\r", '"': '\\"', "\\": "\\\\"}
+
+
+class Side(NamedTuple):
+    """A file or a link, before or after a change."""
+
+    name: str
+    entry: Entry
+    #: The real path at which its content is, if that is still known.
+    source: str | None
+
+
+class Reader:
+    """Reads the contents for one pass over a diff's files, within `MAX_UNCOUNTED`."""
+
+    def __init__(self) -> None:
+        self._room = MAX_UNCOUNTED
+        self._read: set[tuple[int, int]] = set()
+
+    def content(self, side: Side | None) -> bytes | None:
+        """Return a side's content, or None if it is too large or no longer known."""
+        if side is None or side.entry.target is not None:
+            return os.fsencode(side.entry.target or "") if side else b""
+        if side.entry.size > MAX_BYTES or side.source is None:
+            return None
+        with trees.real_file(side.source) as file:
+            status = os.fstat(file)
+            is_new = (status.st_dev, status.st_ino) not in self._read
+            # A small file may be stored in its inode, with no block.
+            cost = max(side.entry.size - (status.st_blocks * 512 + 1024 if is_new else 0), 0)
+            if cost > self._room:
+                return None
+            self._room -= cost
+            self._read.add((status.st_dev, status.st_ino))
+            return os.pread(file, side.entry.size, 0)
+
+
+class PatchWriter:
+    """Writes one diff. With `raw` it is for `git apply`, and otherwise nothing in it can steer a terminal."""
+
+    def __init__(self, *, raw: bool) -> None:
+        self._raw = raw
+        self._reader = Reader()
+
+    def lines(self, before: Side | None, after: Side | None, similarity: int | None = None) -> Iterator[str]:
+        """Yield the lines of one file's diff. `similarity` is given for a rename."""
+        is_replaced = before and after and before.entry.kind != after.entry.kind
+        for old, new in [(before, None), (None, after)] if is_replaced else [(before, after)]:
+            for line in self._file(old, new, similarity):
+                yield line if self._raw else "\t".join(map(escape_controls, line.split("\t")))
+
+    def _file(self, before: Side | None, after: Side | None, similarity: int | None) -> Iterator[str]:
+        names = [side.name for side in (before, after) if side]
+        if not names:
+            return
+        left, right = quoted(f"a/{names[0]}"), quoted(f"b/{names[-1]}")
+        yield f"diff --git {left} {right}"
+        yield from _modes(before.entry if before else None, after.entry if after else None)
+        if similarity is not None:
+            yield f"similarity index {similarity}%"
+            yield from (f"rename from {quoted(names[0])}", f"rename to {quoted(names[-1])}")
+        old, new = self._reader.content(before), self._reader.content(after)
+        left = left if before else "/dev/null"
+        right = right if after else "/dev/null"
+        if similarity == 100 or (old is not None and old == new):
+            return
+        binary = f"Binary files {left} and {right} differ"
+        if old is None or new is None or min(old.count(b"\n"), new.count(b"\n")) > MAX_LINES:
+            # `git apply` fails on "Binary files ... differ", but would silently skip "too large to show".
+            yield binary if self._raw else f"Files {left} and {right} are too large to show"
+        elif b"\0" not in old[:8000] and b"\0" not in new[:8000]:
+            for mark, side in (("---", left), ("+++", right)):
+                yield f"{mark} {side}\t" if " " in side else f"{mark} {side}"
+            yield from _hunks(old, new)
+        elif self._raw:
+            yield f"index {_blob(old if before else None)}..{_blob(new if after else None)}"
+            yield from _binary(new)
+        else:
+            yield binary
+
+
+def quoted(name: str) -> str:
+    """Spell a name as git does with `core.quotePath` off, and also escape each character that cannot be seen."""
+    spelt = "".join(_ESCAPES.get(char) or (char if char.isprintable() else _octal(char)) for char in name)
+    return name if spelt == name else f'"{spelt}"'
+
+
+def _octal(char: str) -> str:
+    return "".join(f"\\{byte:03o}" for byte in os.fsencode(char))
+
+
+def _modes(before: Entry | None, after: Entry | None) -> Iterator[str]:
+    if before and after and before.mode != after.mode:
+        # Git knows only whether a file is executable. A change to anything else is shown exactly.
+        exact = _mode(before, exact=False) == _mode(after, exact=False) or bool(after.mode & 0o002)
+        yield from (f"old mode {_mode(before, exact=exact)}", f"new mode {_mode(after, exact=exact)}")
+    elif after and not before:
+        yield f"new file mode {_mode(after, exact=bool(after.mode & 0o002))}"
+    elif before and not after:
+        yield f"deleted file mode {_mode(before, exact=False)}"
+
+
+def _mode(entry: Entry, *, exact: bool) -> str:
+    if entry.kind == "link":
+        return "120000"
+    usual = 0o755 if entry.mode & 0o100 else 0o644
+    return f"{stat.S_IFREG | (entry.mode if exact else usual):o}"
+
+
+def _blob(data: bytes | None) -> str:
+    if data is None:
+        return "0" * 40
+    return hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
+
+
+def _binary(data: bytes) -> Iterator[str]:
+    yield from ("GIT binary patch", f"literal {len(data)}")
+    packed = zlib.compress(data)
+    lengths = string.ascii_uppercase + string.ascii_lowercase
+    for start in range(0, len(packed), len(lengths)):
+        piece = packed[start : start + len(lengths)]
+        yield lengths[len(piece) - 1] + base64.b85encode(piece, pad=True).decode()
+    yield ""
+
+
+def _hunks(old: bytes, new: bytes) -> list[str]:
+    import pygit2
+
+    options = pygit2.enums.DiffOption.FORCE_TEXT | pygit2.enums.DiffOption.INDENT_HEURISTIC
+    text = pygit2.Patch.create_from(old, new, flag=options).data
+    return text[text.index(b"\n@@") + 1 : -1].decode(errors="surrogateescape").split("\n")

@@ -1,0 +1,1 @@
+"""Show credential files with stand-ins (dummy values) for their secrets, and restore the secrets on a write."""

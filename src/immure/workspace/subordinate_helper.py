@@ -1,0 +1,81 @@
+"""The helper process that `subordinate_ids.py` starts. It works in a workload's folders, so it follows no link."""
+
+import contextlib
+import os
+import signal
+import socket
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from immure.inside.core import linux, wire
+from immure.walls.limits import disk
+from immure.workspace import trees
+
+
+class _OwnerCopier(trees.Copier):
+    def copy_one(self, source: int, name: str, new_name: str) -> None:
+        super().copy_one(source, name, new_name)
+        _copy_owner(self._top, new_name, os.lstat(name, dir_fd=source))
+
+    def _entry(self, source: int, target: int, name: str, path: str) -> None:
+        status = os.lstat(name, dir_fd=source)
+        super()._entry(source, target, name, path)
+        _copy_owner(target, name, status)
+
+
+def _copy_owner(folder: int, name: str, like: os.stat_result) -> None:
+    os.chown(name, like.st_uid, like.st_gid, dir_fd=folder, follow_symlinks=False)
+
+
+def _reclaim(folder: int, depth: int = 0) -> None:
+    for name in os.listdir(folder) if depth <= trees.DEEPEST else ():
+        os.chown(name, 0, 0, dir_fd=folder, follow_symlinks=False)
+        if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+            with trees.open_folder(folder, name) as inner:
+                _reclaim(inner, depth + 1)
+
+
+def _reclaim_all(folder: int) -> None:
+    with trees.open_folder(folder, ".") as readable:
+        os.fchown(readable, 0, 0)
+        _reclaim(readable)
+
+
+_OPERATIONS: dict[str, Callable[[dict[str, Any], list[int]], object]] = {
+    "size": lambda request, _: disk.KeptFolder(*request["folders"]).walk(),
+    "copy": lambda request, folders: _OwnerCopier(folders[1]).copy_one(folders[0], request["name"], request["name"]),
+    "reclaim": lambda _, folders: _reclaim_all(folders[0]),
+    "remove": lambda request, _: trees.remove(request["path"]),
+}
+
+
+def main() -> None:
+    """Serve the supervisor's requests, each in its own fork, so that a long copy does not delay a `size` request."""
+    supervisor = wire.adopt(0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    _answer(supervisor, lambda: linux.unshare(linux.CLONE_NEWUSER))
+    while True:
+        request, descriptors = wire.read_trusted(supervisor)
+        if request is None:
+            return
+        if os.fork() == 0:
+            _serve_request(request, descriptors)
+        wire.close_all(descriptors)
+
+
+def _serve_request(request: dict[str, Any], descriptors: list[int]) -> None:
+    try:
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        _answer(wire.adopt(descriptors[0]), lambda: _OPERATIONS[request["op"]](request, descriptors[1:]))
+    finally:
+        os._exit(0)
+
+
+def _answer(channel: socket.socket, work: Callable[[], object]) -> None:
+    try:
+        reply = {"value": work()}
+    except OSError as error:
+        reply = {"error": [error.errno, error.strerror]}
+    with contextlib.suppress(OSError):  # The supervisor has left.
+        wire.send(channel, reply)
