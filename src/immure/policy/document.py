@@ -3,11 +3,13 @@
 import itertools
 import os
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from immure.errors import PolicyError
 from immure.text import decode, nearest
 
+FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 #: The parser's time and memory grow with the square of the number of parts in a dotted key.
 MAX_KEY_PARTS = 16
@@ -38,6 +40,58 @@ _STRING_OR_COMMENT = "|".join(
     )
 )
 _DEEP_KEY = rf"(?:\.[^.=,\[\]{{}}\n]*+){{{MAX_KEY_PARTS}}}"
+
+
+class CheckedFile(str):
+    """The path of a policy file that has already been read and checked. Loading it does not read it again."""
+
+    data: dict[str, Any]
+    #: The digest that each Cedar file had at that time, by its path.
+    rules: dict[str, str]
+
+    def require_same_rules(self, loaded: Mapping[str, str]) -> None:
+        """Raise unless the Cedar files that were loaded, given with their digests, are those that were checked."""
+        for path, digest in self.rules.items():
+            if loaded.get(path) != digest:
+                raise PolicyError(f"{path} changed while {self} was being loaded", fix="run the command again")
+
+
+class Document(NamedTuple):
+    """The unchecked data of one policy file, or of a dict that stands for one."""
+
+    #: What messages call it.
+    origin: str
+    #: The folder from which its relative paths start.
+    base: str
+    data: Mapping[str, Any]
+    path: str | None = None
+    #: The name by which it was asked for, if it is a profile.
+    profile: str | None = None
+
+    @classmethod
+    def read(cls, source: str | os.PathLike[str]) -> Self:
+        name = str(os.path.expanduser(source))
+        path = os.path.abspath(name)
+        return cls(name, os.path.dirname(path), source.data if isinstance(source, CheckedFile) else read(name), path)
+
+
+class PolicyFile(NamedTuple):
+    """One of the files that a policy is read from."""
+
+    path: str
+    #: The MCP servers that this file is the first to name. They are pinned in a lock file beside it.
+    servers: tuple[str, ...] = ()
+    #: The name by which it was asked for, if it is a profile.
+    profile: str | None = None
+
+
+def require_known_version(data: Mapping[str, Any], origin: str) -> None:
+    version = data.get("version", FORMAT_VERSION)
+    if type(version) is int and version != FORMAT_VERSION:
+        raise PolicyError(
+            f"{origin}: version: this release reads version {FORMAT_VERSION}, not {version}",
+            fix="upgrade immure" if version > FORMAT_VERSION else None,
+        )
 
 
 def read(path: str) -> dict[str, Any]:
@@ -117,3 +171,15 @@ def similar_path(path: str) -> str:
     except OSError:
         return ""
     return f"; did you mean `{os.path.join(folder, match)}{rest}`?" if match and match != name else ""
+
+
+def load_time_key(data: Mapping[str, Any]) -> str | None:
+    """Return the first key in a policy's data that is resolved at load, or None if it has none."""
+    grants, secrets = data.get("network"), data.get("secrets")
+    places = (
+        ([data], ("profiles", "discover")),
+        (grants if isinstance(grants, list | tuple) else (), ("url_from", "optional")),
+        (secrets.values() if isinstance(secrets, Mapping) else (), ("optional",)),
+    )
+    tables = ((table, keys) for tables, keys in places for table in tables if isinstance(table, Mapping))
+    return next((key for table, keys in tables for key in keys if key in table), None)

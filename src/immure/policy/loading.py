@@ -1,32 +1,132 @@
-"""Read several policy files as the data of one policy."""
+"""Read policy files, the profiles that they name and what they discover, as the data of one policy."""
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from immure.errors import PolicyError
-from immure.policy import schema
-from immure.policy.joins import Conflict
+from immure.policy import discovery, document, load_time, profiles, schema
+from immure.policy.document import Document, PolicyFile
+from immure.policy.joins import Conflict, Data
+from immure.policy.profiles import Profile
 from immure.policy.sections.network import check_claims
+from immure.text import clipped, did_you_mean
+
+#: The most profiles in one chain, where each names the next.
+DEEPEST = 16
 
 
-def read_together(
-    documents: Sequence[tuple[str, Mapping[str, Any]]], model: Any
-) -> tuple[dict[str, Any], list[tuple[str, ...]]]:
-    """Merge policy files, given as (name, data). Also returns, for each file, the MCP servers that it introduces."""
-    total: dict[str, Any] = {}
-    servers = []
-    for name, written in documents:
-        data = _plain(written, _part_model(model), name)
-        servers.append(tuple(each for each in data.get("mcp", ()) if each not in total.get("mcp", ())))
+class Loaded(NamedTuple):
+    data: Data
+    #: The files that were given, and then those of the profiles.
+    files: tuple[PolicyFile, ...]
+    #: A sentence for each thing that depended on the host.
+    notes: tuple[str, ...]
+
+
+def read_together(given: Sequence[Document], names: Sequence[str], model: Any, *, is_fixed: bool = False) -> Loaded:
+    """Merge the profiles with these names, and then the documents. Each comes after the profiles that it names.
+
+    With `is_fixed`, nothing may depend on who loads it: not on their variables, their tools or their own profiles.
+    """
+    expander = _Expander(is_fixed)
+    documents = [*expander.named(names, None, ()), *(each for one in given for each in expander.expand(one, ()))]
+    parts = [_checked(each, model) for each in documents]
+    parts, notes = _with_discovered(documents, parts, model, is_fixed)
+    resolved, more_notes = load_time.resolve(parts, is_fixed=is_fixed)
+    total: Data = {}
+    for origin, data in resolved:
         try:
             total = model.join(total, data, "") if total else data
         except Conflict as conflict:
-            raise PolicyError(f"{name}: {conflict}", fix="say it in one file, or the same in both") from None
-    return total, servers
+            raise PolicyError(f"{origin}: {conflict}", fix="say it in one file, or the same in both") from None
+    return Loaded(total, _files(documents), (*notes, *more_notes))
+
+
+class _Expander:
+    """Puts the profiles that a document names before it. Each profile is read once, where it is first named."""
+
+    def __init__(self, is_fixed: bool) -> None:
+        self._is_fixed = is_fixed
+        self._seen: set[Profile] = set()
+
+    def expand(self, one: Document, chain: tuple[Profile, ...]) -> Iterator[Document]:
+        document.require_known_version(one.data, one.origin)
+        yield from self.named(_names(one, "profiles"), one.origin, chain)
+        yield one
+
+    def named(self, names: Sequence[str], origin: str | None, chain: tuple[Profile, ...]) -> Iterator[Document]:
+        where = f"{origin}: profiles: " if origin else ""
+        for name in names:
+            try:
+                profile = profiles.find(name, within=chain, only_built_in=self._is_fixed)
+            except PolicyError as error:
+                raise PolicyError(where + error.message, fix=error.fix) from None
+            if profile in chain:
+                circle = " -> ".join(each.name for each in (*chain[chain.index(profile) :], profile))
+                raise PolicyError(f"{where}they go round in a circle: {circle}", fix="remove one of those names")
+            if len(chain) >= DEEPEST:
+                raise PolicyError(f"{where}they are nested more than {DEEPEST} deep", fix="name them in one list")
+            if profile not in self._seen:
+                self._seen.add(profile)
+                called = f"the profile {name}" if profile.is_built_in else profile.path
+                read = Document.read(profile.path)._replace(origin=called, profile=name)
+                yield from self.expand(read, (*chain, profile))
+
+
+def _names(one: Document, key: str) -> list[str]:
+    names = one.data.get(key, ())
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise PolicyError(f"{one.origin}: {key}: expected a list of names, each in quotes, inside [ and ]")
+    if len(names) > schema.MAX_ITEMS:
+        raise PolicyError(f"{one.origin}: {key}: a list has at most {schema.MAX_ITEMS} items")
+    return list(names)
+
+
+def _with_discovered(
+    documents: list[Document], parts: list[load_time.Part], model: Any, is_fixed: bool
+) -> tuple[list[load_time.Part], list[str]]:
+    """Put what each `discover` finds before the file that first asks for it. Also returns a sentence for each."""
+    result, notes = [], {}
+    for one, part in zip(documents, parts, strict=True):
+        for name in _names(one, "discover"):
+            if name not in discovery.MODULES:
+                choices = f"(choose {' or '.join(discovery.MODULES)}){did_you_mean(name, discovery.MODULES)}"
+                raise PolicyError(f"{one.origin}: discover: `{clipped(name, 80)}` is not a choice {choices}")
+            if is_fixed:
+                raise PolicyError(
+                    f"{one.origin}: discover: a ceiling cannot depend on a user's tools or project",
+                    fix="write the hosts out; `immure radius` shows those that it finds for you",
+                )
+            if name not in notes:
+                folder = _project_folder(parts)
+                found = _checked(Document(f"{one.origin}: {name}", folder, discovery.discover(name, folder)), model)
+                hosts = dict.fromkeys(grant["host"] for grant in found.data.get("network", ()))
+                notes[name] = f"{name} found {', '.join(hosts) or 'no host'}"
+                result.append(found)
+        result.append(part)
+    return result, list(notes.values())
+
+
+def _project_folder(parts: list[load_time.Part]) -> str:
+    named = [path for part in parts if (path := (part.data.get("workspace") or {}).get("path"))]
+    try:
+        return named[-1] if named else os.getcwd()
+    except FileNotFoundError:
+        raise PolicyError("the current folder no longer exists") from None
+
+
+def _files(documents: list[Document]) -> tuple[PolicyFile, ...]:
+    files: list[PolicyFile] = []
+    for one in documents:
+        known = {name for file in files for name in file.servers}
+        if one.path:
+            servers = tuple(name for name in one.data.get("mcp", ()) if name not in known)
+            files.append(PolicyFile(one.path, servers, one.profile))
+    return tuple(sorted(files, key=lambda file: file.profile is not None))
 
 
 @functools.cache
@@ -40,15 +140,16 @@ def _part_model(model: Any) -> Any:
     return msgspec.defstruct("Part", fields, bases=(schema.Section,), frozen=True)
 
 
-def _plain(data: Mapping[str, Any], model: Any, origin: str) -> dict[str, Any]:
+def _checked(one: Document, model: Any) -> load_time.Part:
     """Check one file, and return its data with absolute paths and no shorthand."""
-    part = schema.convert(data, model, base=os.path.dirname(os.path.abspath(origin)), origin=origin)
+    own = {key: value for key, value in one.data.items() if key not in ("profiles", "discover")}
+    data, conditions = load_time.separate(own, one.origin)
+    part = schema.convert(data, _part_model(model), base=one.base, origin=one.origin)
     try:
         check_claims(part.network, part.publish)
     except ValueError as error:
-        raise PolicyError(f"{origin}: {error}") from None
-    plain: dict[str, Any] = _with_stated_defaults(schema.to_plain(part), data)
-    return plain
+        raise PolicyError(f"{one.origin}: {error}") from None
+    return load_time.Part(one.origin, _with_stated_defaults(schema.to_plain(part), data), conditions)
 
 
 def _with_stated_defaults(plain: Any, written: Any) -> Any:
