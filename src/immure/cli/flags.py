@@ -22,7 +22,8 @@ def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> P
 
     A scalar flag replaces the file's value and a list flag appends, but none loosens one of the file's grants.
     """
-    from_file = Policy.load(*options.policy) if options.policy else Policy()
+    is_named = options.policy or options.profile
+    from_file = Policy.load(*options.policy, profiles=options.profile) if is_named else Policy()
     from_flags = _flags_alone(options)
     _refuse_loosening(from_file, from_flags)
     data = from_file.to_dict()
@@ -51,9 +52,8 @@ def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> P
         data["workspace"]["mode"] = options.workspace
     if options.ask_hosts:
         data.setdefault("approvals", {})["unlisted_hosts"] = "ask"
-    policy = msgspec.structs.replace(
-        Policy.from_dict(data, base="/"), source=from_file.source, added_up=from_file.added_up
-    )
+    origin = {key: getattr(from_file, key) for key in ("source", "added_up", "resolved")}
+    policy = msgspec.structs.replace(Policy.from_dict(data, base="/"), **origin)
     return with_default_wall(policy.as_confidential() if options.confidential else policy)
 
 

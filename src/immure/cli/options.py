@@ -88,6 +88,7 @@ def policy_files_option(parser: Parser, text: str) -> None:
 
 def policy_options(parser: Parser) -> None:
     policy_files_option(parser, "a policy file, and none is loaded unless it is named here")
+    repeatable(parser, "--profile", "NAME", "a policy that `immure profiles` lists; several add up, beneath any files")
     key_option(
         parser,
         "--isolation",

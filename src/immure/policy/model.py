@@ -7,13 +7,14 @@ the kind of isolation: process, container or micro-VM.
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
 import msgspec
 
 from immure.errors import PolicyError
 from immure.policy import document, schema, settings, top_level
 from immure.policy.cedar.rules import RuleFile, require_cedar_files
+from immure.policy.document import FORMAT_VERSION, CheckedFile, Document, PolicyFile
 from immure.policy.keys import harmless
 from immure.policy.sections.attestation import ATTESTATION, Attestation
 from immure.policy.sections.basic import (
@@ -51,19 +52,9 @@ from immure.policy.values import WALLS, Labels, Wall
 if TYPE_CHECKING:
     from immure.policy.cedar.checks import Rule
 
-FORMAT_VERSION = 1
-
 #: The default `isolation`. It is a distinct string object, so that `is` tells it from an explicit "container".
 _UNNAMED_WALL = cast(Wall, "".join(["con", "tainer"]))
 _ORIGIN = harmless("It says how the policy was read.")
-
-
-class PolicyFile(NamedTuple):
-    """One of the files that a policy is read from."""
-
-    path: str
-    #: The MCP servers that this file is the first to name. They are pinned in a lock file beside it.
-    servers: tuple[str, ...] = ()
 
 
 class Policy(SandboxSection, frozen=True):
@@ -105,12 +96,14 @@ class Policy(SandboxSection, frozen=True):
     terminal: Terminal = Terminal()
     #: The values that pass for a `trusted` argument. None means the words of `purpose`.
     trusted: Annotated[tuple[str | int | float, ...] | None, top_level.TRUSTED] = None
-    #: The files that were merged into this policy, if there are several.
+    #: The files that were merged into this policy, if there are several. Those of profiles come last.
     added_up: Annotated[tuple[PolicyFile, ...], _ORIGIN] = ()
     #: The user's settings file, if `isolation` comes from there.
     isolation_from: Annotated[str | None, _ORIGIN] = None
+    #: A sentence for each thing that was worked out from the host when the policy was loaded.
+    resolved: Annotated[tuple[str, ...], _ORIGIN] = ()
 
-    internal = ("source", "drawn_from", "added_up", "isolation_from")
+    internal = ("source", "drawn_from", "added_up", "isolation_from", "resolved")
     report_order = (
         "workspace", "files", "network", "secrets", "env", "limits", "publish", "tools", "trusted", "image",
         "user", "isolation", "min_isolation", "vm", "terminal", "rules", "agent", "approvals", "record", "quarantine",
@@ -197,7 +190,7 @@ class Policy(SandboxSection, frozen=True):
     def lock_files(self) -> dict[str, tuple[str, ...]]:
         """Each file in which MCP servers are pinned, with their names."""
         files = self.added_up or [PolicyFile(path, tuple(self.mcp)) for path in self.sources]
-        return {f"{path.removesuffix('.toml')}.lock": servers for path, servers in files if servers and self.mcp}
+        return {f"{path.removesuffix('.toml')}.lock": servers for path, servers, _ in files if servers and self.mcp}
 
     def _check_image(self) -> None:
         if self.image is None and (self.workdir or self.user):
@@ -299,31 +292,42 @@ class Policy(SandboxSection, frozen=True):
         return [str(path) for path in found if path]
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Self:
-        """Read a policy file, or merge several. Paths in each are relative to that file."""
-        name, *others = names = [os.path.expanduser(each) for each in (path, *more)]
-        if others:
-            from immure.policy.loading import read_together
+    def load(
+        cls, path: str | os.PathLike[str] | None = None, *more: str | os.PathLike[str], profiles: Sequence[str] = ()
+    ) -> Self:
+        """Read a policy file, or merge several on top of some profiles. Paths in each file are relative to it."""
+        paths = more if path is None else (path, *more)
+        policy = cls._add_up([*map(Document.read, paths)], [profiles] if isinstance(profiles, str) else profiles)
+        for checked in (each for each in paths if isinstance(each, CheckedFile)):
+            checked.require_same_rules({file: file.digest for file in policy.rules})
+        return policy
 
-            documents = [(each, document.read(each)) for each in names]
-            for each, written in documents:
-                _require_known_version(written, each)
-            data, servers = read_together(documents, cls)
-            files = tuple(map(PolicyFile, map(os.path.abspath, names), servers))
-            policy = cls._read(data, base="/", origin=" + ".join(names))
-            return msgspec.structs.replace(policy, source=" + ".join(each.path for each in files), added_up=files)
-        source = os.path.abspath(name)
-        policy = cls._read(document.read(name), base=os.path.dirname(source), origin=name)
-        return msgspec.structs.replace(policy, source=source)
+    @classmethod
+    def load_fixed(cls, path: str) -> Self:
+        """Read a policy file that must mean the same whoever loads it, as a site's ceiling must."""
+        return cls._add_up([Document.read(path)], is_fixed=True)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], *, base: str | os.PathLike[str] | None = None) -> Self:
         """Read the same structure as a file's. Paths are relative to `base`, by default the current folder."""
-        return cls._read(data, base=os.path.abspath(base or "."), origin="policy")
+        return cls._add_up([Document("policy", os.path.abspath(base or "."), data)])
+
+    @classmethod
+    def _add_up(cls, documents: list[Document], profiles: Sequence[str] = (), *, is_fixed: bool = False) -> Self:
+        named = [f"the profile {name}" for name in dict.fromkeys(profiles)]
+        source = " + ".join([*named, *(each.path for each in documents if each.path)]) or None
+        if len(documents) == 1 and not profiles and not document.load_time_key(documents[0].data):
+            policy = cls._read(documents[0].data, base=documents[0].base, origin=documents[0].origin)
+            return msgspec.structs.replace(policy, source=source) if source else policy
+        from immure.policy.loading import read_together
+
+        loaded = read_together(documents, profiles, cls, is_fixed=is_fixed)
+        policy = cls._read(loaded.data, base="/", origin=" + ".join([*named, *(each.origin for each in documents)]))
+        return msgspec.structs.replace(policy, source=source, added_up=loaded.files, resolved=loaded.notes)
 
     @classmethod
     def _read(cls, data: Mapping[str, Any], *, base: str, origin: str) -> Self:
-        _require_known_version(data, origin)
+        document.require_known_version(data, origin)
         policy = schema.convert(data, cls, base=base, origin=origin)
         if policy.rules:
             from immure.policy.cedar import checks
@@ -341,15 +345,6 @@ class Policy(SandboxSection, frozen=True):
         for name in (name for grant in self.devices for name, _ in grant.tools()):
             del data["tools"][name]
         return {"version": self.version, **{key: value for key, value in data.items() if key != "tools" or value}}
-
-
-def _require_known_version(data: Mapping[str, Any], origin: str) -> None:
-    version = data.get("version", FORMAT_VERSION)
-    if type(version) is int and version != FORMAT_VERSION:
-        raise PolicyError(
-            f"{origin}: version: this release reads version {FORMAT_VERSION}, not {version}",
-            fix="upgrade immure" if version > FORMAT_VERSION else None,
-        )
 
 
 PolicySource = Policy | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -374,6 +369,10 @@ def as_policy_under(source: PolicySource, above: Policy, *, may_repeat: bool = F
     """
 
     def inheriting(data: Mapping[str, Any], base: str, origin: str) -> Mapping[str, Any]:
+        if key := document.load_time_key(data):  # A model may have written it, and these keys look at the host.
+            raise PolicyError(
+                f"{origin}: only a root task's policy can use `{key}`", fix="name the hosts and secrets that it needs"
+            )
         require_cedar_files(data.get("rules"), above.rules, base, origin)
         data = {"image": str(above.image), **data} if above.image else data
         return data if may_repeat and data.get("secrets") else _inheriting(data, above, origin)

@@ -66,7 +66,7 @@ def _load_sites_ceiling() -> Policy | None:
         return None
     except OSError as error:
         raise PolicyError(f"cannot tell whether this site has {CEILING}: {error.strerror}") from None
-    return Policy.load(CEILING)
+    return Policy.load_fixed(CEILING)
 
 
 def with_default_wall(policy: Policy, tenants_ceiling: Policy | None = None) -> Policy:
