@@ -10,12 +10,13 @@ from immure.policy.keys import Finding, Key, Pair, PolicySection
 from immure.policy.requests import RequestRule
 from immure.policy.sections.labels import AcceptedLabels, GivenLabels
 from immure.policy.sections.network import Port
+from immure.policy.values import Label
 
 USUAL_PORT = 22
 
 _PAIRED = "Entries are paired by their host and port, and one without a partner is a finding."
 #: The values of `push`, from the narrowest to the widest.
-_PUSHES = ("deny", "ask", "allow")
+PUSHES = ("deny", "ask", "allow")
 _URL = r"(?:git\+)?ssh://(?:[^/@]+@)?([\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?/|(?:[^/@:]+@)?([\w.-]+):(?!//)"
 
 
@@ -68,11 +69,11 @@ def _compare_repositories(pair: "Pair[SshGrant]") -> Iterator[Finding]:
 
 
 def _pushes_more(new: str, old: str) -> bool:
-    return _PUSHES.index(new) > _PUSHES.index(old)
+    return PUSHES.index(new) > PUSHES.index(old)
 
 
 def _narrower_push(earlier: str, later: str, key: str) -> str:
-    return min(earlier, later, key=_PUSHES.index)
+    return min(earlier, later, key=PUSHES.index)
 
 
 _PUSH = Key(keys.when(_pushes_more, "{subject}: `push` is now `{new}`"), keys.LAYERED, _narrower_push)
@@ -123,6 +124,15 @@ def check_ssh(grants: Iterable[SshGrant]) -> None:
     for number, grant in enumerate(grants):
         if (first := claimed.setdefault(grant.identity, number)) != number:
             raise ValueError(f"ssh[{first}] and ssh[{number}] both grant {grant.destination}; merge them")
+
+
+def labels_of(policies: Iterable[Any], name: str) -> frozenset[Label]:
+    """Return the labels that some policies give a host. Its other ports and protocols may serve the same data."""
+    labels: set[Label] = set()
+    for policy in policies:
+        labels.update(label for grant in policy.ssh if grant.name == name for label in grant.labels)
+        labels.update(label for grant in policy.network if grant.host.covers(name) for label in grant.labels)
+    return frozenset(labels)
 
 
 def destination_of(url: str) -> tuple[str, int | None] | None:
