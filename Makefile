@@ -10,8 +10,8 @@ FUZZ_SECONDS ?= 20
 JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: demo test test-system test-clients test-long test-services test-frameworks test-cluster test-vm test-rest
-.PHONY: test-full test-pythons soak guest servers sdks clients toolchains test-user lint bench fuzz clean
+.PHONY: demo test test-system test-clients test-long test-services test-frameworks test-cluster test-vm test-agents test-rest
+.PHONY: test-full test-pythons soak agents agents-quick guest servers sdks clients toolchains test-user lint bench fuzz clean
 .PHONY: test-guest test-guest-systemd test-guest-aarch64 test-guest-kvm test-guest-no-landlock test-apparmor
 
 demo: $(VENV)/.base
@@ -21,13 +21,13 @@ demo: $(VENV)/.base
 test: $(VENV)/.test
 	$(PYTEST) -m "not slow" --suite quick $(ARGS)
 
-test-system test-clients test-long: test-%: $(VENV)/.test-clients
+test-system test-clients test-long test-agents: test-%: $(VENV)/.test-clients
 	$(PYTEST) -m "not slow" --suite $* $(ARGS)
 
 test-services test-frameworks test-cluster test-vm: test-%: $(VENV)/.test-all
 	$(PYTEST) -m "not slow" --suite $* $(ARGS)
 
-# The seven suites above in one run, which keeps every worker busy.
+# The eight suites above in one run, which keeps every worker busy.
 test-rest: $(VENV)/.test-all
 	$(PYTEST) -m "not slow" --skip-suite quick $(ARGS)
 
@@ -50,6 +50,20 @@ soak: $(VENV)/.test-clients
 # The kernel for the tests of the micro-VM wall, which skip without it.
 guest: $(VENV)/.base
 	IMMURE_HOME=$(CURDIR)/build $(BIN)/immure image guest
+
+# The coding agents, for the tests of `immure agent`, which skip without them. Their install scripts run the agents,
+# which call their makers, so those get no network.
+agents: $(VENV)/.test-clients
+	$(NPM) build/agents/node --save-exact @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4 \
+		@google/gemini-cli@0.72.0 opencode-ai@1.19.5
+	unshare --map-root-user --net npm rebuild --silent --prefix build/agents/node @anthropic-ai/claude-code opencode-ai
+	test -x build/agents/aider/bin/python || $(PYTHON) -m venv --without-pip build/agents/aider
+	$(BIN)/uv pip install --quiet --system-certs --python build/agents/aider/bin/python aider-chat==0.86.2
+
+# Claude Code alone, which is all that the tests without the mark `slow` need.
+agents-quick:
+	$(NPM) build/agents/node --save-exact @anthropic-ai/claude-code@2.1.358
+	unshare --map-root-user --net npm rebuild --silent --prefix build/agents/node @anthropic-ai/claude-code
 
 # The MCP servers from npm, for the tests of the gateway, which skip without them.
 servers:

@@ -68,6 +68,8 @@ SUITES = {
     ],
     "services": ["attest", "services"],
     "frameworks": ["integrations"],
+    # Real coding agents, against a mock model.
+    "agents": ["agents"],
     "cluster": ["api/test_protocols.py", "cluster"],
     # Every test that boots a micro-VM is in this suite, wherever it is.
     "vm": ["images/test_kernel.py", "walls/microvm"],

@@ -15,6 +15,7 @@ from immure.errors import PolicyError
 from immure.policy import document, schema, settings, top_level
 from immure.policy.cedar.rules import RuleFile, require_cedar_files
 from immure.policy.document import FORMAT_VERSION, CheckedFile, Document, PolicyFile
+from immure.policy.hosts import HostPattern
 from immure.policy.keys import harmless
 from immure.policy.sections.attestation import ATTESTATION, Attestation
 from immure.policy.sections.basic import (
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 #: The default `isolation`. It is a distinct string object, so that `is` tells it from an explicit "container".
 _UNNAMED_WALL = cast(Wall, "".join(["con", "tainer"]))
 _ORIGIN = harmless("It says how the policy was read.")
+_QUIET = harmless("These hosts are refused either way, unless a person says yes.")
 
 
 class Policy(SandboxSection, frozen=True):
@@ -96,6 +98,8 @@ class Policy(SandboxSection, frozen=True):
     terminal: Terminal = Terminal()
     #: The values that pass for a `trusted` argument. None means the words of `purpose`.
     trusted: Annotated[tuple[str | int | float, ...] | None, top_level.TRUSTED] = None
+    #: Hosts that programs call in the background. Unless granted, they are refused with no question and no advice.
+    quiet_hosts: Annotated[tuple[HostPattern, ...], _QUIET] = ()
     #: The files that were merged into this policy, if there are several. Those of profiles come last.
     added_up: Annotated[tuple[PolicyFile, ...], _ORIGIN] = ()
     #: The user's settings file, if `isolation` comes from there.
@@ -227,6 +231,9 @@ class Policy(SandboxSection, frozen=True):
     @property
     def asks_about_hosts(self) -> bool:
         return self.approvals is not None and self.approvals.unlisted_hosts == "ask"
+
+    def is_quiet_about(self, host: str) -> bool:
+        return any(pattern.covers(host) for pattern in self.quiet_hosts)
 
     @property
     def uses_a_broker(self) -> bool:

@@ -156,6 +156,8 @@ class Radius(msgspec.Struct, kw_only=True):
     #: The values that satisfy a `trusted` argument. `trusted_from` names their source: the key "trusted" or "purpose".
     trusted: list[object] = []
     trusted_from: str = "purpose"
+    #: The hosts that are refused with no question and no advice, unless they are granted.
+    quiet_hosts: tuple[str, ...] = ()
     flags: list[Flag] = []
     #: A description of each action that would wait for a person's approval.
     approvals: list[str] = []
@@ -187,6 +189,7 @@ def measure(policy: Policy) -> Radius:
         variables=policy.env.from_caller,
         network=[host for grant in policy.network for host in _hosts(scope, grant)],
         asks_about_hosts=policy.asks_about_hosts,
+        quiet_hosts=tuple(map(str, policy.quiet_hosts)),
         publish=[Port(*each.ports, each.labels, _accepted(each.accepts, each.labels)) for each in policy.publish],
         credentials=[Credential(name, str(each.source), each.ttl) for name, each in policy.secrets.items()],
         tools=[_granted_tool(name, [_with_servers_labels(each, name) for each in policies]) for name in policy.tools],

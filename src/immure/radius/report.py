@@ -99,6 +99,8 @@ def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
     yield "assurance", _joined(_ASSURANCES[radius.assurance], radius.allows_emulator and "an emulator will do")
     if radius.terminal:
         yield "terminal", f"beyond drawing: {', '.join(radius.terminal)}"
+    if radius.quiet_hosts:
+        yield "quiet hosts", f"refused without a word, unless granted: {', '.join(radius.quiet_hosts)}"
     if radius.ceiling:
         yield "ceiling", radius.ceiling
     if radius.quarantine_after:
