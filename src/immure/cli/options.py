@@ -141,6 +141,9 @@ def policy_options(parser: Parser) -> None:
     repeatable(
         network, "--publish", "PORT", "offer a port of the sandbox's on this machine's loopback; or HOST_PORT:PORT"
     )
+    keys = parser.add_argument_group("your keys, for git (they stay outside)")
+    repeatable(keys, "--ssh", "HOST[:PORT]", "fetch and push over SSH, with your agent and known_hosts")
+    key_option(keys, "--sign", "sign", "sign commits and tags with your key", action="store_const", const=True)
     limits = parser.add_argument_group("limits")
     key_option(limits, "--memory", "limits.memory", "such as 2G; by default half of this machine's", metavar="SIZE")
     key_option(limits, "--cpus", "limits.cpus", "by default no limit", metavar="N", type=number)

@@ -47,6 +47,7 @@ from immure.policy.sections.servers import (
     Server,
     Servers,
 )
+from immure.policy.sections.ssh import SIGN, SSH, SshGrant, check_ssh
 from immure.policy.sections.tools import TOOLS, Tools
 from immure.policy.values import WALLS, Labels, Wall
 
@@ -100,6 +101,9 @@ class Policy(SandboxSection, frozen=True):
     trusted: Annotated[tuple[str | int | float, ...] | None, top_level.TRUSTED] = None
     #: Hosts that programs call in the background. Unless granted, they are refused with no question and no advice.
     quiet_hosts: Annotated[tuple[HostPattern, ...], _QUIET] = ()
+    ssh: Annotated[tuple[SshGrant, ...], SSH] = ()
+    #: Whether git's commits and tags are signed with the caller's key.
+    sign: Annotated[bool, SIGN] = False
     #: The files that were merged into this policy, if there are several. Those of profiles come last.
     added_up: Annotated[tuple[PolicyFile, ...], _ORIGIN] = ()
     #: The user's settings file, if `isolation` comes from there.
@@ -120,6 +124,7 @@ class Policy(SandboxSection, frozen=True):
                 f"the wall is `{self.isolation}`, and `min_isolation` asks for at least `{self.min_isolation}`"
             )
         check_claims(self.network, self.publish)
+        check_ssh(self.ssh)
         check_secrets(self.secrets, self.network, self.env.passed, tuple(self.env.set))
         for number, value in enumerate(self.trusted or ()):
             if not (value.strip() if isinstance(value, str) else abs(value) < math.inf):
@@ -254,7 +259,7 @@ class Policy(SandboxSection, frozen=True):
         """Whether a task could ever gain a label. A persistent home, memory or an MCP server can bring any label."""
         if self.files.home or self.mcp or self.is_for_server or any(each.read for each in self.memory.values()):
             return True
-        given = [each.labels for table in (self.network, self.publish, self.tools.values()) for each in table]
+        given = [each.labels for table in (self.network, self.ssh, self.publish, self.tools.values()) for each in table]
         return label in self.initial_labels.union(*given)
 
     def checked_rules(self) -> "Sequence[Rule]":

@@ -75,6 +75,7 @@ def _with_servers(radius: Radius) -> Radius:
 def sources_of(radius: Radius, label: str) -> list[str]:
     found = [place.path for place in (*radius.files.write, *radius.files.read) if label in place.labels]
     found += [host.host for host in radius.network if label in host.labels]
+    found += [host.host for host in radius.ssh if label in host.labels]
     found += [f"port {port.port}" for port in radius.publish if label in port.labels]
     found += [f"the server {server.name}" for server in radius.servers if label in server.labels]
     return list(dict.fromkeys([*found, *(tool.name for tool in radius.tools if label in tool.labels)]))
@@ -87,6 +88,7 @@ def ways_out(radius: Radius, *, for_private: bool) -> list[str]:
         return "private" in accepts or not for_private
 
     found = [host.host for host in radius.network if takes(host.accepts) and host.allow != ()]
+    found += [host.host for host in radius.ssh if takes(host.accepts)]
     found += [f"port {port.port}" for port in radius.publish if takes(port.accepts)]
     for tool in radius.tools:
         sends = tool.operation != "read" or ("private" in tool.accepts and "private" not in tool.labels)
@@ -99,6 +101,7 @@ def _trifecta(radius: Radius) -> Iterator[Flag]:
     """Flag private data together with outside input and a way to send data out. Any input may be untrusted."""
     outside = [*sources_of(radius, "untrusted"), *(host.host for host in radius.network)]
     outside += [*(f"port {port.port}" for port in radius.publish), *(tool.name for tool in radius.tools)]
+    outside += [host.host for host in radius.ssh]
     private = sources_of(radius, "private")
     if private and outside and (out := ways_out(radius, for_private=True)):
         parts = f"private data ({_some(private)}) + untrusted input ({_some(outside)}) + a way out ({_some(out)})"
@@ -163,12 +166,14 @@ def approvals(radius: Radius) -> list[str]:
             f"{tool.name}, when `{name}` came from neither {source} nor a tool that vouches" for name in tool.trusted
         ]
     found += [f"{rule} at {host.host}" for host in radius.network for rule in host.ask]
+    found += [f"every push to {host.host}" for host in radius.ssh if host.push == "ask"]
     found += [f"every change to {path}, until `immure apply`" for path in radius.files.held]
     if radius.asks_about_hosts:
         found.append("a connection to any other public host")
     found += [f"whatever the rule {rule.name} matches" for rule in radius.rules if rule.asks]
     if sources_of(radius, "private"):
         held = [host.host for host in radius.network if "private" not in host.accepts]
+        held += [host.host for host in radius.ssh if "private" not in host.accepts]
         held += [f"port {port.port}" for port in radius.publish if "private" not in port.accepts]
         held += [tool.name for tool in radius.tools if "private" not in tool.accepts]
         if held:
@@ -177,6 +182,8 @@ def approvals(radius: Radius) -> list[str]:
         held = [
             f"changes at {host.host}" for host in radius.network if host.secrets and "untrusted" not in host.accepts
         ]
+        pushing = [host for host in radius.ssh if host.push != "deny"]
+        held += [f"pushes to {host.host}" for host in pushing if "untrusted" not in host.accepts]
         changing = [tool for tool in radius.tools if tool.operation != "read" and not tool.trusted]
         held += [tool.name for tool in changing if "untrusted" not in tool.accepts]
         if held:

@@ -17,6 +17,7 @@ from immure.policy.requirement import required
 from immure.policy.sections.basic import usual_limits
 from immure.policy.sections.labels import accepted
 from immure.policy.sections.network import matching
+from immure.policy.sections.ssh import PUSHES, SshGrant, labels_of
 from immure.policy.sections.tools import Argument, Tool, ToolBudget
 from immure.radius import files
 from immure.radius.files import Files
@@ -44,6 +45,18 @@ class Host(msgspec.Struct, frozen=True):
     ceiling: tuple[str, ...] | None = None
     #: Whether the grant has `tls = "pass"`, so that TLS to this host is not decrypted.
     passes_tls: bool = False
+
+
+class GitHost(msgspec.Struct, frozen=True):
+    """A host at which git may use the caller's SSH keys."""
+
+    #: With its port, if the grant has one.
+    host: str
+    #: The policy's list of repositories, and the ceiling's. One must be in each list, and none may have a list.
+    repositories: tuple[tuple[str, ...], ...]
+    push: str
+    labels: tuple[str, ...]
+    accepts: tuple[str, ...]
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -151,6 +164,8 @@ class Radius(msgspec.Struct, kw_only=True):
     memory: list[MemoryGrant] = []
     servers: list[McpServer] = []
     devices: list[Device] = []
+    ssh: list[GitHost] = []
+    signs: bool = False
     #: What the task may make the user's terminal do, beyond drawing.
     terminal: tuple[str, ...] = ()
     #: The values that satisfy a `trusted` argument. `trusted_from` names their source: the key "trusted" or "purpose".
@@ -188,6 +203,8 @@ def measure(policy: Policy) -> Radius:
         files=_with_labels(reach, given) if scope.ceilings else reach,
         variables=policy.env.from_caller,
         network=[host for grant in policy.network for host in _hosts(scope, grant)],
+        ssh=[_git_host(scope, grant) for grant in policy.ssh],
+        signs=policy.sign,
         asks_about_hosts=policy.asks_about_hosts,
         quiet_hosts=tuple(map(str, policy.quiet_hosts)),
         publish=[Port(*each.ports, each.labels, _accepted(each.accepts, each.labels)) for each in policy.publish],
@@ -288,6 +305,18 @@ def _hosts(scope: Scope, grant: NetworkGrant) -> Iterator[Host]:
         )
         rows.setdefault(row, []).append(port)
     return (msgspec.structs.replace(row, ports=tuple(ports)) for row, ports in rows.items())
+
+
+def _git_host(scope: Scope, grant: SshGrant) -> GitHost:
+    grants = [each for layer in scope.layers for each in layer.policy.ssh if each.identity == grant.identity]
+    labels = tuple(sorted(labels_of((layer.policy for layer in scope.layers), grant.name)))
+    return GitHost(
+        host=grant.destination,
+        repositories=tuple(dict.fromkeys(each.repositories for each in grants if each.repositories is not None)),
+        push=min((each.push for each in grants), key=PUSHES.index),
+        labels=labels,
+        accepts=tuple(sorted(set.intersection(*(accepted(each.accepts, labels) for each in grants)))),
+    )
 
 
 def _with_servers_labels(policy: Policy, name: str) -> Tool:

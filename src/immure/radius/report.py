@@ -16,6 +16,7 @@ _ASSURANCES = {
     "tpm": "a TPM attests what booted, and signs the record; root can still read memory",
     "confidential": "an SEV-SNP or TDX guest attests what booted, and keeps its memory from the host",
 }
+_PUSHES = {"allow": "fetch and push", "ask": "fetch, and push with approval", "deny": "fetch only"}
 
 
 class Section(NamedTuple):
@@ -157,6 +158,10 @@ def _destinations(radius: Radius) -> Iterator[tuple[str, str]]:
         ceiling = host.ceiling is not None and f"within the ceiling's {', '.join(host.ceiling)}"
         unread = host.passes_tls and "TLS is not read"
         yield _at(host), _joined(where, private, _requests(host), unread, ceiling, _flow(host.labels, host.accepts))
+    for remote in radius.ssh:
+        repositories = " within ".join(", ".join(each) or "no repository" for each in remote.repositories)
+        flow = _flow(remote.labels, remote.accepts)
+        yield remote.host, _joined("git over SSH", repositories or "any repository", _PUSHES[remote.push], flow)
     if radius.asks_about_hosts:
         yield "any other public host", "with approval"
     for port in radius.publish:
@@ -167,6 +172,10 @@ def _destinations(radius: Radius) -> Iterator[tuple[str, str]]:
 
 
 def _credentials(radius: Radius) -> Iterator[tuple[str, str]]:
+    if radius.ssh:
+        yield "your SSH keys", f"for git at {', '.join(each.host for each in radius.ssh)}"
+    if radius.signs:
+        yield "your signing key", "for git's commits and tags, in your name"
     for secret in radius.credentials:
         uses = [f"at {_at(host)} for {_requests(host)}" for host in radius.network if secret.name in host.secrets]
         yield secret.name, _joined(f"from {secret.source}", f"for {secret.ttl:g} s" if secret.ttl else None, *uses)

@@ -32,6 +32,7 @@ class Action(msgspec.Struct, frozen=True):
 
 
 _AT_A_HOST = {"host": "String", "port": "Long"}
+_AT_A_REPOSITORY = {**_AT_A_HOST, "user": "String", "repository": "String"}
 _IN_MEMORY = {"namespace": "String", "key": "String"}
 _AT_A_SERVER = {"server": "String", "name": "String"}
 
@@ -59,6 +60,9 @@ ACTIONS = {
     **dict.fromkeys(("memory.read", "memory.write"), Action("Memory", "namespace", _IN_MEMORY)),
     **dict.fromkeys(("mcp.resource", "mcp.prompt", "mcp.ask"), Action("Server", "server", _AT_A_SERVER)),
     "git.config": Action("File"),
+    "git.sign": Action("Key", "key", {"key": "String", "kind": "String"}),
+    "ssh.fetch": Action("Host", "host", _AT_A_REPOSITORY),
+    "ssh.push": Action("Host", "host", {**_AT_A_REPOSITORY, "ref": "String", "deletes": "Bool"}),
     "task.delegate": Action("Task"),
 }
 
