@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     _fill_standard_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if arguments[:1] == ["run"] and sys.platform == "linux":
+    if arguments[:1] in (["run"], ["agent"]) and sys.platform == "linux":
         _start_launcher()
 
     from immure.cli import parser
@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.flush()
     except ImmureError as error:
         say(error.message, fix=error.fix)
-        return REFUSED if options.verb in ("run", "demo") else 1
+        return REFUSED if options.verb in ("run", "agent", "demo") else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # The reader has closed the pipe, as `head` does.

@@ -13,8 +13,8 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         say(message, fix=f"see `{self.prog} --help`")
-        # For `run`, argparse's usual status of 2 could be mistaken for the sandboxed command's.
-        raise SystemExit(125 if self.prog == "immure run" else 2)
+        # For these, argparse's usual status of 2 could be mistaken for the sandboxed command's.
+        raise SystemExit(125 if self.prog in ("immure run", "immure agent") else 2)
 
     def flags(self) -> list[str]:
         return [flag for action in self._actions for flag in action.option_strings]
@@ -158,10 +158,20 @@ def policy_options(parser: Parser) -> None:
 
 def run_options(parser: Parser) -> None:
     parser.usage = "immure run [options] -- COMMAND..."
+    _foreground_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def agent_options(parser: Parser) -> None:
+    parser.usage = "immure agent AGENT [options] [-- ARGS...]"
+    parser.add_argument("name", metavar="AGENT", help="claude, codex, gemini, opencode, aider, or a profile of yours")
+    _foreground_options(parser)
+
+
+def _foreground_options(parser: Parser) -> None:
     policy_options(parser)
     repeatable(parser, "--fd", "N", "pass an open descriptor that the command line does not name, as for `3<FILE`")
     parser.add_argument("--report", metavar="FILE", help="write the result as JSON, without the output")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def json_option(parser: Parser) -> None:

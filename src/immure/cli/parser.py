@@ -22,6 +22,12 @@ class Command(NamedTuple):
 #: The commands by their job, as `immure --help` lists them. The daily ones come first.
 GROUPS = {
     "run and review": {
+        "agent": Command(
+            "agent:main",
+            "Run a coding agent on the current project, with its key kept outside.",
+            "immure agent claude --profile packages -- --continue",
+            task.agent_options,
+        ),
         "run": Command(
             "run:main",
             "Run a command in a sandbox that holds the current project.",
@@ -160,7 +166,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         prog="immure",
         usage="immure [-h] [--version] COMMAND ...",
         description=None if asked in COMMANDS else _overview(),
-        epilog="example:\n  immure run -- pytest",
+        epilog="example:\n  immure agent claude\n  immure run -- pytest",
     )
     top.add_argument("--version", action="version", version=f"immure {__version__}")
     subparsers = top.add_subparsers(
@@ -174,8 +180,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         parser.set_defaults(handler=command.handler)
         if command.add_options:
             command.add_options(parser)
-    options, unknown = top.parse_known_args(arguments)
+    own = arguments[: arguments.index("--")] if asked == "agent" and "--" in arguments else arguments
+    options, unknown = top.parse_known_args(own)
     parser = subparsers.choices[options.verb]
+    if options.verb == "agent":
+        options.arguments = arguments[len(own) + 1 :]
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            hint = did_you_mean(flag, parser.flags()) or "; the agent's own arguments go after `--`"
+            parser.error(f"`{flag}` is not an option of immure's{hint}")
     if hasattr(options, "paths"):  # argparse takes no more paths after an option.
         options.paths = [*options.paths, *(each for each in unknown if not each.startswith("-"))]
         unknown = [each for each in unknown if each.startswith("-") and each != "--"]
