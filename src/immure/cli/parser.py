@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from immure.cli import options as task
+from immure.cli import profile_options as setup
 from immure.cli import service_options as service
 from immure.text import did_you_mean
 from immure.version import __version__
@@ -75,6 +76,27 @@ GROUPS = {
             "End a lease now, on open connections too.",
             "immure revoke API_TOKEN",
             task.revoke_options,
+        ),
+    },
+    "set up a project or a shell": {
+        "profiles": Command(
+            "profiles:main",
+            "List the ready-made policies, or print one.",
+            "immure profiles packages",
+            setup.profiles_options,
+        ),
+        "init": Command("init:main", "Draft an immure.toml for this project.", "immure init"),
+        "trust": Command(
+            "trust:main",
+            "Let `immure agent` use this project's immure.toml.",
+            "immure trust --withdraw",
+            setup.trust_options,
+        ),
+        "completion": Command(
+            "completion:main",
+            "Print a script that completes immure's commands in a shell.",
+            'eval "$(immure completion bash)"',
+            setup.completion_options,
         ),
     },
     "check a policy or this machine": {

@@ -14,7 +14,7 @@ import msgspec
 from immure.errors import PolicyError
 from immure.policy import document, schema, settings, top_level
 from immure.policy.cedar.rules import RuleFile, require_cedar_files
-from immure.policy.document import FORMAT_VERSION, CheckedFile, Document, PolicyFile
+from immure.policy.document import FORMAT_VERSION, Document, PolicyFile
 from immure.policy.hosts import HostPattern
 from immure.policy.keys import harmless
 from immure.policy.sections.attestation import ATTESTATION, Attestation
@@ -309,15 +309,15 @@ class Policy(SandboxSection, frozen=True):
     ) -> Self:
         """Read a policy file, or merge several on top of some profiles. Paths in each file are relative to it."""
         paths = more if path is None else (path, *more)
-        policy = cls._add_up([*map(Document.read, paths)], [profiles] if isinstance(profiles, str) else profiles)
-        for checked in (each for each in paths if isinstance(each, CheckedFile)):
-            checked.require_same_rules({file: file.digest for file in policy.rules})
-        return policy
+        return cls._add_up([*map(Document.read, paths)], [profiles] if isinstance(profiles, str) else profiles)
 
     @classmethod
-    def load_fixed(cls, path: str) -> Self:
-        """Read a policy file that must mean the same whoever loads it, as a site's ceiling must."""
-        return cls._add_up([Document.read(path)], is_fixed=True)
+    def load_fixed(cls, path: str, *, is_ceiling: bool = True) -> Self:
+        """Read a policy file without looking at the caller's variables: every optional secret and written host stays.
+
+        A ceiling must mean the same whoever loads it, so it cannot use `discover` or a user's own profiles either.
+        """
+        return cls._add_up([Document.read(path)], is_fixed=True, is_ceiling=is_ceiling)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], *, base: str | os.PathLike[str] | None = None) -> Self:
@@ -325,17 +325,20 @@ class Policy(SandboxSection, frozen=True):
         return cls._add_up([Document("policy", os.path.abspath(base or "."), data)])
 
     @classmethod
-    def _add_up(cls, documents: list[Document], profiles: Sequence[str] = (), *, is_fixed: bool = False) -> Self:
+    def _add_up(cls, documents: list[Document], profiles: Sequence[str] = (), **how: bool) -> Self:
         named = [f"the profile {name}" for name in dict.fromkeys(profiles)]
         source = " + ".join([*named, *(each.path for each in documents if each.path)]) or None
         if len(documents) == 1 and not profiles and not document.load_time_key(documents[0].data):
             policy = cls._read(documents[0].data, base=documents[0].base, origin=documents[0].origin)
-            return msgspec.structs.replace(policy, source=source) if source else policy
-        from immure.policy.loading import read_together
+        else:
+            from immure.policy.loading import read_together
 
-        loaded = read_together(documents, profiles, cls, is_fixed=is_fixed)
-        policy = cls._read(loaded.data, base="/", origin=" + ".join([*named, *(each.origin for each in documents)]))
-        return msgspec.structs.replace(policy, source=source, added_up=loaded.files, resolved=loaded.notes)
+            loaded = read_together(documents, profiles, cls, **how)
+            policy = cls._read(loaded.data, base="/", origin=" + ".join([*named, *(each.origin for each in documents)]))
+            policy = msgspec.structs.replace(policy, added_up=loaded.files, resolved=loaded.notes)
+        for each in (each for each in documents if each.rules):
+            each.require_same_rules({file: file.digest for file in policy.rules})
+        return msgspec.structs.replace(policy, source=source) if source else policy
 
     @classmethod
     def _read(cls, data: Mapping[str, Any], *, base: str, origin: str) -> Self:

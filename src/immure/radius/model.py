@@ -13,6 +13,7 @@ import msgspec
 from immure.gate import Denial, Scope
 from immure.network import terms
 from immure.policy import NetworkGrant, Policy
+from immure.policy.profiles import Profile
 from immure.policy.requirement import required
 from immure.policy.sections.basic import usual_limits
 from immure.policy.sections.labels import accepted
@@ -132,11 +133,20 @@ class McpServer(msgspec.Struct, frozen=True):
     sandbox: "Radius"
 
 
+class UsedProfile(msgspec.Struct, frozen=True):
+    name: str
+    path: str
+    is_built_in: bool
+
+
 class Radius(msgspec.Struct, kw_only=True):
     """All that a task under one policy could do. `immure radius --json` prints it."""
 
     format: int = FORMAT_VERSION
     policy: str | None
+    profiles: list[UsedProfile] = []
+    #: A sentence for each thing that was worked out from this machine when the policy was loaded.
+    resolved: tuple[str, ...] = ()
     ceiling: str | None
     agent: str
     isolation: str
@@ -178,9 +188,10 @@ class Radius(msgspec.Struct, kw_only=True):
     approvals: list[str] = []
 
 
-def measure(policy: Policy) -> Radius:
+def measure(policy: Policy, *, under_ceiling: bool = True) -> Radius:
     """Return a policy's radius. Raises `PolicyError` if a task would not start under the site's ceiling."""
-    scope = Scope(policy, ceilings=delegation.ceilings_over(policy))
+    scope = Scope(policy, ceilings=delegation.ceilings_over(policy) if under_ceiling else [])
+    profiles = [Profile(each.profile, each.path) for each in policy.added_up if each.profile]
     policies = [layer.policy for layer in scope.layers]
     commands = [
         *host_commands(policy),
@@ -194,6 +205,8 @@ def measure(policy: Policy) -> Radius:
         assurance=attestation.require if attestation else "software",
         allows_emulator=bool(attestation and attestation.allow_emulator and attestation.require != "confidential"),
         policy=policy.source,
+        profiles=[UsedProfile(*each, each.is_built_in) for each in profiles],
+        resolved=policy.resolved,
         ceiling=scope.ceilings[0].source if scope.ceilings else None,
         agent=policy.agent,
         isolation=policy.isolation,

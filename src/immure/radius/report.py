@@ -34,6 +34,7 @@ def sections(radius: Radius) -> list[Section]:
     if waits:
         waits.append(("", f"({who})"))
     return [
+        *_origins(radius),
         Section("Where it runs", list(_wall(radius))),
         Section("It can read", list(_readable(radius))),
         Section("It can change and destroy", list(_writable(radius.files)), "nothing on this machine"),
@@ -51,6 +52,14 @@ def sections(radius: Radius) -> list[Section]:
         *([Section("It remembers", list(map(_memory, radius.memory)))] if radius.memory else []),
         *(Section(f"The MCP server {server.name}", list(_server(server))) for server in radius.servers),
     ]
+
+
+def _origins(radius: Radius) -> Iterator[Section]:
+    if radius.profiles:
+        rows = [(each.name, "built in" if each.is_built_in else each.path) for each in radius.profiles]
+        yield Section("Its profiles", rows)
+    if radius.resolved:
+        yield Section("Worked out on this machine", [(note, "") for note in radius.resolved])
 
 
 def _trusted(radius: Radius) -> Iterator[Section]:
