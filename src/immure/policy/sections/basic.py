@@ -65,6 +65,7 @@ def _reach_widens(pair: "Pair[Files]") -> Iterator[str]:
 
 
 _OTHER_HOME = when(lambda new, old: new and new != old, "the task above has no home `{new}`")
+_CACHE = keys.permission("it now has the project's package cache", "{outer} does not set it")
 
 
 class Files(PolicySection, frozen=True):
@@ -74,6 +75,8 @@ class Files(PolicySection, frozen=True):
     home: Annotated[HomeName | None, Key(_BY_REACH, ROOT_ONLY, portable=keys.node_state, root_only=_OTHER_HOME)] = None
     #: Whether the sandbox gets the caller's settings for git, package managers and the like, without their secrets.
     settings: Annotated[bool, Key(when(keys.turned_on, "it now has your tools' settings"), LAYERED, joins.least)] = True
+    #: Whether pip, uv, npm and cargo get a cache that lasts between runs, and belongs to this project alone.
+    cache: Annotated[bool, msgspec.structs.replace(_CACHE, portable=keys.node_state)] = False
 
     @staticmethod
     def check_keys(table: dict[str, object]) -> None:

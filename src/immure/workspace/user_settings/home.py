@@ -52,7 +52,7 @@ def unchanged(scratch: int, files: Mapping[str, str]) -> list[str]:
             contextlib.suppress(OSError, ValueError),
             open_parent(scratch, f"home/{path}", create=False) as (folder, name),
         ):
-            if _read(folder, name) in (text, ""):
+            if read_file(folder, name) in (text, ""):
                 found.append(path)
     return found
 
@@ -65,7 +65,7 @@ def update(kept_home: str, files: Mapping[str, str], links: Mapping[str, str]) -
     with locks.holding(state.ensure(_FOLDER)), contextlib.ExitStack() as opened:
         before = store.load(place, _Placed, version=FORMAT_VERSION) or _Placed()
         opened.callback(os.close, home := os.open(kept_home, os.O_PATH | os.O_DIRECTORY))
-        for path in before.links.keys() - links.keys():
+        for path, _ in before.links.items() - links.items():
             with contextlib.suppress(OSError), open_parent(home, path, create=False) as (folder, name):
                 if os.readlink(name, dir_fd=folder) == before.links[path]:
                     os.unlink(name, dir_fd=folder)
@@ -103,9 +103,15 @@ def open_parent(home: int, path: str, *, create: bool = True) -> Iterator[tuple[
         yield folder, last
 
 
-def _create(folder: int, name: str, text: str) -> None:
-    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+def _create(folder: int, name: str, text: str, mode: int = 0o600) -> None:
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), "wb") as file:
         file.write(os.fsencode(text))
+
+
+def replace_file(folder: int, name: str, text: str, mode: int = 0o600) -> None:
+    draft = f".{os.urandom(6).hex()}"
+    _create(folder, draft, text, mode)
+    os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
 def _link(home: int, path: str, to: str) -> None:
@@ -123,25 +129,24 @@ def _link(home: int, path: str, to: str) -> None:
 def _update_file(home: int, path: str, old: str, new: str) -> None:
     """Make the change from `old` to `new` in one file. Raises ValueError if the workload's own is in the way."""
     with open_parent(home, path) as (folder, name):
-        present = _read(folder, name)
+        present = read_file(folder, name)
         if present == new or (present and old == new):
             return
         text = _merged(path, old, new, present) if present and present != old else new
         if not text:
             os.unlink(name, dir_fd=folder)
             return
-        draft = f".{os.urandom(6).hex()}"
-        _create(folder, draft, text)
-        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        replace_file(folder, name, text)
 
 
-def _read(folder: int, name: str) -> str:
+def read_file(folder: int, name: str, most: int = 1 << 20) -> str:
+    """Return a file's text, which is empty if it is absent. Raises OSError or ValueError for anything but a file."""
     try:
         file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
     except FileNotFoundError:
         return ""
     try:
-        text = paths.read_open(file)
+        text = paths.read_open(file, most)
     finally:
         os.close(file)
     if text is None:
