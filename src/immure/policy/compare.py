@@ -32,7 +32,14 @@ def widenings(new: Policy, old: Policy, reach: Reach) -> list[str]:
 def require_within(inner: Policy, outer: Policy, name: str, *, is_ceiling: bool = False) -> None:
     """Raise `PolicyError` if `inner` lists what `outer` lacks. `name` is what the message calls `outer`."""
     for found in findings(Pair(Comparison("within", inner, outer, name, is_ceiling), inner, outer)):
-        raise _refusal(inner, found.key, found.message)
+        raise _refusal(inner, found.key, found.message, _about_profiles(inner) if is_ceiling else None)
+
+
+def _about_profiles(policy: Policy) -> str | None:
+    """Return advice for a policy that has profiles, since the user may not have written what a ceiling refuses."""
+    names = ", ".join(each.profile for each in policy.added_up if each.profile)
+    advice = f"this may come from a profile ({names}), which `immure profiles NAME` prints; leave it out, or ask "
+    return advice + "whoever keeps the ceiling to allow it" if names else None
 
 
 def refuse_root_only(inner: Policy, outer: Policy, *, root: Policy, repeating: Policy | None = None) -> None:

@@ -10,6 +10,8 @@ from immure.errors import PolicyError
 from immure.text import decode, nearest
 
 FORMAT_VERSION = 1
+#: The top-level keys that are used up when a file is loaded, so that no `Policy` has them.
+LOAD_TIME_KEYS = ("profiles", "discover", "program")
 MAX_BYTES = 1 << 20
 #: The parser's time and memory grow with the square of the number of parts in a dotted key.
 MAX_KEY_PARTS = 16
@@ -49,12 +51,6 @@ class CheckedFile(str):
     #: The digest that each Cedar file had at that time, by its path.
     rules: dict[str, str]
 
-    def require_same_rules(self, loaded: Mapping[str, str]) -> None:
-        """Raise unless the Cedar files that were loaded, given with their digests, are those that were checked."""
-        for path, digest in self.rules.items():
-            if loaded.get(path) != digest:
-                raise PolicyError(f"{path} changed while {self} was being loaded", fix="run the command again")
-
 
 class Document(NamedTuple):
     """The unchecked data of one policy file, or of a dict that stands for one."""
@@ -67,12 +63,22 @@ class Document(NamedTuple):
     path: str | None = None
     #: The name by which it was asked for, if it is a profile.
     profile: str | None = None
+    #: If it comes from a `CheckedFile`, the digest that each of its Cedar files must have.
+    rules: Mapping[str, str] = {}
 
     @classmethod
     def read(cls, source: str | os.PathLike[str]) -> Self:
         name = str(os.path.expanduser(source))
         path = os.path.abspath(name)
-        return cls(name, os.path.dirname(path), source.data if isinstance(source, CheckedFile) else read(name), path)
+        if isinstance(source, CheckedFile):
+            return cls(name, os.path.dirname(path), source.data, path, rules=source.rules)
+        return cls(name, os.path.dirname(path), read(name), path)
+
+    def require_same_rules(self, loaded: Mapping[str, str]) -> None:
+        """Raise unless the Cedar files that were loaded, given with their digests, are those that were checked."""
+        for path, digest in self.rules.items():
+            if loaded.get(path) != digest:
+                raise PolicyError(f"{path} changed while {self.origin} was being loaded", fix="run the command again")
 
 
 class PolicyFile(NamedTuple):
@@ -95,9 +101,12 @@ def require_known_version(data: Mapping[str, Any], origin: str) -> None:
 
 
 def read(path: str) -> dict[str, Any]:
+    return parse(read_text(path, "policy"), path)
+
+
+def parse(text: str, path: str) -> dict[str, Any]:
     import tomllib
 
-    text = read_text(path, "policy")
     _require_shallow(text, path)
     try:
         return tomllib.loads(text)
@@ -177,7 +186,7 @@ def load_time_key(data: Mapping[str, Any]) -> str | None:
     """Return the first key in a policy's data that is resolved at load, or None if it has none."""
     grants, secrets = data.get("network"), data.get("secrets")
     places = (
-        ([data], ("profiles", "discover")),
+        ([data], LOAD_TIME_KEYS),
         (grants if isinstance(grants, list | tuple) else (), ("url_from", "optional")),
         (secrets.values() if isinstance(secrets, Mapping) else (), ("optional",)),
     )

@@ -1,6 +1,7 @@
 """Resolve `url_from` and `optional` into ordinary grants, so that nothing after loading knows of them."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from immure.policy.optional import is_present
 from immure.policy.schema import Section
 from immure.policy.values import VariableName
 
-#: The host of an entry that has only `url_from`, while its other keys are checked.
-_NO_HOST = "url-from.invalid"
+#: An entry that has only `url_from` has a host beneath this name until it is resolved. No such host exists.
+_NO_HOST = ".url-from.invalid"
 
 
 class _GrantKeys(Section, frozen=True):
@@ -54,7 +55,9 @@ def separate(written: Mapping[str, Any], origin: str) -> tuple[Data, Conditions]
             rest, keys = _split(grant, _GrantKeys, origin, f"network[{number}]")
             if keys.optional and not rest.get("secret"):
                 raise PolicyError(f"{origin}: network[{number}]: `optional` is for an entry that has a `secret`")
-            data["network"].append({"host": f"{number}.{_NO_HOST}", **rest} if keys.url_from else rest)
+            if keys.url_from:
+                rest.setdefault("host", re.sub(r"\W", "_", keys.url_from[0][:60]) + _NO_HOST)
+            data["network"].append(rest)
             conditions.grants.append(keys)
     if isinstance(secrets := data.get("secrets"), Mapping):
         data["secrets"] = {}
@@ -76,7 +79,7 @@ def _split(table: Any, model: Any, origin: str, key: str) -> tuple[Any, Any]:
 def resolve(parts: Sequence[Part], *, is_fixed: bool) -> tuple[list[tuple[str, Data]], list[str]]:
     """Return the data to join, each with its origin, and a sentence for each thing that depended on the host.
 
-    With `is_fixed` the host is not looked at: every secret and every written host stays.
+    With `is_fixed` the host is not looked at: every secret and entry stays, and each `url_from` variable is passed.
     """
     absent = {} if is_fixed else _choose_sources(parts)
     notes = [f"the secret {name} is left out, since {reason}" for name, reason in absent.items()]
@@ -86,9 +89,9 @@ def resolve(parts: Sequence[Part], *, is_fixed: bool) -> tuple[list[tuple[str, D
             resolved += [(part.origin, data) for data in _with_hosts(part, absent, notes, is_fixed)]
         except PolicyError as error:
             raise PolicyError(f"{part.origin}: {error.message}", fix=error.fix) from None
-    # An optional secret goes too if each of its entries had only a `url_from`, and that is not set.
+    # A secret goes too if each of its entries had only a `url_from`, and that is not set.
     written, kept = _secrets_used([part.data for part in parts]), _secrets_used([data for _, data in resolved])
-    unused = set(absent) | ((written - kept) & {name for part in parts for name in part.conditions.optional_secrets})
+    unused = set(absent) | (written - kept)
     for _, data in resolved:
         if "secrets" in data:
             data["secrets"] = {name: secret for name, secret in data["secrets"].items() if name not in unused}
@@ -128,15 +131,16 @@ def _with_hosts(part: Part, absent: Mapping[str, str], notes: list[str], is_fixe
             continue
         grant = {**written, "secret": secrets} if "secret" in written else written
         variable = next((str(name) for name in keys.url_from if os.environ.get(name, "").strip()), None)
-        if variable and not is_fixed:
-            grant = redirected(grant, variable, os.environ[variable])
-            added.append({"network": [grant], "env": {"pass": [variable]}})
-            instead = "" if written["host"].endswith(_NO_HOST) else f", in place of {written['host']}"
-            notes.append(f"{variable} gives {hosts.with_port(grant['host'], grant['ports'][0])}{instead}")
-            continue
-        if not grant["host"].endswith(_NO_HOST):
-            staying.append(grant)
         if is_fixed and keys.url_from:
+            staying.append(grant)
             added.append({"env": {"pass": [*map(str, keys.url_from)]}})
+            notes.append(f"a URL in {' or '.join(keys.url_from)} would take the place of {grant['host']}")
+        elif variable:
+            moved = redirected(grant, variable, os.environ[variable])
+            added.append({"network": [moved], "env": {"pass": [variable]}})
+            instead = "" if grant["host"].endswith(_NO_HOST) else f", in place of {grant['host']}"
+            notes.append(f"{variable} gives {hosts.with_port(moved['host'], moved['ports'][0])}{instead}")
+        elif not grant["host"].endswith(_NO_HOST):
+            staying.append(grant)
     yield {**part.data, "network": staying} if "network" in part.data else part.data
     yield from added

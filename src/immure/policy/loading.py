@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from immure.errors import PolicyError
-from immure.policy import discovery, document, load_time, profiles, schema
+from immure.policy import discovery, document, load_time, profiles, program, schema
 from immure.policy.document import Document, PolicyFile
 from immure.policy.joins import Conflict, Data
 from immure.policy.profiles import Profile
@@ -27,15 +27,17 @@ class Loaded(NamedTuple):
     notes: tuple[str, ...]
 
 
-def read_together(given: Sequence[Document], names: Sequence[str], model: Any, *, is_fixed: bool = False) -> Loaded:
+def read_together(
+    given: Sequence[Document], names: Sequence[str], model: Any, *, is_fixed: bool = False, is_ceiling: bool = True
+) -> Loaded:
     """Merge the profiles with these names, and then the documents. Each comes after the profiles that it names.
 
-    With `is_fixed`, nothing may depend on who loads it: not on their variables, their tools or their own profiles.
+    `is_fixed` and `is_ceiling` are as `Policy.load_fixed` describes.
     """
-    expander = _Expander(is_fixed)
-    documents = [*expander.named(names, None, ()), *(each for one in given for each in expander.expand(one, ()))]
-    parts = [_checked(each, model) for each in documents]
-    parts, notes = _with_discovered(documents, parts, model, is_fixed)
+    is_ceiling = is_fixed and is_ceiling
+    documents = _Expander(only_built_in=is_ceiling).in_order(given, names)
+    parts = [checked(each, model) for each in documents]
+    parts, notes = _with_discovered(documents, parts, model, is_ceiling)
     resolved, more_notes = load_time.resolve(parts, is_fixed=is_fixed)
     total: Data = {}
     for origin, data in resolved:
@@ -46,12 +48,25 @@ def read_together(given: Sequence[Document], names: Sequence[str], model: Any, *
     return Loaded(total, _files(documents), (*notes, *more_notes))
 
 
+def read_unresolved(given: Sequence[Document], names: Sequence[str], model: Any) -> list[Data]:
+    """Return each file's checked data in the order of merging, with its optional secrets, and nothing discovered."""
+    return [checked(each, model).data for each in _Expander(only_built_in=False).in_order(given, names)]
+
+
+def documents_of(name: str) -> list[Document]:
+    """Return the profile with this name, after those that it builds on."""
+    return _Expander(only_built_in=False).in_order([], [name])
+
+
 class _Expander:
     """Puts the profiles that a document names before it. Each profile is read once, where it is first named."""
 
-    def __init__(self, is_fixed: bool) -> None:
-        self._is_fixed = is_fixed
+    def __init__(self, *, only_built_in: bool) -> None:
+        self._only_built_in = only_built_in
         self._seen: set[Profile] = set()
+
+    def in_order(self, given: Sequence[Document], names: Sequence[str]) -> list[Document]:
+        return [*self.named(names, None, ()), *(each for one in given for each in self.expand(one, ()))]
 
     def expand(self, one: Document, chain: tuple[Profile, ...]) -> Iterator[Document]:
         document.require_known_version(one.data, one.origin)
@@ -62,7 +77,7 @@ class _Expander:
         where = f"{origin}: profiles: " if origin else ""
         for name in names:
             try:
-                profile = profiles.find(name, within=chain, only_built_in=self._is_fixed)
+                profile = profiles.find(name, within=chain, only_built_in=self._only_built_in)
             except PolicyError as error:
                 raise PolicyError(where + error.message, fix=error.fix) from None
             if profile in chain:
@@ -87,7 +102,7 @@ def _names(one: Document, key: str) -> list[str]:
 
 
 def _with_discovered(
-    documents: list[Document], parts: list[load_time.Part], model: Any, is_fixed: bool
+    documents: list[Document], parts: list[load_time.Part], model: Any, is_ceiling: bool
 ) -> tuple[list[load_time.Part], list[str]]:
     """Put what each `discover` finds before the file that first asks for it. Also returns a sentence for each."""
     result, notes = [], {}
@@ -96,14 +111,14 @@ def _with_discovered(
             if name not in discovery.MODULES:
                 choices = f"(choose {' or '.join(discovery.MODULES)}){did_you_mean(name, discovery.MODULES)}"
                 raise PolicyError(f"{one.origin}: discover: `{clipped(name, 80)}` is not a choice {choices}")
-            if is_fixed:
+            if is_ceiling:
                 raise PolicyError(
                     f"{one.origin}: discover: a ceiling cannot depend on a user's tools or project",
                     fix="write the hosts out; `immure radius` shows those that it finds for you",
                 )
             if name not in notes:
                 folder = _project_folder(parts)
-                found = _checked(Document(f"{one.origin}: {name}", folder, discovery.discover(name, folder)), model)
+                found = checked(Document(f"{one.origin}: {name}", folder, discovery.discover(name, folder)), model)
                 hosts = dict.fromkeys(grant["host"] for grant in found.data.get("network", ()))
                 notes[name] = f"{name} found {', '.join(hosts) or 'no host'}"
                 result.append(found)
@@ -140,9 +155,10 @@ def _part_model(model: Any) -> Any:
     return msgspec.defstruct("Part", fields, bases=(schema.Section,), frozen=True)
 
 
-def _checked(one: Document, model: Any) -> load_time.Part:
+def checked(one: Document, model: Any) -> load_time.Part:
     """Check one file, and return its data with absolute paths and no shorthand."""
-    own = {key: value for key, value in one.data.items() if key not in ("profiles", "discover")}
+    program.read([one])
+    own = {key: value for key, value in one.data.items() if key not in document.LOAD_TIME_KEYS}
     data, conditions = load_time.separate(own, one.origin)
     part = schema.convert(data, _part_model(model), base=one.base, origin=one.origin)
     try:

@@ -26,6 +26,11 @@ def possible_paths() -> list[str]:
     return [os.path.join(base, "immure", "settings.toml") for base in bases if os.path.isabs(base)]
 
 
+def profile_folders() -> list[str]:
+    """List the folder of the user's own profiles that lies beside each of `possible_paths`."""
+    return [os.path.join(os.path.dirname(file), "profiles") for file in possible_paths()]
+
+
 def load() -> Settings:
     if not os.path.exists(file := path()):
         return Settings()

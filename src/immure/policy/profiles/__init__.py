@@ -24,7 +24,7 @@ class Profile(NamedTuple):
 
 
 def users_folder() -> str:
-    return os.path.join(os.path.dirname(settings.path()), "profiles")
+    return settings.profile_folders()[0]
 
 
 def in_folder(folder: str) -> dict[str, Profile]:

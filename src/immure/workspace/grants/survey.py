@@ -56,6 +56,9 @@ class Survey:
         for path in settings.possible_paths():
             self._guard(os.path.dirname(path))
             self._guard(path)
+        for folder in settings.profile_folders():  # These are often links into a repository of dotfiles.
+            self._follow(folder)
+            self._follow_all(folder)
         if self._hooks_path:
             self._note_hooks(self._hooks_path, None)
         return self

@@ -1,0 +1,61 @@
+"""Show what a project's policy file grants, and ask a person about it."""
+
+import os
+import sys
+
+import msgspec
+
+from immure.cli.project_policy import project_of
+from immure.policy import Policy, Workspace
+from immure.policy.trust import Snapshot
+from immure.policy.values import HostPath
+from immure.radius import hazards, model, report
+from immure.runtime.approvals.prompt import ask_plainly
+from immure.text import escape_controls
+
+#: The sections and rows of a radius that every task has, or that only take away.
+_USUAL_SECTIONS = ("The most that it can spend",)
+_USUAL_ROWS = ("programs", "your settings", "assurance")
+
+
+def can_ask() -> bool:
+    """Return whether a person can both read the account and answer."""
+    return os.isatty(0) and os.isatty(2)
+
+
+def ask(question: str) -> str:
+    return ask_plainly(f"\n{question}")
+
+
+def show_account(checked: Snapshot) -> None:
+    """Print the most that the file can grant, whichever of the caller's variables are set when it is used."""
+    policy = _with_project(Policy.load_fixed(checked.file, is_ceiling=False), os.path.dirname(checked.file))
+    radius = model.measure(policy, under_ceiling=False)
+    sections = [each for each in report.sections(radius) if each.title not in _USUAL_SECTIONS]
+    authorities = [(grant.host, f"by {grant.ca}") for grant in policy.network if grant.ca]
+    pulled_in = [(path, "") for path in checked.contents if path != checked.file]
+    sections += [
+        report.Section("It accepts certificates for", authorities),
+        report.Section("It sets, inside", [(name, value) for name, value in policy.env.set.items()]),
+        report.Section("Your trust also covers", pulled_in),
+        report.Section("Warnings", [(flag.message, "") for flag in hazards.flags(radius) if flag.is_severe]),
+    ]
+    lines = ["", f"With {checked.file}, an agent has this besides its own profile."]
+    for title, rows, _ in sections:
+        if shown := [row for row in rows if row[0] not in _USUAL_ROWS and not _only_takes_away(*row)]:
+            lines += ["", title, *(f"  {name}  {detail}".rstrip() for name, detail in shown)]
+    print(*map(escape_controls, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def _only_takes_away(name: str, detail: str) -> bool:
+    return name.startswith("not /") and detail in ("hidden", "read-only")
+
+
+def _with_project(policy: Policy, folder: str) -> Policy:
+    """Name the workspace that the command line would give this policy in a project's folder."""
+    if policy.image and not policy.workspace:
+        return policy
+    workspace = policy.workspace or Workspace()
+    if not workspace.path and workspace.mode != "empty":
+        workspace = msgspec.structs.replace(workspace, path=HostPath(project_of(folder)))
+    return msgspec.structs.replace(policy, workspace=workspace)
