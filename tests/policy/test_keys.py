@@ -32,6 +32,8 @@ PLACES = {
     "Policy": (lambda table: table, {}),
     "Workspace": (lambda table: {"workspace": table}, {"path": "work"}),
     "Files": (lambda table: {"files": table}, {}),
+    "Home": (lambda table: {"home": table}, {}),
+    "SettingsFile": (lambda table: {"home": {"settings": {"~/.a.json": table}}}, {}),
     "FileGrant": (lambda table: {"files": {"read": [table]}}, {"path": "work"}),
     "Env": (lambda table: {"env": table}, {"pass": ["A"]}),
     "Limits": (lambda table: {"limits": table}, {}),
@@ -94,6 +96,7 @@ EXAMPLES = {
         "attestation": ({"require": "tpm"}, {"require": "any"}),
         "devices": (None, [{"thing": "arm", "read": ["angle"]}]),
         "terminal": (None, {"allow": ["all"]}),
+        "home": (None, {"copy": ["~/.a"]}),
     },
     "Workspace": {"path": ("work/sub", "work"), "mode": ("review", "live"), "labels": (PRIVATE, None)},
     "Files": {
@@ -103,6 +106,12 @@ EXAMPLES = {
         "home": (None, "kept"),
         "settings": (False, True),
     },
+    "Home": {
+        **dict.fromkeys(("instructions", "copy"), (None, ["~/.a"])),
+        "moved_by": (None, {"~/.a": "A_HOME"}),
+        "settings": (None, {"~/.a.json": {"keys": ["theme"]}}),
+    },
+    "SettingsFile": dict.fromkeys(("keys", "includes"), (["theme"], ["theme", "read"])),
     "FileGrant": {"path": ("work/sub", "work"), "labels": (PRIVATE, None)},
     "Env": {"pass": (["A"], ["A", "B"]), "set": ({"A": "1"}, None)},
     "Limits": {

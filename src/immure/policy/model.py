@@ -33,6 +33,7 @@ from immure.policy.sections.basic import (
 )
 from immure.policy.sections.devices import DEVICES, DeviceGrant, with_tools_of
 from immure.policy.sections.hiding import HiddenPath
+from immure.policy.sections.home import Home
 from immure.policy.sections.image import ImageName, ImagePath, ImageUser
 from immure.policy.sections.memory import MEMORY, Namespaces
 from immure.policy.sections.network import PUBLISH, NetworkGrant, Published, check_claims
@@ -97,6 +98,7 @@ class Policy(SandboxSection, frozen=True):
     attestation: Annotated[Attestation | None, ATTESTATION] = None
     devices: Annotated[tuple[DeviceGrant, ...], DEVICES] = ()
     terminal: Terminal = Terminal()
+    home: Home = msgspec.field(default_factory=Home)
     #: The values that pass for a `trusted` argument. None means the words of `purpose`.
     trusted: Annotated[tuple[str | int | float, ...] | None, top_level.TRUSTED] = None
     #: Hosts that programs call in the background. Unless granted, they are refused with no question and no advice.

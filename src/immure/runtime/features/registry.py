@@ -73,6 +73,14 @@ def _sandbox_features(
     network = Network(sandbox, publishes=not (origin and origin.is_in_a_fork))
     yield Workspace(sandbox, folder, origin, network.refuse)
     yield HomeSettings(sandbox, is_restored=origin is not None)
+    if policy.home.has_files:
+        from immure.runtime.features.agent_home import AgentHome
+
+        yield AgentHome(sandbox, is_restored=origin is not None)
+    if policy.home.instructions:
+        from immure.runtime.features.explanations import Explanations
+
+        yield Explanations(sandbox)
     if policy.workspace:
         from immure.runtime.features.packages import Packages
 
