@@ -34,7 +34,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
     access = files_of(spec)
     root = root_file_system.plan(spec.policy, access, spec.network, spec.settings)
     # These are what the sandbox writes to the host's disk, other than through a grant.
-    kept = [access.kept_home] if access.kept_home else []
+    kept = access.kept_folders()
     kept += [overlay.upper for overlay in (*access.overlays, root.image) if overlay]
     disk_folders = (*kept, *(access.stores[1:] if access.brokered() else ()))
     # RLIMIT_NPROC does not apply to root, and counts each subordinate id separately.
@@ -67,7 +67,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
         watched=is_watched,
         hostname=system.HOSTNAME,
         folder=root.folder,
-        environment=_with_network(root.environment, spec.network.variables),
+        environment={"IMMURE_SANDBOX": spec.policy.isolation} | _with_network(root.environment, spec.network.variables),
         # A second late, so that the supervisor, which can report the reason, normally ends the sandbox first.
         seconds=None if spec.deadline == math.inf else spec.deadline - time.monotonic() + 1,
         overlays=access.overlays,

@@ -47,6 +47,11 @@ DEPENDENCY_FOLDERS = frozenset(
     )
 )
 
+#: Folders that hold keys, whatever their files are called.
+KEY_FOLDERS = frozenset(
+    (".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".password-store", "gcloud", "keyrings")
+)
+
 _PATTERNS = {pattern: file_format for file_format, patterns, _ in CREDENTIAL_FILES for pattern in patterns.split()}
 _NAMES = {pattern: file_format for pattern, file_format in _PATTERNS.items() if "*" not in pattern}
 _PREFIXES = tuple(pattern[:-1] for pattern in _PATTERNS if pattern.endswith("*"))
@@ -68,6 +73,11 @@ def format_of(name: str) -> str | None:
     if file_format is None or name.endswith(PUBLIC_SUFFIXES) or _is_template(name, file_format):
         return None
     return file_format
+
+
+def is_for_keys(path: str) -> bool:
+    """Return whether a path is a credential file's, or lies in a folder for keys."""
+    return bool(format_of(path.rpartition("/")[2])) or not KEY_FOLDERS.isdisjoint(path.split("/"))
 
 
 def _format_by_pattern(name: str) -> str | None:

@@ -23,6 +23,8 @@ class HomeSettings(SandboxFeature):
         self._sandbox, self._is_restored = sandbox, is_restored
         self._settings = UserSettings()
         self._stuck: list[str] = []
+        #: The text of each file that another feature has put in the private HOME, by its path there.
+        self.more_files: dict[str, str] = {}
 
     def contribute(self, spec: SandboxSpec) -> SandboxSpec:
         self._settings = settings = spec.settings
@@ -55,7 +57,7 @@ class HomeSettings(SandboxFeature):
         """Return the paths of the settings in the private HOME that are still as they were copied in."""
         from immure.workspace.user_settings import home
 
-        return [*home.unchanged(scratch, self._settings.home_files), *self._settings.home_links]
+        return [*home.unchanged(scratch, self._settings.home_files | self.more_files), *self._settings.home_links]
 
 
 def tell_of(sandbox: SandboxRuntime, omission: Omission) -> None:

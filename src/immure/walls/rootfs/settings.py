@@ -13,6 +13,9 @@ class UserSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     #: The text of each file that HOME starts with, by its path within HOME.
     home_files: dict[str, str] = {}
+    #: The same for the user's files that `[home]` lists, and which of those are executable.
+    agent_files: dict[str, str] = {}
+    executables: frozenset[str] = frozenset()
     #: When the sandbox's HOME is at another path than the caller's: links from it to what is shown of the caller's
     #: HOME.
     home_links: dict[str, str] = {}
@@ -32,7 +35,7 @@ class UserSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     def concealed(self, conceal: Callable[[str], str]) -> "UserSettings":
         """Return a copy in which every text has been through `conceal`, which knows the secrets that a task holds."""
-        names = ("home_files", "other_files", "stand_ins", "variables")
+        names = ("home_files", "agent_files", "other_files", "stand_ins", "variables")
         texts = {name: {key: conceal(text) for key, text in getattr(self, name).items()} for name in names}
         return msgspec.structs.replace(self, **texts)
 

@@ -39,6 +39,10 @@ class UntrustedFolders:
         """Return whether a task can write this path, or ever could."""
         return any(map(self._is_marked, paths.lineage(path)))
 
+    def granted_folder(self, path: str) -> str | None:
+        """Return the outermost folder through which a task can write this path, or ever could."""
+        return min(filter(self._is_marked, paths.lineage(path)), key=len, default=None)
+
     def leads_out(self, traced: paths.Traced) -> bool:
         """Return whether a path leaves an untrusted folder through a link in that folder."""
         return any(self._is_marked(folder) or self._is_work_tree(folder) for folder in _left_by(traced))

@@ -14,11 +14,6 @@ from immure.inside.files import credentials
 from immure.walls.rootfs import user as users
 from immure.workspace.grants.layout import Layout
 
-#: Folders that hold keys, whatever their files are called.
-KEY_FOLDERS = frozenset(
-    (".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".password-store", "gcloud", "keyrings")
-)
-
 #: Folders of HOME that hold the files of every program.
 _SHARED = ("", "/.config", "/.local", "/.local/share", "/.local/state", "/.cache")
 _MAX_FOLDERS_SEARCHED, _SECONDS_REMEMBERED = 200, 5
@@ -32,7 +27,7 @@ def fix_for_write(
 
     `opens` means that the call only opens the file, and `within` is the read-only grant that contains the path, if any.
     """
-    if _is_key(path):
+    if credentials.is_for_keys(path):
         return f"{_OUTSIDE}, since that path is for keys"
     nearest = next(each for each in paths.lineage(path) if each in (within, "/") or os.path.isdir(each))
     wanted = path if opens and os.path.isfile(path) else nearest
@@ -52,10 +47,6 @@ def fix_for_write(
     if within and policy_file:  # A command-line flag cannot loosen a grant that is in a policy file.
         return f"{fix} (in place of any `--read` of it; if the grant is in {policy_file}, list it under `write` there)"
     return f"{fix} (in place of its `--read`)" if wanted == within else fix
-
-
-def _is_key(path: str) -> bool:
-    return bool(credentials.format_of(os.path.basename(path))) or not KEY_FOLDERS.isdisjoint(path.split("/"))
 
 
 def _touches_path(place: str) -> bool:
@@ -78,7 +69,7 @@ def _holds_keys(top: str, _as_of: float) -> bool:
     This is cached, as one command can be refused thousands of times.
     """
     for _, folders, files in itertools.islice(os.walk(top), _MAX_FOLDERS_SEARCHED):
-        if any(map(credentials.format_of, files)) or not KEY_FOLDERS.isdisjoint(folders):
+        if any(map(credentials.format_of, files)) or not credentials.KEY_FOLDERS.isdisjoint(folders):
             return True
         folders[:] = [name for name in folders if name not in credentials.DEPENDENCY_FOLDERS]
     return False

@@ -78,7 +78,8 @@ class Layout:
         remotes = [each.value for each in repository.settings(found.common) if each.key == "url"] if found else []
         # With no repository yet, match `includeIf` against the one that a command might create in the workspace.
         git_folder = found.git_folder if found else self._root and f"{self._root}/.git"
-        self._git_settings = config = UserConfig(user.home, git_folder, remotes)
+        #: The system's and the user's git configuration, as it applies to the workspace.
+        self.git_settings = config = UserConfig(user.home, git_folder, remotes)
         self._policies = (policy, *(layer.policy for layer in above))
         #: The URLs of the repository's remotes.
         self.remotes = remotes
@@ -104,7 +105,7 @@ class Layout:
         policy, access = self._policies[0], self.access
         is_wanted = not access.is_tenants and all(each.files.settings for each in self._policies)
         reader = Reader(self._home, access, protection.moved_files())
-        git = GitSettings(self._git_settings, reader, self.repository)
+        git = GitSettings(self.git_settings, reader, self.repository)
         access.files.update(git.files(self._etc, is_wanted=is_wanted, is_image=bool(policy.image)))
         return collection.collect(policy, reader, git, is_wanted=is_wanted), reader.omissions
 

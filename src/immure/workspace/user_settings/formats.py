@@ -1,6 +1,8 @@
 """Read settings files into tables, and write tables as such files. Each parser is imported only when it is needed."""
 
 import collections
+import contextlib
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -70,6 +72,15 @@ def _load_lines(text: str) -> Table:
 
 def _dump_lines(table: Table) -> str:
     return "".join(f"{line}\n" for line in table.values())
+
+
+def _load_jsonc(text: str) -> object:
+    """Read JSON that may have comments, and commas before closing brackets."""
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    for noise in (r"//[^\n]*|/\*.*?(?:\*/|\Z)", r",(?=\s*+[\]}])"):
+        text = re.sub(rf'(?s)("(?:[^"\\]|\\.)*+"?)|{noise}', lambda piece: piece[1] or " ", text)
+    return json.loads(text) if text.strip() else None
 
 
 def _load_toml(text: str) -> object:
@@ -144,6 +155,7 @@ FORMATS = {
     "ini": Format(_load_ini, _dump_ini),
     "maven": Format(_load_maven, _dump_maven),
     "json": Format(msgspec.json.decode, lambda table: f"{msgspec.json.encode(table).decode()}\n"),
+    "jsonc": Format(_load_jsonc, lambda table: f"{json.dumps(table, indent=2)}\n"),
     "toml": Format(_load_toml, lambda table: msgspec.toml.encode(table).decode()),
     "yaml": Format(_load_yaml, lambda table: msgspec.yaml.encode(table).decode()),
 }

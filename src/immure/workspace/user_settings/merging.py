@@ -1,6 +1,7 @@
 """Merge the host's changes to a settings file into a copy that a workload has also changed."""
 
 import re
+from typing import Any
 
 from immure.workspace.user_settings import formats
 
@@ -24,6 +25,30 @@ def merged(kind: str, old: str, new: str, present: str) -> str:
         return "".join(f"{line}\n" for line in comments) + formats.dump(kind, _merged_table(*tables))
     except (TypeError, RecursionError):
         raise ValueError("it cannot be written again") from None
+
+
+def with_hosts_changes(old: Any, new: Any, present: Any) -> Any:
+    """Return a value of an agent's settings with the changes from `old` to `new`. The host wins, and None is absent."""
+    if old == new:
+        return new if present is None else present
+    if isinstance(present, dict) and isinstance(old or {}, dict) and isinstance(new or {}, dict):
+        old, new = old or {}, new or {}
+        changed = {key: with_hosts_changes(old.get(key), new.get(key), present.get(key)) for key in (*old, *new)}
+        gone = {key for key, value in changed.items() if value is None or (value == {} and key not in new)}
+        return {key: value for key, value in (present | changed).items() if key not in gone}
+    if isinstance(present, list) and isinstance(old or [], list) and isinstance(new or [], list):
+        added = [each for each in present if each not in (old or []) and each not in (new or [])]
+        return [*(new or []), *added] if added else new
+    return new
+
+
+def overlaid(under: Any, over: Any, *, adds_lists: bool) -> Any:
+    """Return `under` with the values of `over`. With `adds_lists`, a list of `over` goes before what was there."""
+    if isinstance(under, dict) and isinstance(over, dict):
+        return under | {key: overlaid(under.get(key), value, adds_lists=adds_lists) for key, value in over.items()}
+    if adds_lists and isinstance(over, list) and isinstance(under, list | str):
+        return [*over, *(each for each in (under if isinstance(under, list) else [under]) if each not in over)]
+    return over
 
 
 def _merged_table(old: formats.Table, new: formats.Table, present: formats.Table) -> formats.Table:

@@ -57,7 +57,9 @@ class Reader:
         message = "names an editor that needs the desktop, so it did not come in; `--env EDITOR=nano` sets another"
         self.omissions.append(Omission(setting, message, matters=os.isatty(0)))
 
-    def content(self, path: str, traced: paths.Traced | None = None, within: str | None = None) -> bytes | None:
+    def content(
+        self, path: str, traced: paths.Traced | None = None, within: str | None = None, mebibytes: int = 1
+    ) -> bytes | None:
         """Return a file's content, unless it is hidden, or is reached through a link that a task may have planted.
 
         If `within` is given, no link may lead out of that folder.
@@ -65,7 +67,7 @@ class Reader:
         traced = traced or (paths.trace_if_there(path) if os.path.isfile(path) else None)
         if traced is None or paths.enclosing(traced.real, self.access.hidden):
             return None
-        if self._may_be_another_file(traced) or (within and not paths.within(traced.real, within)):
+        if self.may_be_another_file(traced) or (within and not paths.within(traced.real, within)):
             message = "is a link or a renamed file that a task or a repository may have made, so it did not come in"
             self.omissions.append(Omission(path, f"{message}; put a copy of the file there"))
             return None
@@ -74,14 +76,14 @@ class Reader:
         except OSError:  # The tool could not read it outside either.
             return None
         try:
-            text = paths.read_open(file)
+            text = paths.read_open(file, mebibytes << 20)
         finally:
             os.close(file)
         if text is None:
-            self.omissions.append(Omission(path, "is larger than 1 MiB, so it did not come in"))
+            self.omissions.append(Omission(path, f"is larger than {mebibytes} MiB, so it did not come in"))
         return None if text is None else os.fsencode(text)
 
-    def _may_be_another_file(self, traced: paths.Traced) -> bool:
+    def may_be_another_file(self, traced: paths.Traced) -> bool:
         """Return whether a task can have put a private file here, such as a `.env` that it saw only stand-ins of."""
         if traced.real in self.moved or self.untrusted.leads_out(traced):
             return True
@@ -91,6 +93,8 @@ class Reader:
             return False
         return any(map(self.untrusted.was_granted, (*traced.links, *other_names)))
 
-    def text(self, path: str, traced: paths.Traced | None = None, within: str | None = None) -> str | None:
-        content = self.content(path, traced, within)
+    def text(
+        self, path: str, traced: paths.Traced | None = None, within: str | None = None, mebibytes: int = 1
+    ) -> str | None:
+        content = self.content(path, traced, within, mebibytes)
         return None if content is None else decode(content, "replace").replace("\r\n", "\n").replace("\r", "\n")
