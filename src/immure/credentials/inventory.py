@@ -20,10 +20,10 @@ FOLDER = "inventory"
 
 
 class InventoryItem(store.Versioned, kw_only=True):
-    kind: Literal["lease", "key"]
+    kind: Literal["lease", "key", "login"]
     name: str
     task: str | None = None
-    #: For a lease, where the value came from; for a key, where it is kept.
+    #: For a lease or a login, where the value came from; for a key, where it is kept.
     source: str
     destinations: tuple[str, ...] = ()
     algorithm: str

@@ -1,6 +1,6 @@
 """One secret, leased to one task: fetching, renewing and revoking its value.
 
-The sandbox never sees the value. It gets a *placeholder*, a random string that immure replaces with the value in
+The sandbox never sees the value. It gets a *placeholder*, a dummy string that immure replaces with the value in
 requests to the secret's destinations.
 """
 
@@ -9,8 +9,6 @@ import contextlib
 import itertools
 import math
 import os
-import secrets
-import string
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from immure.credentials import inventory, sources
+from immure.credentials.placeholders import Placeholders
 from immure.credentials.revocations import REVOKE_SECONDS, Revocation
 from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
@@ -30,18 +29,13 @@ if TYPE_CHECKING:
 #: A function that adds an entry to the task's record, given an operation, a resource and details.
 Note = Callable[..., None]
 
-_PREFIX, _SHORTEST = "immure_", 24
-_REMEMBERED_VALUES = 16
+REMEMBERED_VALUES = 16
 
 
 class AwsKey(NamedTuple):
     key_id: Value
     session_token: Value | None
     placeholder_id: str
-
-
-def _placeholder(length: int, prefix: str = _PREFIX, alphabet: str = string.ascii_letters + string.digits) -> str:
-    return prefix + "".join(secrets.choice(alphabet) for _ in range(length - len(prefix)))
 
 
 class Lease:
@@ -54,8 +48,10 @@ class Lease:
         note: Note,
         search_path: str = os.defpath,
         attester: "Attester | None" = None,
+        kept_home: str | None = None,
     ) -> None:
-        """`search_path` is the PATH for the source's commands."""
+        """`search_path` is the PATH for the source's commands. Tasks with one `kept_home` share their placeholders."""
+        self._placeholders = Placeholders(name, kept_home)
         self._attester = attester
         self._ttl = float(secret.ttl or math.inf)
         self.id = f"lease-{os.urandom(5).hex()}"
@@ -67,8 +63,10 @@ class Lease:
         self.ended: str | None = None
         self.aws: AwsKey | None = None
         self.placeholder = ""
+        #: What the sandbox may know of the secret's account, by the name of its variable.
+        self.details: dict[str, str] = {}
         #: The values so far, with the present one last. A server can still echo the earlier ones.
-        self.values: collections.deque[Value] = collections.deque(maxlen=_REMEMBERED_VALUES)
+        self.values: collections.deque[Value] = collections.deque(maxlen=REMEMBERED_VALUES)
         self._client_secret: Value | None = None
         self._good_until = self._renew_at = self._ends_at = math.inf
         self._lock = threading.RLock()
@@ -83,7 +81,7 @@ class Lease:
     def begin(self) -> None:
         """Fetch or mint the value. Raises if there is none."""
         if self.name == AWS_SECRET:
-            self.aws = _aws_key(self.secret)
+            self.aws = _aws_key(self.secret, self._placeholders)
         self._client_secret = sources.read(self.source.client_secret) if self.source.client_secret else None
         self._listing = inventory.Listing(
             inventory.InventoryItem(
@@ -98,8 +96,9 @@ class Lease:
             )
         )
         self._obtain()
-        # The placeholder is as long as the value, so that replacing an echo of the value changes no length.
-        self.placeholder = _placeholder(max(len(self.values[-1].reveal()), _SHORTEST))
+        self.placeholder = self._placeholders.token(
+            self.secret.placeholder, len(self.values[-1].reveal()), self.details
+        )
         if (ttl := self._ttl) < math.inf:
             self._ends_at = time.time() + ttl
             self._listing.update(expires=inventory.timestamp(self._ends_at))
@@ -153,10 +152,14 @@ class Lease:
                     sources.run_revoke(source.revoke, folder, self._search_path, Value(minted), REVOKE_SECONDS)
             raise
 
+    def echoed(self) -> list[Value]:
+        """Return the secrets that are replaced with the placeholder if a server sends them back."""
+        return list(self.values.copy())
+
     def held(self) -> list[Value]:
         """Return every secret that the lease has: its values, an OAuth client's secret, an AWS session token."""
         others = (self._client_secret, self.aws.session_token if self.aws else None)
-        return [*self.values.copy(), *(value for value in others if value is not None)]
+        return [*self.echoed(), *(value for value in others if value is not None)]
 
     def _expire(self, ttl: float) -> None:
         deadline = time.monotonic() + ttl
@@ -184,7 +187,23 @@ class Lease:
                 pause = min(pause * 2, 60)
 
     def variables(self) -> dict[str, str]:
-        return {self.name: self.placeholder, **({AWS_KEY_ID: self.aws.placeholder_id} if self.aws else {})}
+        key_id = {AWS_KEY_ID: self.aws.placeholder_id} if self.aws else {}
+        return {self.name: self.placeholder, **key_id, **self.details}
+
+    def freshen(self) -> None:
+        """Bring the value up to date before a request is decided. This may wait for the issuer."""
+
+    def refused(self, value: Value) -> None:
+        """Take note that a destination did not accept this value. This may wait for the issuer."""
+
+    @property
+    def remedy(self) -> str | None:
+        """What the user can do about `why_unusable`."""
+        return None
+
+    def echo_of(self, value: Value) -> str:
+        """Return what replaces an echo of a value. A stable placeholder is padded, so that no length changes."""
+        return self.placeholder.ljust(len(value.reveal()) if self._placeholders.are_stable else 0, "_")
 
     def why_unusable(self) -> str | None:
         now = time.time()
@@ -258,7 +277,7 @@ def _with_full_paths(source: Source, search_path: str) -> Source:
     return msgspec.structs.replace(source, **located)
 
 
-def _aws_key(secret: Secret) -> AwsKey:
+def _aws_key(secret: Secret, placeholders: Placeholders) -> AwsKey:
     key_id = sources.read(secret.access_key_id or secret.usual_store(AWS_KEY_ID), AWS_KEY_ID)
     session = None
     usual = secret.usual_store(AWS_SESSION)
@@ -266,5 +285,4 @@ def _aws_key(secret: Secret) -> AwsKey:
         session = sources.read(secret.session_token, AWS_SESSION)
     elif not secret.access_key_id and sources.is_set(usual, AWS_SESSION):
         session = sources.read(usual, AWS_SESSION)
-    length = max(len(key_id.reveal()), 20)
-    return AwsKey(key_id, session, _placeholder(length, "IMMU", string.ascii_uppercase + "234567"))
+    return AwsKey(key_id, session, placeholders.aws_key_id(len(key_id.reveal())))

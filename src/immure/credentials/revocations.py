@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from immure import state
-from immure.credentials import inventory, sources
+from immure.credentials import sources
+from immure.credentials.sealing import Seal
 from immure.credentials.sources import Unavailable, Value
 from immure.errors import ImmureError
 from immure.policy import schema
@@ -19,8 +19,6 @@ from immure.state import PENDING_REVOCATIONS, locks, store
 REVOKE_SECONDS = 15.0
 #: After a retry has failed, tasks leave it alone for this long, so an outage does not slow every start.
 RETRY_SECONDS = 60.0
-
-_KEY = "sealing-key"
 
 
 class PendingRevocation(store.Versioned, kw_only=True):
@@ -53,9 +51,8 @@ class Revocation:
         pending = PendingRevocation(
             id=name, task=task, source=schema.to_plain(source), search_path=search_path, expires=expires
         )
-        nonce = os.urandom(12)
         try:
-            pending.sealed = nonce + _cipher(client_secret).encrypt(nonce, token.reveal(), _associated_data(pending))
+            pending.sealed = _seal(client_secret).close(token.reveal(), _associated_data(pending))
             store.save(self._path, pending, durable=True)
         except ImmureError:  # A crash could leave an unsaved token valid, so revoke it now.
             with contextlib.suppress(Unavailable):
@@ -125,16 +122,13 @@ def pending_programs() -> list[str]:
 
 
 def _unseal(pending: PendingRevocation, client_secret: Value | None) -> Value:
-    from cryptography.exceptions import InvalidTag
-
-    nonce, ciphertext = pending.sealed[:12], pending.sealed[12:]
-    try:
-        return Value(_cipher(client_secret).decrypt(nonce, ciphertext, _associated_data(pending)))
-    except (InvalidTag, ValueError):
+    token = _seal(client_secret).open(pending.sealed, _associated_data(pending))
+    if token is None:
         raise Unavailable(
             "the token cannot be unsealed: the client's secret, the sealing key or the file has changed",
             fix=f"revoke it at its issuer, and remove {store.path_of(PENDING_REVOCATIONS, pending.id)}",
-        ) from None
+        )
+    return Value(token)
 
 
 def _associated_data(pending: PendingRevocation) -> bytes:
@@ -142,38 +136,6 @@ def _associated_data(pending: PendingRevocation) -> bytes:
     return msgspec.json.encode([pending.id, pending.source, pending.search_path], order="sorted")
 
 
-def _cipher(client_secret: Value | None) -> Any:
-    """Return the cipher for saved tokens.
-
-    An OAuth client's secret is mixed into the key, so the state folder alone is not enough to decrypt its tokens.
-    """
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-    from cryptography.hazmat.primitives.hashes import SHA256
-    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-
-    material = _sealing_key() + (client_secret.reveal() if client_secret else b"")
-    return AESGCM(HKDF(SHA256(), 32, None, b"immure owed revocation 1").derive(material))
-
-
-def _sealing_key() -> bytes:
-    path = os.path.join(state.ensure("keys"), _KEY)
-    if not os.path.exists(path):
-        store.write(path, os.urandom(32), durable=True, replace=False)
-    try:
-        with open(path, "rb") as file:
-            key = file.read()
-            made = inventory.timestamp(os.fstat(file.fileno()).st_mtime)
-    except OSError as error:
-        raise ImmureError(f"cannot read {path}: {error.strerror}") from None
-    inventory.Listing(
-        inventory.InventoryItem(
-            id=_KEY,
-            kind="key",
-            name="seals tokens until they are revoked",
-            source=path,
-            algorithm="AES-256-GCM",
-            created=made,
-            last_use=inventory.timestamp(),
-        )
-    )
-    return key
+def _seal(client_secret: Value | None) -> Seal:
+    """Return the seal for saved tokens. With an OAuth client's secret in it, the state folder alone cannot open it."""
+    return Seal(b"immure owed revocation 1", client_secret.reveal() if client_secret else b"")

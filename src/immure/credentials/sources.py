@@ -66,6 +66,12 @@ def checked(content: bytes, source: object) -> Value:
 
 def read(store: Stored, name: str = "") -> Value:
     """Read a stored value. `name` is the variable to take from a `.env` file."""
+    if store.login:
+        from immure.credentials import tool_logins
+
+        if (login := tool_logins.find(*store.login)) is None:
+            raise Unavailable(f"{store.login[2]} has no login for {store.login[1]}", fix="log in again outside")
+        return checked(os.fsencode(login.secret), store)
     if store.dotenv:
         value = from_dotenv(store.dotenv, name)
         if value is None:

@@ -12,6 +12,7 @@ from immure.credentials.lease import Lease, Note
 from immure.errors import PolicyError
 from immure.gate import Allow, Gate, Request
 from immure.policy import Policy, hosts
+from immure.policy.sections.secrets import Secret
 
 if TYPE_CHECKING:
     from immure.attest.attester import Attester
@@ -38,7 +39,8 @@ class Vault:
                 grants = [grant for grant in policy.network if name in grant.secret]
                 destinations = tuple(hosts.with_port(grant.host, port) for grant in grants for port in grant.ports)
                 with _naming(name):
-                    lease = Lease(str(name), secret, task, destinations, note, search_path, attester)
+                    kind = _kind_of_lease(secret)
+                    lease = kind(str(name), secret, task, destinations, note, search_path, attester, policy.files.home)
                     details = {"lease": lease.id, "source": str(lease.source), "destinations": destinations}
                     gate.require(Request("secret.lease", name, details), _LEASED)
                     self.leases[name] = lease
@@ -93,6 +95,14 @@ class Vault:
         for thread in threads:
             thread.join()
         return {lease: why for lease, why in owed.items() if why}
+
+
+def _kind_of_lease(secret: Secret) -> type[Lease]:
+    if not secret.source.login:
+        return Lease
+    from immure.credentials.logins.lease import LoginLease
+
+    return LoginLease
 
 
 @contextlib.contextmanager

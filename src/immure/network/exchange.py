@@ -36,6 +36,14 @@ class Head(NamedTuple):
         return [value for name, value in self.headers if name.lower().replace(b"_", b"-") in names]
 
 
+class OwnAnswer(OSError):
+    """Raised in place of sending a request that immure answers itself, with this JSON and status 200."""
+
+    def __init__(self, body: bytes) -> None:
+        super().__init__("immure answered the request itself")
+        self.body = body
+
+
 class HttpExchange:
     """An allowed request on its way out, and its response on the way back. Its owner must `close` it."""
 

@@ -4,7 +4,13 @@ import os
 import shutil
 
 from immure.policy.joins import Data
+from immure.policy.sections import login_values
 from immure.policy.sections.secrets import Stored
+from immure.state import store
+
+
+class _Login(store.Versioned):
+    state: str
 
 
 def is_present(name: str, source: Data) -> bool:
@@ -12,9 +18,12 @@ def is_present(name: str, source: Data) -> bool:
     if command := source.get("command"):
         program = os.path.expanduser(command[0])
         return shutil.which(os.path.join(source["folder"], program) if "/" in program else program) is not None
+    if login := source.get("login"):
+        found = store.load(store.path_of(login_values.FOLDER, login), _Login)
+        return found is not None and found.state not in ("revoked", "owed")
     if written := source.get("stored") or source.get("client_secret"):
-        store = Stored(written)
-        if store.variable:
-            return bool(os.environ.get(store.variable, "").strip())
-        return os.path.lexists(store.file or store.dotenv or "")
+        place = Stored(written)
+        if place.variable:
+            return bool(os.environ.get(place.variable, "").strip())
+        return os.path.lexists(place.file or place.dotenv or "")
     return True

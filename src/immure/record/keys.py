@@ -109,10 +109,15 @@ def read_public(path: str) -> list[PublicKey]:
 
 
 def memory_key() -> bytes:
-    """Derive the memory store's MAC key. The input is not valid UTF-8, so no `keyed_hash` in a record can equal it."""
+    """Derive the memory store's MAC key."""
+    return derived("memory")
+
+
+def derived(purpose: str) -> bytes:
+    """Derive a key for one purpose. The input is not valid UTF-8, so no `keyed_hash` in a record can equal it."""
     import hmac
 
-    return hmac.digest(_load_or_create(_HASHING, 1).secrets[0], b"\xffmemory", "sha256")
+    return hmac.digest(_load_or_create(_HASHING, 1).secrets[0], b"\xff" + purpose.encode(), "sha256")
 
 
 def keyed_hash(text: str) -> str:

@@ -5,6 +5,7 @@ import json
 
 from immure.cli.messages import print_json, print_table, report_errors, say
 from immure.credentials import inventory
+from immure.credentials.logins import stored
 from immure.errors import ImmureError
 from immure.version import __version__
 
@@ -14,7 +15,7 @@ _HEADINGS = ("ID", "NAME", "TASK", "STATE", "ALGORITHM", "LAST USE (UTC)", "EXPI
 
 def show(options: argparse.Namespace) -> int:
     damaged: list[ImmureError] = []
-    items = inventory.items(damaged)
+    items = [*inventory.items(damaged), *stored.listed(damaged)]
     if options.cbom:
         from immure.credentials.cbom import bill
 
@@ -30,9 +31,10 @@ def show(options: argparse.Namespace) -> int:
 
 def _row(item: inventory.InventoryItem) -> tuple[str, ...]:
     last_use, expires = ((when or "").replace("T", " ").rstrip("Z") for when in (item.last_use, item.expires))
-    expires = expires or ("with its task" if item.task else "never")
-    destinations = " ".join(item.destinations)
-    return item.id, item.name, item.task or "", item.state, item.algorithm, last_use or "never", expires, destinations
+    expires = expires or ("with its task" if item.task else "at logout" if item.kind == "login" else "never")
+    last_use = last_use or ("" if item.kind == "login" else "never")  # A login's uses are those of its leases.
+    destinations = item.source if item.kind == "login" else " ".join(item.destinations)
+    return item.id, item.name, item.task or "", item.state, item.algorithm, last_use, expires, destinations
 
 
 def revoke(options: argparse.Namespace) -> None:

@@ -9,9 +9,9 @@ from immure.errors import Denied
 from immure.gate import Denial, Verdict, flow, strictest
 from immure.network import budgets
 from immure.network.decisions import Destination, narrowed
-from immure.network.exchange import Head, Headers, HttpExchange
+from immure.network.exchange import Head, Headers, HttpExchange, OwnAnswer
 from immure.network.http import matching, targets
-from immure.network.secrets import injection
+from immure.network.secrets import injection, token_endpoint
 from immure.policy.requests import unescape
 from immure.text import clipped, escape_controls
 
@@ -98,9 +98,12 @@ class _RequestDecision:
         terms = self._destination.terms
         return budgets.charge(terms, self._resource, commit, requests=1, upload=head.size, to_follow=to_follow)
 
+    def _paths(self) -> set[bytes]:
+        return {b"/" + b"/".join(reading) for reading in self._readings} or {self.head.target.partition(b"?")[0]}
+
     def _facts(self) -> Iterator[dict[str, object]]:
-        written, _, query = self.head.target.partition(b"?")
-        for path in {b"/" + b"/".join(reading) for reading in self._readings} or {written}:
+        query = self.head.target.partition(b"?")[2]
+        for path in self._paths():
             for method in {self.head.method.upper(), *self._other_methods}:
                 for spelling in {query, unescape(query.replace(b"+", b" "))}:
                     parts = {"method": method, "path": path, "query": spelling}
@@ -111,6 +114,8 @@ class _RequestDecision:
         """Start the exchange, once the request is allowed."""
         self._destination.apply_labels()
         if self._credentials:
+            if login := token_endpoint.login_at(self._destination, self._paths()):
+                return token_endpoint.TokenRequest(self._destination, self.head, login, self._resource)
             return injection.SecretInjection(self._destination, self.head, self._credentials)
         return HttpExchange(self._destination, self.head)
 
@@ -136,6 +141,9 @@ class _RequestDecision:
 
 def own_response(problem: Denied | OSError) -> tuple[int, Headers, bytes]:
     """Return immure's own response: a denial with its rule, or why the destination could not be reached."""
+    if isinstance(problem, OwnAnswer):
+        length = str(len(problem.body)).encode()
+        return 200, [(b"content-type", b"application/json"), (b"content-length", length)], problem.body
     headers = [(b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff")]
     if isinstance(problem, Denied):
         status, lines = 403, [f"immure denied {problem.resource}: {problem.reason}", f"rule: {problem.rule}"]

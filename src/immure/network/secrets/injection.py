@@ -36,8 +36,12 @@ _AT_ITS_DESTINATION = Allow("secrets", "this is one of its destinations")
 
 
 def credentials_in(destination: Destination, head: Head) -> RequestCredentials:
+    """Find a request's credentials, and bring the leases that it uses up to date."""
     leases = [destination.gate.leases[name] for name in destination.grant.secret]
-    return bearers.examine(head.target, head.headers, leases)
+    credentials = bearers.examine(head.target, head.headers, leases)
+    for use in credentials.uses:
+        use.lease.freshen()
+    return credentials
 
 
 def concealed(destination: Destination, path: bytes) -> bytes:
@@ -70,7 +74,7 @@ def objection(destination: Destination, head: Head, credentials: RequestCredenti
 
 
 def _lease_denial(lease: Lease, resource: str, why: str) -> Denial:
-    return Denial(resource, "secret.lease", f"the lease of the secret {lease.name} {why}")
+    return Denial(resource, "secret.lease", f"the lease of the secret {lease.name} {why}", lease.remedy)
 
 
 # The keys are weak references, so that the cache does not keep a secret in memory after its lease has ended.
@@ -79,7 +83,7 @@ _spelling_cache: "weakref.WeakKeyDictionary[Value, list[tuple[bytes, bytes]]]" =
 
 def _replacements(leases: Iterable[Lease]) -> Iterator[tuple[bytes, bytes]]:
     for lease in leases:
-        pairs = [(value, lease.placeholder) for value in lease.values.copy()]
+        pairs = [(value, lease.echo_of(value)) for value in lease.echoed()]
         if lease.aws:
             pairs.append((lease.aws.key_id, lease.aws.placeholder_id))
             pairs += [(lease.aws.session_token, lease.placeholder)] if lease.aws.session_token else []
@@ -95,6 +99,7 @@ class SecretInjection(HttpExchange):
     def __init__(self, destination: Destination, head: Head, credentials: RequestCredentials) -> None:
         super().__init__(destination, head)
         self._uses = credentials.uses
+        self._taken: list[tuple[Lease, Value]] = []
         self._sent: list[tuple[bytes, bytes]] = []
         self._redactor: StreamRedactor | None = None
         #: The headers of a short compressed response, which wait until it is known whether its body changes.
@@ -123,6 +128,7 @@ class SecretInjection(HttpExchange):
         except BaseException:
             self.close()
             raise
+        self._taken = [(use.lease, value) for use, value in zip(self._uses, values, strict=True)]
         for use, value in zip(self._uses, values, strict=True):
             if use.is_in_query:
                 self.head = self.head._replace(target=use.with_secret(value.reveal()))
@@ -187,6 +193,8 @@ class SecretInjection(HttpExchange):
         ]
 
     def respond(self, status: int, headers: Headers) -> Headers:
+        if status == 401:
+            self._report_refusal()
         if status == 101:
             self._redactor = redaction.WebSocketFrames(self._redaction)
         if status < 200 or status in (204, 304) or self.head.method == b"HEAD":
@@ -208,6 +216,16 @@ class SecretInjection(HttpExchange):
             self._redactor = redaction.PlainRedactor(self._redaction)
             headers = without(headers, b"content-length")
         return self.fields(headers)
+
+    def _report_refusal(self) -> None:
+        """Have a login renewed before the client tries again. If it has ended, say so: the client may not try again."""
+        for lease, value in self._taken:
+            lease.refused(value)
+            if lease.remedy and (why := lease.why_unusable()):
+                denial = _lease_denial(lease, str(self._destination), why)
+                self._destination.gate.refusal(
+                    "network.request", denial.resource, denial.rule, denial.reason, denial.fix
+                )
 
     def _compressed(self, answer: Head, *, is_gzip: bool, is_partial: bool) -> CompressedRedactor:
         lengths = answer.values(b"content-length")

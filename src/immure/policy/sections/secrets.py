@@ -15,7 +15,9 @@ import msgspec
 
 from immure.policy import hosts, joins, keys
 from immure.policy.keys import ROOT_ONLY, Finding, Key, NodeUse, Pair, PolicySection
+from immure.policy.sections.login_values import AccountVariables, LoginName, LoopbackUrl, Parameters
 from immure.policy.sections.network import NetworkGrant
+from immure.policy.sections.placeholder import Placeholder
 from immure.policy.values import Duration, HostPath, Table, VariableName
 from immure.text import did_you_mean
 
@@ -27,6 +29,8 @@ _Word = Annotated[str, msgspec.Meta(pattern=r"^[!#-\[\]-~]{1,500}\Z")]
 _Audience = Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f]{1,2000}\Z")]
 _Header = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,99}\Z")]
 Argv = tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z")], ...]
+
+_LOGIN_NEEDS = ("authorization_url", "token_url", "client_id", "redirect_uri")
 
 _AS_SOURCE = "`Secret` compares the source as a whole."
 _AS_STORE = "`SECRETS` checks it among `Secret.stores`, which has the defaults too."
@@ -70,6 +74,14 @@ class Stored(str):
         """The path of the `.env` file that has the value. Only a `StoredByName` can have one."""
         return self.removeprefix("dotenv:") if self.startswith("dotenv:") else None
 
+    @property
+    def login(self) -> tuple[str, str, str] | None:
+        """The format, key and place of a login in a package manager's settings. Only a `StoredByName` can have one."""
+        if not self.startswith("login:"):
+            return None
+        form, key, place = self.removeprefix("login:").split(" ", 2)
+        return form, key, place
+
 
 class StoredByName(Stored):
     """A `Stored` that may also be `dotenv:PATH`, for a value that has a variable's name to look up in that file."""
@@ -79,6 +91,10 @@ class StoredByName(Stored):
         kind, _, place = value.partition(":") if isinstance(value, str) else ("", "", "")
         if kind.strip().lower() == "dotenv":
             return cls(f"dotenv:{HostPath.read(place.strip(), base)}")
+        if kind.strip().lower() == "login":
+            if not re.fullmatch(r"(url|netrc|npmrc|cargo) [^\s]+ (environment|/[^\x00\n]+)", place):
+                raise ValueError('expected "login:FORMAT KEY PLACE", as in "login:netrc example.com /home/me/.netrc"')
+            return cls(f"login:{place}")
         if kind.strip().lower() not in ("env", "file"):
             raise ValueError('expected "env:NAME", "file:PATH" or "dotenv:PATH"; a policy never holds the value')
         return super().read(value, base)
@@ -113,7 +129,7 @@ class Resource(str):
 
 
 class Source(PolicySection, frozen=True):
-    """`stored` (written as a plain string), a `command`, an OAuth client with a `token_url`, or a `broker`."""
+    """`stored` (a plain string), a `command`, an OAuth client with a `token_url`, a `login` or a `broker`."""
 
     stored: Annotated[StoredByName | None, _STORE] = None
 
@@ -135,6 +151,21 @@ class Source(PolicySection, frozen=True):
     resource: tuple[Resource, ...] = ()
     ca: Annotated[HostPath | None, _PATH] = None
 
+    #: The name under which `immure login` keeps a person's tokens. A login has most of the keys above, too.
+    login: Annotated[LoginName | None, Key(_AS_SOURCE, portable=keys.node_state)] = None
+    authorization_url: Endpoint | None = None
+    parameters: Parameters = msgspec.field(default_factory=Parameters)
+    redirect_uri: LoopbackUrl | None = None
+    #: The provider's page that shows a code to paste, for a machine with no browser.
+    paste_redirect_uri: Endpoint | None = None
+    #: The requests that the provider wants as JSON, and not as a form.
+    json: tuple[Literal["code", "refresh", "revoke"], ...] = ()
+    #: Whether the provider wants `state` again with the code.
+    repeats_state: bool = False
+    #: The keys that lead to the account's name in the provider's answer.
+    account: tuple[str, ...] = ()
+    variables: AccountVariables = msgspec.field(default_factory=AccountVariables)
+
     broker: Endpoint | None = None
     #: The broker's name for the secret, if it differs from the policy's.
     name: VariableName | None = None
@@ -147,6 +178,10 @@ class Source(PolicySection, frozen=True):
         kinds = {
             "stored": {"stored"},
             "command": {"command", "revoke", "folder"},
+            "login": {
+                *("login", *_LOGIN_NEEDS, "revocation_url", "scopes", "ca", "parameters", "paste_redirect_uri"),
+                *("json", "repeats_state", "account", "variables"),
+            },
             "token_url": {
                 *("token_url", "revocation_url", "client_id", "client_secret", "client_auth", "ca"),
                 *("scopes", "audience", "resource"),
@@ -156,12 +191,15 @@ class Source(PolicySection, frozen=True):
         kind = next((name for name in kinds if table.get(name)), None)
         if kind is None:
             raise ValueError(
-                'expected "env:NAME", "file:PATH", "dotenv:PATH", or a table with `command`, `token_url` or `broker`'
+                'expected "env:NAME", "file:PATH", "dotenv:PATH", '
+                "or a table with `login`, `command`, `token_url` or `broker`"
             )
         if strays := sorted(table.keys() - kinds[kind]):
             raise ValueError(f"`{strays[0]}` does not go with `{kind}`")
         if kind == "token_url" and not (table.get("client_id") and table.get("client_secret")):
             raise ValueError("an OAuth client needs `client_id` and `client_secret`")
+        if kind == "login" and (missing := [key for key in _LOGIN_NEEDS if not table.get(key)]):
+            raise ValueError(f"a login needs `{missing[0]}`")
         if isinstance(table.get("resource"), str):
             table["resource"] = [table["resource"]]
         if kind == "command":
@@ -171,6 +209,8 @@ class Source(PolicySection, frozen=True):
         """Name the source, with nothing that could be a secret's value."""
         if self.command:
             return f"the command {os.path.basename(self.command[0])}"
+        if self.login:
+            return f"the login {self.login}"
         if self.broker:
             return f"the broker at {self.broker.partition('?')[0]}"
         return str(self.stored or f"the OAuth client {self.client_id} at {(self.token_url or '').partition('?')[0]}")
@@ -192,6 +232,7 @@ class Secret(PolicySection, frozen=True):
     #: The other two parts of an AWS key. By default, the usual variables, from the key's `.env` file if it has one.
     access_key_id: Annotated[StoredByName | None, _CHANGED] = None
     session_token: Annotated[StoredByName | None, _CHANGED] = None
+    placeholder: Placeholder = Placeholder()
 
     report_order = ("source", "header", "access_key_id", "session_token")
 
@@ -229,6 +270,8 @@ def _secrets_on_node(secrets: Secrets, key: str) -> Iterator[NodeUse]:
             yield from keys.node_path(store.file or store.dotenv, key)
             if store.variable:
                 yield NodeUse("variable", f"{key}.{name}", store.variable)
+            if store.login:
+                yield NodeUse("state", f"{key}.{name}")
     yield from (msgspec.structs.replace(use, key=key) for use in keys.node_uses(secrets, key))
 
 
@@ -263,6 +306,10 @@ def check_secrets(
                 raise ValueError(
                     f"env.pass: {store.variable} is where the secret {name} comes from, so it cannot go inside"
                 )
-        for variable in (str(name), *((AWS_KEY_ID, AWS_SESSION) if name == AWS_SECRET else ())):
-            if variable in (*passed, *given) or (variable != name and variable in secrets):
+        for variable in secret.placeholder.claims.names if secret.placeholder.claims else ():
+            if variable not in secret.source.variables:
+                raise ValueError(f"secrets.{name}.placeholder.claims: {variable} is not one of its login's `variables`")
+        others = [*secret.source.variables, *((AWS_KEY_ID, AWS_SESSION) if name == AWS_SECRET else ())]
+        for variable in (str(name), *others):
+            if variable in (*passed, *given) or (variable in others and variable in secrets):
                 raise ValueError(f"{variable} belongs to the secret {name}, so it cannot be passed, set or leased too")
