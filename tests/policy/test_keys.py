@@ -17,6 +17,12 @@ UNTRUSTED, PRIVATE = ["untrusted"], ["private"]
 SECRET = {"secrets": {"T": {"from": "env:T"}}}
 AWS = "AWS_SECRET_ACCESS_KEY"
 OAUTH = {"token_url": "https://a.test", "client_id": "id", "client_secret": "env:A"}
+LOGIN = {
+    "login": "one",
+    **dict.fromkeys(("authorization_url", "token_url"), "https://a.test"),
+    "client_id": "id",
+    "redirect_uri": "http://localhost/back",
+}
 
 
 def lent(secret, name="T"):
@@ -158,6 +164,14 @@ EXAMPLES = {
         "audience": ("reports", "admin", OAUTH),
         "resource": ("https://a.test/", ["https://a.test/", "https://b.test/"], OAUTH),
         "ca": (None, "ca.pem", OAUTH),
+        "login": ("one", "two", LOGIN),
+        **dict.fromkeys(("authorization_url", "paste_redirect_uri"), ("https://a.test", "https://b.test", LOGIN)),
+        "redirect_uri": ("http://localhost/a", "http://localhost/b", LOGIN),
+        "parameters": (None, {"prompt": "none"}, LOGIN),
+        "json": (None, ["code"], LOGIN),
+        "repeats_state": (False, True, LOGIN),
+        "account": (None, ["email"], LOGIN),
+        "variables": (None, {"EMAIL": ["email"]}, LOGIN),
         "broker": ("https://a.test", "https://b.test"),
         "name": ("A", "B", {"broker": "https://a.test"}),
     },

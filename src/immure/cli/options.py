@@ -351,6 +351,17 @@ def revoke_options(parser: Parser) -> None:
     parser.add_argument("lease", metavar="LEASE", help="an id, a unique prefix of one, or the name of one live secret")
 
 
+def logout_options(parser: Parser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the login's name, such as claude or codex")
+
+
+def login_options(parser: Parser) -> None:
+    logout_options(parser)
+    switch(parser, "--no-browser", "print the address to open elsewhere, and take the code by pasting")
+    policy_files_option(parser, "a policy file that defines the login")
+    repeatable(parser, "--profile", "NAME", "a profile that defines it; by default, the one with the login's name")
+
+
 def deny_options(parser: Parser) -> None:
     parser.add_argument("id", metavar="ID", help="the question's id, from `immure approvals`")
 

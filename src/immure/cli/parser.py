@@ -167,9 +167,16 @@ GROUPS = {
         "memory": Command(
             "memory:show", "List and withdraw what tasks remember.", "immure memory withdraw last", task.memory_options
         ),
+        "login": Command(
+            "logins:log_in",
+            "Log in to a subscription, whose tokens then stay outside every sandbox.",
+            "immure login claude",
+            task.login_options,
+        ),
+        "logout": Command("logins:log_out", "End a login, and revoke it.", "immure logout claude", task.logout_options),
         "secrets": Command(
             "secrets:show",
-            "List every lease, and every key of immure's own.",
+            "List every lease and login, and every key of immure's own.",
             "immure secrets --cbom",
             task.secrets_options,
         ),
