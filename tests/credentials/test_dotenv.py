@@ -1,6 +1,6 @@
 import pytest
 
-from immure.credentials.dotenv import dotenv_value
+from immure.policy.dotenv import dotenv_value
 
 
 @pytest.mark.parametrize(

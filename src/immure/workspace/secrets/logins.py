@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from immure.credentials import dotenv
+from immure.policy import dotenv
 from immure.workspace.secrets import values
 from immure.workspace.secrets.spans import Span, trimmed
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from immure.credentials import dotenv
+from immure.policy import dotenv
 from immure.workspace.secrets import values
 from immure.workspace.secrets.names import Secrecy, secrecy_of
 from immure.workspace.secrets.spans import Range, Span, trimmed

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container, Iterator
 
-from immure.credentials import dotenv
+from immure.policy import dotenv
 from immure.workspace.secrets import values
 from immure.workspace.secrets.names import Secrecy, secrecy_of
 from immure.workspace.secrets.spans import Span, trimmed
