@@ -16,6 +16,8 @@ from immure.policy.sections.network import Budget, NetworkGrant, deciding, match
 from immure.policy.values import Label
 
 PRIVATE: tuple[Label] = ("private",)
+#: The rule that refuses a host which has no grant, and is among a policy's `quiet_hosts`.
+QUIET = "network.quiet"
 
 
 class Term(NamedTuple):
@@ -89,6 +91,11 @@ def may_resolve(scope: Scope, name: str) -> bool:
     return not is_dropped(scope, name) and all(_lists(layer, name) for layer in scope.layers)
 
 
+def unlisted_rule(scope: Scope, name: str) -> str:
+    """Return the rule under which a name that no grant lists is refused."""
+    return QUIET if scope.policy.is_quiet_about(name) else "network.unlisted"
+
+
 def ceiling_against(scope: Scope, name: str) -> Layer | None:
     """Return a ceiling that lacks a name, if there is one. No flag can then allow it."""
     return next((layer for layer in scope.layers if layer.is_ceiling and not _lists(layer, name)), None)
@@ -96,7 +103,8 @@ def ceiling_against(scope: Scope, name: str) -> Layer | None:
 
 def _lists(layer: Layer, name: str) -> bool:
     policy = layer.policy
-    return policy.asks_about_hosts or any(grant.ports and grant.host.covers(name) for grant in policy.network)
+    may_ask = policy.asks_about_hosts and not policy.is_quiet_about(name)
+    return may_ask or any(grant.ports and grant.host.covers(name) for grant in policy.network)
 
 
 def for_destination(scope: Scope, host: str, port: int) -> Terms | Denial:
@@ -133,7 +141,7 @@ def _may_ask_about(layer: Layer, host: str) -> bool:
     """
     policy = layer.policy
     is_ruled = any(grant.is_opened and grant.host.covers(host) for grant in policy.network)
-    return policy.asks_about_hosts and not hosts.is_local(host) and not is_ruled
+    return policy.asks_about_hosts and not (hosts.is_local(host) or is_ruled or policy.is_quiet_about(host))
 
 
 def _unlisted(layer: Layer, host: str, port: int) -> Denial:

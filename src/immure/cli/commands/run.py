@@ -12,6 +12,7 @@ from immure.cli.flags import policy_from
 from immure.cli.messages import say
 from immure.cli.report import report_to
 from immure.errors import Denied, SandboxGone
+from immure.network.terms import QUIET
 from immure.policy import Policy
 from immure.runtime.features.registry import start_sandbox, start_task
 from immure.runtime.results import Result
@@ -22,25 +23,29 @@ _DENIALS_SHOWN = 10
 
 
 def main(options: argparse.Namespace) -> int:
-    policy = policy_from(options)
+    return run(policy_from(options), options.command, options)
+
+
+def run(policy: Policy, command: list[str], options: argparse.Namespace) -> int:
+    """Run a command in the foreground, say what it was refused, and return its exit status."""
     require_linux()
     from immure.cli.terminal.descriptors import Descriptors
     from immure.cli.terminal.foreground import run_in_foreground
     from immure.runtime.features.workspace import Workspace
     from immure.runtime.launch import Launch
 
-    further = Descriptors(options.command, options.fd, [*options.policy, options.report or ""])
+    further = Descriptors(command, options.fd, [*options.policy, options.report or ""])
     with report_to(options.report) as report:
         task = start_task(policy, logs=False)
         printed, failed, held = 0, True, None
         try:
-            sandbox = start_sandbox(task, _current_folder())
+            sandbox = start_sandbox(task, current_folder())
             printed = len(task.notices)
             held = sandbox.feature(Workspace).held
             for notice in task.notices:
                 if notice.kind != "installation":
                     say(str(notice))
-            launch = Launch.of(options.command, None, None, None)
+            launch = Launch.of(command, None, None, None)
             result = run_in_foreground(sandbox, launch, policy.terminal.allow, further)
             failed = result.exit_code != 0
             for notice in further.notices():
@@ -70,7 +75,8 @@ def main(options: argparse.Namespace) -> int:
     return result.exit_code
 
 
-def _current_folder() -> str | None:
+def current_folder() -> str | None:
+    """Return the current folder, or None if it has been removed."""
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -78,10 +84,12 @@ def _current_folder() -> str | None:
 
 
 def _summarise(result: Result, limits: ResolvedLimits, ceilings: Iterable[Policy]) -> None:
-    for denial in result.denials[:_DENIALS_SHOWN]:
+    # A call to one of `quiet_hosts` is worth a word only if it may be why the command failed.
+    denials = [each for each in result.denials if each.rule != QUIET or result.exit_code]
+    for denial in denials[:_DENIALS_SHOWN]:
         times = f" ({denial.count} times)" if denial.count > 1 else ""
         say(f"denied {denial.resource}{times}: {denial.reason}", fix=denial.fix)
-    if more := result.denials[_DENIALS_SHOWN:]:
+    if more := denials[_DENIALS_SHOWN:]:
         say(f"and {len(more)} more denials, which `immure log last` shows")
     for name in result.limits_hit:
         amount = getattr(limits, name).amount
