@@ -51,6 +51,8 @@ class Files(msgspec.Struct):
     hidden_patterns: list[str] = []
     #: The files, and the variables as `$NAME`, from which the sandbox gets the user's settings, without their secrets.
     settings: list[str] = []
+    #: Whether the project's package cache is kept between runs.
+    has_cache: bool = False
 
     def holds(self, path: str) -> bool:
         return any(within(path, folder) for folder in self.held)
@@ -84,6 +86,7 @@ def as_written(policy: Policy) -> Files:
     real, files = os.path.realpath, policy.files
     named = [path for path in map(hiding.literal_of, files.hide) if path] + policy.secret_files()
     found = Files(kept_home=files.home, hidden=[real(path) for path in named])
+    found.has_cache = files.cache and _project(policy) is not None
     found.hidden_patterns = [hiding.in_words(entry) for entry in files.hide if hiding.is_pattern(entry)]
     if (project := _project(policy)) and policy.workspace:
         place = ReachedPath(real(project), f"the workspace, {policy.workspace.mode}", policy.workspace.labels)

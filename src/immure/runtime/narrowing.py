@@ -39,10 +39,12 @@ def narrow(
 
 
 def _remainder(policy: Policy, above: Policy) -> Policy:
-    """Remove from a descendant's policy the variables and kept home that `above` lacks. The gate checks neither."""
+    """Remove from a descendant's policy the variables and kept folders that `above` lacks. The gate checks none."""
     replace = msgspec.structs.replace
     env = replace(policy.env, passed=tuple(name for name in policy.env.passed if name in above.env.passed))
-    return replace(policy, env=env, files=policy.files if above.files.home else replace(policy.files, home=None))
+    home = policy.files.home if above.files.home else None
+    files = replace(policy.files, home=home, cache=policy.files.cache and above.files.cache)
+    return replace(policy, env=env, files=files)
 
 
 def _require_possible(task: TaskRuntime, layer: Layer, with_sandboxes: list[TaskRuntime]) -> None:

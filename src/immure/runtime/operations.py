@@ -132,6 +132,7 @@ class SandboxOperations(FileOperations):
         """Return the places that the sandbox writes directly on the host, which a checkpoint does not cover."""
         access = self._workspace.layout.access
         live = [path for path in access.grants if access.writes(path) and not access.holds(path)]
+        live += ["the project's package cache"] if self._sandbox.policy.files.cache else []
         return [*live, f"the kept home `{self._sandbox.policy.files.home}`"] if access.kept_home else live
 
     def _refuse_live(self, what: str) -> None:

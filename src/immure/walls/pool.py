@@ -158,8 +158,8 @@ class Pooled:
         self.init = Init()
 
     def choose(self, spec: SandboxSpec, plan: WallPlan) -> dict[str, object]:
-        # Building a wall writes to a kept home and to held changes, which only their own task may do.
-        self._is_reusable = not plan.init.overlays and not spec.access.kept_home
+        # Building a wall writes to kept folders and to held changes, which only their own task may do.
+        self._is_reusable = not plan.init.overlays and not spec.access.kept_folders()
         self._kind = msgspec.structs.replace(plan.init, environment={}, seconds=None, preferred_cores=()), plan.limits
         if self._is_reusable and (spare := _pool.take(self._kind, self.init.launcher)):
             self.init.take_over(spare.init)

@@ -1,6 +1,7 @@
 """`immure prune`."""
 
 import argparse
+import sys
 
 from immure.cli.amounts import read_amount
 from immure.cli.messages import print_json, say
@@ -27,3 +28,18 @@ def main(options: argparse.Namespace) -> None:
         say(f"removed {len(removable)} task{'s' if len(removable) > 1 else ''}; `immure log {record}` lists what went")
     elif not old and not options.json:
         say(f"no ended task is older than {options.older_than}")
+    if sys.platform == "linux":
+        _prune_caches(seconds, options)
+
+
+def _prune_caches(seconds: float, options: argparse.Namespace) -> None:
+    from immure.workspace.packages import project_cache
+
+    if not options.dry_run:
+        project_cache.remove_remains()
+    for name in project_cache.unused_for(seconds):
+        is_removed = not options.dry_run and project_cache.remove(name)
+        if options.json:
+            print_json({"cache": name, "removed": is_removed})
+        elif is_removed or options.dry_run:
+            say(f"{'removed' if is_removed else 'would remove'} the package cache {project_cache.path_of(name)}")

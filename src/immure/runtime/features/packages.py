@@ -97,7 +97,7 @@ class Packages(SandboxFeature):
             return
         self._done.add(version)
         try:
-            with self._open_home() as home:
+            with self._open_home(is_for_cargo=cache.lock_file == "Cargo.lock") as home:
                 count = 0 if home is None else supply.copy(cache, project, store, home, access.hidden)
         except OSError as error:
             message = f"names packages in {store} that could not all come in: {error.strerror}"
@@ -108,10 +108,14 @@ class Packages(SandboxFeature):
             self._sandbox.task.notify(notice, aloud=False)
 
     @contextlib.contextmanager
-    def _open_home(self) -> Iterator[int | None]:
-        """Open the sandbox's own HOME. Gives None if the sandbox uses the caller's HOME, or has ended."""
-        if self._access.kept_home:
-            with trees.open_real(self._access.kept_home) as home:
+    def _open_home(self, *, is_for_cargo: bool) -> Iterator[int | None]:
+        """Open the sandbox's own HOME. Gives None if the sandbox uses the caller's HOME, or has ended.
+
+        If the project has a cache, cargo's part of HOME is in that.
+        """
+        cache = self._access.kept_cache
+        if kept := cache.source if cache and is_for_cargo else self._access.kept_home:
+            with trees.open_real(kept) as home:
                 yield home
             return
         with self._sandbox.init.handle("scratch") as scratch:

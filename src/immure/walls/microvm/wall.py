@@ -146,7 +146,7 @@ class MicroVmWall:
             "id_count": 1 + ids.COUNT if has_many_ids else 1,
         }
         body = json.dumps(identity).encode()
-        shared = [*access.grants, *(step.target for step in self._plan.init.mounts if _is_home(step, access))]
+        shared = [*access.grants, *(step.target for step in self._plan.init.mounts if _is_kept(step, access))]
         with qemu.files, qemu.channels:
             qemu.channels.sendall(len(body).to_bytes(4, "little") + body)
             request = {"op": "serve_guest", "shared": shared, "has_many_ids": has_many_ids}
@@ -241,5 +241,5 @@ def _cpus(asked: float | None) -> int:
     return min(math.ceil(asked) + 1 if asked else USUAL_CPUS, len(os.sched_getaffinity(0)), 255)
 
 
-def _is_home(step: MountStep, access: view.Access) -> bool:
-    return isinstance(step, Bind) and step.source == access.kept_home
+def _is_kept(step: MountStep, access: view.Access) -> bool:
+    return isinstance(step, Bind) and step.source in access.kept_folders()

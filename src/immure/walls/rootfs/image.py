@@ -112,4 +112,4 @@ class ImageRoot:
 
 
 def _writes_host(access: view.Access) -> bool:
-    return bool(access.kept_home) or any(access.grants.values())
+    return bool(access.kept_folders()) or any(access.grants.values())

@@ -39,6 +39,8 @@ class Access(msgspec.Struct):
     #: Host files that are covered by a link to one of those, wherever they are shown.
     replaced: dict[str, str] = {}
     kept_home: str | None = None
+    #: The mount of the project's package cache, which lasts between runs as a kept home does.
+    kept_cache: Bind | None = None
     workspace: str | None = None
     #: Folders whose changes are held for review, and the views that hold them.
     held: tuple[str, ...] = ()
@@ -59,6 +61,10 @@ class Access(msgspec.Struct):
 
     def holds(self, path: str) -> bool:
         return paths.enclosing(path, self.held) is not None
+
+    def kept_folders(self) -> list[str]:
+        """Return the folders of immure's state that the sandbox writes directly, and that outlast it."""
+        return [path for path in (self.kept_home, self.kept_cache and self.kept_cache.source) if path]
 
     def all_grants(self) -> dict[str, bool]:
         """Return the grants, with a grant of `/` spelt out as the folders that it stands for."""
@@ -118,6 +124,7 @@ def _combine(defaults: list[MountStep], access: Access, tools: Toolchains) -> tu
     steps += [Mask(path, None if path in access.hidden else private_files.stand_in(path)) for path in masks]
     covered = [path for path in access.replaced if _shows_host(path, mounts) and not paths.enclosing(path, masks)]
     steps += [Redirect(path, access.replaced[path]) for path in covered]
+    steps += [access.kept_cache] if access.kept_cache else []
     fitted = (_fit(step, mounts) for step in dict(zip(map(_identity, steps), steps, strict=True)).values())
     return tuple(sorted((step for step in fitted if step), key=lambda step: step.target))
 
