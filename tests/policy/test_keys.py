@@ -111,6 +111,7 @@ EXAMPLES = {
         "hide": (["*.key"], None),
         "home": (None, "kept"),
         "settings": (False, True),
+        "cache": (False, True),
     },
     "Home": {
         **dict.fromkeys(("instructions", "copy"), (None, ["~/.a"])),

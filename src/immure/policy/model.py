@@ -258,8 +258,9 @@ class Policy(SandboxSection, frozen=True):
         return {label for grant in grants if grant for label in grant.labels}
 
     def may_be_labelled(self, label: str) -> bool:
-        """Whether a task could ever gain a label. A persistent home, memory or an MCP server can bring any label."""
-        if self.files.home or self.mcp or self.is_for_server or any(each.read for each in self.memory.values()):
+        """Whether a task could ever gain a label. A kept folder, memory or an MCP server can bring any label."""
+        keeps_files = self.files.home or self.files.cache
+        if keeps_files or self.mcp or self.is_for_server or any(each.read for each in self.memory.values()):
             return True
         given = [each.labels for table in (self.network, self.ssh, self.publish, self.tools.values()) for each in table]
         return label in self.initial_labels.union(*given)

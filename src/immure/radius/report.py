@@ -148,6 +148,8 @@ def _writable(files: Files) -> Iterator[tuple[str, str]]:
     yield from ((f"not {path}", "read-only") for path in sorted({*files.guarded, *inside}))
     if files.kept_home:
         yield f"the kept home `{files.kept_home}`", "later tasks with that home get whatever it leaves"
+    if files.has_cache:
+        yield "the project's package cache", "later tasks in this project get whatever it leaves"
 
 
 def _requests(host: Host) -> str:

@@ -44,10 +44,16 @@ def _task_features(task: TaskRuntime) -> Iterator[TaskFeature]:
         from immure.runtime.features import attestation
 
         yield from attestation.feature_for(task)
-    if policy.files.home and hasattr(os, "O_PATH"):
-        from immure.runtime.features.homes import KeptHome
+    cache = None
+    if is_root and policy.files.cache and hasattr(os, "O_PATH"):
+        from immure.runtime.features.project_cache import ProjectCache
 
-        yield KeptHome(task, policy.files.home)
+        if cache := ProjectCache.of(task):
+            yield cache
+    if (policy.files.home or cache) and hasattr(os, "O_PATH"):
+        from immure.runtime.features.homes import KeptFolders
+
+        yield KeptFolders(task, cache.name if cache else None)
     if is_root and (policy.secrets or policy.mcp or (os.name == "posix" and state.has_any(state.PENDING_REVOCATIONS))):
         from immure.runtime.features.credentials import TaskCredentials
 
@@ -72,6 +78,14 @@ def _sandbox_features(
         yield Image(sandbox, policy.image, origin.checkpoint if origin else None)
     network = Network(sandbox, publishes=not (origin and origin.is_in_a_fork))
     yield Workspace(sandbox, folder, origin, network.refuse)
+    if policy.files.cache:
+        from immure.runtime.features.project_cache import CacheMount
+
+        yield CacheMount(sandbox)
+    if any(secret.source.stored and secret.source.stored.login for secret in policy.secrets.values()):
+        from immure.runtime.features.tool_logins import ToolLogins
+
+        yield ToolLogins(sandbox)
     yield HomeSettings(sandbox, is_restored=origin is not None)
     if policy.home.has_files:
         from immure.runtime.features.agent_home import AgentHome
