@@ -34,7 +34,8 @@ _SERVER_GREETING = re.compile(rb"(?!HTTP)[ -~]{4}")
 class Outbound:
     """What a task's sandboxes share for outbound connections: the parent proxy and certificate authorities."""
 
-    def __init__(self, scope: Scope, task: str, list_keys: ListKeys) -> None:
+    def __init__(self, scope: Scope, task: str = "", list_keys: ListKeys | None = None) -> None:
+        """Without `list_keys` no certificate authority is made, which only `serve_own` can do without."""
         grants = [grant for layer in scope.layers for grant in layer.policy.network]
         self._proxy = ParentProxy.of(os.environ)
         self._caller_cas = trust.read_all(trust.callers_files(os.environ))
@@ -45,7 +46,7 @@ class Outbound:
         #: gets a secret or has request rules.
         self._project_cas = trust.read_all(trust.projects_files(scope.policies[-1]))
         self._authority: Authority | None = None
-        if opens_tls(scope.layers):
+        if list_keys and opens_tls(scope.layers):
             from immure.network.tls import authority
 
             self._authority = authority.Authority(task)
@@ -87,6 +88,27 @@ class Outbound:
             destination = destination._replace(is_private=opening.protocol == "tls" or route.is_loopback)
             upstream = Upstream(destination, connection, route, self._trusted_for(destination), server)
             OpenedConnection(destination, connection, upstream).serve(client, opening, data, self._authority)
+
+    def serve_own(
+        self, gate: NetworkGate, host: str, port: int, connection: Connection, client: socket.socket, *, is_tls: bool
+    ) -> None:
+        """Serve plain HTTP/1.1 from the supervisor itself. With `is_tls`, it goes on to the server over TLS."""
+        from immure.network.http.http1 import Http1, final_response
+        from immure.network.http.upstream import HTTP1, Upstream
+        from immure.network.tls.streams import Stream
+
+        stream = Stream(client)
+        try:
+            destination = gate.connection(host, port, connection, lambda: connection.is_abandoned(client))
+            route = Route(destination, self._proxy)
+        except Denied as denied:
+            stream.write(final_response(denied))
+            stream.linger()
+            return
+        destination = destination._replace(is_private=is_tls or route.is_loopback)
+        upstream = Upstream(destination, connection, route, self._trusted_for(destination), None)
+        upstream.offer = (HTTP1,) if is_tls else None
+        Http1(destination, stream, upstream.reach).serve()
 
     def _trusted_for(self, destination: Destination) -> tuple[bytes, ...]:
         """Return the authorities, beside the system's, that may vouch for a destination."""

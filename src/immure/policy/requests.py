@@ -1,9 +1,9 @@
-"""Rules on a request's method and path."""
+"""Rules on a request's method and path, and on what its body would do."""
 
 import functools
 import re
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from immure.text import did_you_mean
 
@@ -23,6 +23,26 @@ _RARE_METHODS = (
 )
 
 
+#: The kinds of body that can be read. For each, what the first segment of an action may be, if that is a fixed list.
+READERS = {"git": ("create", "update", "force", "delete", "option"), "github": ()}
+
+
+class Action(NamedTuple):
+    """One thing that a request's body would do, such as `git:delete/refs/heads/old`."""
+
+    reader: str
+    segments: tuple[bytes, ...]
+
+    def __str__(self) -> str:
+        return f"{self.reader}:{escape(self.segments)}"
+
+
+def escape(segments: Sequence[bytes]) -> str:
+    """Write segments as a rule would that matches them alone."""
+    escaped = (re.sub(rb"[^\w.~:@,=+;-]", lambda char: b"%%%02X" % char[0][0], segment) for segment in segments)
+    return b"/".join(escaped).decode()
+
+
 def unescape(segment: bytes) -> bytes:
     return (
         re.sub(rb"%([0-9A-Fa-f]{2})", lambda code: bytes([int(code[1], 16)]), segment) if b"%" in segment else segment
@@ -30,26 +50,61 @@ def unescape(segment: bytes) -> bytes:
 
 
 class RequestRule(str):
-    """`METHOD /path`. `*` stands for any method, or any text within a segment; `**` for any number of segments."""
+    """`METHOD /path`. `*` stands for any method, or any text within a segment; `**` for any number of segments.
+
+    A third word, `READER:PATTERN`, makes the rule match only those actions of the body that fit the pattern.
+    """
 
     @classmethod
     def read(cls, value: object) -> Self:
         words = value.split() if isinstance(value, str) and len(value) <= 2000 else []
-        if len(words) != 2 or not words[1].startswith("/"):
+        if len(words) not in (2, 3) or not words[1].startswith("/"):
             raise ValueError(f'{value!r} is not a method and a path, such as "GET /repos/acme/**"')
         method = words[0].upper()
         path = words[1]
         if method not in ("*", *_USUAL_METHODS, *_RARE_METHODS):
             raise ValueError(f"`{method}` is not a method{did_you_mean(method, _USUAL_METHODS)}")
         segments = path.split("/")[1:]
+        if words[2:]:
+            segments += _action_segments(words[2])
         if "?" in path or "#" in path:
             raise ValueError(f"{value!r}: a rule matches the path alone, not the query")
         if any(("**" in each and each != "**") or each in (".", "..") for each in segments) or "//" in path:
             raise ValueError(f"{value!r}: `**` must be a whole segment, and no segment is empty, `.` or `..`")
-        return cls(f"{method} {path}")
+        return cls(" ".join([method, *words[1:]]))
+
+    @property
+    def path(self) -> str:
+        return self.split(" ")[1]
+
+    @property
+    def reader(self) -> str | None:
+        """The kind of body whose actions the rule names, if it names any."""
+        return self.split(" ")[2].partition(":")[0] if self.count(" ") == 2 else None
+
+    def _action_pattern(self, *, folded: bool) -> "RequestRule":
+        """Return the pattern for actions, as a rule on paths. GitHub's names are the same in any case."""
+        pattern = self.split(" ")[2].partition(":")[2]
+        return RequestRule(f"* /{pattern.lower() if folded or self.reader == 'github' else pattern}")
+
+    def matches_action(self, action: Action | None, *, any_case: bool = False) -> bool:
+        """Whether the rule's third word, if it has one, matches. None stands for a body with no action."""
+        if not self.reader or action is None:
+            return True
+        if action.reader != self.reader:
+            return False
+        folded = [each.lower() for each in action.segments]
+        if (any_case or self.reader == "github") and self._action_pattern(folded=True).matches("", folded):
+            return True
+        return self._action_pattern(folded=False).matches("", action.segments)
+
+    def _covers_actions(self, other: "RequestRule") -> bool:
+        if not self.reader or self.reader != other.reader:
+            return not self.reader
+        return self._action_pattern(folded=False).covers(other._action_pattern(folded=False))
 
     def matches(self, method: str, segments: Sequence[bytes]) -> bool:
-        """Whether a request matches, given its method and its path's decoded segments."""
+        """Whether a request's method and its path's decoded segments match. See also `matches_action`."""
         wanted, patterns = _compiled(self)
         if wanted not in ("*", method):
             return False
@@ -66,7 +121,7 @@ class RequestRule(str):
     def covers(self, other: "RequestRule") -> bool:
         """True only if this rule matches every request that `other` does."""
         (wanted, patterns), (method, theirs) = _compiled(self), _compiled(other)
-        reached = {0} if wanted in ("*", method) else set()
+        reached = {0} if wanted in ("*", method) and self._covers_actions(other) else set()
         for parts in patterns:
             if parts is None and reached:
                 reached = set(range(min(reached), len(theirs) + 1))
@@ -79,7 +134,8 @@ class RequestRule(str):
 
         There are two samples: with each `**` as one segment, and as more segments than any of `others` has.
         """
-        method, _, path = self.partition(" ")
+        method, path = self.split(" ")[:2]
+        others = [each for each in others if each._covers_actions(self)]
         parts = path.encode().split(b"/")[1:]
         longest = max((each.count("/") for each in others), default=0)
         for count in (1, longest + 1):
@@ -102,6 +158,17 @@ class RequestRule(str):
         return all(parts in (None, [b""]) for parts in beyond)
 
 
+def _action_segments(word: str) -> list[str]:
+    """Check a rule's third word, and return its pattern's segments."""
+    reader, _, pattern = word.partition(":")
+    segments = pattern.split("/")
+    if reader not in READERS or not all(segments):
+        raise ValueError(f'`{word}` is not an action, such as "git:update/refs/heads/**" or "github:read/acme/app"')
+    if (verbs := READERS[reader]) and "*" not in segments[0] and segments[0] not in verbs:
+        raise ValueError(f"`{word}`: after `{reader}:` comes one of {', '.join(verbs)}, or `*`")
+    return segments
+
+
 def _folded(literal: bytes) -> str:
     return literal.decode(errors="replace").lower()
 
@@ -114,7 +181,7 @@ def _holds(parts: list[bytes], other: list[bytes] | None) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _compiled(rule: str) -> tuple[str, list[list[bytes] | None]]:
     """The method, and for each segment its literal pieces, or None for `**`."""
-    method, _, path = rule.partition(" ")
+    method, path = rule.split(" ")[:2]
     segments = path.encode().split(b"/")[1:]
     return method, [None if each == b"**" else [unescape(part) for part in each.split(b"*")] for each in segments]
 

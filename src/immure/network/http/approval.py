@@ -15,12 +15,14 @@ class RequestApproval(HttpExchange):
     """An exchange that asks a person in `release`, and then delegates to the exchange that was allowed."""
 
     may_wait = True
+    #: Why the body is held, for the message that refuses a long one.
+    purpose = "approved"
 
     def __init__(self, destination: Destination, head: Head, await_approval: AwaitApproval) -> None:
         super().__init__(destination, head)
         self.holds_body = True
         self._await_approval = await_approval
-        self._body = BufferedBody(destination, "approved")
+        self._body = BufferedBody(destination, self.purpose)
         self._allowed = HttpExchange(destination, head)
         self._lock = threading.Lock()
         self._is_closed = False

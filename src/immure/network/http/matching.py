@@ -5,13 +5,14 @@ and for each *reading* of its path: each way in which a server might decode it a
 """
 
 import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from immure.gate import Allow, Ask, Denial, Verdict
 from immure.network.exchange import Head
 from immure.network.http.targets import Segments
 from immure.network.terms import Term
-from immure.policy.requests import unescape
-from immure.text import clipped
+from immure.policy.requests import Action, RequestRule, escape, unescape
+from immure.text import clipped, listed
 
 #: Frameworks let these replace the request's method, so the method that they name is judged too.
 METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
@@ -38,43 +39,68 @@ def ambiguity(head: Head, other_methods: set[bytes]) -> str | None:
     return "it asks to be taken for more than one other method" if len(other_methods) > 1 else None
 
 
-def verdict_for(term: Term, head: Head, other_methods: set[bytes], readings: set[Segments], resource: str) -> Verdict:
-    """Return one policy's verdict on a request, which must hold for every method and every reading of the path."""
+def readers_for(term: Term, head: Head, other_methods: set[bytes], readings: set[Segments]) -> set[str]:
+    """Return the kinds of body that one policy's rules must read to decide a request."""
+    rules = [rule for rule in (*(term.grant.allow or ()), *(term.grant.ask or ())) if rule.reader]
+    methods = [method.decode("latin-1") for method in (head.method, *other_methods)] if rules else []
+    found = (rule for method in methods for reading in readings for rule in _loosely_matching(rules, method, reading))
+    return {rule.reader for rule in found if rule.reader}
+
+
+def verdict_for(
+    term: Term,
+    head: Head,
+    other_methods: set[bytes],
+    readings: set[Segments],
+    resource: str,
+    actions: Sequence[Action] = (),
+) -> Verdict:
+    """Return one policy's verdict on a request.
+
+    It must hold for every method, every reading of the path, and each of the `actions` that were read in the body.
+    """
     grant = term.grant
     if not grant.has_rules:
         return Allow("network.host", f"granted as {grant.host}")
-    verdict: Allow | Ask | None = None
+    allowed_by: RequestRule | None = None
+    asked: dict[str, None] = {}
     for method in (head.method, *other_methods):
         name = method.decode("latin-1")
         for reading in readings:
-            # Some servers ignore a method's case, and a path's.
-            if grant.ask and (rule := _matching_ask_rule(term, name.upper(), reading)):
-                verdict = Ask("network.ask", f'the policy asks about "{rule}"')
-            if allowing := next((each for each in grant.allow or () if each.matches(name, reading)), None):
-                verdict = verdict or Allow("network.allow", str(allowing))
-            elif any(each.matches(name, reading) for each in grant.ask or ()):
-                continue
-            elif method is not head.method:
-                reason = "no `allow` rule matches the method that it asks to be taken for"
-                return Denial(resource, "network.allow", reason)
-            else:
-                fix = _suggested_rule(term, head, reading)
-                return Denial(resource, "network.allow", "no `allow` rule matches", fix)
-    return verdict or Denial(resource, "network.allow", "no `allow` rule matches")
+            asking = list(_loosely_matching(grant.ask or (), name, reading))
+            permitting = [rule for rule in (*(grant.allow or ()), *asking) if rule.matches(name, reading)]
+            for action in actions or (None,):
+                # A body with no action does nothing, so a rule about actions has nothing to ask.
+                asks = (rule for rule in asking if rule.matches_action(action, any_case=True))
+                if rule := next((rule for rule in asks if action or not rule.reader), None):
+                    asked[str(action) if rule.reader else f'"{rule}"'] = None
+                if rule := next((rule for rule in permitting if rule.matches_action(action)), None):
+                    allowed_by = allowed_by or rule
+                elif method is not head.method:
+                    reason = "no `allow` rule matches the method that it asks to be taken for"
+                    return Denial(resource, "network.allow", reason)
+                else:
+                    return _unmatched(term, head, reading, action, resource)
+    if asked:
+        return Ask("network.ask", f"the policy asks about {listed(list(asked), 20)}")
+    if allowed_by:
+        return Allow("network.allow", str(allowed_by))
+    return Denial(resource, "network.allow", "no `allow` rule matches")
 
 
-def _matching_ask_rule(term: Term, method: str, reading: Segments) -> str | None:
-    """Return the `ask` rule that matches, ignoring letter case and a final slash so that neither can evade it."""
+def _loosely_matching(rules: Iterable[RequestRule], method: str, reading: Segments) -> Iterator[RequestRule]:
+    """Yield the rules that match, ignoring letter case and a final slash, as some servers do."""
+    method = method.upper()
     folded = tuple(segment.lower() for segment in reading)
-    for rule in term.grant.ask or ():
-        wanted, _, path = rule.partition(" ")
-        loose = type(rule)(f"{wanted} {path.lower().rstrip('/') or '/'}")
+    for rule in rules:
+        loose = RequestRule(f"{rule.partition(' ')[0]} {rule.path.lower().rstrip('/') or '/'}")
         if rule.matches(method, reading) or loose.matches(method, folded[:-1] if folded[-1:] == (b"",) else folded):
-            return rule
-    return None
+            yield rule
 
 
-def _suggested_rule(term: Term, head: Head, reading: Segments) -> str:
-    escaped = (re.sub(rb"[^\w.~:@,=+;-]", lambda char: b"%%%02X" % char[0][0], segment) for segment in reading)
-    rule = clipped(f"{head.method.decode()} /{b'/'.join(escaped).decode()}", 300)
-    return f'add "{rule}" to `allow` in {term.entry}'
+def _unmatched(term: Term, head: Head, reading: Segments, action: Action | None, resource: str) -> Denial:
+    which = clipped(f" {action}", 200) if action else ""
+    rule = clipped(f"{head.method.decode()} /{escape(reading)}", 300) + which
+    return Denial(
+        resource, "network.allow", f"no `allow` rule matches{which}", f'add "{rule}" to `allow` in {term.entry}'
+    )

@@ -52,7 +52,8 @@ class Connection:
                 sock.close()
                 raise ConnectionAbortedError("the connection was cut")
             self._sockets.append(sock)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return sock
 
     def drop(self, sock: socket.socket) -> None:

@@ -16,8 +16,9 @@ from immure.policy.keys import Finding, Key, Pair, PolicySection
 from immure.policy.sections.basic import Env, Files, Limits, Workspace
 from immure.policy.sections.image import ImageName, ImagePath, ImageUser
 from immure.policy.sections.network import NetworkGrant, network_beneath, network_widens
+from immure.policy.sections.remote_servers import ServerUrl, grant_for
 from immure.policy.sections.secrets import Argv, Secrets
-from immure.policy.values import Labels, Table
+from immure.policy.values import Labels, Table, VariableName
 
 #: The separator between a server's name and the name of one of its tools or prompts.
 SEPARATOR = "__"
@@ -65,6 +66,11 @@ def _command_within(pair: "Pair[Server]") -> Iterator[str]:
         yield f"in {pair.comparison.old_name} this server has another command or image"
 
 
+def _url_within(pair: "Pair[Server]") -> Iterator[str]:
+    if pair.new.url != pair.old.url:
+        yield f"in {pair.comparison.old_name} this server has another URL"
+
+
 def _labels_widen(pair: "Pair[Server]") -> Iterator[str | Finding]:
     if "private" in pair.new.labels and "private" not in pair.old.labels:
         yield f"the server {pair.subject} now accepts private data"
@@ -72,11 +78,16 @@ def _labels_widen(pair: "Pair[Server]") -> Iterator[str | Finding]:
 
 
 class Server(SandboxSection, frozen=True):
-    """A command, and the grants of the sandbox that it runs in. Its tools are granted under `[tools]`."""
+    """A command and the grants of the sandbox that it runs in, or else a URL. Its tools are granted under `[tools]`."""
 
     command: Annotated[
         Argv, Key("A server with another command counts as a new one.", _command_within, joins.require_equal)
-    ]
+    ] = ()
+    url: Annotated[
+        ServerUrl | None, Key("A server with another URL counts as a new one.", _url_within, joins.require_equal)
+    ] = None
+    #: The secret that goes with each request to `url`.
+    secret: Annotated[VariableName | None, Key(_AS_POLICY, join=joins.require_equal)] = None
     workspace: Workspace | None = None
     files: Files = Files()
     env: Env = msgspec.field(default_factory=Env)
@@ -100,10 +111,22 @@ class Server(SandboxSection, frozen=True):
     report_order = ("command", "resources", "prompts", "may_ask", "accepts")
 
     def __post_init__(self) -> None:
+        if self.url:
+            for key in ("command", "workspace", "files", "env", "image", "workdir", "user"):
+                if getattr(self, key) not in ((), None, Files(), Env()):
+                    raise ValueError(f"`{key}` is for a server that runs here, so it does not go with `url`")
+            return
         if not self.command or not self.command[0]:
-            raise ValueError('`command` is a program and its arguments, as in ["mcp-server-git"]')
+            raise ValueError('`command` is a program and its arguments, as in ["mcp-server-git"]; or give a `url`')
+        if self.secret:
+            raise ValueError("`secret` goes with `url`; a command gets one through an entry of its `network`")
         if self.files.home:
             raise ValueError("a server has no kept home; grant it a folder with `files.write`")
+
+    @property
+    def grants(self) -> tuple[NetworkGrant, ...]:
+        """The network grants of the server's task."""
+        return (grant_for(self.url, self.secret, self.network),) if self.url else self.network
 
 
 class Servers(Table[Server]):
@@ -117,6 +140,9 @@ def _servers_widen(pair: "Pair[Any]") -> Iterator[str | Finding]:
         if name not in pair.old.mcp or pair.old.mcp[name].command != server.command:
             yield f"the server {name} is new, or has another command"
             continue
+        if pair.old.mcp[name].url != server.url:
+            yield f"the server {name} has another URL"
+            continue
         new = pair.new.of_server(name)
         old = pair.old.of_server(name)
         for found in keys.findings(Pair(msgspec.structs.replace(pair.comparison, new=new, old=old), new, old)):
@@ -127,7 +153,7 @@ def _servers_widen(pair: "Pair[Any]") -> Iterator[str | Finding]:
 def _servers_within(pair: "Pair[Any]") -> Iterator[Finding]:
     """Compare each server with the outer policy's. One that it does not list may run, but may only offer tools."""
     for name, server in pair.new.mcp.items():
-        outer = pair.old.mcp.get(name) or Server(server.command, image=server.image)
+        outer = pair.old.mcp.get(name) or Server(server.command, server.url, image=server.image)
         yield from pair.descend(server, outer, f".{name}", name)
 
 

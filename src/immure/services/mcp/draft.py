@@ -1,6 +1,6 @@
 """Draft a policy from an MCP client's `mcpServers` settings.
 
-The draft copies no variable's value and grants no host.
+The draft copies no variable's value and grants no host but a remote server's own URL. No such server is contacted.
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from immure.errors import PolicyError
 from immure.policy import document
+from immure.policy.sections.remote_servers import ServerUrl
 from immure.policy.sections.servers import SEPARATOR
 from immure.record import tokens
 from immure.services.mcp import rpc
@@ -19,6 +20,7 @@ from immure.text import clipped, escape_controls
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _SECRET_FLAG = re.compile(r"-.*(token|key|secret|password).*", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(r"([?&][^=&]*(?:auth|token|key|secret|password)[^=&]*=)[^&]*", re.IGNORECASE)
 _LEFT_OUT = "LEFT_OUT"
 
 
@@ -28,6 +30,12 @@ class ServerSettings(NamedTuple):
     variables: list[str]
     #: The files and folders that the server's command names.
     paths: list[str]
+    url: str = ""
+    #: For a server with a URL: the variable that should hold its token, and the header for it if that is unusual.
+    secret: str = ""
+    header: str = ""
+    #: Why a server with a URL cannot be fronted, if it cannot.
+    obstacle: str = ""
 
     def section(self) -> dict[str, Any]:
         return {"command": self.command, "files": {"read": self.paths}}
@@ -51,7 +59,10 @@ def read(path: str) -> dict[str, ServerSettings]:
     found: dict[str, ServerSettings] = {}
     for name, server in listed.items():
         if not rpc.table(server).get("disabled"):
-            found[_name(name, found)] = _server(rpc.table(server), f"{path}: {clipped(name, 80)}")
+            short = _name(name, found)
+            found[short] = _remote(rpc.table(server), short) or _server(
+                rpc.table(server), f"{path}: {clipped(name, 80)}"
+            )
     if not found:
         raise PolicyError(f"{path} has no server under `mcpServers`")
     return found
@@ -66,9 +77,27 @@ def _name(given: str, taken: Mapping[str, object]) -> str:
     return name
 
 
+def _remote(server: Message, name: str) -> ServerSettings | None:
+    """Read an entry that has a `url`, `httpUrl` or `serverUrl`. Returns None for any other."""
+    given = next((value for key, value in server.items() if key.lower().endswith("url")), None)
+    if "command" in server or given is None:
+        return None
+    if server.get("type") in ("sse", "ws"):
+        return ServerSettings([], [], [], obstacle="only streamable HTTP is spoken; ask for its URL for that")
+    try:
+        url = ServerUrl.read(given)
+    except ValueError as error:
+        return ServerSettings([], [], [], obstacle=f"its URL is refused: {str(error).rpartition(': ')[2]}")
+    settings = ServerSettings([], [], [], _without_credentials(_SECRET_PARAMETER.sub(rf"\1{_LEFT_OUT}", url)))
+    for header, value in rpc.table(server.get("headers")).items():
+        if re.fullmatch(r"(?=[a-z])[a-z0-9_-]{0,40}(auth|token|key|secret)[a-z0-9_-]{0,40}", header.lower()):
+            named = re.search(r"\$\{(?:env:)?([A-Za-z_]\w{0,99})\}", str(value), re.ASCII)
+            secret = named[1] if named else re.sub(r"^\d|\W", "_", f"{name}_TOKEN".upper())
+            return settings._replace(secret=secret, header="" if header.lower() == "authorization" else header)
+    return settings
+
+
 def _server(server: Message, where: str) -> ServerSettings:
-    if "command" not in server and any(key.lower().endswith("url") for key in server):
-        return ServerSettings([], [], [])
     program = server.get("command")
     arguments = server.get("args") or []
     if not (program and isinstance(arguments, list) and all(isinstance(each, str) for each in (program, *arguments))):
@@ -109,13 +138,28 @@ def policy(found: Mapping[str, ServerSettings], tools: Mapping[str, Mapping[str,
     ]
     for name, server in found.items():
         if not server.command:
-            lines += ["", f"# {name} is reached by a URL. Only a server that runs as a command can be fronted."]
+            lines += ["", *_remote_section(name, server)]
             continue
         lines += ["", *_section(name, server)]
         if name not in tools:
             lines.append("# It did not start with these grants. Once it does, `--pin` suggests entries for its tools.")
         lines += [line for tool, definition in tools.get(name, {}).items() for line in grant(name, tool, definition)]
     return "\n".join(lines) + "\n"
+
+
+def _remote_section(name: str, server: ServerSettings) -> Iterator[str]:
+    if server.obstacle:
+        yield f"# {name} cannot be fronted: {escape_controls(server.obstacle)}."
+        return
+    yield f"[mcp.{name}]"
+    yield f"url = {_quoted(server.url)}" + (
+        "  # What looked like a secret is left out." if _LEFT_OUT in server.url else ""
+    )
+    if server.secret:
+        yield f'secret = "{server.secret}"  # Put its token in this variable.'
+    if server.header:
+        yield f'secrets.{server.secret} = {{ from = "env:{server.secret}", header = "{server.header}" }}'
+    yield "# It was not contacted. `--pin` does that, and suggests entries for its tools."
 
 
 def _section(name: str, server: ServerSettings) -> Iterator[str]:

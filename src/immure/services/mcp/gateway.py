@@ -58,7 +58,8 @@ class McpGateway:
             if name in pinned and pinned[name].starts_like(server):
                 self._servers[name] = UpstreamServer(task, name, say, self._relay, lambda: self.on_change())
             else:
-                self._withhold(f"the server {name}", "has another command" if name in pinned else "is new")
+                changed = "has another URL" if server.url else "has another command"
+                self._withhold(f"the server {name}", changed if name in pinned else "is new")
         self.methods: dict[str, Callable[[Message, Caller], Awaitable[Message]]] = {
             "tools/list": self.list_tools,
             "tools/call": self._call_tool,

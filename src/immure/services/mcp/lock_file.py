@@ -1,4 +1,4 @@
-"""The lock file: each server's command and each tool's definition, as a person last accepted them."""
+"""The lock file: each server's command or URL and each tool's definition, as a person last accepted them."""
 
 import difflib
 import json
@@ -48,9 +48,11 @@ class Pinned(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     command: tuple[str, ...]
     tools: dict[str, Message]
     image: str | None = None
+    #: Set for a remote server, whose `command` is empty.
+    url: str | None = None
 
     def starts_like(self, server: Server) -> bool:
-        return (self.command, self.image) == (server.command, server.image)
+        return (self.command, self.image, self.url) == (server.command, server.image, server.url)
 
 
 class _Lock(msgspec.Struct, forbid_unknown_fields=True):
@@ -75,7 +77,9 @@ def _is_well_formed(tool: Message) -> bool:
 
 
 def of(server: Server, listed: Iterable[Message]) -> Pinned:
-    return Pinned(server.command, definitions(listed), server.image and str(server.image))
+    return Pinned(
+        server.command, definitions(listed), server.image and str(server.image), server.url and str(server.url)
+    )
 
 
 def load(path: str) -> dict[str, Pinned]:
@@ -114,7 +118,9 @@ def _text(value: object) -> str:
 def differences(name: str, old: Pinned | None, new: Pinned | None) -> Iterator[str]:
     """Yield the lines that show a person how a server's pin has changed."""
     before, after = (rpc.table(msgspec.to_builtins(each or {"tools": {}})) for each in (old, new))
-    parts = [(f"the {key} of {name}", before.get(key), after.get(key)) for key in ("command", "image")]
+    parts = [
+        (f"the {key} of {name}", before.get(key) or None, after.get(key) or None) for key in ("command", "image", "url")
+    ]
     tools = dict.fromkeys([*after["tools"], *before["tools"]])
     parts += [(f"{name}__{tool}", before["tools"].get(tool), after["tools"].get(tool)) for tool in tools]
     for what, was, now in parts:

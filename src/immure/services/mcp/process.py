@@ -12,7 +12,7 @@ from immure.runtime.launch import Launch
 from immure.runtime.pipes import Pipes
 from immure.runtime.task import TaskRuntime
 from immure.services.mcp.pipe_writer import PipeWriter
-from immure.services.mcp.rpc import MAX_LENGTH
+from immure.services.mcp.rpc import MAX_LENGTH, Peer
 from immure.steps import Wait, block_on, ready_now
 from immure.text import clipped
 
@@ -36,12 +36,10 @@ class ServerProcess:
         self._read_size = _LARGE_READ
         self._is_over = False
 
-    def attach(
-        self, on_output: Callable[[bytes], None], on_log: Callable[[str], None], on_end: Callable[[str], None]
-    ) -> None:
+    def attach(self, peer: Peer, on_log: Callable[[str], None], on_end: Callable[[str], None]) -> None:
         """Start passing on the server's stdout, each line of its stderr, and finally the reason why it ended."""
         self._loop = asyncio.get_running_loop()
-        self._on_output = on_output
+        self._on_output = peer.feed
         self._on_log = on_log
         self._on_end = on_end
         self._input = PipeWriter(self._pipes.stdin or -1, lambda: self._end_soon("it closed its input"))

@@ -35,7 +35,11 @@ class RpcError(Exception):
         self.code, self.message, self.data = code, message, data
 
 
-class _Frame(msgspec.Struct):
+class Undelivered(RpcError):
+    """A request got no reply. The message is immure's own, and has no text from the other side."""
+
+
+class Frame(msgspec.Struct):
     id: int | str | None = None
     method: str | None = None
     params: Message | None = None
@@ -43,8 +47,19 @@ class _Frame(msgspec.Struct):
     error: Message | None = None
 
 
-_decode = msgspec.json.Decoder(_Frame).decode
+_decode = msgspec.json.Decoder(Frame).decode
 _encode = msgspec.json.Encoder().encode
+
+
+def read_frame(data: bytes | bytearray) -> Frame:
+    """Decode one message, or raise `RpcError`."""
+    if len(data) > _MAX_BRACKETS and data.count(b"{") + data.count(b"[") > _MAX_BRACKETS:
+        raise RpcError(INVALID_REQUEST, f"a message has at most {_MAX_BRACKETS:,} brackets")
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        code = INVALID_REQUEST if isinstance(error, msgspec.ValidationError) else PARSE_ERROR
+        raise RpcError(code, f"not a message: {error}") from None
 
 
 class Peer:
@@ -77,7 +92,7 @@ class Peer:
             self._unread = bytearray()
             self._is_skipping = False
             if whole.strip() and not was_skipping:
-                self._receive(whole)
+                self.receive(whole)
         self._unread += rest
         if len(self._unread) > MAX_LENGTH:
             self._unread, was_skipping, self._is_skipping = bytearray(), self._is_skipping, True
@@ -91,22 +106,23 @@ class Peer:
         if self._faces_client:
             self._send_error(None, failure)
 
-    def _receive(self, line: bytearray) -> None:
-        if len(line) > _MAX_BRACKETS and line.count(b"{") + line.count(b"[") > _MAX_BRACKETS:
-            self._reject(RpcError(INVALID_REQUEST, f"a message has at most {_MAX_BRACKETS:,} brackets"))
-            return
+    def receive(self, line: bytes | bytearray) -> Frame | None:
+        """Handle one whole message. Returns it, unless it cannot be read."""
         try:
-            frame = _decode(line)
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            code = INVALID_REQUEST if isinstance(error, msgspec.ValidationError) else PARSE_ERROR
+            frame = read_frame(line)
+        except RpcError as failure:
             # Many servers print a greeting or a log line among their messages.
-            self._reject(RpcError(code, f"not a message: {error}"), may_be_reply=b'"jsonrpc"' in line)
-            return
+            self._reject(failure, may_be_reply=b'"jsonrpc"' in line or len(line) > _MAX_BRACKETS)
+            return None
+        self.dispatch(frame, len(line))
+        return frame
+
+    def dispatch(self, frame: Frame, size: int) -> None:
         if frame.method is None:
             self._receive_reply(frame)
         elif frame.id is None:
             self._receive_notification(frame.method, frame.params or {})
-        elif frame.id in self.serving or not self._has_room(len(line)):
+        elif frame.id in self.serving or not self._has_room(size):
             self._send_error(frame.id, RpcError(INVALID_REQUEST, "that id is in use, or too much is under way"))
         else:
             number = frame.id
@@ -118,7 +134,7 @@ class Peer:
             return len(self.serving) < MAX_AT_ONCE
         return len(self.serving) < _MAX_ASKED and size <= _MAX_ASKED_LENGTH
 
-    def _receive_reply(self, frame: _Frame) -> None:
+    def _receive_reply(self, frame: Frame) -> None:
         future, _ = self._waiting.get(frame.id, (None, None))
         if future is None or future.done():
             return
@@ -184,10 +200,15 @@ class Peer:
         for task in self.serving.values():
             task.cancel()
 
+    def fail(self, number: object, failure: RpcError) -> None:
+        """End the wait for a request's reply, if it is still awaited."""
+        future, _ = self._waiting.get(number, (None, None))
+        if future and not future.done():
+            future.set_exception(failure)
+
     def _fail_waiting(self, failure: RpcError) -> None:
-        for future, _ in self._waiting.values():
-            if not future.done():
-                future.set_exception(RpcError(failure.code, failure.message))
+        for number in self._waiting:
+            self.fail(number, RpcError(failure.code, failure.message))
 
 
 def table(value: object) -> Message:

@@ -39,6 +39,18 @@ class Caller(Protocol):
     def ask(self, method: str, params: Message) -> Awaitable[Message]: ...
 
 
+class Transport(Protocol):
+    """What carries messages to one server: a `ServerProcess` or a `RemoteServer`."""
+
+    #: Set by `end`, and done when everything is released.
+    closed: asyncio.Future[None]
+
+    def attach(self, peer: rpc.Peer, on_log: Callable[[str], None], on_end: Callable[[str], None]) -> None: ...
+    def write(self, data: bytes) -> None: ...
+    def denials(self) -> list[str]: ...
+    def end(self, reason: str) -> None: ...
+
+
 #: Passes a server's request to the client, if that is granted.
 Relay = Callable[["UpstreamServer", str, Message, Caller | None], Awaitable[Message]]
 
@@ -56,7 +68,7 @@ class UpstreamServer:
         self._gateway, self._say, self._relay, self._on_change = gateway, say, relay, on_change
         #: The server keeps one task across restarts, so a restart cannot renew a budget or a lease, or undo a stop.
         self._task: TaskRuntime | None = None
-        self._process: ServerProcess | None = None
+        self._transport: Transport | None = None
         self._backoff_until = self._listed_at = 0.0
         self._lines = self._notices = 0
         self._starting: asyncio.Task[rpc.Peer] | None = None
@@ -65,6 +77,7 @@ class UpstreamServer:
         self._is_modern = self._is_closed = False
         self._server_capabilities: Message = {}
         self._listing: asyncio.Task[list[Message]] | None = None
+        self._tools: list[Message] = []
 
     async def _peer(self) -> rpc.Peer:
         if self._starting is None:
@@ -81,32 +94,43 @@ class UpstreamServer:
 
     async def _start(self) -> rpc.Peer:
         try:
-            process = self._process = await asyncio.to_thread(self._launch)
+            transport = self._transport = await asyncio.to_thread(self._launch)
         except ImmureError as error:
             self._starting = None
             self._say(f"the server {self.name} cannot start: {error.message}{f'; {error.fix}' if error.fix else ''}")
             raise ServerUnavailable(f"the server {self.name} cannot start: {error.message}") from None
-        peer = rpc.Peer(process.write, self._serve, self._on_notification, faces_client=False)
-        process.attach(peer.feed, self._log_line, functools.partial(self._ended, peer))
+        peer = rpc.Peer(transport.write, self._serve, self._on_notification, faces_client=False)
+        transport.attach(peer, self._log_line, functools.partial(self._ended, peer))
         try:
             async with asyncio.timeout(START_TIMEOUT):
                 await self._handshake(peer)
             return peer
         except TimeoutError:
             self._backoff_until = time.monotonic() + _BACKOFF
-            process.end("it did not answer in time")
+            transport.end("it did not answer in time")
+        except rpc.Undelivered as failure:
+            transport.end(failure.message)
+            raise ServerUnavailable(f"the server {self.name} did not start: {failure.message}") from None
         except RpcError:
-            process.end("it speaks no known version")
+            transport.end("it speaks no known version")
         raise ServerUnavailable(f"the server {self.name} did not start")
 
-    def _launch(self) -> ServerProcess:
+    def _launch(self) -> Transport:
         task = self._task = self._task or self._gateway.for_server(self.name)
+        if self.grant.url:
+            from immure.services.mcp.http_endpoint import HttpEndpoint
+            from immure.services.mcp.remote import RemoteServer
+
+            return RemoteServer(HttpEndpoint(task, self.grant.url, self.grant.secret), self._input_schema)
         process = ServerProcess(task, self.grant.command)
         fresh = task.notices[self._notices :]
         self._notices = len(task.notices)
         for notice in (each for each in fresh if each.kind != "installation"):
             self._say(f"for the server {self.name}, {notice}")
         return process
+
+    def _input_schema(self, tool: str) -> Message:
+        return next((rpc.table(each.get("inputSchema")) for each in self._tools if each.get("name") == tool), {})
 
     def _log_line(self, line: str) -> None:
         self._lines += 1
@@ -141,9 +165,9 @@ class UpstreamServer:
     def _ended(self, peer: rpc.Peer, reason: str) -> None:
         self._starting = self._listing = None
         peer.close(f"the server {self.name} is down: {reason}")
-        if self._process and not self._is_closed:
+        if self._transport and not self._is_closed:
             self._say(f"the server {self.name} is down: {reason}")
-            for denial in self._process.denials()[:5]:
+            for denial in self._transport.denials()[:5]:
                 self._say(f"the server {self.name} was denied {denial}")
 
     def announce_when_started(self) -> None:
@@ -168,7 +192,8 @@ class UpstreamServer:
         if listing is None or (listing.done() and (afresh or listing.cancelled() or listing.exception())):
             self._listed_at = time.monotonic()
             listing = self._listing = _shared_task(self.listed("tools", "tools"))
-        return await asyncio.shield(listing)
+        self._tools = await asyncio.shield(listing)
+        return self._tools
 
     async def listed(self, kind: str, key: str) -> list[Message]:
         """Fetch every page of one of the server's lists."""
@@ -190,6 +215,8 @@ class UpstreamServer:
                     if not isinstance(cursor := page.get("nextCursor"), str) or len(found) > _MAX_LISTED:
                         break
                     params = {"cursor": cursor}
+        except rpc.Undelivered as failure:
+            raise ServerUnavailable(f"the server {self.name} failed: {failure.message}") from None
         except (RpcError, TimeoutError):
             raise ServerUnavailable(f"the server {self.name} gave no list of its {kind}") from None
         return found[:_MAX_LISTED]
@@ -218,9 +245,9 @@ class UpstreamServer:
 
     async def close(self) -> None:
         self._is_closed = True
-        if self._process:
-            self._process.end("the gateway is closing")
-            await self._process.closed
+        if self._transport:
+            self._transport.end("the gateway is closing")
+            await self._transport.closed
         if self._task:
             await asyncio.to_thread(self._task.close)
 

@@ -1,0 +1,94 @@
+"""What follows from `url` and `secret` under `[mcp.NAME]`: the server's one network grant, and its secret."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from immure.policy import hosts
+from immure.policy.hosts import HostPattern
+from immure.policy.requests import RequestRule
+from immure.policy.sections.network import NetworkGrant, deciding
+from immure.policy.sections.secrets import Endpoint
+from immure.policy.values import VariableName
+
+
+class UrlParts(NamedTuple):
+    is_tls: bool
+    host: str
+    port: int
+    #: The host and port as they were written, and the path with its query.
+    authority: str
+    target: str
+
+
+class ServerUrl(str):
+    """The endpoint of a streamable HTTP server."""
+
+    @classmethod
+    def read(cls, value: object) -> Self:
+        url = cls(Endpoint.read(value))
+        if "#" in url or not url.isascii():
+            raise ValueError("expected a URL in ASCII, with no `#` part")
+        url.rules()
+        return url
+
+    @property
+    def parts(self) -> UrlParts:
+        scheme, _, rest = self.partition("://")
+        authority, _, path = rest.partition("/")
+        host, port = hosts.split_port(authority)
+        is_tls = scheme == "https"
+        return UrlParts(is_tls, hosts.normalise(host), port or (443 if is_tls else 80), authority, f"/{path}")
+
+    def rules(self) -> tuple[RequestRule, ...]:
+        path = self.parts.target.partition("?")[0].replace("*", "%2A")
+        return tuple(RequestRule.read(f"{method} {path}") for method in ("POST", "GET", "DELETE"))
+
+
+def grant_for(url: ServerUrl, secret: VariableName | None, given: Sequence[NetworkGrant]) -> NetworkGrant:
+    """Return the grant that reaches a server's URL and nothing else. `given` may say how its host is reached.
+
+    The grant accepts every label, because the gate has already weighed the labels for each message that carries data.
+    """
+    host, port = url.parts.host, url.parts.port
+    entry = deciding(given, host, port) or NetworkGrant(HostPattern(host))
+    if any(each is not entry or each.has_rules or each.secret or each.labels or each.tls for each in given):
+        raise ValueError(
+            f"with `url`, `network` is one entry for {hosts.with_port(host, port)}, "
+            "which may set `address`, `private_addresses`, `ca` and `budget`"
+        )
+    return msgspec.structs.replace(
+        entry,
+        host=HostPattern(host),
+        ports=(port,),
+        allow=url.rules(),
+        secret=(secret,) if secret else (),
+        accepts=("private", "untrusted"),
+    )
+
+
+def hand_out_secrets(policy: dict[str, Any]) -> None:
+    """Define each server's `secret` in that server's own table, in a policy's data that is not yet checked.
+
+    The definition is the server's own, or else the policy's, or else the caller's variable of that name. A secret of
+    the policy's that only servers use leaves the policy, so that the gateway's sandbox gets no placeholder for it.
+    """
+    servers, shared = policy.get("mcp"), policy.get("secrets", {})
+    if not (isinstance(servers, Mapping) and isinstance(shared, Mapping)):
+        return
+    handed_out = set()
+    for name, server in servers.items():
+        if isinstance(server, Mapping) and isinstance(secret := server.get("secret"), str) and "secrets" not in server:
+            own = {secret: shared.get(secret, {"from": f"env:{secret}"})}
+            policy["mcp"] = {**policy["mcp"], name: {**server, "secrets": own}}
+            handed_out.add(secret)
+    if unused := handed_out.intersection(shared) - _named_in(policy.get("network")):
+        policy["secrets"] = {name: each for name, each in shared.items() if name not in unused}
+
+
+def _named_in(network: object) -> set[str]:
+    """Return the secrets that `[[network]]` entries name."""
+    entries = network if isinstance(network, list | tuple) else ()
+    values = [entry.get("secret") for entry in entries if isinstance(entry, Mapping)]
+    return {str(name) for value in values for name in (value if isinstance(value, list | tuple) else [value])}
