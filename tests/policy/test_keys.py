@@ -199,6 +199,8 @@ EXAMPLES = {
         **FLOW,
         **dict.fromkeys(("resources", "prompts"), (None, ["*"])),
         "command": (["one"], ["two"]),
+        "url": ("https://a.test/one", "https://a.test/two", {"command": None}),
+        "secret": (None, "T", {"command": None, "url": "https://a.test/mcp"}),
         "may_ask": (None, ["sampling"]),
     },
     "Gateway": {"tools": (["read_file"], ["read_file", "run_command"])},

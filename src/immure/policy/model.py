@@ -37,6 +37,7 @@ from immure.policy.sections.home import Home
 from immure.policy.sections.image import ImageName, ImagePath, ImageUser
 from immure.policy.sections.memory import MEMORY, Namespaces
 from immure.policy.sections.network import PUBLISH, NetworkGrant, Published, check_claims
+from immure.policy.sections.remote_servers import hand_out_secrets
 from immure.policy.sections.secrets import SECRETS, Secret, Secrets, check_secrets
 from immure.policy.sections.servers import (
     NETWORK,
@@ -138,6 +139,8 @@ class Policy(SandboxSection, frozen=True):
         if self.devices:
             self._add_device_tools()
 
+    check_keys = staticmethod(hand_out_secrets)
+
     def _add_device_tools(self) -> None:
         msgspec.structs.force_setattr(self, "tools", with_tools_of(self.devices, self.tools, list(self.mcp)))
         passed = {name for part in self._parts() for name in part.env.passed}
@@ -169,10 +172,8 @@ class Policy(SandboxSection, frozen=True):
         has_settings = self.files.settings and server.files.settings
         return Policy(
             **{key: getattr(self, key) for key in ("agent", "isolation", "min_isolation", "vm", "source", "added_up")},
-            **{
-                key: getattr(server, key)
-                for key in ("workspace", "env", "network", "secrets", "image", "workdir", "user")
-            },
+            **{key: getattr(server, key) for key in ("workspace", "env", "secrets", "image", "workdir", "user")},
+            network=server.grants,
             purpose=f"the MCP server {name}",
             files=replace(server.files, hide=tuple(dict.fromkeys(hidden)), settings=has_settings),
             limits=replace(self.limits, **own),

@@ -131,6 +131,8 @@ class McpServer(msgspec.Struct, frozen=True):
     may_ask: tuple[str, ...]
     labels: tuple[str, ...]
     sandbox: "Radius"
+    #: Set for a remote server. It has no `command`, and its `sandbox` is only a network grant and a secret.
+    url: str | None = None
 
 
 class UsedProfile(msgspec.Struct, frozen=True):
@@ -239,7 +241,10 @@ def measure(policy: Policy, *, under_ceiling: bool = True) -> Radius:
 def _server(policy: Policy, name: str) -> McpServer:
     server = policy.mcp[name]
     sandbox = measure(policy.of_server(name))
-    return McpServer(name, server.command, server.resources, server.prompts, server.may_ask, server.labels, sandbox)
+    if server.url:  # Data goes there only through tools, which have their own `accepts`, and what the server accepts.
+        sandbox.network = [msgspec.structs.replace(host, accepts=server.accepts) for host in sandbox.network]
+    offers = server.resources, server.prompts, server.may_ask
+    return McpServer(name, server.command, *offers, server.labels, sandbox, server.url and str(server.url))
 
 
 def _possible_paths(command: HostCommand) -> list[str]:

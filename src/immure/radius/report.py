@@ -82,9 +82,13 @@ def _memory(grant: MemoryGrant) -> tuple[str, str]:
 
 def _server(server: McpServer) -> Iterator[tuple[str, str]]:
     inside = server.sandbox
-    yield "runs", _joined(shlex.join(server.command), inside.image and f"in {inside.image}", _flow(server.labels))
-    parts = {"reads": _readable(inside), "changes": _writable(inside.files), "sends to": _destinations(inside)}
-    for verb, rows in (*parts.items(), ("uses", _credentials(inside))):
+    parts = {"sends to": _destinations(inside), "uses": _credentials(inside)}
+    if server.url:
+        yield "is at", _joined(server.url, _flow(server.labels))
+    else:
+        yield "runs", _joined(shlex.join(server.command), inside.image and f"in {inside.image}", _flow(server.labels))
+        parts = {"reads": _readable(inside), "changes": _writable(inside.files), **parts}
+    for verb, rows in parts.items():
         yield from ((f"{verb} {name}", detail) for name, detail in rows if name != "programs")
     yield from (("runs on the host", shlex.join(each.argv)) for each in inside.host_commands)
     offers = {"resources": server.resources, "prompts": server.prompts, "may ask the client for": server.may_ask}
