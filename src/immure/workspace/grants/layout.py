@@ -107,7 +107,12 @@ class Layout:
         reader = Reader(self._home, access, protection.moved_files())
         git = GitSettings(self.git_settings, reader, self.repository)
         access.files.update(git.files(self._etc, is_wanted=is_wanted, is_image=bool(policy.image)))
-        return collection.collect(policy, reader, git, is_wanted=is_wanted), reader.omissions
+        settings = collection.collect(policy, reader, git, is_wanted=is_wanted)
+        if is_wanted and policy.home.has_files:
+            from immure.workspace.user_settings import agents
+
+            settings = agents.with_users_files(settings, self._policies, reader)
+        return settings, reader.omissions
 
     def _hide_matches(self, policy: Policy) -> None:
         if self.patterns:
