@@ -33,9 +33,11 @@ def show_account(checked: Snapshot) -> None:
     radius = model.measure(policy, under_ceiling=False)
     sections = [each for each in report.sections(radius) if each.title not in _USUAL_SECTIONS]
     authorities = [(grant.host, f"by {grant.ca}") for grant in policy.network if grant.ca]
+    foreign = [(grant.host, "") for grant in policy.network if grant.allow_foreign_credentials]
     pulled_in = [(path, "") for path in checked.contents if path != checked.file]
     sections += [
         report.Section("It accepts certificates for", authorities),
+        report.Section("It can use other people's accounts at", foreign),
         report.Section("It sets, inside", [(name, value) for name, value in policy.env.set.items()]),
         report.Section("Your trust also covers", pulled_in),
         report.Section("Warnings", [(flag.message, "") for flag in hazards.flags(radius) if flag.is_severe]),

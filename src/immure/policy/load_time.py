@@ -81,20 +81,19 @@ def resolve(parts: Sequence[Part], *, is_fixed: bool) -> tuple[list[tuple[str, D
 
     With `is_fixed` the host is not looked at: every secret and entry stays, and each `url_from` variable is passed.
     """
-    absent = {} if is_fixed else _choose_sources(parts)
-    notes = [f"the secret {name} is left out, since {reason}" for name, reason in absent.items()]
+    used = _secrets_used([part.data for part in parts])
+    notes = [] if is_fixed else _choose_sources(parts)
     resolved = []
     for part in parts:
         try:
-            resolved += [(part.origin, data) for data in _with_hosts(part, absent, notes, is_fixed)]
+            resolved += [(part.origin, data) for data in _with_hosts(part, notes, is_fixed)]
         except PolicyError as error:
             raise PolicyError(f"{part.origin}: {error.message}", fix=error.fix) from None
-    # A secret goes too if each of its entries had only a `url_from`, and that is not set.
-    written, kept = _secrets_used([part.data for part in parts]), _secrets_used([data for _, data in resolved])
-    unused = set(absent) | (written - kept)
+    # A secret goes too once it has lost all its entries, as when they had only a `url_from` that is not set.
+    unused = used - _secrets_used([data for _, data in resolved])
     for _, data in resolved:
-        if "secrets" in data:
-            data["secrets"] = {name: secret for name, secret in data["secrets"].items() if name not in unused}
+        for name in unused:
+            data.get("secrets", {}).pop(name, None)
     return resolved, list(dict.fromkeys(notes))
 
 
@@ -102,34 +101,51 @@ def _secrets_used(files: list[Data]) -> set[str]:
     return {name for data in files for grant in data.get("network", ()) for name in grant.get("secret", ())}
 
 
-def _choose_sources(parts: Sequence[Part]) -> dict[str, str]:
-    """Return the optional secrets that have no source, each with the reason.
+def _choose_sources(parts: Sequence[Part]) -> list[str]:
+    """Take the optional secrets that have no source out of these parts, and return a sentence for each.
 
-    Where several files define a secret, an optional source gives way to a required one, or else to the last that is
-    present.
+    Where several files define a secret, a required source wins, or else the last that is present. Its value goes to
+    the other files' hosts only if its own file names no host for it, and so can have meant no other.
     """
-    absent = {}
+    notes = []
     for name in dict.fromkeys(name for part in parts for name in sorted(part.conditions.optional_secrets)):
         defining = [part for part in parts if name in part.data.get("secrets", ())]
-        optional = [part.data["secrets"][name] for part in defining if name in part.conditions.optional_secrets]
-        required = [part.data["secrets"][name] for part in defining if name not in part.conditions.optional_secrets]
-        if usable := required or [secret for secret in optional if is_present(name, secret["from"])]:
-            for secret in optional:
-                secret["from"] = usable[-1]["from"]
-        else:
-            stored = optional[-1]["from"].get("stored")
-            absent[name] = f"there is nothing at {stored}" if stored else "its source is not there"
-    return absent
+        optional = [part for part in defining if name in part.conditions.optional_secrets]
+        required = [part for part in defining if name not in part.conditions.optional_secrets]
+        usable = required or [part for part in optional if is_present(name, _source(part, name))]
+        if not usable:
+            stored = _source(optional[-1], name).get("stored")
+            notes.append(f"the secret {name} is left out, since {stored or 'its source'} is not there")
+            for part in parts:
+                _remove_secret(part, name)
+            continue
+        winner = usable[-1]
+        for part in (each for each in optional if _source(each, name) != _source(winner, name)):
+            if name in _secrets_used([winner.data]):
+                _remove_secret(part, name)
+            else:
+                part.data["secrets"][name]["from"] = _source(winner, name)
+    return notes
 
 
-def _with_hosts(part: Part, absent: Mapping[str, str], notes: list[str], is_fixed: bool) -> Iterator[Data]:
+def _source(part: Part, name: str) -> Data:
+    source: Data = part.data["secrets"][name]["from"]
+    return source
+
+
+def _remove_secret(part: Part, name: str) -> None:
+    part.data.get("secrets", {}).pop(name, None)
+    for grant in part.data.get("network", ()):
+        if name in grant.get("secret", ()):
+            grant["secret"] = [each for each in grant["secret"] if each != name]
+
+
+def _with_hosts(part: Part, notes: list[str], is_fixed: bool) -> Iterator[Data]:
     """Yield a file's data, and then each entry that `url_from` moves. Those are apart, as two may meet at one host."""
     staying, added = [], []
-    for written, keys in zip(part.data.get("network", ()), part.conditions.grants, strict=True):
-        secrets = [name for name in written.get("secret", ()) if name not in absent]
-        if keys.optional and not secrets:
+    for grant, keys in zip(part.data.get("network", ()), part.conditions.grants, strict=True):
+        if keys.optional and not grant["secret"]:
             continue
-        grant = {**written, "secret": secrets} if "secret" in written else written
         variable = next((str(name) for name in keys.url_from if os.environ.get(name, "").strip()), None)
         if is_fixed and keys.url_from:
             staying.append(grant)

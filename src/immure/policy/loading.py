@@ -152,7 +152,8 @@ def _part_model(model: Any) -> Any:
         for each in msgspec.structs.fields(model)
         if each.name not in model.internal
     ]
-    return msgspec.defstruct("Part", fields, bases=(schema.Section,), frozen=True)
+    namespace = {"load_time_keys": document.LOAD_TIME_KEYS}
+    return msgspec.defstruct("Part", fields, bases=(schema.Section,), frozen=True, namespace=namespace)
 
 
 def checked(one: Document, model: Any) -> load_time.Part:

@@ -31,9 +31,10 @@ _TYPE_NAMES = {
 
 
 class Section(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """A table in a TOML file. A subclass may define three things that `convert` reads.
+    """A table in a TOML file. A subclass may define four things that `convert` reads.
 
     `shorthand` names the key that a bare value stands for. `internal` names the fields that no file may set.
+    `load_time_keys` names the keys that are taken out before conversion, for the sake of messages.
     `check_keys` gets the raw table first, and may change it or raise ValueError.
     """
 
@@ -141,7 +142,9 @@ def _checked_section(table: Mapping[Any, Any], model: type[msgspec.Struct], wher
     prefix = f"{where}." if where else ""
     for key in table:
         if key not in keys:
-            raise _SchemaError(f"{prefix}{clipped(str(key), 80)}: {_why_unknown(str(key), keys)}")
+            raise _SchemaError(
+                f"{prefix}{clipped(str(key), 80)}: {_why_unknown(str(key), keys, getattr(model, 'load_time_keys', ()))}"
+            )
         if hasattr(keys[key], "section") and isinstance(table[key], str | int) and (name := _section_with(key, keys)):
             raise _SchemaError(f"{prefix}{key}: expected tables here; did you mean `{key}` under [{name}]?")
     table = dict(table)  # `check_keys` may fill in defaults.
@@ -157,10 +160,12 @@ def _section_with(key: str, keys: dict[str, Any]) -> str | None:
     return next((name for name, section in keys.items() if is_section(section) and key in _keys(section)), None)
 
 
-def _why_unknown(key: str, keys: dict[str, Any]) -> str:
+def _why_unknown(key: str, keys: dict[str, Any], load_time_keys: tuple[str, ...]) -> str:
     if name := _section_with(key, keys):
         return f"unknown key; did you mean `{key}` under [{name}]?"
-    if match := nearest(key, keys):
+    if key in load_time_keys:
+        return "it works only in the policy's own tables, and not in those of an MCP server"
+    if match := nearest(key, [*keys, *load_time_keys]):
         return f"unknown key; did you mean `{match}`?"
     return f"unknown key; the keys here are {', '.join(keys)}"
 

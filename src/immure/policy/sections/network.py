@@ -141,6 +141,7 @@ class NetworkGrant(PolicySection, frozen=True):
     #: certificate or presents its own. By default, TLS is opened on `WEB_PORTS` and wherever `is_opened` is true.
     tls: Annotated[Literal["open", "pass"] | None, Key(_tls_widens, _tls_within, _join_tls)] = None
 
+    load_time_keys = ("url_from", "optional")
     report_order = (
         "host",
         "labels",
