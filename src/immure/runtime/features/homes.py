@@ -154,10 +154,6 @@ class _Folder:
             task.notify(Notice("evidence", place, f"is incomplete: {error.strerror}"))
 
 
-def KeptHome(task: TaskRuntime, name: str) -> KeptFolders:
-    return KeptFolders(task)
-
-
 def _remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)

@@ -1,0 +1,153 @@
+"""Turn what the host's package managers and their indexes say into policy data."""
+
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from immure.network.indexes import downloads, lending
+from immure.network.indexes.downloads import Server
+from immure.network.indexes.index import Answer, Index
+from immure.network.indexes.lending import Loan
+from immure.network.indexes.programs import NoAnswer, Program, Trust
+from immure.network.indexes.remembered import Remembered
+from immure.policy import hosts
+from immure.text import escape_controls
+
+_TOOLS = ("pip", "uv", "npm", "cargo")
+
+
+class _Use(NamedTuple):
+    """An index, with the login that one tool sends to it."""
+
+    index: Index
+    loan: Loan | None
+
+
+def discover(folder: str) -> dict[str, Any]:
+    trust = Trust(folder)
+    search_path = trust.search_path()
+    programs = [Program(name, trust, search_path) for name in _TOOLS]
+    with ThreadPoolExecutor(len(programs), "immure-ask") as pool:
+        answers = list(pool.map(lambda program: _answer(program, trust), programs))
+    uses = [use for tool, answer in zip(_TOOLS, answers, strict=True) for use in _uses(tool, answer, trust)]
+    surveys = {use: _start_survey(use) for use in dict.fromkeys(uses)}
+    policy = _PolicyData()
+    for use, result in surveys.items():
+        for server in result():
+            policy.add(use, server)
+    return policy.data()
+
+
+def _warn(message: str) -> None:
+    logging.getLogger("immure").warning("immure: %s", escape_controls(message))
+
+
+def _answer(program: Program, trust: Trust) -> Answer:
+    if program.path is None:
+        where = program.first_on_path
+        problem = f"is only at {where}, which a project can change, so it was not asked for its indexes"
+        return Answer(problems=[f"{problem}; install it outside the project"] if where else [])
+    if distrusted := _distrusted(program.files, trust):
+        return distrusted
+    known = Remembered(Answer, (program.path, sorted(program.variables.items()), program.files))
+    answer = known.value
+    if answer is None or not known.is_fresh:
+        from immure.network.indexes import asking
+
+        try:
+            answer, is_failure = asking.ask(program), False
+        except NoAnswer as error:
+            problem = f"{error}, so its indexes are not granted; `--allow HOST` grants one"
+            answer, is_failure = answer or Answer(files=program.files, problems=[problem]), True
+        known.save(answer, [program.path, *answer.files], is_failure=is_failure)
+    return _distrusted([*answer.files, *(index.ca for index in answer.indexes)], trust) or answer
+
+
+def _distrusted(files: list[str], trust: Trust) -> Answer | None:
+    for path in (path for path in files if os.path.isfile(path) and not trust.in_settings(path)):
+        problem = f"reads {path}, which a task can have written, so its indexes are not granted"
+        return Answer(problems=[f"{problem}; `--allow HOST` grants one"])
+    return None
+
+
+def _uses(tool: str, answer: Answer, trust: Trust) -> Iterator[_Use]:
+    problems = list(answer.problems)
+    for index in answer.indexes:
+        try:
+            yield _Use(index, lending.loan_for(tool, index, answer.files, trust))
+        except NoAnswer as error:
+            problems.append(str(error))
+            yield _Use(index, None)
+    for problem in dict.fromkeys(problems):
+        _warn(f"{tool} {problem}")
+
+
+def _start_survey(use: _Use) -> Callable[[], list[Server]]:
+    """Start to ask an index, unless its answer is remembered. Returns the function that waits for its servers."""
+    known = Remembered(list[Server], (use.index, use.loan and use.loan.source))
+    if known.is_fresh and (servers := known.value):
+        return lambda: servers
+    survey = downloads.Survey(use.index, use.loan.authorization if use.loan else "")
+    # A look-up cannot be interrupted, so the thread is left behind if it is late.
+    thread = threading.Thread(target=survey.run, name="immure-call", daemon=True)
+    deadline = time.monotonic() + downloads.SECONDS
+    thread.start()
+
+    def result() -> list[Server]:
+        thread.join(max(deadline - time.monotonic(), 0))
+        if survey.is_complete:
+            return known.save(survey.servers, is_failure=False)
+        found = list(survey.servers)
+        return known.save(found + [each for each in known.value or () if each not in found], is_failure=True)
+
+    return result
+
+
+class _PolicyData:
+    def __init__(self) -> None:
+        self._grants: dict[tuple[str, int], dict[str, Any]] = {}
+        #: Each secret's name, by its source.
+        self._names: dict[str, str] = {}
+        self._secrets: dict[str, dict[str, Any]] = {}
+        self._variables: dict[str, str] = {}
+        self._warned: set[str] = set()
+
+    def add(self, use: _Use, server: Server) -> None:
+        host, port, _ = server.origin
+        host = hosts.LOCALHOST if host in ("127.0.0.1", "::1") else host  # One entry must serve all three names.
+        grant = self._grants.setdefault((host, port), {"host": host, "ports": [port], "allow": [], "secret": []})
+        grant["allow"] += [rule for rule in server.rules if rule not in grant["allow"]]
+        if server.is_private and not (hosts.is_local(host) or hosts.as_address(host)):
+            grant["private_addresses"] = True
+        if os.path.isfile(use.index.ca) and server.origin.is_tls:
+            grant.setdefault("ca", use.index.ca)
+        if not (use.loan and server.takes_login):
+            return
+        if server.keeps_secrets:
+            grant["secret"] = list(dict.fromkeys([*grant["secret"], self._secret(use.loan, host)]))
+        elif host not in self._warned:
+            self._warned.add(host)
+            _warn(f"the login for {host} is not lent, since its index is plain HTTP; give the index an https URL")
+
+    def _secret(self, loan: Loan, host: str) -> str:
+        """Return the name of a loan's secret, after adding that if it is new."""
+        if loan.source not in self._names:
+            name = loan.variable or f"LOGIN_{len(self._names) + 1}_{re.sub('[^A-Z0-9]', '_', host.upper())[:60]}"
+            self._names[loan.source] = name
+            # An optional secret gives way to one of the same name that the user defines.
+            secret = self._secrets[name] = {"from": loan.source, "optional": loan.source.startswith("env:")}
+            if re.fullmatch(r"[A-Za-z0-9_.@+-]{31,100}", loan.login.user):  # The gate accepts any shorter name.
+                secret["username"] = loan.login.user
+            self._variables.update(loan.variables)
+        return self._names[loan.source]
+
+    def data(self) -> dict[str, Any]:
+        for grant in self._grants.values():
+            if grant["secret"]:  # One index's host for downloads may be another's own, where a login is lent.
+                grant["allow"] = [rule for rule in grant["allow"] if not re.fullmatch(r"\w+ (/-)?/\*\*", rule)]
+        return {"network": list(self._grants.values()), "secrets": self._secrets, "env": {"set": self._variables}}
