@@ -36,6 +36,10 @@ def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> P
     asked = [*(("--allow", text) for text in options.allow), *(("--pass-tls", text) for text in options.pass_tls)]
     data["network"] = [*data.get("network", ()), *_new_hosts(from_file, asked)]
     data["publish"] = [*data.get("publish", ()), *_new_ports(from_file, options.publish)]
+    if options.ssh:
+        from immure.cli import ssh_flags
+
+        data["ssh"] = ssh_flags.entries(from_file, options.ssh)
     for text in options.secret:
         from immure.cli import secret_flags
 

@@ -97,7 +97,7 @@ def is_set(store: Stored, name: str) -> bool:
 
 def from_dotenv(path: str, name: str) -> bytes | None:
     """Return a variable's value in a `.env` file, or None if the file does not set it."""
-    from immure.credentials.dotenv import dotenv_value
+    from immure.policy.dotenv import dotenv_value
 
     content = _read_file(path, MAX_DOTENV_BYTES + 1)
     if len(content) > MAX_DOTENV_BYTES:

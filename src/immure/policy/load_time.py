@@ -79,10 +79,10 @@ def _split(table: Any, model: Any, origin: str, key: str) -> tuple[Any, Any]:
 def resolve(parts: Sequence[Part], *, is_fixed: bool) -> tuple[list[tuple[str, Data]], list[str]]:
     """Return the data to join, each with its origin, and a sentence for each thing that depended on the host.
 
-    With `is_fixed` the host is not looked at: every secret and entry stays, and each `url_from` variable is passed.
+    With `is_fixed` the host is not looked at: every source counts as present, and each `url_from` variable is passed.
     """
     used = _secrets_used([part.data for part in parts])
-    notes = [] if is_fixed else _choose_sources(parts)
+    notes = _choose_sources(parts, is_fixed)
     resolved = []
     for part in parts:
         try:
@@ -101,7 +101,7 @@ def _secrets_used(files: list[Data]) -> set[str]:
     return {name for data in files for grant in data.get("network", ()) for name in grant.get("secret", ())}
 
 
-def _choose_sources(parts: Sequence[Part]) -> list[str]:
+def _choose_sources(parts: Sequence[Part], is_fixed: bool) -> list[str]:
     """Take the optional secrets that have no source out of these parts, and return a sentence for each.
 
     Where several files define a secret, a required source wins, or else the last that is present. Its value goes to
@@ -112,7 +112,7 @@ def _choose_sources(parts: Sequence[Part]) -> list[str]:
         defining = [part for part in parts if name in part.data.get("secrets", ())]
         optional = [part for part in defining if name in part.conditions.optional_secrets]
         required = [part for part in defining if name not in part.conditions.optional_secrets]
-        usable = required or [part for part in optional if is_present(name, _source(part, name))]
+        usable = required or [part for part in optional if is_fixed or is_present(name, _source(part, name))]
         if not usable:
             stored = _source(optional[-1], name).get("stored")
             notes.append(f"the secret {name} is left out, since {stored or 'its source'} is not there")

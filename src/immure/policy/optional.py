@@ -3,6 +3,8 @@
 import os
 import shutil
 
+from immure import paths
+from immure.policy.dotenv import dotenv_value
 from immure.policy.joins import Data
 from immure.policy.sections import login_values
 from immure.policy.sections.secrets import Stored
@@ -25,5 +27,7 @@ def is_present(name: str, source: Data) -> bool:
         place = Stored(written)
         if place.variable:
             return bool(os.environ.get(place.variable, "").strip())
+        if place.dotenv and (text := paths.read_small(place.dotenv)) is not None:
+            return bool(dotenv_value(os.fsencode(text), name))
         return os.path.lexists(place.file or place.dotenv or "")
     return True
