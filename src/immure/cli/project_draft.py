@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from immure import paths
-from immure.policy import hosts
+from immure.errors import ImmureError
+from immure.policy import Policy, hosts
+from immure.text import escape_controls
 from immure.workspace.git import config as gitconfig
 from immure.workspace.git import repository
 
@@ -58,35 +60,50 @@ def draft(project: str) -> str:
     folders = [f"{project}/{name}" for name in sorted(at_top) if not name.startswith(".")]
     nearby = at_top.union(*map(_names_in, [*filter(os.path.isdir, folders)][:_MAX_FOLDERS]))
     remote = _remote(project)
+    is_on_github = bool(remote and (remote.host == "github.com" or not _why_unusable("github", project)))
     agents = list(_found(_AGENTS, at_top)) or ["claude"]
     lines = [
         "# What an agent may do in this project, besides changing its files and reaching its own model.",
         "# Read it, run `immure trust`, and then " + " or ".join(f"`immure agent {name}`" for name in agents) + ".",
         "version = 1",
         "",
-        *_profiles(_found(_WITH_PROFILE, nearby), remote),
-        *_advice(_found(_WITHOUT_PROFILE, nearby), remote),
+        *_profiles(project, _found(_WITH_PROFILE, nearby), is_on_github),
+        "# sign = true  # Sign commits with your key, which stays outside.",
+        *_advice(_found(_WITHOUT_PROFILE, nearby), None if is_on_github else remote),
         "",
     ]
     return "\n".join([*lines, _EXAMPLES])
 
 
-def _profiles(languages: dict[str, str], remote: Remote | None) -> list[str]:
-    chosen = []
+def _profiles(project: str, languages: dict[str, str], is_on_github: bool) -> list[str]:
+    wanted = {}
     if languages:
         found = ", ".join(f"{language} ({file})" for language, file in languages.items())
-        chosen.append(f'    "packages",  # Install, and never publish, for {found}.')
-    if remote and remote.host == "github.com":
-        chosen.append('    "github",  # Fetch, push to a branch and open pull requests, in this repository alone.')
-    listing = ["profiles = [", *chosen, "]"] if chosen else ["profiles = []"]
+        wanted["packages"] = f"Install, and never publish, for {found}."
+    if is_on_github:
+        wanted["github"] = "Fetch, push to a branch and open pull requests, in this repository alone."
+    entries = []
+    for name, purpose in wanted.items():
+        problem = _why_unusable(name, project)
+        entries.append(f'    # "{name}",  # Left out for now: {problem}' if problem else f'    "{name}",  # {purpose}')
+    listing = ["profiles = [", *entries, "]"] if entries else ["profiles = []"]
     return ["# `immure profiles` lists the others.", *listing]
+
+
+def _why_unusable(profile: str, project: str) -> str | None:
+    """Return, on one line, why a policy with this profile would not load here."""
+    try:
+        Policy.from_dict({"profiles": [profile], "workspace": {"path": project}})
+    except ImmureError as error:
+        return escape_controls("; ".join(filter(None, (error.message, error.fix))))
+    return None
 
 
 def _advice(languages: dict[str, str], remote: Remote | None) -> Iterator[str]:
     if languages:
         yield ""
         yield f"# No profile fetches packages for {' or '.join(languages)}. Grant your index under [[network]], below."
-    if remote and remote.host != "github.com":
+    if remote:
         yield ""
         if remote.is_ssh:
             yield "# Fetch and push through your own ssh-agent, with no key inside."

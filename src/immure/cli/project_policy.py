@@ -25,10 +25,14 @@ def project_of(folder: str) -> str:
 
 
 def find(folder: str) -> str | None:
-    """Return the nearest immure.toml, from a folder up to the top of its project."""
+    """Return the nearest immure.toml from a folder up to the top of its project, or a trusted one that is gone."""
     top = project_of(folder)
-    places = (each for each in paths.lineage(os.path.realpath(folder)) if paths.within(each, top))
-    return next(filter(os.path.lexists, (os.path.join(each, trust.FILE_NAME) for each in places)), None)
+    places = (path for path in _places(folder) if paths.within(path, top))
+    return next((path for path in places if os.path.lexists(path) or trust.is_stored(path)), None)
+
+
+def _places(folder: str) -> list[str]:
+    return [os.path.join(each, trust.FILE_NAME) for each in paths.lineage(os.path.realpath(folder))]
 
 
 def trusted_project_policy(folder: str) -> CheckedFile | None:
@@ -38,7 +42,15 @@ def trusted_project_policy(folder: str) -> CheckedFile | None:
     With nobody to ask this raises `PolicyError`, since going on would drop whatever the file hides or forbids.
     """
     if (path := find(folder)) is None:
+        if outer := next(filter(trust.is_stored, _places(folder)), None):
+            apart = f"{outer} is not used, since {project_of(folder)} is a project of its own"
+            say(apart, fix=f"to use it, add -p {shlex.quote(outer)}")
         return None
+    if not os.path.lexists(path):  # A task may delete a guarded file that it does not run under.
+        raise PolicyError(
+            f"{path} is gone, and you had trusted it, so it may have hidden or forbidden something",
+            fix="put it back, or run `immure trust --withdraw` to do without it",
+        )
     checked = trust.snapshot(path)
     if (problem := why_untrusted(checked)) is None:
         return checked.file

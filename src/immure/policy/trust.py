@@ -91,9 +91,17 @@ def _id_of(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()
 
 
+def _kept_at(path: str) -> str:
+    return store.path_of(_KIND, _id_of(path))
+
+
+def is_stored(path: str) -> bool:
+    return os.path.lexists(_kept_at(path))
+
+
 def stored(path: str) -> Trusted | None:
     """Return what was last trusted at this path, which may since have changed."""
-    return store.load(store.path_of(_KIND, _id_of(path)), Trusted)
+    return store.load(_kept_at(path), Trusted)
 
 
 def all_stored(damaged: list[ImmureError]) -> list[Trusted]:
@@ -103,13 +111,13 @@ def all_stored(damaged: list[ImmureError]) -> list[Trusted]:
 def grant(checked: Snapshot) -> None:
     state.ensure(_KIND)
     trusted = Trusted(id=_id_of(checked.file), path=str(checked.file), contents=checked.contents)
-    store.save(store.path_of(_KIND, trusted.id), trusted, durable=True)
+    store.save(_kept_at(trusted.path), trusted, durable=True)
 
 
 def withdraw(path: str) -> bool:
     """Stop trusting the file at this path. Returns whether it was trusted."""
     try:
-        os.unlink(store.path_of(_KIND, _id_of(path)))
+        os.unlink(_kept_at(path))
     except FileNotFoundError:
         return False
     except OSError as error:
