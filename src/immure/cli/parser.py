@@ -95,7 +95,7 @@ GROUPS = {
         "completion": Command(
             "completion:main",
             "Print a script that completes immure's commands in a shell.",
-            'eval "$(immure completion bash)"',
+            "immure completion fish > ~/.config/fish/completions/immure.fish",
             setup.completion_options,
         ),
     },

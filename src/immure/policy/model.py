@@ -115,6 +115,7 @@ class Policy(SandboxSection, frozen=True):
     resolved: Annotated[tuple[str, ...], _ORIGIN] = ()
 
     internal = ("source", "drawn_from", "added_up", "isolation_from", "resolved")
+    load_time_keys = document.LOAD_TIME_KEYS
     report_order = (
         "workspace", "files", "network", "secrets", "env", "limits", "publish", "tools", "trusted", "image",
         "user", "isolation", "min_isolation", "vm", "terminal", "rules", "agent", "approvals", "record", "quarantine",
