@@ -10,7 +10,7 @@ from immure.policy.hosts import HostPattern
 from immure.policy.requests import RequestRule
 from immure.policy.sections.network import NetworkGrant, deciding
 from immure.policy.sections.secrets import Endpoint
-from immure.policy.values import VariableName
+from immure.policy.values import Labels, VariableName
 
 
 class UrlParts(NamedTuple):
@@ -46,14 +46,15 @@ class ServerUrl(str):
         return tuple(RequestRule.read(f"{method} {path}") for method in ("POST", "GET", "DELETE"))
 
 
-def grant_for(url: ServerUrl, secret: VariableName | None, given: Sequence[NetworkGrant]) -> NetworkGrant:
-    """Return the grant that reaches a server's URL and nothing else. `given` may say how its host is reached.
-
-    The grant accepts every label, because the gate has already weighed the labels for each message that carries data.
-    """
+def grant_for(
+    url: ServerUrl, secret: VariableName | None, accepts: Labels, given: Sequence[NetworkGrant]
+) -> NetworkGrant:
+    """Return the grant that reaches a server's URL and nothing else. `given` may say how its host is reached."""
     host, port = url.parts.host, url.parts.port
     entry = deciding(given, host, port) or NetworkGrant(HostPattern(host))
-    if any(each is not entry or each.has_rules or each.secret or each.labels or each.tls for each in given):
+    if any(
+        each is not entry or each.has_rules or each.secret or each.labels or each.accepts or each.tls for each in given
+    ):
         raise ValueError(
             f"with `url`, `network` is one entry for {hosts.with_port(host, port)}, "
             "which may set `address`, `private_addresses`, `ca` and `budget`"
@@ -64,8 +65,17 @@ def grant_for(url: ServerUrl, secret: VariableName | None, given: Sequence[Netwo
         ports=(port,),
         allow=url.rules(),
         secret=(secret,) if secret else (),
-        accepts=("private", "untrusted"),
+        accepts=accepts,
     )
+
+
+def accepting_every_label(grants: Sequence[NetworkGrant]) -> tuple[NetworkGrant, ...]:
+    """Return the grants under which a remote server's messages are sent.
+
+    The gate has weighed the labels for each call, resource and prompt already. Asking again for its HTTP request would
+    also hold up the lists of tools, which carry no data. A ceiling's own entry for the host still applies.
+    """
+    return tuple(msgspec.structs.replace(each, accepts=("private", "untrusted")) for each in grants)
 
 
 def hand_out_secrets(policy: dict[str, Any]) -> None:

@@ -126,7 +126,7 @@ class Server(SandboxSection, frozen=True):
     @property
     def grants(self) -> tuple[NetworkGrant, ...]:
         """The network grants of the server's task."""
-        return (grant_for(self.url, self.secret, self.network),) if self.url else self.network
+        return (grant_for(self.url, self.secret, self.accepts, self.network),) if self.url else self.network
 
 
 class Servers(Table[Server]):
