@@ -1,55 +1,21 @@
 """What follows from `url` and `secret` under `[mcp.NAME]`: the server's one network grant, and its secret."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import msgspec
 
 from immure.policy import hosts
 from immure.policy.hosts import HostPattern
-from immure.policy.requests import RequestRule
 from immure.policy.sections.network import NetworkGrant, deciding
-from immure.policy.sections.secrets import Endpoint
-from immure.policy.values import Labels, VariableName
+from immure.policy.sections.servers import Server
 
 
-class UrlParts(NamedTuple):
-    is_tls: bool
-    host: str
-    port: int
-    #: The host and port as they were written, and the path with its query.
-    authority: str
-    target: str
-
-
-class ServerUrl(str):
-    """The endpoint of a streamable HTTP server."""
-
-    @classmethod
-    def read(cls, value: object) -> Self:
-        url = cls(Endpoint.read(value))
-        if "#" in url or not url.isascii():
-            raise ValueError("expected a URL in ASCII, with no `#` part")
-        url.rules()
-        return url
-
-    @property
-    def parts(self) -> UrlParts:
-        scheme, _, rest = self.partition("://")
-        authority, _, path = rest.partition("/")
-        host, port = hosts.split_port(authority)
-        is_tls = scheme == "https"
-        return UrlParts(is_tls, hosts.normalise(host), port or (443 if is_tls else 80), authority, f"/{path}")
-
-    def rules(self) -> tuple[RequestRule, ...]:
-        path = self.parts.target.partition("?")[0].replace("*", "%2A")
-        return tuple(RequestRule.read(f"{method} {path}") for method in ("POST", "GET", "DELETE"))
-
-
-def grant_for(
-    url: ServerUrl, secret: VariableName | None, accepts: Labels, given: Sequence[NetworkGrant]
-) -> NetworkGrant:
-    """Return the grant that reaches a server's URL and nothing else. `given` may say how its host is reached."""
+def grants_of(server: Server) -> tuple[NetworkGrant, ...]:
+    """Return a server's network grants. A remote one's reach its URL alone, and its `network` may say by what way."""
+    url, secret, given = server.url, server.secret, server.network
+    if url is None:
+        return given
     host, port = url.parts.host, url.parts.port
     entry = deciding(given, host, port) or NetworkGrant(HostPattern(host))
     if any(
@@ -59,14 +25,15 @@ def grant_for(
             f"with `url`, `network` is one entry for {hosts.with_port(host, port)}, "
             "which may set `address`, `private_addresses`, `ca` and `budget`"
         )
-    return msgspec.structs.replace(
+    grant = msgspec.structs.replace(
         entry,
         host=HostPattern(host),
         ports=(port,),
         allow=url.rules(),
         secret=(secret,) if secret else (),
-        accepts=accepts,
+        accepts=server.accepts,
     )
+    return (grant,)
 
 
 def accepting_every_label(grants: Sequence[NetworkGrant]) -> tuple[NetworkGrant, ...]:

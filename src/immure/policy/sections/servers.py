@@ -6,18 +6,18 @@ one has that an outer one lacks (`within`). See `immure.policy.keys`.
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import msgspec
 
-from immure.policy import joins, keys
+from immure.policy import hosts, joins, keys
 from immure.policy.joins import Data
 from immure.policy.keys import Finding, Key, Pair, PolicySection
+from immure.policy.requests import RequestRule
 from immure.policy.sections.basic import Env, Files, Limits, Workspace
 from immure.policy.sections.image import ImageName, ImagePath, ImageUser
 from immure.policy.sections.network import NetworkGrant, network_beneath, network_widens
-from immure.policy.sections.remote_servers import ServerUrl, grant_for
-from immure.policy.sections.secrets import Argv, Secrets
+from immure.policy.sections.secrets import Argv, Endpoint, Secrets
 from immure.policy.values import Labels, Table, VariableName
 
 #: The separator between a server's name and the name of one of its tools or prompts.
@@ -40,6 +40,39 @@ def read_name(value: object) -> str:
         expected = "use up to 40 letters, digits and dashes, with single underscores between them"
         raise ValueError(f"{str(value)[:200]!r} is not a server's name: {expected}")
     return value
+
+
+class UrlParts(NamedTuple):
+    is_tls: bool
+    host: str
+    port: int
+    #: The host and port as they were written, and the path with its query.
+    authority: str
+    target: str
+
+
+class ServerUrl(str):
+    """The endpoint of a streamable HTTP server."""
+
+    @classmethod
+    def read(cls, value: object) -> Self:
+        url = cls(Endpoint.read(value))
+        if "#" in url or not url.isascii():
+            raise ValueError("expected a URL in ASCII, with no `#` part")
+        url.rules()
+        return url
+
+    @property
+    def parts(self) -> UrlParts:
+        scheme, _, rest = self.partition("://")
+        authority, _, path = rest.partition("/")
+        host, port = hosts.split_port(authority)
+        is_tls = scheme == "https"
+        return UrlParts(is_tls, hosts.normalise(host), port or (443 if is_tls else 80), authority, f"/{path}")
+
+    def rules(self) -> tuple[RequestRule, ...]:
+        path = self.parts.target.partition("?")[0].replace("*", "%2A")
+        return tuple(RequestRule.read(f"{method} {path}") for method in ("POST", "GET", "DELETE"))
 
 
 def _join_network(earlier: list[Data], later: list[Data], key: str) -> list[Data]:
@@ -126,7 +159,9 @@ class Server(SandboxSection, frozen=True):
     @property
     def grants(self) -> tuple[NetworkGrant, ...]:
         """The network grants of the server's task."""
-        return (grant_for(self.url, self.secret, self.accepts, self.network),) if self.url else self.network
+        from immure.policy.sections.remote_servers import grants_of
+
+        return grants_of(self)
 
 
 class Servers(Table[Server]):

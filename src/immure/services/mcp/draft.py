@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from immure.errors import PolicyError
 from immure.policy import document
-from immure.policy.sections.remote_servers import ServerUrl
-from immure.policy.sections.servers import SEPARATOR
+from immure.policy.sections.servers import SEPARATOR, ServerUrl
 from immure.record import tokens
 from immure.services.mcp import rpc
 from immure.services.mcp.rpc import Message

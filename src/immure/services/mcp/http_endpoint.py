@@ -8,7 +8,7 @@ import h11
 
 from immure.network.decisions import NetworkGate
 from immure.network.own_requests import OwnConnections
-from immure.policy.sections.remote_servers import ServerUrl
+from immure.policy.sections.servers import ServerUrl
 from immure.runtime.features.credentials import leases_of
 from immure.runtime.task import TaskRuntime
 from immure.version import __version__
