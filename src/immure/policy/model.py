@@ -37,7 +37,6 @@ from immure.policy.sections.home import Home
 from immure.policy.sections.image import ImageName, ImagePath, ImageUser
 from immure.policy.sections.memory import MEMORY, Namespaces
 from immure.policy.sections.network import PUBLISH, NetworkGrant, Published, check_claims
-from immure.policy.sections.remote_servers import hand_out_secrets
 from immure.policy.sections.secrets import SECRETS, Secret, Secrets, check_secrets
 from immure.policy.sections.servers import (
     NETWORK,
@@ -140,7 +139,12 @@ class Policy(SandboxSection, frozen=True):
         if self.devices:
             self._add_device_tools()
 
-    check_keys = staticmethod(hand_out_secrets)
+    @staticmethod
+    def check_keys(table: dict[str, Any]) -> None:
+        if "mcp" in table:
+            from immure.policy.sections.remote_servers import hand_out_secrets
+
+            hand_out_secrets(table)
 
     def _add_device_tools(self) -> None:
         msgspec.structs.force_setattr(self, "tools", with_tools_of(self.devices, self.tools, list(self.mcp)))
@@ -167,6 +171,8 @@ class Policy(SandboxSection, frozen=True):
 
     def of_server(self, name: str) -> "Policy":
         """Return the policy of an MCP server's sandbox: its own grants, with this policy's wall and hidden paths."""
+        from immure.policy.sections.remote_servers import grants_of
+
         server, replace = self.mcp[name], msgspec.structs.replace
         own = {key: value for key, value in msgspec.structs.asdict(server.limits).items() if value is not None}
         hidden = (*server.files.hide, *self.files.hide, *map(HiddenPath, [*self.secret_files(), *self.dotenv_files()]))
@@ -174,7 +180,7 @@ class Policy(SandboxSection, frozen=True):
         return Policy(
             **{key: getattr(self, key) for key in ("agent", "isolation", "min_isolation", "vm", "source", "added_up")},
             **{key: getattr(server, key) for key in ("workspace", "env", "secrets", "image", "workdir", "user")},
-            network=server.grants,
+            network=grants_of(server),
             purpose=f"the MCP server {name}",
             files=replace(server.files, hide=tuple(dict.fromkeys(hidden)), settings=has_settings),
             limits=replace(self.limits, **own),

@@ -241,8 +241,6 @@ def measure(policy: Policy, *, under_ceiling: bool = True) -> Radius:
 def _server(policy: Policy, name: str) -> McpServer:
     server = policy.mcp[name]
     sandbox = measure(policy.of_server(name))
-    if server.url:  # Data goes there only through tools, which have their own `accepts`, and what the server accepts.
-        sandbox.network = [msgspec.structs.replace(host, accepts=server.accepts) for host in sandbox.network]
     offers = server.resources, server.prompts, server.may_ask
     return McpServer(name, server.command, *offers, server.labels, sandbox, server.url and str(server.url))
 

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 
+import msgspec
+
 from immure import steps
 from immure.errors import PolicyError, SandboxGone, name_shortage
 from immure.gate import Allow, Gate, Request, Scope
@@ -225,6 +227,10 @@ class TaskRuntime:
         policy = self.policy.of_server(server)
         name = new_task_id()
         delegation.ceilings_over(policy, self.tenant)
+        if self.policy.mcp[server].url:
+            from immure.policy.sections.remote_servers import accepting_every_label
+
+            policy = msgspec.structs.replace(policy, network=accepting_every_label(policy.network))
         self.gate.require(Request("task.delegate", name, {"server": server}), _NAMED)
         with self._new_child(policy, name, self.scope.beside(policy)) as child:
             return child
