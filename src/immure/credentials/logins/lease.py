@@ -44,10 +44,10 @@ class LoginLease(Lease):
 
     def _adopt(self, tokens: Tokens) -> None:
         with self._lock:
-            for kind, value in tokens.values.items():
-                known = self.values if kind == "access_token" else self._others
-                if not any(each.reveal() == value.reveal() for each in known):
-                    known.append(value)
+            if not self.values or self.values[-1].reveal() != tokens.access.reveal():
+                self.values.append(tokens.access)
+            known = {each.reveal() for each in self.echoed()}
+            self._others.extend(each for each in tokens.values.values() if each.reveal() not in known)
             self._tokens, self._good_until, self._problem = tokens, tokens.expires, None
 
     def freshen(self) -> None:

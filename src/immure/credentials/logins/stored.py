@@ -47,7 +47,7 @@ class Ended(Unavailable):
 
 class StoredLogin:
     def __init__(self, name: str) -> None:
-        self.name, self._path = name, store.path_of(FOLDER, name)
+        self.name, self._path = str(name), store.path_of(FOLDER, name)
 
     def create(self, client: Source, tokens: Tokens) -> None:
         """Keep a new login, in the place of any earlier one with this name."""

@@ -234,6 +234,7 @@ class Secret(PolicySection, frozen=True):
     session_token: Annotated[StoredByName | None, _CHANGED] = None
     placeholder: Placeholder = Placeholder()
 
+    load_time_keys = ("optional",)
     report_order = ("source", "header", "access_key_id", "session_token")
 
     def usual_store(self, variable: str) -> Stored:
