@@ -215,9 +215,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if options.verb == "agent":
         options.arguments = arguments[len(own) + 1 :]
         if unknown:
-            flag = unknown[0].partition("=")[0]
-            hint = did_you_mean(flag, parser.flags()) or "; the agent's own arguments go after `--`"
-            parser.error(f"`{flag}` is not an option of immure's{hint}")
+            stray = unknown[0].partition("=")[0]
+            parser.error(f"`{stray}` is not an option of immure's; the agent's own arguments go after `--`")
     if hasattr(options, "paths"):  # argparse takes no more paths after an option.
         options.paths = [*options.paths, *(each for each in unknown if not each.startswith("-"))]
         unknown = [each for each in unknown if each.startswith("-") and each != "--"]
