@@ -119,6 +119,8 @@ class MockModel(Http):
                     self._results[each] = json.dumps(table)
         offered = [table["tools"] for table in _tables(asked) if "tools" in table]
         tools = {table["name"] for table in _tables(offered) if isinstance(table.get("name"), str)}
+        if "exec_command(args" not in json.dumps(offered):  # Codex offers an empty `exec` when it asks for a title.
+            tools.discard("exec")
         waiting = next((each for each in self._steps if each not in self._results), None)
         call = waiting and self._steps[waiting].among(tools)
         return (waiting, call) if call else (None, self._final)

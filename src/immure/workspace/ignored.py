@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 MAX_FILE_BYTES = 1 << 16
 
 _MAX_STARS = 4
+#: Folders that count as ignored in every project. aider has no setting that moves its cache.
+_GENERATED = DEPENDENCY_FOLDERS - {".git"} | {".aider.tags.cache.v3", ".aider.tags.cache.v4"}
 
 
 class Ignored:
@@ -38,7 +40,7 @@ class Ignored:
             rules = self._rules(folder, folder == top)
             if rules and (is_ignored := rules.check_file(relative).include) is not None:
                 return path if is_ignored else None
-        return path if is_folder and os.path.basename(path) in DEPENDENCY_FOLDERS - {".git"} else None
+        return path if is_folder and os.path.basename(path) in _GENERATED else None
 
     def _read_rules(self, folder: str, is_top: bool) -> "pathspec.GitIgnoreSpec | None":
         texts = [self._everywhere, self._text_before(f"{folder}/.git/info/exclude")] if is_top else []

@@ -20,7 +20,6 @@ from immure.walls.diagnosis import require_linux
 
 #: With one of these an agent only describes itself, and so needs no key.
 _ONLY_PRINTING = {"--help", "-h", "--version"}
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -38,7 +37,7 @@ def main(options: argparse.Namespace) -> int:
         _require_installed(how, policy)
     if not (_ONLY_PRINTING.intersection(arguments) or set(arguments[:1]).intersection(how.keyless)):
         _require_key(name, how, policy)
-    return run(policy, [*_command(how, policy), *arguments], options)
+    return run(policy, [*how.command, *arguments], options)
 
 
 def _program_of(name: str) -> Program:
@@ -103,22 +102,10 @@ def _require_installed(how: Program, policy: Policy) -> None:
 
 
 def _require_key(name: str, how: Program, policy: Policy) -> None:
-    if how.keys and {*policy.secrets, *_variables(policy)}.isdisjoint(how.keys):
+    passed = [each for each in policy.env.passed if os.environ.get(each)]
+    if how.keys and {*policy.secrets, *policy.env.set, *passed}.isdisjoint(how.keys):
         otherwise = f"; or {how.without_key}" if how.without_key else ""
         raise ImmureError(
             f"{name} has no key for its model",
             fix=f"export {how.keys[0]}, which immure lends without showing it{otherwise}",
         )
-
-
-def _variables(policy: Policy) -> dict[str, str]:
-    """Return the variables that the policy passes in or sets, if they are not empty."""
-    passed = {str(name): os.environ.get(name, "") for name in policy.env.passed}
-    return {name: value for name, value in (passed | policy.env.set).items() if value}
-
-
-def _command(how: Program, policy: Policy) -> list[str]:
-    """Return the profile's command with each `${NAME}` filled in. An argument goes if its variable is not set."""
-    variables = _variables(policy)
-    words = [word for word in how.command[1:] if all(name in variables for name in _VARIABLE.findall(word))]
-    return [how.command[0], *(_VARIABLE.sub(lambda match: variables[match[1]], word) for word in words)]

@@ -38,6 +38,8 @@ IN_PROJECT = {
 
 #: Agents keep whole checkouts in these folders, so a path is not guarded merely for being beneath one.
 CHECKOUTS = ".claude/worktrees .codex/worktrees .cursor/worktrees"
+#: Files in guarded folders that only git reads, as it would anywhere else. opencode writes this one at each start.
+UNGUARDED = ".opencode/.gitignore"
 
 #: The names that are guarded in HOME, if a writable grant includes them.
 IN_HOME = {
@@ -87,6 +89,7 @@ def _by_first_part(names: Iterable[str]) -> dict[str, list[list[str]]]:
 
 _PROJECT_NAMES, _GIT_NAMES = _by_first_part(names_in(IN_PROJECT)), _by_first_part(names_in(IN_GIT))
 _CHECKOUTS = [name.split("/") for name in CHECKOUTS.split()]
+_UNGUARDED = [name.split("/") for name in UNGUARDED.split()]
 #: A path with none of these parts is not guarded by name, unless it is a link.
 _GUARDED_PARTS = frozenset({*_PROJECT_NAMES, *_GIT_NAMES, ".git"})
 
@@ -185,7 +188,7 @@ class Guards:
         for index in range(first + 1, len(parts)):
             for name in _PROJECT_NAMES.get(folded[index], ()):
                 rest = folded[index:]
-                if rest[:2] in _CHECKOUTS and len(rest) > 2:
+                if (rest[:2] in _CHECKOUTS and len(rest) > 2) or (rest in _UNGUARDED and not is_link):
                     continue
                 if _leads_to(rest, name, is_link=is_link):
                     return "/".join(rest)

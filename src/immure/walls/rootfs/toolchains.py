@@ -30,6 +30,7 @@ INSTALLATIONS = {
     "Cellar": "Homebrew",
     "bin/m2.conf": "Maven",
     "lib/gradle-launcher-*": "Gradle",
+    "codex-package.json": "Codex, from its own installer",
     "../../../bin/sdkman-init.sh": "any kit that SDKMAN has installed",
 }
 
