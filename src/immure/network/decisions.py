@@ -6,7 +6,7 @@ to read the requests, and *passed* where it is relayed as it is. A task is *narr
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from immure.errors import Denied, ImmureError
@@ -17,6 +17,7 @@ from immure.network.tls.handshakes import Handshakes
 from immure.network.transport.connections import Connection
 from immure.network.transport.parse_lock import ParseLock
 from immure.policy import hosts
+from immure.policy.sections import ssh
 from immure.policy.sections.network import NetworkGrant, deciding
 from immure.policy.values import Label
 from immure.text import clipped
@@ -173,6 +174,8 @@ class NetworkGate:
         self._last_unlisted = ""
         #: Granted destinations that could not be reached, and why. To the sandbox, that looks just like a denial.
         self.failures: dict[str, str] = {}
+        #: The URLs of the workspace's remotes.
+        self.git_remotes: Sequence[str] = ()
 
     @property
     def labels(self) -> frozenset[Label]:
@@ -247,9 +250,18 @@ class NetworkGate:
             if ceiling := terms.ceiling_against(self.scope, name):
                 reason = f"{ceiling.policy.source} does not list this host"
             else:
-                fix = f"--allow {name}"
-            self.refusal("network.lookup", name, "network.unlisted", reason, fix)
+                fix = self._with_ssh_flag(f"--allow {name}", name, None)
+            self.refusal("network.lookup", name, terms.unlisted_rule(self.scope, name), reason, fix)
         return None
+
+    def _with_ssh_flag(self, fix: str, host: str, port: int | None) -> str:
+        """Add `--ssh` to the fix for a destination that git may have wanted for SSH. A look-up has no port."""
+        remotes = filter(None, map(ssh.destination_of, self.git_remotes))
+        ports = [each or ssh.USUAL_PORT for name, each in remotes if name == host]
+        wanted = port or next(iter(ports), None)
+        if wanted not in (*ports, ssh.USUAL_PORT) or any(grant.name == host for grant in self.scope.policy.ssh):
+            return fix
+        return f"{fix}{ssh.OR_FOR_GIT}{ssh.ssh_flag(host, wanted)}"
 
     def connection(self, host: str, port: int, connection: Connection, is_abandoned: Callable[[], bool]) -> Destination:
         """Decide a connection to a normalised host. Where requests are read, labels are checked at each request."""
@@ -259,7 +271,8 @@ class NetworkGate:
         revision = self.scope.revision
         found = terms.for_destination(self.scope, host, port)
         if isinstance(found, Denial):
-            raise self.refusal("network.connect", resource, found.rule, found.reason, found.fix)
+            fix = found.fix and self._with_ssh_flag(found.fix, host, port)
+            raise self.refusal("network.connect", resource, found.rule, found.reason, fix)
 
         def still_holds() -> bool:
             if self.scope.revision == revision:

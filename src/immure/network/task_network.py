@@ -137,6 +137,10 @@ class SandboxNetwork:
             serve = functools.partial(publish.serve, self.gate, published, lend)
             steps.in_background(self._accept(listener.dup(), serve))
 
+    def serve(self, listener: socket.socket, serve: _Serve) -> None:
+        """Serve another listener's connections, which are limited, cut and closed with the sandbox's others."""
+        steps.in_background(self._accept(listener, serve))
+
     def _accept(self, listener: socket.socket, serve: _Serve) -> steps.Steps[None]:
         """Accept and serve connections. At the limit on open ones, one waits here and the kernel queues the rest."""
         full_since = math.inf

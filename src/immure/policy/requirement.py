@@ -20,6 +20,9 @@ def required(policy: Policy, ceilings: Sequence[Policy]) -> Attestation | None:
         if not secret.source.broker or any(secret.stores(name)):
             problem = f"secrets.{name}: in a confidential guest, a secret comes from a broker alone"
             raise PolicyError(f"{policy.source or 'policy'}: {problem}", fix='use `from = { broker = "URL" }`')
+    if kind == "confidential" and (policy.ssh or policy.sign):
+        key = "ssh" if policy.ssh else "sign"
+        raise PolicyError(f"{policy.source or 'policy'}: {key}: a confidential guest uses no key but a broker's")
     if kind == "confidential" and policy.devices:
         raise PolicyError(f"{policy.source or 'policy'}: devices: a confidential guest takes no site's key")
     pcrs = tuple(sorted({number for each in stated for number in each.pcrs}))

@@ -109,6 +109,7 @@ def _require_kept(policy: Policy, dropped: Dropped) -> None:
     gone = [f"tools.{name}" for name in policy.tools.keys() & dropped.tools]
     gone += [f"the secret {name}" for name in policy.secrets.keys() & dropped.secrets]
     gone += [grant.host for grant in policy.network if any(each.covers(grant.host) for each in dropped.hosts)]
+    gone += [grant.host for grant in policy.ssh if any(each.covers(grant.name) for each in dropped.hosts)]
     if gone:
         raise PolicyError(f"{policy.source or 'policy'}: the parent task has given up {min(gone)}")
 
@@ -119,7 +120,7 @@ def dropping(policy: Policy, tools: Iterable[str], hosts: Iterable[str], secrets
         patterns = frozenset(map(HostPattern.read, _listed(hosts)))
     except ValueError as error:
         raise PolicyError(f"drop_hosts: {error}") from None
-    granted = [grant.host for grant in policy.network]
+    granted = [*(grant.host for grant in policy.network), *(HostPattern(grant.name) for grant in policy.ssh)]
     for pattern in patterns:
         overlaps = any(pattern.covers(each) or each.covers(pattern) for each in granted)
         if not (overlaps or pattern == "*" or policy.asks_about_hosts):

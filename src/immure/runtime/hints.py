@@ -1,10 +1,11 @@
-"""Complete the `--allow` flag that a denial suggests, with the port that the command line implies."""
+"""Complete the flag that a denial suggests, with the port or the use of SSH that the command line implies."""
 
 import re
 
 import msgspec
 
 from immure.gate import Denial
+from immure.policy.sections.ssh import OR_FOR_GIT, USUAL_PORT, ssh_flag
 
 #: The port that a command line means by a URL's scheme, or by a program's name.
 PORTS = {
@@ -21,16 +22,26 @@ _PORT_OF = {name: port for names, port in PORTS.items() for name in names.split(
 def with_port(denial: Denial, line: str) -> Denial:
     """Add a port to the fix for a denied DNS look-up. With no port, the suggested flag would grant only 80 and 443."""
     name = denial.resource
-    if denial.fix != f"--allow {name}" or ":" in name:
+    fix, _, for_git = (denial.fix or "").partition(OR_FOR_GIT)
+    program = line.partition(" ")[0].rpartition("/")[2]
+    if for_git and program == "git" and not re.search(r"https?://", line):
+        return msgspec.structs.replace(denial, fix=for_git)
+    if fix != f"--allow {name}" or ":" in name:
         return denial
-    mention = rf"(?<![\w.+-])(?P<scheme>\w{{1,20}}://)?(?P<user>[^\s/@]{{1,200}}@)?{re.escape(name)}(?![\w.-])"
+    mention = (
+        rf"(?<![\w.+-])(?:git\+)?(?P<scheme>\w{{1,20}}://)?(?P<user>[^\s/@]{{1,200}}@)?{re.escape(name)}(?![\w.-])"
+    )
     if not (found := re.search(rf"{mention}(?::(?P<port>\d{{1,5}})(?![\w.-])|(?P<path>:))?", line[:65536], re.I)):
         return denial
-    program = line.partition(" ")[0].rpartition("/")[2]
     port = found["port"] or _PORT_OF.get(found["scheme"] or program)
     if not (found["port"] or found["scheme"]):
         if port and (option := re.search(r" (?:-[pP] ?|--port[= ])(\d{1,5})\b", line)):
             port = option[1]
         elif found["user"] and found["path"]:  # As in git@example.com:project.
-            port = 22
-    return msgspec.structs.replace(denial, fix=f"--allow {name}:{port}") if port and 0 < int(port) < 65536 else denial
+            port = USUAL_PORT
+    if not (port and 0 < int(port) < 65536):
+        return denial
+    fix = f"--allow {name}:{port}"
+    if found["scheme"] == "ssh://" or int(port) == USUAL_PORT:
+        fix = ("" if program == "git" else fix + OR_FOR_GIT) + ssh_flag(name, int(port))
+    return msgspec.structs.replace(denial, fix=fix)

@@ -16,6 +16,8 @@ class Folder(MountStep, frozen=True):
 
 
 class File(MountStep, frozen=True):
+    """A read-only file. One that begins with `#!` is executable."""
+
     content: str
 
 

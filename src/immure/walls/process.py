@@ -151,6 +151,8 @@ class ProcessWall:
                 file.write(
                     os.fsencode(_with_new_paths(files[path], moved) if path.endswith("gitconfig") else files[path])
                 )
+            if files[path].startswith("#!"):
+                os.chmod(place, 0o755)
         return moved
 
     def _environment(self, usual: dict[str, str], moved: dict[str, str]) -> dict[str, str]:

@@ -231,11 +231,11 @@ def test_the_identity_follows_includes_as_it_does_outside(project, home, heading
     assert output("git config user.email") == git(project, "config", "user.email") == f"{email}\n"
 
 
-def test_helpers_tokens_and_signing_stay_outside(project, home):
+def test_helpers_and_tokens_stay_outside(project, home):
     with (home / ".gitconfig").open("a") as config:
         config.write(
             "[credential]\nhelper = dummy-helper\n[github]\ntoken = dummy-token\n"
-            "[commit]\ngpgsign = true\n[alias]\nst = status\nup = !dummy-upload\n"
+            "[alias]\nst = status\nup = !dummy-upload\n"
         )
     shown = output(f"{COMMIT}; git config --list")
     assert "alias.st=status" in shown

@@ -126,7 +126,8 @@ class _Root:
         self._open(step["target"], create=True)
 
     def file(self, step: Message) -> None:
-        _write(*self._open_parent(step["target"], create=True), step["content"], 0o644)
+        mode = 0o755 if step["content"].startswith("#!") else 0o644
+        _write(*self._open_parent(step["target"], create=True), step["content"], mode)
 
     def link(self, step: Message) -> None:
         folder, name = self._open_parent(step["target"], create=True)

@@ -13,6 +13,8 @@ from immure.policy.sections.network import Port
 from immure.policy.values import Label
 
 USUAL_PORT = 22
+#: In a denial's fix, this joins `--allow` and `--ssh` where either may be what the user wants.
+OR_FOR_GIT = ", or for git over SSH, "
 
 _PAIRED = "Entries are paired by their host and port, and one without a partner is a finding."
 #: The values of `push`, from the narrowest to the widest.

@@ -4,16 +4,23 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from immure.gate import Denial
 from immure.network.task_network import SandboxNetwork, TaskNetwork
+from immure.policy import Policy
+from immure.policy.sections.ssh import destination_of
 from immure.runtime.feature import SandboxFeature, TaskFeature
 from immure.runtime.features.credentials import leases_of
+from immure.runtime.features.workspace import Workspace
 from immure.runtime.results import Notice
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.task import TaskRuntime
 from immure.walls.base import SandboxSpec
 from immure.workspace.git import config as gitconfig
+
+if TYPE_CHECKING:
+    from immure.runtime.features.git_keys import GitKeys
 
 
 class _SharedNetwork(TaskFeature):
@@ -48,17 +55,30 @@ class Network(SandboxFeature):
     def __init__(self, sandbox: SandboxRuntime, *, publishes: bool) -> None:
         self._sandbox, self._publishes = sandbox, publishes
         self._unrouted = 0
+        self._git_keys: GitKeys | None = None
 
     def contribute(self, spec: SandboxSpec) -> SandboxSpec:
         shared = self._sandbox.task.feature(_SharedNetwork).get()
         self._own = SandboxNetwork(shared, self._sandbox.number, publishes=self._publishes)
-        settings = gitconfig.render(gitconfig.Setting(*each) for each in shared.git_settings(spec.git_remotes))
+        self._own.gate.git_remotes = spec.git_remotes
+        for_secrets = (gitconfig.Setting(*each) for each in shared.git_settings(spec.git_remotes))
+        settings = gitconfig.render(each for each in for_secrets if not _leads_away_from_ssh(each, spec.policy))
         spec = spec.with_files({spec.git_config: spec.access.files[spec.git_config] + settings})
         home = spec.access.kept_home
-        return spec.replace(network=shared.configuration).with_amendment(lambda plan: shared.with_trust(plan, home))
+        spec = spec.replace(network=shared.configuration).with_amendment(lambda plan: shared.with_trust(plan, home))
+        layout = self._sandbox.feature(Workspace).layout
+        must_sign = not layout.access.is_tenants and layout.git_settings.requires_signing(layout.repository)
+        if spec.policy.ssh or spec.policy.sign or must_sign:
+            from immure.runtime.features import git_keys
+
+            self._git_keys = git_keys.GitKeys(self._sandbox, layout, self._own)
+            return self._git_keys.contribute(spec, must_sign=must_sign)
+        return spec
 
     def attach(self) -> None:
         self._own.start(self._sandbox.init.handles, self._sandbox.init.lend_socket)
+        if self._git_keys:
+            self._git_keys.attach()
 
     def refuse(self, operation: str, resource: str, rule: str, reason: str, fix: str | None) -> None:
         """Record a refusal, and count it among the sandbox's denials."""
@@ -83,3 +103,9 @@ class Network(SandboxFeature):
         for destination, reason in self._own.gate.failures.items():
             notice = Notice("unreachable", destination, f"is granted, but could not be reached: {reason}")
             self._sandbox.task.notify(notice)
+
+
+def _leads_away_from_ssh(setting: gitconfig.Setting, policy: Policy) -> bool:
+    """Return whether a setting would send git to HTTPS, for a secret's sake, where the policy grants SSH."""
+    remote = destination_of(setting.value) if setting.section == "url" else None
+    return remote is not None and any(grant.name == remote[0] for grant in policy.ssh)

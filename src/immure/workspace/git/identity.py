@@ -8,9 +8,13 @@ from collections.abc import Iterator
 from immure import paths
 from immure.workspace.git import config as gitconfig
 from immure.workspace.git.config import Setting
+from immure.workspace.git.repository import Repository
 
 _DEEPEST_INCLUDE = 10
 _MAX_FILES = 200
+
+#: The settings that make git sign without being asked.
+SIGNING_SWITCHES = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
 
 #: A setting and its chain of includes, as real paths: the outermost file first, and the setting's own file last.
 Sourced = tuple[Setting, tuple[str, ...]]
@@ -46,6 +50,16 @@ class UserConfig:
         found = list(self._read(path, ()))
         self.broken = broken
         return found
+
+    def of_repository(self, found: Repository) -> list[Sourced]:
+        """Return a repository's own settings, and those of its work tree."""
+        return [*self.of_file(f"{found.common}/config"), *self.of_file(f"{found.git_folder}/config.worktree")]
+
+    def requires_signing(self, found: Repository | None) -> bool:
+        """Return whether the user's settings, or else a repository's, make git sign commits or tags."""
+        local = [setting for setting, _ in self.of_repository(found)] if found else []
+        values = (gitconfig.last(settings, name) for settings in (self.settings, local) for name in SIGNING_SWITCHES)
+        return any((value or "").lower() not in ("", "false", "no", "off", "0") for value in values)
 
     def guarded(self) -> set[str]:
         """Return the real paths of the user's files that are guarded wherever they lie, so no task can change them."""

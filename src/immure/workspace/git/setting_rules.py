@@ -61,6 +61,9 @@ class ConfigFile:
 
     def knows(self, key: Key) -> bool:
         """Return whether a key is in the `HARMLESS` table. Only such a key may be changed, or removed."""
+        is_own = self._git_folder in self._surroundings.own_git_folders
+        if is_own and key[2] == "gpgsign":  # The user's own later commits would be unsigned, and nothing would say so.
+            return False
         return _rule_for(key) is not None
 
     def allows(self, key: Key, value: str) -> bool:
