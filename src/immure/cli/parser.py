@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from immure.cli import options as task
-from immure.cli import profile_options as setup
 from immure.cli import service_options as service
 from immure.text import did_you_mean
 from immure.version import __version__
@@ -83,20 +82,20 @@ GROUPS = {
             "profiles:main",
             "List the ready-made policies, or print one.",
             "immure profiles packages",
-            setup.profiles_options,
+            task.profiles_options,
         ),
         "init": Command("init:main", "Draft an immure.toml for this project.", "immure init"),
         "trust": Command(
             "trust:main",
             "Let `immure agent` use this project's immure.toml.",
             "immure trust --withdraw",
-            setup.trust_options,
+            task.trust_options,
         ),
         "completion": Command(
             "completion:main",
             "Print a script that completes immure's commands in a shell.",
             "immure completion fish > ~/.config/fish/completions/immure.fish",
-            setup.completion_options,
+            task.completion_options,
         ),
     },
     "check a policy or this machine": {
