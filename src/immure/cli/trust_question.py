@@ -10,7 +10,7 @@ from immure.policy import Policy, Workspace
 from immure.policy.trust import Snapshot
 from immure.policy.values import HostPath
 from immure.radius import hazards, model, report
-from immure.runtime.approvals.prompt import ask_plainly
+from immure.runtime.approvals.terminal import ask_plainly
 from immure.text import escape_controls
 
 #: The sections and rows of a radius that every task has, or that only take away.
