@@ -1,5 +1,6 @@
 """`sign`: git's commits and tags are signed with keys that stay in real agents, and nothing else is."""
 
+import contextlib
 import hashlib
 import os
 import signal
@@ -15,6 +16,8 @@ from immure import Policy, PolicyError, Sandbox, Task
 from immure.cluster.portable import require_portable
 from immure.network.git import host as on_host
 from immure.network.git import objects
+from immure.runtime.delegation import Tenant
+from immure.runtime.features.registry import start_sandbox, start_task
 
 slow = pytest.mark.slow
 SIGNING = {"workspace": {}, "sign": True}
@@ -76,7 +79,7 @@ def test_commits_and_tags_are_signed_and_verify_on_both_sides(key, project, wall
     assert done.stdout.endswith(b"\nG\n")
     assert signature_of_head(project) == "G"
     git(project, "verify-tag", "v1")
-    assert [(each["resource"], each["subject"]) for each in signatures()] == [("a commit", "Second"), ("a tag", "One")]
+    assert [each["resource"] for each in signatures()] == ['the commit "Second"', 'the tag "One"']
     unsigned = git(project, "cat-file", "tag", "v1").partition("-----BEGIN")[0]
     assert signatures()[1]["sha256"] == hashlib.sha256(unsigned.encode()).hexdigest()
 
@@ -229,7 +232,10 @@ def test_without_a_key_nothing_starts(project, kind, problem):
 
 
 @pytest.mark.parametrize("table", [{"sign": True}, {"ssh": ["a.test"]}])
-def test_a_cluster_refuses_the_keys_by_name(table):
+def test_a_cluster_and_a_server_refuse_the_keys_by_name(table):
+    task = start_task(Policy.from_dict(table), tenant=Tenant("client"))
+    with contextlib.closing(task), pytest.raises(PolicyError, match="lends to no client"):
+        start_sandbox(task)
     with pytest.raises(PolicyError, match=f"{min(table)}: a cluster has none"):
         require_portable(Policy.from_dict(table), (), ())
 

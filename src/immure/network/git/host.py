@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO
 
 from immure import paths, system_programs
 from immure.errors import HostUnsupported, PolicyError
@@ -81,17 +82,17 @@ class Host:
 
     @contextlib.contextmanager
     def running(
-        self, argv: Sequence[str], variables: Mapping[str, str] | None = None
+        self, argv: Sequence[str], variables: Mapping[str, str] | None = None, stdin: IO[bytes] | None = None
     ) -> Iterator["subprocess.Popen[bytes]"]:
-        """Start a program with pipes and no terminal. It is killed at the end, with whatever it has started."""
+        """Start a program with pipes and no terminal. If it still runs at the end, its process group is killed."""
         environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
         if (askpass := os.environ.get("SSH_ASKPASS", "")).startswith("/") and not self._is_distrusted(askpass):
             environment["SSH_ASKPASS"] = askpass
         # Without GPG_TTY, gpg's agent would ask for a passphrase on the terminal on which it was started.
         environment |= {"PATH": self._path or os.devnull, "GPG_TTY": os.devnull, **(variables or {})}
-        pipe = subprocess.PIPE
+        source, pipe = stdin or subprocess.PIPE, subprocess.PIPE
         with subprocess.Popen(
-            argv, env=environment, cwd="/", stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
+            argv, env=environment, cwd="/", stdin=source, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
         ) as process:
             try:
                 yield process
@@ -99,10 +100,12 @@ class Host:
                 if process.returncode is None:  # Once it has been waited for, its number may be another's.
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def output(self, argv: Sequence[str], is_abandoned: Callable[[], bool] = lambda: False) -> bytes:
+    def output(
+        self, argv: Sequence[str], is_abandoned: Callable[[], bool] = lambda: False, stdin: IO[bytes] | None = None
+    ) -> bytes:
         """Return what a program prints. Raises ChildProcessError with its complaint if it fails or takes too long."""
         name, deadline = os.path.basename(argv[0]), time.monotonic() + KEY_SECONDS
-        with self.running(argv) as process:
+        with self.running(argv, stdin=stdin) as process:
             while time.monotonic() < deadline and not is_abandoned():
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     printed, errors = process.communicate(timeout=_POLL_SECONDS)

@@ -31,7 +31,7 @@ def serve(gate: NetworkGate, key: SigningKey | None, client: Client, call: SignC
         found = objects.read(payload, key.format)
     except ValueError as error:
         raise gate.refusal("git.sign", "a signature", "sign.malformed", str(error)) from None
-    resource = f"a {found.kind}"
+    resource = f'the {found.kind} "{found.summary["subject"]}"'
 
     def verdict() -> Verdict:
         if not key.is_owner(found.name, found.email):
@@ -43,11 +43,10 @@ def serve(gate: NetworkGate, key: SigningKey | None, client: Client, call: SignC
         return _withheld(gate, resource) or Allow("sign", "the policy signs git's commits and tags")
 
     details = {"key": key.label, **found.summary, "sha256": hashlib.sha256(payload).hexdigest()}
-    request = gate.request("git.sign", resource, resource, lambda: [{"key": key.label, "kind": found.kind}], **details)
-    # Without `coarse`, each signature has a line of its own in the record, however many there are.
-    coarse = resource if isinstance(verdict(), Denial) else None
-    request = msgspec.structs.replace(request, arguments=details, coarse=coarse, is_from_inside=True)
-    gate.require(request, verdict, gone=client.is_gone)
+    request = gate.request(
+        "git.sign", resource, f"a {found.kind}", lambda: [{"key": key.label, "kind": found.kind}], **details
+    )
+    gate.require(msgspec.structs.replace(request, arguments=details), verdict, gone=client.is_gone)
     try:
         signature = key.sign(payload, client.is_gone)
     except ChildProcessError as error:

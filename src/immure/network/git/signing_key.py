@@ -134,8 +134,8 @@ class OpenPgpKey(SigningKey):
         self.public = os.fsdecode(host.output([*self._gpg, *export]))
 
     def _sign_file(self, path: str, is_abandoned: Callable[[], bool]) -> bytes:
-        arguments = ["--output", "-", "--armor", f"--local-user={self._chosen}", "--detach-sign", path]
-        return self._host.output([*self._gpg, *arguments], is_abandoned)
+        with open(path, "rb") as file:  # As git does it, since that is all that a wrapper of gpg's may understand.
+            return self._host.output([*self._gpg, "-bsau", self._chosen], is_abandoned, file)
 
 
 def find(host: Host) -> SigningKey:

@@ -28,8 +28,8 @@ from immure.workspace.git.config import Setting
 from immure.workspace.git.identity import SIGNING_SWITCHES
 from immure.workspace.grants.layout import Layout
 
-#: The most programs that run on the host at once for one sandbox. Further calls wait.
-MAX_AT_ONCE = 8
+#: The most programs that run on the host at once for one sandbox. Further calls wait. git-lfs needs nine together.
+MAX_AT_ONCE = 32
 
 _FOLDER = f"{OWN_FOLDER}/git"
 _STAND_IN = """#!/bin/sh
@@ -122,7 +122,9 @@ class GitKeys:
             yield from (f"gitdir:{pattern}", f"gitdir:{pattern.rstrip('/')}/")
         if not access.workspace:
             yield f"gitdir:**/{os.path.basename(access.folder)}/"
-        yield from ("hasconfig:remote.*.url:*:*", "hasconfig:remote.*.url:*:*/**")
+        # With this kind of condition, git refuses a remote that is defined in a conditionally included file.
+        if not any(setting.key == "url" and len(origin) > 1 for setting, origin in self._host.local):
+            yield from ("hasconfig:remote.*.url:*:*", "hasconfig:remote.*.url:*:*/**")
 
     def _overrides(self, spec: SandboxSpec) -> dict[str, str]:
         """Return variables that outrank the repository's settings, if those name a signing program of the host's."""

@@ -18,6 +18,7 @@ from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.task import TaskRuntime
 from immure.walls.base import SandboxSpec
 from immure.workspace.git import config as gitconfig
+from immure.workspace.grants.layout import Layout
 
 if TYPE_CHECKING:
     from immure.runtime.features.git_keys import GitKeys
@@ -67,7 +68,7 @@ class Network(SandboxFeature):
         home = spec.access.kept_home
         spec = spec.replace(network=shared.configuration).with_amendment(lambda plan: shared.with_trust(plan, home))
         layout = self._sandbox.feature(Workspace).layout
-        must_sign = not layout.access.is_tenants and layout.git_settings.requires_signing(layout.repository)
+        must_sign = _must_sign(layout, spec.policy)
         if spec.policy.ssh or spec.policy.sign or must_sign:
             from immure.runtime.features import git_keys
 
@@ -103,6 +104,12 @@ class Network(SandboxFeature):
         for destination, reason in self._own.gate.failures.items():
             notice = Notice("unreachable", destination, f"is granted, but could not be reached: {reason}")
             self._sandbox.task.notify(notice)
+
+
+def _must_sign(layout: Layout, policy: Policy) -> bool:
+    """Return whether the user's settings require signing, and a commit could reach the host or a server."""
+    can_leave = any(layout.access.grants.values()) or bool(policy.network or policy.ssh or policy.asks_about_hosts)
+    return can_leave and not layout.access.is_tenants and layout.git_settings.requires_signing(layout.repository)
 
 
 def _leads_away_from_ssh(setting: gitconfig.Setting, policy: Policy) -> bool:
