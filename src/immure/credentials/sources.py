@@ -66,12 +66,14 @@ def checked(content: bytes, source: object) -> Value:
 
 def read(store: Stored, name: str = "") -> Value:
     """Read a stored value. `name` is the variable to take from a `.env` file."""
-    if store.login:
-        from immure.credentials import tool_logins
+    if store.index_credential:
+        from immure.credentials import index_credentials
 
-        if (login := tool_logins.find(*store.login)) is None:
-            raise Unavailable(f"{store.login[2]} has no login for {store.login[1]}", fix="log in again outside")
-        return checked(os.fsencode(login.secret), store)
+        form, key, place = store.index_credential
+        try:
+            return checked(os.fsencode(index_credentials.read(form, place)[key].secret), store)
+        except (KeyError, ValueError):
+            raise Unavailable(f"{place} has no credential for {key}", fix="check it with the tool itself") from None
     if store.dotenv:
         value = from_dotenv(store.dotenv, name)
         if value is None:

@@ -10,7 +10,7 @@ import tomllib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from immure.credentials import tool_logins
+from immure.credentials import index_credentials
 from immure.network.indexes.index import Answer, Index, Kind, Origin
 from immure.network.indexes.programs import NoAnswer, Program
 from immure.policy import joins
@@ -39,7 +39,7 @@ def _add(answer: Answer, kind: Kind, url: str, *, name: str = "", ca: str | None
     try:
         Origin.of(clean := (Scrubber().value(url) or "").rstrip("/"))
     except ValueError:
-        answer.problems.append("has an index whose URL cannot be read; write any `/` or `@` in its login with `%`")
+        answer.problems.append("has an index whose URL cannot be read; write any `/` or `@` in its credential with `%`")
         return
     answer.indexes.append(Index(kind, clean, name, os.path.join("/", os.path.expanduser(ca)) if ca else ""))
 
@@ -83,7 +83,7 @@ def _uvs_named_indexes(uv: Program) -> Iterator[tuple[str, str]]:
         yield from re.findall(r"(?<!\S)([\w.-]+)=(\S+)", uv.variables.get(variable, ""))
     if uv.variables.get("UV_NO_CONFIG", "").lower() not in ("1", "true"):
         for path in uv.files:
-            for table in tomllib.loads(tool_logins.text_of(path)).get("index", ()):
+            for table in tomllib.loads(index_credentials.text_of(path)).get("index", ()):
                 yield table.get("name", ""), table["url"]
 
 
@@ -91,10 +91,12 @@ def _ask_npm(npm: Program, answer: Answer) -> None:
     with tempfile.TemporaryDirectory() as cache:  # npm writes a log there.
         said = json.loads(npm.run("config", "list", "--json", "--no-update-notifier", f"--cache={cache}"))
     answer.files += [said["globalconfig"], said["userconfig"]]
-    # npm leaves out, or blanks, a registry whose URL has a login.
+    # npm leaves out, or blanks, a registry whose URL has a credential.
     written: dict[str, Any] = {}
-    for place in (*answer.files[-2:], tool_logins.ENVIRONMENT):
-        written |= {key: tool_logins.expanded(value) for key, value in tool_logins.npm_settings(place).items()}
+    for place in (*answer.files[-2:], index_credentials.ENVIRONMENT):
+        written |= {
+            key: index_credentials.expanded(value) for key, value in index_credentials.npm_settings(place).items()
+        }
     for key, url in (written | said).items():
         if re.fullmatch(r"(@[^:]+:)?registry", key):
             _add(answer, "npm", url if "://" in url else written.get(key, ""), ca=said.get("cafile"))
@@ -104,7 +106,7 @@ def _ask_cargo(cargo: Program, answer: Answer) -> None:
     """Read cargo's settings, which only its unstable builds can list, and ask it for its default."""
     config: dict[str, Any] = {}
     for path in cargo.files:
-        config = joins.by_default(config, tomllib.loads(tool_logins.text_of(path)), "")
+        config = joins.by_default(config, tomllib.loads(index_credentials.text_of(path)), "")
     ca = cargo.variables.get("CARGO_HTTP_CAINFO") or config.get("http", {}).get("cainfo")
     sources = config.get("source", {})
     urls = {name: table["index"] for name, table in config.get("registries", {}).items() if "index" in table}
@@ -126,12 +128,13 @@ def _ask_cargo(cargo: Program, answer: Answer) -> None:
 
 
 def _cargos_default(cargo: Program) -> str:
-    """Have cargo search through a proxy of a kind that does not exist. It dials nothing, and says what it wanted."""
+    """Have cargo search through a proxy of a kind that does not exist. It dials nothing, and logs what it wanted."""
     with tempfile.TemporaryDirectory() as home:
         variables = {"CARGO_HOME": home, "CARGO_HTTP_PROXY": "none://none", "CARGO_NET_RETRY": "0"}
+        variables |= {"CARGO_LOG": "network=debug"}
         variables |= {"CARGO_NET_OFFLINE": "false", "CARGO_REGISTRIES_CRATES_IO_PROTOCOL": "sparse"}
         said = cargo.run("search", "x", "--registry", _CARGO_DEFAULT, variables=variables, may_fail=True)
-    if not (url := re.search(r"(https://[^\s`]+)/config\.json", said)):
+    if not (url := re.search(r"(https://[\w./-]+)/config\.json", said)):
         raise NoAnswer("does not say what its default registry is")
     return url[1]
 

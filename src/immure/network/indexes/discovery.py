@@ -1,5 +1,6 @@
 """Turn what the host's package managers and their indexes say into policy data."""
 
+import hashlib
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from immure import state
 from immure.network.indexes import downloads, lending
 from immure.network.indexes.downloads import Server
 from immure.network.indexes.index import Answer, Index
@@ -18,11 +20,18 @@ from immure.network.indexes.remembered import Remembered
 from immure.policy import hosts
 from immure.text import escape_controls
 
-_TOOLS = ("pip", "uv", "npm", "cargo")
+_PYTHON_FILES = ("pyproject.toml", "requirements.txt", "setup.py")
+#: Each tool's kind of index, and the files of a project that needs such an index.
+_TOOLS = {
+    "pip": ("python", _PYTHON_FILES),
+    "uv": ("python", _PYTHON_FILES),
+    "npm": ("npm", ("package.json",)),
+    "cargo": ("cargo", ("Cargo.toml",)),
+}
 
 
 class _Use(NamedTuple):
-    """An index, with the login that one tool sends to it."""
+    """An index, with the credential that one tool sends to it."""
 
     index: Index
     loan: Loan | None
@@ -35,6 +44,11 @@ def discover(folder: str) -> dict[str, Any]:
     with ThreadPoolExecutor(len(programs), "immure-ask") as pool:
         answers = list(pool.map(lambda program: _answer(program, trust), programs))
     uses = [use for tool, answer in zip(_TOOLS, answers, strict=True) for use in _uses(tool, answer, trust)]
+    for (tool, (kind, markers)), answer in zip(_TOOLS.items(), answers, strict=True):
+        is_served = any(use.index.kind == kind for use in uses)
+        is_needed = not is_served and any(os.path.exists(f"{folder}/{name}") for name in markers)
+        for problem in dict.fromkeys(answer.problems):
+            _warn(f"{tool} {problem}", is_repeated=is_needed)
     surveys = {use: _start_survey(use) for use in dict.fromkeys(uses)}
     policy = _PolicyData()
     for use, result in surveys.items():
@@ -43,8 +57,10 @@ def discover(folder: str) -> dict[str, Any]:
     return policy.data()
 
 
-def _warn(message: str) -> None:
-    logging.getLogger("immure").warning("immure: %s", escape_controls(message))
+def _warn(message: str, *, is_repeated: bool = False) -> None:
+    """Say something once. With `is_repeated`, it keeps this project from installing, and is said at each start."""
+    if state.first_time(f"indexes-{hashlib.sha256(ascii(message).encode()).hexdigest()[:16]}") or is_repeated:
+        logging.getLogger("immure").warning("immure: %s", escape_controls(message))
 
 
 def _answer(program: Program, trust: Trust) -> Answer:
@@ -76,15 +92,12 @@ def _distrusted(files: list[str], trust: Trust) -> Answer | None:
 
 
 def _uses(tool: str, answer: Answer, trust: Trust) -> Iterator[_Use]:
-    problems = list(answer.problems)
     for index in answer.indexes:
         try:
             yield _Use(index, lending.loan_for(tool, index, answer.files, trust))
         except NoAnswer as error:
-            problems.append(str(error))
+            _warn(f"{tool} {error}", is_repeated=True)
             yield _Use(index, None)
-    for problem in dict.fromkeys(problems):
-        _warn(f"{tool} {problem}")
 
 
 def _start_survey(use: _Use) -> Callable[[], list[Server]]:
@@ -115,7 +128,6 @@ class _PolicyData:
         self._names: dict[str, str] = {}
         self._secrets: dict[str, dict[str, Any]] = {}
         self._variables: dict[str, str] = {}
-        self._warned: set[str] = set()
 
     def add(self, use: _Use, server: Server) -> None:
         host, port, _ = server.origin
@@ -126,28 +138,27 @@ class _PolicyData:
             grant["private_addresses"] = True
         if os.path.isfile(use.index.ca) and server.origin.is_tls:
             grant.setdefault("ca", use.index.ca)
-        if not (use.loan and server.takes_login):
+        if not (use.loan and server.takes_credential):
             return
         if server.keeps_secrets:
             grant["secret"] = list(dict.fromkeys([*grant["secret"], self._secret(use.loan, host)]))
-        elif host not in self._warned:
-            self._warned.add(host)
-            _warn(f"the login for {host} is not lent, since its index is plain HTTP; give the index an https URL")
+        else:
+            _warn(f"the credential for {host} is not lent, since its index is plain HTTP; give the index an https URL")
 
     def _secret(self, loan: Loan, host: str) -> str:
         """Return the name of a loan's secret, after adding that if it is new."""
         if loan.source not in self._names:
-            name = loan.variable or f"LOGIN_{len(self._names) + 1}_{re.sub('[^A-Z0-9]', '_', host.upper())[:60]}"
+            name = loan.variable or f"INDEX_{len(self._names) + 1}_{re.sub('[^A-Z0-9]', '_', host.upper())[:60]}"
             self._names[loan.source] = name
             # An optional secret gives way to one of the same name that the user defines.
             secret = self._secrets[name] = {"from": loan.source, "optional": loan.source.startswith("env:")}
-            if re.fullmatch(r"[A-Za-z0-9_.@+-]{31,100}", loan.login.user):  # The gate accepts any shorter name.
-                secret["username"] = loan.login.user
+            if re.fullmatch(r"[A-Za-z0-9_.@+-]{1,100}", loan.credential.user):  # Else the gate may take it for a token.
+                secret["username"] = loan.credential.user
             self._variables.update(loan.variables)
         return self._names[loan.source]
 
     def data(self) -> dict[str, Any]:
         for grant in self._grants.values():
-            if grant["secret"]:  # One index's host for downloads may be another's own, where a login is lent.
+            if grant["secret"]:  # One index's host for downloads may be another's own, where a credential is lent.
                 grant["allow"] = [rule for rule in grant["allow"] if not re.fullmatch(r"\w+ (/-)?/\*\*", rule)]
         return {"network": list(self._grants.values()), "secrets": self._secrets, "env": {"set": self._variables}}

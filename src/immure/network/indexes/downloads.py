@@ -20,6 +20,7 @@ from immure.network import addresses
 from immure.network.indexes import rules
 from immure.network.indexes.index import Index, Origin
 from immure.policy import hosts
+from immure.policy.requests import RequestRule
 from immure.workspace.git.redaction import STAND_IN
 
 SECONDS = 6.0
@@ -28,6 +29,7 @@ _MAX_REDIRECTS = 4
 _MAX_BYTES = 256 << 10
 _PRIVATE = {"private", "loopback"}
 _LINK = re.compile(r"""<a\s[^<>]*?href=["']([^"'#]+)""", re.IGNORECASE)
+_FILE_OF_PIP = re.compile(r"/pip-\d[^/?]*\.(?:whl|tar\.gz)(?:\?|\Z)")
 _TARBALL = re.compile(r'"tarball"\s*:\s*("[^"]+")')
 #: The markers in a cargo registry's `dl`, filled in for a release of cargo itself.
 _CRATE = {"crate": "cargo", "version": "0.1.0", "prefix": "ca/rg", "lowerprefix": "ca/rg", "sha256-checksum": "0" * 64}
@@ -40,8 +42,8 @@ class Server(msgspec.Struct):
     rules: list[str]
     #: The kinds of its addresses, such as "public" and "private".
     kinds: list[str] = []
-    #: Whether the tool sends it the index's login.
-    takes_login: bool = False
+    #: Whether the tool sends it the index's credential.
+    takes_credential: bool = False
 
     @property
     def is_private(self) -> bool:
@@ -49,7 +51,7 @@ class Server(msgspec.Struct):
 
     @property
     def keeps_secrets(self) -> bool:
-        """Whether a login may travel there, as it may over TLS or to this machine."""
+        """Whether a credential may travel there, as it may over TLS or to this machine."""
         return self.origin.is_tls or self.kinds == ["loopback"]
 
 
@@ -57,7 +59,7 @@ def own_server(index: Index) -> Server:
     """Describe an index's own server, as far as that needs no network."""
     host = index.origin.host
     kinds = _kinds_of(host) if hosts.is_local(host) or hosts.as_address(host) else []
-    return Server(index.origin, rules.of_index(index), kinds, takes_login=True)
+    return Server(index.origin, rules.of_index(index), kinds, takes_credential=True)
 
 
 def may_follow(index: Server, other: Server) -> bool:
@@ -90,15 +92,17 @@ class Survey:
         self._own.kinds = _kinds_of(self._own.origin.host)
         steps = {"python": self._python, "npm": self._npm, "cargo": self._cargo}
         is_askable = STAND_IN not in self._index.url and {"public", *_PRIVATE}.issuperset(self._own.kinds)
+        if not is_askable or self._index.kind not in steps:
+            self.is_complete = bool(self._own.kinds)
+            return
         try:
-            if is_askable and self._index.kind in steps:
-                steps[self._index.kind]()
+            steps[self._index.kind]()
         except (http_client.Unanswered, OSError, ValueError, RecursionError):
             return
         self.is_complete = True
 
     def _python(self) -> None:
-        if files := list(self._links(f"{self._index.url}/pip/", "pip")):
+        if files := list(filter(_FILE_OF_PIP.search, self._links(f"{self._index.url}/pip/", "pip"))):
             self._fetch(files[-1], "pip", most=0)
             return
         for page in list(self._links(f"{self._index.url}/", "/"))[:1]:
@@ -121,7 +125,7 @@ class Survey:
         if not isinstance(config, dict) or not isinstance(template := config.get("dl"), str):
             return
         if server := self._admit(template, rules.of_crates(template)):
-            server.takes_login = config.get("auth-required") is True
+            server.takes_credential = config.get("auth-required") is True
             template += "" if "{" in template else "/{crate}/{version}/download"
             self._fetch(re.sub(r"\{([\w-]+)\}", lambda marker: _CRATE.get(marker[1], ""), template), "cargo", server, 0)
 
@@ -131,6 +135,7 @@ class Survey:
     def _admit(self, url: str, allowed: list[str]) -> Server | None:
         """Add the server of a URL that the index gave, unless it is one that an index may not lead to."""
         origin = Origin.of(url)
+        allowed = [str(RequestRule.read(rule)) for rule in allowed]
         server = Server(origin, allowed, self._own.kinds if origin == self._own.origin else _kinds_of(origin.host))
         if not may_follow(self._own, server):
             return None
@@ -147,7 +152,7 @@ class Survey:
             if not (server := server or self._admit(url, rules.of_sample(self._index, url, package))):
                 break
             headers = {"Accept": accept}
-            if self._authorization and server.keeps_secrets and (server.takes_login or self._is_own(url)):
+            if self._authorization and server.keeps_secrets and (server.takes_credential or self._is_own(url)):
                 headers["Authorization"] = self._authorization
             with self._get(url, headers, server.origin) as response:
                 if response.status in (401, 429) or response.status >= 500:

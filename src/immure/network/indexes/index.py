@@ -28,9 +28,9 @@ class Origin(NamedTuple):
 
 class Index(msgspec.Struct, frozen=True):
     kind: Kind
-    #: Its URL as a sandbox's settings have it, which is without a login or a token. It has no final slash.
+    #: Its URL as a sandbox's settings have it, which is without a credential or a token. It has no final slash.
     url: str
-    #: What uv or cargo calls it. Its login is stored under that name.
+    #: What uv or cargo calls it. Its credential is stored under that name.
     name: str = ""
     #: The file of authorities that the tool trusts for it.
     ca: str = ""

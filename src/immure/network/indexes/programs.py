@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 
 from immure import paths
-from immure.credentials import tool_logins
+from immure.credentials import index_credentials
 from immure.walls.rootfs import toolchains, user
 from immure.walls.rootfs.untrusted import UntrustedFolders
 from immure.workspace.git.repository import top_level
@@ -82,7 +82,7 @@ class Program:
         tools = tuple(tool for tool in TOOLS if tool.name == name)
         #: Its settings files in the usual places, from the system's to the user's.
         self.files = [place.on_host for place in places.existing(tools, self.variables, trust.home, None)][::-1]
-        named = (each for path in self.files for each in tool_logins.references(tool_logins.text_of(path)))
+        named = (each for path in self.files for each in index_credentials.references(index_credentials.text_of(path)))
         self.variables = {each: os.environ[each] for each in named if each in os.environ} | self.variables
 
     def run(self, *arguments: str, variables: Mapping[str, str] | None = None, may_fail: bool = False) -> str:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _FOLDER = "indexes-1"
 _SECONDS = 24 * 3600
+#: How long an older result is kept, to fall back on if asking again fails.
+_SECONDS_KEPT = 30 * _SECONDS
 #: How long a failure is kept, so that a slow tool or an unreachable index does not delay every start.
 _SECONDS_AFTER_FAILURE = 60
 
@@ -57,5 +59,5 @@ def _stamps(files: Iterable[str]) -> dict[str, tuple[int, int] | None]:
 def _forget_old(folder: str) -> None:
     for entry in list(os.scandir(folder)):
         with contextlib.suppress(FileNotFoundError):
-            if time.time() - entry.stat().st_mtime > 30 * _SECONDS:
+            if time.time() - entry.stat().st_mtime > _SECONDS_KEPT:
                 os.unlink(entry.path)

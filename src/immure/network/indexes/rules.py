@@ -1,9 +1,10 @@
 """The requests with which a package manager reads an index.
 
-A lent login often works for much else on its host, such as listing tokens or reading repositories. So there is no rule
-for a whole folder there, only for the shapes of the paths that an installation needs.
+A lent credential often works for much else on its host, such as listing tokens or reading repositories. So there is
+no rule for a whole folder there, only for the shapes of the paths that an installation needs.
 """
 
+import itertools
 import re
 import urllib.parse
 
@@ -44,19 +45,19 @@ def of_crates(template: str) -> list[str]:
 
 def of_sample(index: Index, url: str, package: str) -> list[str]:
     """Return the rules for the URLs that are like this one, at which the index has a page or a file of `package`."""
-    folders = []
-    for name in _path_pattern(url).split("/")[1:-1]:
-        if package in name or re.fullmatch(r"[0-9a-f]+|.|.*\*.*", name):  # From here on, each package has its own.
-            break
-        folders.append(name)
-    if url.startswith(_root_of(index.url)):
-        if url.endswith((".whl", ".tar.gz")):
-            return _source_archives("".join(f"/{name}" for name in folders))
-        if len(folders) < 2:  # It could be where the accounts are.
-            return []
-        return [f"{method} /{'/'.join(folders)}/**" for method in ("GET", "HEAD")]
-    # On a host that many customers share, the first folder is the customer's.
-    return [f"{method} {''.join(f'/{name}' for name in folders[:1])}/**" for method in ("GET", "HEAD")]
+    names = _path_pattern(url).split("/")[1:-1]
+    # A folder that is named after the package, its first letter or a hash is another for each package.
+    shape = ["*" if package in name or re.fullmatch(r"[0-9a-f]+|.", name) else name for name in names]
+    shared = list(itertools.takewhile(lambda name: name != "*", shape))
+    if not url.startswith(_root_of(index.url)):
+        path = [*shared[:1], "**"]  # On a host that many customers share, the first folder is the customer's.
+    elif urllib.parse.urlsplit(url).path.endswith((".whl", ".tar.gz")):
+        return _source_archives("".join(f"/{name}" for name in shared))
+    elif shared:
+        path = [*shape, "*/" if url.endswith("/") else "*"]
+    else:
+        return []
+    return [f"{method} /{'/'.join(path)}" for method in ("GET", "HEAD")]
 
 
 def _root_of(url: str) -> str:
@@ -69,6 +70,6 @@ def _source_archives(folder: str) -> list[str]:
 
 def _path_pattern(url: str) -> str:
     """Return a URL's path as a rule has it, with `*` in place of any token, and no final slash."""
-    scrubbed = Scrubber().value(url.replace("*", "%2A")) or ""
+    scrubbed = Scrubber().value(re.sub(r"[*\s]", lambda char: urllib.parse.quote(char[0]), url)) or ""
     names = urllib.parse.urlsplit(scrubbed).path.split("/")
     return "".join(f"/{'*' if STAND_IN in name else name}" for name in names if name not in ("", ".", ".."))

@@ -75,12 +75,14 @@ class Stored(str):
         return self.removeprefix("dotenv:") if self.startswith("dotenv:") else None
 
     @property
-    def login(self) -> tuple[str, str, str] | None:
-        """The format, key and place of a login in a package manager's settings. Only a `StoredByName` can have one."""
-        if not self.startswith("login:"):
+    def index_credential(self) -> tuple[str, str, str] | None:
+        """The format, key and place of a package index's credential. Only a `StoredByName` can have one."""
+        if not self.startswith("index:"):
             return None
-        form, key, place = self.removeprefix("login:").split(" ", 2)
+        form, key, place = self.removeprefix("index:").split(" ", 2)
         return form, key, place
+
+    login = index_credential
 
 
 class StoredByName(Stored):
@@ -91,10 +93,10 @@ class StoredByName(Stored):
         kind, _, place = value.partition(":") if isinstance(value, str) else ("", "", "")
         if kind.strip().lower() == "dotenv":
             return cls(f"dotenv:{HostPath.read(place.strip(), base)}")
-        if kind.strip().lower() == "login":
+        if kind.strip().lower() == "index":
             if not re.fullmatch(r"(url|netrc|npmrc|cargo) [^\s]+ (environment|/[^\x00\n]+)", place):
-                raise ValueError('expected "login:FORMAT KEY PLACE", as in "login:netrc example.com /home/me/.netrc"')
-            return cls(f"login:{place}")
+                raise ValueError('expected "index:FORMAT KEY PLACE", as in "index:netrc example.com /home/me/.netrc"')
+            return cls(f"index:{place}")
         if kind.strip().lower() not in ("env", "file"):
             raise ValueError('expected "env:NAME", "file:PATH" or "dotenv:PATH"; a policy never holds the value')
         return super().read(value, base)
@@ -271,7 +273,7 @@ def _secrets_on_node(secrets: Secrets, key: str) -> Iterator[NodeUse]:
             yield from keys.node_path(store.file or store.dotenv, key)
             if store.variable:
                 yield NodeUse("variable", f"{key}.{name}", store.variable)
-            if store.login:
+            if store.index_credential:
                 yield NodeUse("state", f"{key}.{name}")
     yield from (msgspec.structs.replace(use, key=key) for use in keys.node_uses(secrets, key))
 
