@@ -16,6 +16,7 @@ from immure.text import escape_controls
 #: The sections and rows of a radius that every task has, or that only take away.
 _USUAL_SECTIONS = ("The most that it can spend",)
 _USUAL_ROWS = ("programs", "your settings", "assurance")
+_FEW_RULES = 3
 
 
 def can_ask() -> bool:
@@ -31,6 +32,7 @@ def show_account(checked: Snapshot) -> None:
     """Print the most that the file can grant, whichever of the caller's variables are set when it is used."""
     policy = _with_project(Policy.load_fixed(checked.file, is_ceiling=False), os.path.dirname(checked.file))
     radius = model.measure(policy, under_ceiling=False)
+    radius.network = [_shortened(host, checked) for host in radius.network]
     sections = [each for each in report.sections(radius) if each.title not in _USUAL_SECTIONS]
     authorities = [(grant.host, f"by {grant.ca}") for grant in policy.network if grant.ca]
     foreign = [(grant.host, "") for grant in policy.network if grant.allow_foreign_credentials]
@@ -47,6 +49,20 @@ def show_account(checked: Snapshot) -> None:
         if shown := [row for row in rows if row[0] not in _USUAL_ROWS and not _only_takes_away(*row)]:
             lines += ["", title, *(f"  {name}  {detail}".rstrip() for name, detail in shown)]
     print(*map(escape_controls, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def _shortened(host: model.Host, checked: Snapshot) -> model.Host:
+    """Count a host's rules that come from profiles, which are many. Those that the file itself has are all shown."""
+    own = {
+        rule for grant in checked.own.get("network", ()) for key in ("allow", "ask") for rule in grant.get(key) or ()
+    }
+
+    def short(rules: tuple[str, ...]) -> tuple[str, ...]:
+        kept = tuple(rule for rule in rules if rule in own)
+        others = len(rules) - len(kept)
+        return (*kept, f"{others} kinds of request that a profile lists") if others > _FEW_RULES else rules
+
+    return msgspec.structs.replace(host, allow=host.allow and short(host.allow), ask=short(host.ask))
 
 
 def _only_takes_away(name: str, detail: str) -> bool:

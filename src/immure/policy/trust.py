@@ -31,6 +31,8 @@ class Snapshot(NamedTuple):
     file: CheckedFile
     #: The digest of that file and of each that it pulls in, and the target of each link that it names in the project.
     contents: dict[str, str]
+    #: The file's own checked data, without that of its profiles.
+    own: dict[str, Any]
 
     def changes_since(self, trusted: Trusted) -> list[str]:
         """Return the paths at which this differs from what was trusted."""
@@ -52,7 +54,7 @@ def snapshot(path: str) -> Snapshot:
             contents[named] = _digest(named)
         elif is_own and (target := os.path.realpath(named)) != named:
             contents.setdefault(named, f"a link to {target}")
-    return Snapshot(file, contents)
+    return Snapshot(file, contents, plain)
 
 
 def _paths_in(value: Any, key: str) -> Iterator[tuple[str, str]]:
