@@ -82,10 +82,10 @@ def _sandbox_features(
         from immure.runtime.features.project_cache import CacheMount
 
         yield CacheMount(sandbox)
-    if any(secret.source.stored and secret.source.stored.login for secret in policy.secrets.values()):
-        from immure.runtime.features.tool_logins import ToolLogins
+    if any(secret.source.stored and secret.source.stored.index_credential for secret in policy.secrets.values()):
+        from immure.runtime.features.index_credentials import IndexCredentials
 
-        yield ToolLogins(sandbox)
+        yield IndexCredentials(sandbox)
     yield HomeSettings(sandbox, is_restored=origin is not None)
     if policy.home.has_files:
         from immure.runtime.features.agent_home import AgentHome
