@@ -43,6 +43,10 @@ class Terminal:
         self._unmatched = self._unmatched[match.end() :]
         return match
 
+    def until(self, pattern):
+        """Wait for output that matches, and return all that was shown before it."""
+        return self.expect(f"(?s)(.*?){pattern}")[1].decode()
+
     def resize(self, rows, columns):
         termios.tcsetwinsize(self._master, (rows, columns))
 

@@ -92,7 +92,8 @@ def test_a_malformed_or_disguised_sequence_leaves_only_text(sent, passed):
 
 
 def test_a_probe_for_an_optional_feature_is_withheld_without_a_notice():
-    assert filtered("a\x1b]7501;?\ab") == ("ab", set())
+    for probe in ("7501;?", "7501;state=working:app=codex", "99;i=opentui:p=?;", "1337;Capabilities"):
+        assert filtered(f"a\x1b]{probe}\ab") == ("ab", set())
 
 
 def test_in_an_eight_bit_encoding_no_byte_of_a_character_is_a_control():

@@ -18,8 +18,8 @@ from immure.errors import ImmureError
 from immure.record import reader
 from immure.record.tasks import find_task, task_ids
 from immure.runtime import housekeeping, later_review
-from immure.runtime.approvals.prompt import ask_plainly
 from immure.runtime.approvals.screen import screen
+from immure.runtime.approvals.terminal import ask_plainly
 from immure.runtime.supervisor import user_name
 from immure.text import listed
 from immure.workspace import reserve

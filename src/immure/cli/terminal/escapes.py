@@ -54,6 +54,11 @@ class EscapeFilter:
             return data
         return self._filter(self._decoder.decode(data)).encode(self._encoding, "replace")
 
+    def unfinished(self) -> bytes:
+        """Return the output that is held back because its end has yet to come."""
+        text = (_ESC + "".join(self._string) if self._string else "") + self._unfinished
+        return text.encode(self._encoding, "replace") + self._decoder.getstate()[0]
+
     def _filter(self, more: str) -> str:
         text, self._unfinished = self._unfinished + more, ""
         passed: list[str] = []

@@ -4,18 +4,17 @@ import contextlib
 import math
 import os
 import signal
-import time
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from immure.cli.terminal.descriptors import Descriptors, copied_stream, is_for_reading
-from immure.cli.terminal.relay import InputRelay, OutputRelay
+from immure.cli.terminal.relay import InputRelay, KeyRelay, OutputRelay
 from immure.cli.terminal.user_terminal import UserTerminal
 from immure.errors import ImmureError
 from immure.inside.core import wire
-from immure.runtime.approvals.screen import screen, takes_lines
+from immure.runtime.approvals.screen import screen
 from immure.runtime.command import RunningCommand, Streams
 from immure.runtime.launch import Launch
 from immure.runtime.results import Notice, Result
@@ -25,7 +24,7 @@ from immure.steps import Wait, block_on, ready_now
 if TYPE_CHECKING:
     from immure.cli.terminal.display import Display
     from immure.cli.terminal.jobserver import Jobserver
-    from immure.cli.terminal.keyboard import SharedKeyboard
+    from immure.runtime.approvals.terminal import Loan
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
@@ -72,7 +71,11 @@ class _Foreground:
         self._passed: list[int] = []
         self._jobserver: Jobserver | None = None
         #: The thread that passes key presses to the command's pseudo-terminal.
-        self._key_relay: InputRelay | SharedKeyboard | None = None
+        self._key_relay: KeyRelay | None = None
+        #: The relay for what the command draws on its pseudo-terminal.
+        self._own_display: Display | None = None
+        #: Keeps questions off the terminal from when the command's own is made until the two are joined.
+        self._starting = cleanup.enter_context(contextlib.ExitStack())
         self._got_ending_signal = False
 
     def terminal_with_keys(self) -> int | None:
@@ -80,13 +83,18 @@ class _Foreground:
             return None
         return self._terminal.keyboard if self._terminal.is_shared else self._terminal.screen
 
-    def is_using_terminal(self) -> bool | None:
-        if self._terminal and (inner := self._terminal.inner) is not None and self._terminal.is_taken:
-            return not takes_lines(inner)
-        return None
+    def has_keyboard(self) -> bool:
+        return self._terminal is not None and self._terminal.is_taken
 
-    def lend_terminal(self) -> contextlib.AbstractContextManager[None]:
-        return self._terminal.lent() if self._terminal else contextlib.nullcontext()
+    def last_key_time(self) -> float:
+        return self._key_relay.last_key_time if self._key_relay else -math.inf
+
+    def lend_terminal(self) -> "contextlib.AbstractContextManager[Loan | None]":
+        if not (self._terminal and self._own_display and self._key_relay):
+            return contextlib.nullcontext()
+        from immure.cli.terminal.loan import lend
+
+        return lend(self._terminal, self._own_display, self._key_relay)
 
     def run(self, launch: Launch, further: Descriptors) -> Result:
         launch = self._with_descriptors(launch, further)
@@ -122,12 +130,15 @@ class _Foreground:
         This is called only once the gate has allowed the command, since an approval prompt may need them until then.
         """
         self._signals = self._cleanup.enter_context(_signals())
+        self._starting.enter_context(screen.reclaimed())
         self._terminal = UserTerminal.if_any()
         descriptors = self._streams()
         if self._jobserver:
             descriptors += self._jobserver.connect()
             self._cleanup.callback(self._jobserver.stop)
         screen.occupant = self
+        if self._terminal is None:
+            self._starting.close()
         return Streams(descriptors, self._terminal.request() if self._terminal else None)
 
     def _streams(self) -> list[int]:
@@ -166,14 +177,16 @@ class _Foreground:
         """Join the command's own terminal to the user's."""
         terminal.inner = master
         terminal.follow_command()
-        display = self._display(os.dup(master), terminal.screen, terminal)
+        terminal.pass_size()  # It may have changed since the command's terminal was asked for.
+        display = self._own_display = self._display(os.dup(master), terminal.screen, terminal)
         self._output_relays.append(display)
         if not terminal.is_shared:
-            self._key_relay = InputRelay(os.dup(master), None)
+            self._key_relay = KeyRelay(0, os.dup(master))
         elif terminal.keyboard is not None:
             from immure.cli.terminal.keyboard import SharedKeyboard
 
             self._key_relay = SharedKeyboard(terminal, terminal.keyboard, os.dup(master), display.expect_echo)
+        self._starting.close()
 
     def _supervise(self, command: RunningCommand) -> None:
         while not command.done:
@@ -183,14 +196,11 @@ class _Foreground:
                 self._attach_terminal(self._terminal, command.terminal)
             if command.paused:
                 command.paused = False
-                if self.key_was_just_pressed():
+                if screen.seconds_since_key() < _KEY_WINDOW:
                     self._suspend(whole_group=True)
                 command.signal(signal.SIGCONT)
             for number in os.read(self._signals, 256) if self._signals in ready else b"":
                 self._handle_signal(number, command)
-
-    def key_was_just_pressed(self) -> bool:
-        return self._key_relay is not None and time.monotonic() - self._key_relay.last_input < _KEY_WINDOW
 
     def _handle_signal(self, number: int, command: RunningCommand) -> None:
         if number in _FORWARDED:
@@ -200,24 +210,27 @@ class _Foreground:
             self._suspend(whole_group=False)
         elif self._terminal:
             self._terminal.follow_command()
-            self._terminal.pass_size()
+            if self._terminal.pass_size() and self._own_display:
+                self._own_display.resized()
 
     def _suspend(self, *, whole_group: bool) -> None:
         """Stop the sandbox and then immure, until the shell says `fg`."""
         self._sandbox.init.signal_workload(signal.SIGSTOP)
-        if self._key_relay:  # SIGSTOP may get the command reported as paused, which must not suspend immure again.
-            self._key_relay.last_input = -math.inf
-        with self.lend_terminal():
+        self._starting.close()
+        with screen.reclaimed(), self._terminal.given_back() if self._terminal else contextlib.nullcontext():
+            if self._key_relay:  # SIGSTOP may get the command reported as paused, which must not suspend immure again.
+                self._key_relay.last_key_time = -math.inf
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             os.kill(-os.getpgrp() if whole_group else os.getpid(), signal.SIGTSTP)  # As the terminal would have.
             signal.signal(signal.SIGTSTP, handler)
         self._sandbox.init.signal_workload(signal.SIGCONT)
 
     def _close(self) -> None:
+        self._starting.close()
         try:
             self._sandbox.close()
             self._sandbox.task.gate.stop_asking()
-            with screen.turn:
+            with screen.reclaimed():
                 screen.occupant = None
             for relay in (*self._input_relays, self._key_relay):
                 if relay:

@@ -6,14 +6,15 @@ import fcntl
 import math
 import os
 import stat
+import termios
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from immure.inside.core import linux
 from immure.runtime.approvals.screen import screen
 from immure.runtime.pipes import BLOCK, waiting_in
-from immure.steps import Wait, ready_now
+from immure.steps import Bell, Wait, ready_now
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Input is peeked at (see `InputRelay._peek`) only up to this many bytes. Peeking is slow, and a command that has read
@@ -45,7 +46,7 @@ class OutputRelay(threading.Thread):
                 screen.may_relay.wait()
                 if self._before_prompt and len(data) < BLOCK:
                     self._before_prompt()
-                self._write(memoryview(self._prepare(data)))
+                self._pass_on(data)
         except OSError as error:
             self.error = None if error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET) else error
         finally:
@@ -53,15 +54,12 @@ class OutputRelay(threading.Thread):
             if self._sink > 2 and os.get_inheritable(self._sink):  # The reader of a `>(...)` waits for its end.
                 os.close(self._sink)
 
-    def _prepare(self, data: bytes) -> bytes:
-        """Return what to write for a piece that was read. A pipe or a file gets every byte."""
-        return data
-
-    def _write(self, data: memoryview) -> None:
-        while data:
-            screen.may_relay.wait()
+    def _pass_on(self, data: bytes) -> None:
+        """Write a piece that was read. A pipe or a file gets every byte."""
+        rest = memoryview(data)
+        while rest:
             try:
-                data = data[os.write(self._sink, data) :]
+                rest = rest[os.write(self._sink, rest) :]
             except BlockingIOError:
                 ready_now(Wait(write=(self._sink,)))
 
@@ -80,14 +78,13 @@ class _Stopped(Exception):
 class InputRelay(threading.Thread):
     """Feeds an input stream to a command. Whatever the command does not read is left for the caller's next command."""
 
-    def __init__(self, sink: int, reader: int | None, source: int = 0) -> None:
-        """The relay closes `sink` and `reader`, which is the command's end of the pipe, or None for a terminal."""
+    def __init__(self, sink: int, reader: int, source: int) -> None:
+        """The relay closes `sink` and `reader`, which is the command's end of the pipe."""
         super().__init__(daemon=True)
         self._sink, self._reader, self._source = sink, reader, source
         self._stop_event = os.eventfd(0)
         self._sent = 0
         self._peeked = 0
-        self.last_input = -math.inf
         self._kind = stat.S_IFMT(os.fstat(self._source).st_mode)
         os.set_blocking(sink, False)
         self.start()
@@ -122,17 +119,11 @@ class InputRelay(threading.Thread):
     def _read(self) -> bytes:
         while True:
             self._wait(Wait((self._source,)))
-            # The waiting keys are for another job, or for an approval prompt.
-            if os.isatty(self._source) and not (in_foreground(self._source) and screen.may_relay.is_set()):
+            if os.isatty(self._source) and not in_foreground(self._source):  # The waiting keys are for another job.
                 self._wait(Wait(until=time.monotonic() + 0.1))
                 continue
-            # An approval prompt may have read the keys meanwhile, and a blocking read would steal the next answer.
-            if not ready_now(Wait((self._source,), until=0)):
-                continue
             with contextlib.suppress(BlockingIOError):
-                data = os.read(self._source, BLOCK)
-                self.last_input = time.monotonic()
-                return data
+                return os.read(self._source, BLOCK)
 
     def _write(self, data: bytes) -> None:
         while data:
@@ -150,8 +141,6 @@ class InputRelay(threading.Thread):
         """Stop once the command has ended, and leave the caller's input just after what the command read."""
         os.eventfd_write(self._stop_event, 1)
         self.join(1)
-        if self._reader is None:
-            return
         unread = waiting_in(self._reader)
         with contextlib.suppress(OSError):
             if self._peeked > unread:
@@ -159,3 +148,89 @@ class InputRelay(threading.Thread):
             elif self._kind == stat.S_IFREG:
                 os.lseek(self._source, max(self._sent - unread, 0), os.SEEK_CUR)
         os.close(self._reader)
+
+
+class KeyRelay(threading.Thread):
+    """Passes every key of the user's terminal to the command's own."""
+
+    def __init__(self, keyboard: int, inner: int) -> None:
+        """The thread closes `inner`, the master end of the command's terminal."""
+        super().__init__(daemon=True)
+        self._keyboard, self._inner = keyboard, inner
+        #: Held for each read of the keyboard, and by a question for as long as the keys are its own.
+        self.reading = threading.Lock()
+        self.last_key_time = -math.inf
+        #: The input for which the command's terminal has had no room yet.
+        self._unsent = b""
+        self._sending = threading.Lock()
+        self._stop_event, self._unsent_event = os.eventfd(0), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        os.set_blocking(inner, False)
+        self.start()
+
+    def run(self) -> None:
+        with contextlib.suppress(OSError, termios.error):  # One of the terminals has hung up.
+            while self._step():
+                pass
+        ready_now(Wait((self._stop_event,)))  # Until then, a question may still call `send`.
+        os.close(self._inner)
+
+    def _step(self) -> bool:
+        """Wait for keys and pass them on. Returns False once the relay is stopped."""
+        if self._has_keys(math.inf) and not self._pass_waiting():
+            self._is_stopped_within(0.05)
+        return not self._is_stopped_within(0)
+
+    def _has_keys(self, until: float) -> bool:
+        """Wait for keys. Input that the command has no room for comes first, so that a long paste is not piled up."""
+        events = (self._stop_event, self._unsent_event)
+        wait = Wait(events, (self._inner,), until) if self._unsent else Wait((*events, self._keyboard), (), until)
+        ready = ready_now(wait)
+        Bell.hush(self._unsent_event)
+        if self._inner in ready:
+            self._flush(b"")
+        return self._keyboard in ready
+
+    def _is_stopped_within(self, seconds: float) -> bool:
+        return bool(ready_now(Wait((self._stop_event,), until=time.monotonic() + seconds)))
+
+    def _pass_waiting(self) -> bool:
+        """Pass on the input that is waiting. Returns False if it is not for the command."""
+        with self._input() as data:
+            if data:
+                self.send(data)
+        return bool(data)
+
+    @contextlib.contextmanager
+    def _input(self) -> Iterator[bytes | None]:
+        """Yield the input that is waiting, or None if it is for a question or another job, or has been taken."""
+        if not self.reading.acquire(blocking=False):
+            yield None
+            return
+        try:
+            data = None
+            if in_foreground(self._keyboard) and ready_now(Wait((self._keyboard,), until=0)):
+                with contextlib.suppress(BlockingIOError):
+                    data = os.read(self._keyboard, BLOCK)
+            yield data
+        finally:
+            self.reading.release()
+
+    def send(self, data: bytes) -> None:
+        """Give the command some input, from any thread, without waiting."""
+        from immure.runtime.approvals.keys import has_key
+
+        if has_key(data):
+            self.last_key_time = time.monotonic()
+        self._flush(data)
+        if self._unsent:
+            os.eventfd_write(self._unsent_event, 1)
+
+    def _flush(self, more: bytes) -> None:
+        with self._sending, contextlib.suppress(BlockingIOError):
+            self._unsent += more
+            self._unsent = self._unsent[os.write(self._inner, self._unsent) :]
+
+    def stop(self) -> None:
+        """Stop once the command has ended."""
+        os.eventfd_write(self._stop_event, 1)
+        self.join(1)

@@ -100,9 +100,10 @@ ACTIONS = (
     (rf"\]52;[cpqs0-7]*;(?:!|{_BASE64})", _CLIPBOARD),
     (rf"\]5522;type=w(?:rite|data|alias)(?::(?!type=)[a-z]+=[A-Za-z0-9+/=_.-]*)*(?:;{_BASE64})?", _CLIPBOARD),
     (rf"\]1337;(?:Copy=:{_BASE64}|CopyToClipboard=[a-z]*|EndCopy)", _CLIPBOARD),
+    # Coding agents ask what the terminal can do, and offer their status to any that may show it.
+    (r"\]7501;.*|\]99;(?:i=[\w-]*:)?p=\?;|\]1337;Capabilities", PROBE),
     # After `9;`, a number chooses one of ConEmu's commands, some of which run programs.
     (rf"\](?:9;(?!\s*[-+]?[0-9]+\s*(?:;|$))|99;|777;notify;){_TEXT}*|\]1337;RequestAttention=[a-z]+", _NOTIFICATION),
-    (r"\]7501;\?", PROBE),  # Claude Code sends it at every start.
     (r"\]8;.*", Effect("links that are not http, https or mailto", "all")),
     (r"\]7;.*|\]9;9;.*|\]1337;CurrentDir=.*", Effect("changes of the terminal's current folder", "all")),
     (r"\]1337;(?:Multipart)?File=.*|\]5113;.*|_G.*", Effect("file transfers", "all")),

@@ -74,10 +74,25 @@ class UserTerminal:
             modes[tty.LFLAG] |= termios.ICANON | termios.ECHO | termios.ISIG | termios.IEXTEN
         return {"streams": self.streams, "size": termios.tcgetwinsize(self.screen), "modes": modes}
 
-    def pass_size(self) -> None:
-        if self.inner is not None:
-            with contextlib.suppress(termios.error):
-                termios.tcsetwinsize(self.inner, termios.tcgetwinsize(self.screen))
+    def is_resized(self) -> bool:
+        """Whether the command's terminal has yet to be given this one's size."""
+        return self.inner is not None and termios.tcgetwinsize(self.inner) != termios.tcgetwinsize(self.screen)
+
+    def pass_size(self, *, narrower_by: int = 0) -> bool:
+        """Give the command's terminal this one's size, unless a question is shown. Returns whether that changed it."""
+        with self._lock, contextlib.suppress(termios.error):
+            if self.inner is not None and not self._borrowers:
+                was_resized = self.is_resized()
+                rows, columns = termios.tcgetwinsize(self.screen)
+                termios.tcsetwinsize(self.inner, (rows, max(columns - narrower_by, 0)))
+                return was_resized
+        return False
+
+    def would_signal(self, key: bytes) -> bool:
+        """Whether the terminal now turns this key into a signal."""
+        modes = termios.tcgetattr(self.screen)
+        signal_keys = [modes[tty.CC][each] for each in (termios.VINTR, termios.VQUIT, termios.VSUSP)]
+        return bool(modes[tty.LFLAG] & termios.ISIG) and key in signal_keys
 
     def adds_returns(self) -> bool:
         """Whether the terminal now puts a carriage return before each line feed."""
@@ -152,11 +167,19 @@ class UserTerminal:
             self._restore_modes(termios.TCSAFLUSH)
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
-        """Restore the terminal's usual modes during the block: for an approval prompt, or while immure is suspended."""
+    def given_back(self) -> Iterator[None]:
+        """Restore the terminal's usual modes during the block, in which immure is suspended."""
+        with self.left_alone():
+            with self._lock:
+                self._restore_modes(termios.TCSAFLUSH)
+            yield
+
+    @contextlib.contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """Follow neither the command's modes nor the terminal's size during the block."""
         with self._lock:
+            self.follow_command()
             self._borrowers += 1
-            self._restore_modes(termios.TCSAFLUSH)
         try:
             yield
         finally:

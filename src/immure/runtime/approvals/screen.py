@@ -1,10 +1,15 @@
 """This process's terminal, which a command in the foreground shares with immure's approval prompts."""
 
 import contextlib
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from immure.runtime.approvals.terminal import Loan
 
 
 class Occupant(Protocol):
@@ -13,32 +18,35 @@ class Occupant(Protocol):
     def terminal_with_keys(self) -> int | None:
         """Return a descriptor for the terminal whose keys the command can read. It need not be standard error."""
 
-    def is_using_terminal(self) -> bool | None:
-        """Return whether the command is reading keys or drawing. None means: judge by the terminal's own modes."""
+    def has_keyboard(self) -> bool:
+        """Return whether every key goes to the command, so that no program outside is reading any."""
 
-    def key_was_just_pressed(self) -> bool: ...
+    def last_key_time(self) -> float:
+        """Return when the command last got a key, by `time.monotonic`."""
 
-    def lend_terminal(self) -> contextlib.AbstractContextManager[None]: ...
+    def lend_terminal(self) -> "contextlib.AbstractContextManager[Loan | None]":
+        """Keep the command from drawing and from reading keys during the block."""
 
 
 class Screen:
     def __init__(self) -> None:
         #: Held for as long as a question is shown.
         self.turn = threading.Lock()
-        #: Clear while a question is shown. The workload's streams wait for it, so it neither draws nor gets keys.
+        #: Clear while a question is shown. All of a workload's output waits for it, since a pipe may lead here too.
         self.may_relay = threading.Event()
         self.may_relay.set()
+        #: Tells a question that is shown to step aside at once.
+        self.is_wanted_back = False
         self.occupant: Occupant | None = None
 
     def descriptor(self) -> int | None:
-        """Return the terminal for questions: standard error, or else the one that a foreground command was given."""
-        if os.isatty(2):
-            return 2
-        occupant = self.occupant
-        return occupant.terminal_with_keys() if occupant else None
+        """Return the terminal for questions: the one that a foreground command was given, or else standard error."""
+        if (occupant := self.occupant) and (terminal := occupant.terminal_with_keys()) is not None:
+            return terminal
+        return 2 if os.isatty(2) else None
 
     def is_free(self) -> bool:
-        """Return whether this process has a terminal on which nothing is reading keys or drawing a screen."""
+        """Return whether this process has a terminal that no program is using, except one that immure relays."""
         if os.name != "posix" or (terminal := self.descriptor()) is None:
             return False
         import termios
@@ -46,26 +54,35 @@ class Screen:
         with contextlib.suppress(OSError):  # If it is not our controlling terminal, job control does not apply.
             if os.tcgetpgrp(terminal) != os.getpgrp():
                 return False
-        if self.occupant and (is_used := self.occupant.is_using_terminal()) is not None:
-            return not is_used
+        if (occupant := self.occupant) and occupant.has_keyboard():
+            return True
         try:
             return takes_lines(terminal)
         except termios.error:
             return False
 
-    def is_ready(self) -> bool:
-        """Return whether the terminal is free and typing has paused, so that no stray key answers a question."""
+    def seconds_since_key(self) -> float:
+        """Return the time since a person's last key went to the command."""
         occupant = self.occupant
-        return self.is_free() and not (occupant and occupant.key_was_just_pressed())
+        return time.monotonic() - occupant.last_key_time() if occupant else math.inf
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def lent(self) -> Iterator["Loan | None"]:
+        """Hold back the command, if there is one, and yield its terms. The caller holds `turn`."""
         self.may_relay.clear()
         try:
-            with self.occupant.lend_terminal() if self.occupant else contextlib.nullcontext():
-                yield
+            with self.occupant.lend_terminal() if self.occupant else contextlib.nullcontext() as loan:
+                yield loan
         finally:
             self.may_relay.set()
+
+    @contextlib.contextmanager
+    def reclaimed(self) -> Iterator[None]:
+        """Keep questions off the terminal during the block. One that was shown comes back afterwards."""
+        self.is_wanted_back = True
+        with self.turn:
+            self.is_wanted_back = False
+            yield
 
 
 def takes_lines(terminal: int) -> bool:
