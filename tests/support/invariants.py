@@ -72,7 +72,7 @@ def check_rule(text, path):
     except ValueError:
         return
     segments = path.split(b"/")[1:]
-    expression = b"".join(map(_as_expression, rule.partition(" ")[2].encode().split(b"/")[1:]))
+    expression = b"".join(map(_as_expression, rule.path.encode().split(b"/")[1:]))
     assert rule.matches("GET", segments) == bool(re.fullmatch(expression, b"".join(b"/" + each for each in segments)))
     assert not rule.matches("POST", segments)
 

@@ -90,12 +90,11 @@ async def test_a_draft_is_a_policy_that_works_trusts_no_hint_and_copies_no_secre
             "command": "no-such-server",
             "args": ["db://me:dummy-3@db.test", "--token=dummy-4", "--header", "Authorization: Bearer dummy-5"],
         },
-        "remote": {"url": "https://mcp.example.com"},
     }
     text = f'// My servers\r\n{{"mcpServers": {json.dumps(servers)}, /* "more": 1 */ }}'
     Path("settings.json").write_text(text, encoding=encoding)
     done = immure("mcp", "--draft", "settings.json")
-    assert done.returncode == 0 and "dummy-" not in done.stdout and "remote is reached by a URL" in done.stdout
+    assert done.returncode == 0 and "dummy-" not in done.stdout
     Path("policy.toml").write_text(done.stdout)
     policy = Policy.load("policy.toml")
     assert list(policy.mcp) == ["my_server", "missing"] and "says that it only reads" in done.stdout

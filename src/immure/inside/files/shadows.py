@@ -176,7 +176,7 @@ class Shadows:
     def moved(self, old: str, new: str) -> None:
         """Update the shadows' paths after a folder was renamed. The mounts beneath it have already moved with it."""
         beneath = {path for path in self.paths if path.startswith(f"{old}/")}
-        if beneath:
+        if beneath or new.casefold().endswith("/.git"):  # Another repository may have taken a project's place.
             self.paths = (self.paths - beneath) | {new + path[len(old) :] for path in beneath}
             self._supervisor.ask({"kind": "moved", "path": old, "to": new})
         for writer in self.writers:

@@ -9,10 +9,11 @@ from immure.errors import Denied
 from immure.gate import Denial, Verdict, flow, strictest
 from immure.network import budgets
 from immure.network.decisions import Destination, narrowed
-from immure.network.exchange import Head, Headers, HttpExchange, OwnAnswer
+from immure.network.exchange import Head, Headers, HttpExchange, OwnAnswer, without
 from immure.network.http import matching, targets
 from immure.network.secrets import injection, token_endpoint
-from immure.policy.requests import unescape
+from immure.network.terms import Term
+from immure.policy.requests import Action, unescape
 from immure.text import clipped, escape_controls
 
 #: With any other method, a request may change something.
@@ -34,6 +35,8 @@ def admit(destination: Destination, head: Head) -> HttpExchange:
         destination.upload(head.size)
         return HttpExchange(destination, head)
     decision = _RequestDecision(destination, head)
+    if decision.readers:
+        return decision.hold_body()
     charge = decision.charge if destination.terms.budgeted else None
     if destination.gate.allows_at_once(decision.request, decision.verdict, charge):
         return decision.start_exchange()
@@ -51,6 +54,9 @@ class _RequestDecision:
         self._other_methods: set[bytes] = set()
         self._problem: str | None = None
         self._body_size = 0
+        #: The kinds of body that the rules must read, and the actions that were found.
+        self.readers: set[str] = set()
+        self._actions: list[Action] = []
         try:
             if destination.terms.has_rules:
                 target, self._readings = targets.normalise(head.target)
@@ -61,11 +67,35 @@ class _RequestDecision:
                 raise ValueError("it is not a path")
         except ValueError as error:
             self._problem = f"the path is refused: {error}"
+        if destination.terms.has_rules and not self._problem:
+            self.readers = {reader for term in destination.terms.each for reader in self._readers_for(term, head)}
+        if self.readers:  # A reader may learn from the response, which must then not be compressed.
+            head = head._replace(headers=without(head.headers, b"accept-encoding"))
         self.head = head
         path = injection.concealed(destination, re.split(rb"[?#]", head.target)[0]).decode("ascii", "backslashreplace")
         self._resource = clipped(f"{head.method.decode()} {destination}{path}", 500)
         self._credentials = injection.credentials_in(destination, head) if destination.terms.knows_a_secret else None
         self.request = destination.gate.request("network.request", self._resource, str(destination), self._facts)
+
+    def _readers_for(self, term: Term, head: Head) -> set[str]:
+        return matching.readers_for(term, head, self._other_methods, self._readings)
+
+    def hold_body(self) -> HttpExchange:
+        """Return an exchange that decides the request once its body has been read."""
+        from immure.network.http.judging import JudgedRequest
+
+        return JudgedRequest(self._destination, self.head, self.readers, self._await_judgement)
+
+    def _await_judgement(
+        self, read: Callable[[], list[Action]], body: bytes, gone: Callable[[], object]
+    ) -> HttpExchange:
+        try:
+            self._actions = read()
+        except ValueError as error:
+            self._problem = f"its body cannot be judged: {clipped(str(error), 300)}"
+        shown = [clipped(str(action), 200) for action in self._actions[:20]]
+        self.request = msgspec.structs.replace(self.request, details={**self.request.details, "actions": shown})
+        return self.await_approval(body, gone)
 
     def verdict(self) -> Verdict:
         if self._problem:
@@ -78,7 +108,9 @@ class _RequestDecision:
     def _rulings(self) -> Iterator[Verdict]:
         destination, labels = self._destination, self._destination.gate.labels
         for term in reversed(destination.terms.each):
-            yield matching.verdict_for(term, self.head, self._other_methods, self._readings, self._resource)
+            readers = self._readers_for(term, self.head) if self._actions else ()
+            actions = [action for action in self._actions if action.reader in readers]
+            yield matching.verdict_for(term, self.head, self._other_methods, self._readings, self._resource, actions)
         credentials = self._credentials
         if credentials and (denial := injection.objection(destination, self.head, credentials, self._resource)):
             yield denial

@@ -153,15 +153,8 @@ class Server(SandboxSection, frozen=True):
             raise ValueError('`command` is a program and its arguments, as in ["mcp-server-git"]; or give a `url`')
         if self.secret:
             raise ValueError("`secret` goes with `url`; a command gets one through an entry of its `network`")
-        if self.files.home:
-            raise ValueError("a server has no kept home; grant it a folder with `files.write`")
-
-    @property
-    def grants(self) -> tuple[NetworkGrant, ...]:
-        """The network grants of the server's task."""
-        from immure.policy.sections.remote_servers import grants_of
-
-        return grants_of(self)
+        if self.files.home or self.files.cache:
+            raise ValueError("a server has no kept home or cache; grant it a folder with `files.write`")
 
 
 class Servers(Table[Server]):

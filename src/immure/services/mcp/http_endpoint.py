@@ -21,14 +21,16 @@ class HttpFailure(Exception):
 
 
 class Response:
-    def __init__(self, parser: h11.Connection, reader: asyncio.StreamReader) -> None:
-        self._parser, self._reader = parser, reader
+    def __init__(self, parser: h11.Connection, reader: asyncio.StreamReader, task: TaskRuntime) -> None:
+        self._parser, self._reader, self._task = parser, reader, task
         self.status = 0
         self.headers: dict[str, str] = {}
 
     async def _next(self) -> object:
         while (event := self._parser.next_event()) is h11.NEED_DATA:
             self._parser.receive_data(await self._reader.read(_READ_SIZE))
+            if self._task.ending.is_set():
+                raise HttpFailure("has been stopped, or its time is up")
         return event
 
     async def read_head(self) -> None:
@@ -48,7 +50,7 @@ class Response:
 
 class HttpEndpoint:
     def __init__(self, task: TaskRuntime, url: ServerUrl, secret: str | None) -> None:
-        self._url, self._secret = url.parts, secret
+        self._task, self._url, self._secret = task, url.parts, secret
         leases = leases_of(task)
         self._gate = NetworkGate(task.gate, 0, leases)
         self._connections = OwnConnections(self._gate, self._url.host, self._url.port, is_tls=self._url.is_tls)
@@ -70,7 +72,7 @@ class HttpEndpoint:
                 try:
                     for event in (h11.Request(method=method, target=self._url.target, headers=fields), h11.Data(body)):
                         writer.write(parser.send(event) or b"")
-                    response = Response(parser, reader)
+                    response = Response(parser, reader, self._task)
                     await response.read_head()
                     if response.status in (403, 502) and self._gate.denials() != denied_before:
                         raise ConnectionRefusedError

@@ -30,7 +30,7 @@ _SESSION = "mcp-session-id"
 _INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 
 
-class _SessionExpired(HttpFailure):
+class _SessionExpired(Exception):
     pass
 
 
@@ -92,19 +92,21 @@ class RemoteServer:
 
     async def _ask_in_session(self, request: Message) -> None:
         """Send a request. A server that has forgotten the session has not acted on it, so it is sent once more."""
-        for is_last_try in (False, True):
-            async with self._opening_lock:
-                if self._is_expired:
-                    await self._open_session(self._opening)
-                    self._peer.receive(b'{"method": "notifications/tools/list_changed"}')
-            session = self._session
-            try:
-                await self._exchange(request)
-                return
-            except _SessionExpired:
-                self._is_expired |= self._session == session
-                if is_last_try:
-                    raise
+        session = await self._current_session()
+        try:
+            await self._exchange(request, may_renew=bool(session))
+        except _SessionExpired:
+            self._is_expired |= self._session == session
+            await self._current_session()
+            await self._exchange(request)
+
+    async def _current_session(self) -> str:
+        async with self._opening_lock:
+            if self._is_expired:
+                await self._open_session(self._opening)
+                self._is_expired = False
+                self._peer.receive(b'{"method": "notifications/tools/list_changed"}')
+            return self._session
 
     async def _open_session(self, opening: Message) -> None:
         self._session = self._version = ""
@@ -115,7 +117,7 @@ class RemoteServer:
             return
         version = reply.result.get("protocolVersion")
         self._version = str(version) if version in rpc.LEGACY else rpc.LEGACY[0]
-        self._opening, self._is_expired = opening, False
+        self._opening = opening
         await self._deliver(_INITIALIZED)
         self._start_listening(self._listen())
 
@@ -136,13 +138,13 @@ class RemoteServer:
             async with asyncio.timeout(_DELIVERY_TIMEOUT), self._post(message):
                 pass
 
-    async def _exchange(self, request: Message) -> rpc.Frame:
+    async def _exchange(self, request: Message, *, may_renew: bool = False) -> rpc.Frame:
         """Pass on all that a server says in answer to a request, and return the reply."""
-        events, had_session = EventReader(), bool(self._session)
+        events = EventReader()
         try:
             async with self._post(request) as response:
-                if response.status == 404 and had_session:
-                    raise _SessionExpired("keeps forgetting its session")
+                if may_renew and response.status in (400, 404):  # The specification says 404, and many say 400.
+                    raise _SessionExpired
                 if request["method"] == "initialize":
                     self._take_session(response)
                 if response.status != 200 or response.media_type != _EVENTS:

@@ -385,6 +385,10 @@ class ShadowStore:
         def beneath(table: Iterable[str]) -> list[str]:
             return [path for path in table if path.startswith(f"{old}/")]
 
+        if new.casefold().endswith("/.git"):
+            from immure.workspace.git import config, repository, settings
+
+            settings.note_remotes(config.by_key(repository.settings(new)))
         moving = (*beneath(self.all), *beneath(formats))
         known = {path: kind for path in moving if (kind := self._decider.format_of(path))}
         formats |= {new + path[len(old) :]: kind for path, kind in known.items()}

@@ -7,6 +7,7 @@ sorts the harmless changes from those to be held, and `merged` makes changes in 
 import functools
 import time
 
+from immure.state import remotes
 from immure.workspace.git import config as gitconfig
 from immure.workspace.git import redaction
 from immure.workspace.git.config import Key
@@ -15,7 +16,7 @@ from immure.workspace.git.places import Surroundings
 from immure.workspace.git.redaction import STAND_IN
 from immure.workspace.git.setting_rules import ConfigFile
 
-__all__ = ["Changes", "difference", "merged", "split", "still_to_make"]
+__all__ = ["Changes", "difference", "merged", "note_remotes", "split", "still_to_make"]
 
 MAX_CHANGES = 2000
 MAX_DRAFT_LENGTH = 1 << 20
@@ -70,7 +71,15 @@ def split(changes: Changes, real: str, config_path: str, surroundings: Surroundi
             harmless[key] = values
         else:
             held[key] = values
+    note_remotes(harmless)
     return harmless, held
+
+
+def note_remotes(values: Changes) -> None:
+    """Remember that a task has put these settings in place, so that no token is lent on the strength of their URLs."""
+    for name in remotes.NAMES:
+        for url in values.get(("remote", name, "url"), ()):
+            remotes.note_written(url)
 
 
 class _Originals:
