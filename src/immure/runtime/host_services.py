@@ -28,10 +28,11 @@ PROBED = {
     r"/systemd/(journal/|notify)|^/dev/log": "logging",
     r"/dbus/|/bus\Z|/at-spi/|/\.X11-unix/|/wayland-\d|/pulse/|/pipewire-\d|/cups/": "a desktop",
 }
+_KEYS = "the use of your keys"
 #: Services that would defeat the sandbox, by path or port, with what each gives. Their notices suggest no flag.
 POWERFUL = {
     r"docker|podman|containerd|crio|buildkit|libvirt|lxd|incus|snapd|/systemd/|^237[56]\Z": "control of this machine",
-    r"ssh-agent|/ssh-[^/]*/agent|/\.ssh/|/keyring/|/gcr/|gnupg|gpg-agent|1password": "the use of your keys",
+    r"ssh-agent|/ssh-[^/]*/agent|/\.ssh/|/keyring/|/gcr/|gnupg|gpg-agent|1password": _KEYS,
     r"/tmux-|/screen/|vscode-|/nvim|/emacs": "a shell outside",
 }
 
@@ -144,8 +145,10 @@ class HostServices:
 def _notice(resource: str, known_as: str, flag: str) -> Notice:
     gives = next((what for pattern, what in POWERFUL.items() if re.search(pattern, known_as)), None)
     if known_as == os.path.realpath(os.environ.get("SSH_AUTH_SOCK") or "/"):
-        gives = "the use of your keys"
+        gives = _KEYS
     advice = f"it would give {gives}, so do that step outside" if gives else f"to allow, add {flag}"
+    if gives == _KEYS:
+        advice += "; git can use them with `--ssh HOST` and `--sign`"
     return Notice("service", resource, f"is a service of this machine's, which a command tried with no grant; {advice}")
 
 

@@ -25,7 +25,10 @@ from immure.record.tasks import find_task
 from immure.runtime import delegation
 from immure.text import clipped, escape_controls
 
-_RULES_EDITED_BY_HAND = ("network.allow", "network.budget.", "tools.budget.", "tools.args.", "network.certificate")
+_RULES_EDITED_BY_HAND = (
+    *("network.allow", "network.budget.", "tools.budget.", "tools.args.", "network.certificate"),
+    *("ssh.unlisted", "ssh.repositories", "sign.unlisted"),
+)
 _MISSING_RULE = re.compile(r'add "([^"]+)" to `allow` in the \[\[network\]\] entry for (\S+)')
 _GIVEN_UP = "the policy grants it, and the task had given it up"
 _MAX_COMMENTS = 50
