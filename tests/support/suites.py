@@ -47,6 +47,7 @@ SUITES = {
         "credentials/test_revocations.py",
         "credentials/test_sigv4.py",
         "network/bodies/test_github.py",
+        "network/git",
         "network/http/test_http1.py",
         "network/http/test_http2.py",
         "network/http/test_libraries.py",
