@@ -13,9 +13,9 @@ from support.machines import behind
 from support.person import Person
 
 from immure import Policy, PolicyError, Sandbox, Task
-from immure.cluster.portable import require_portable
 from immure.network.git import host as on_host
 from immure.network.git import objects
+from immure.policy.keys import NodeUse, node_uses
 from immure.runtime.delegation import Tenant
 from immure.runtime.features.registry import start_sandbox, start_task
 
@@ -236,8 +236,7 @@ def test_a_cluster_and_a_server_refuse_the_keys_by_name(table):
     task = start_task(Policy.from_dict(table), tenant=Tenant("client"))
     with contextlib.closing(task), pytest.raises(PolicyError, match="lends to no client"):
         start_sandbox(task)
-    with pytest.raises(PolicyError, match=f"{min(table)}: a cluster has none"):
-        require_portable(Policy.from_dict(table), (), ())
+    assert list(node_uses(Policy.from_dict(table), "")) == [NodeUse("state", min(table))]
 
 
 @pytest.mark.parametrize("text", [A_COMMIT, A_TAG, A_COMMIT.replace(ID, b"b" * 64)])
