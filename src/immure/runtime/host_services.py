@@ -12,15 +12,18 @@ import socket
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from immure import paths, steps
 from immure.inside.core import handshakes
+from immure.policy import hosts
+from immure.policy.sections import ssh
 from immure.runtime.results import Notice
 from immure.runtime.task import TaskRuntime
 from immure.walls import landlock
 from immure.walls.plan import Plan
 from immure.walls.rootfs.view import Access
+from immure.workspace.git import repository
 
 #: Sockets that libraries try routinely and can do without. They get no notice.
 PROBED = {
@@ -96,8 +99,11 @@ class HostServices:
             if len(known) < _MAX_ADDRESSES or isinstance(address, int):
                 known.add(address)
 
-    def report(self) -> None:
-        """Give a notice for each newly tried service. A server's tenant is told nothing about the host."""
+    def report(self, lines: Iterable[str] = ()) -> None:
+        """Give a notice for each newly tried service. A server's tenant is told nothing about the host.
+
+        `lines` are the command lines that may have tried them.
+        """
         self._read()
         with self._lock:
             tried = self._tried - self._settled
@@ -105,16 +111,16 @@ class HostServices:
             self._settled |= tried
         if self._task.tenant or not tried:
             return
-        for notice in self._notices(tried, own):
+        for notice in self._notices(tried, own, lines):
             if (told := self._told) < _MAX_TOLD:
                 self._told = told + 1
                 self._task.notify(notice)
 
-    def _notices(self, tried: set[int | str], own: list[int | str]) -> Iterator[Notice]:
+    def _notices(self, tried: set[int | str], own: list[int | str], lines: Iterable[str]) -> Iterator[Notice]:
         if ports := {each for each in tried if isinstance(each, int)}:
             listening = {int(port, 16) for port in re.findall(_LISTENING, _table("tcp") + _table("tcp6"))}
             for port in sorted(ports & listening):
-                yield _notice(f"localhost:{port}", str(port), f"--allow localhost:{port}")
+                yield _notice(f"localhost:{port}", str(port), f"--allow localhost:{port}{self._for_git(port, lines)}")
         wanted = [each for each in tried if isinstance(each, str) and _is_socket(each)]
         served = {os.path.realpath(each) for each in own if wanted and isinstance(each, str) and "\0" not in each}
         for real, path in sorted({os.path.realpath(each): os.path.normpath(each) for each in wanted}.items()):
@@ -123,6 +129,16 @@ class HostServices:
                 is_fair = os.path.realpath(path) == real and not self._access.writes(path)
                 named = path if is_fair else real
                 yield _notice(named, real, f"--write {shlex.quote(named)}")
+
+    def _for_git(self, port: int, lines: Iterable[str]) -> str:
+        """Return the advice to add if a command line, or a remote of the workspace, names this port for SSH."""
+        found = repository.at(self._access.workspace) if self._access.workspace else None
+        urls = [each.value for each in repository.settings(found.common) if each.key == "url"] if found else []
+        urls += [url for line in lines for url in re.findall(r"ssh://\S+", line)]
+        for host, named in filter(None, map(ssh.destination_of, urls)):
+            if hosts.is_local(host) and (named or ssh.USUAL_PORT) == port:
+                return ssh.OR_FOR_GIT + ssh.ssh_flag(host, port)
+        return ""
 
     def _lacks_grant(self, path: str) -> bool:
         """Return whether a host's socket was out of reach, and a grant of it would change that."""
