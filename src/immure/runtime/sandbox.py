@@ -271,7 +271,7 @@ class SandboxRuntime:
 
     def denials_since(self, before: Counter[Denial], *, failed: bool) -> tuple[Denial, ...]:
         if failed:
-            self.host_services.report()
+            self.host_services.report(list(self._unfinished.values()))
         now = self.denials(after_failure=failed)
         since = now - before if now else now
         return tuple(msgspec.structs.replace(denial, count=count) for denial, count in since.items())
