@@ -10,6 +10,7 @@ import shlex
 from immure import paths
 from immure.gate import Denial
 from immure.inside.files import credentials
+from immure.network.terms import QUIET
 from immure.policy import Policy
 from immure.text import clipped, escape_controls
 from immure.walls.rootfs.view import Access
@@ -19,13 +20,16 @@ _AS_THEY_ARE = (
     *("network.allow", "network.ask", "network.budget.", "network.limit", "network.malformed", "network.name"),
     *("network.tls", "labels.private", "labels.untrusted", "secret.foreign", "secret.cleartext", "task.narrowed"),
     *("files.system", "files.pinned", "files.reserved", "files.linked", "files.too_"),
+    *("ssh.repositories", "ssh.push", "ssh.lfs", "ssh.malformed", "ssh.timeout", "sign.malformed"),
 )
 #: What the workload is told for other rules. For any that is in neither table, it learns only the rule's name.
 _REASONS = {
-    "network.unlisted": "a policy above this task does not list it",
     "network.private": "it leads to an address that is not public",
     "network.certificate": "the server's certificate is not trusted",
     "secret.lease": "the lease of its secret has ended",
+    "ssh.host_key": "the user's known hosts do not vouch for the server",
+    "ssh.login": "the server did not accept the user's keys",
+    "sign.identity": "only what is in the user's own name is signed",
     "files.hidden": "it is hidden",
     "files.guarded": "the user's machine runs or trusts that path, so the user must change it",
 }
@@ -63,8 +67,10 @@ def note(policy: Policy) -> str:
 def for_workload(denial: Denial, access: Access) -> Denial:
     """Return a denial without anything that it says of the host."""
     resource, rule = denial.resource, denial.rule
-    is_own_policys = rule == "network.unlisted" and denial.fix is not None
-    if is_own_policys or rule.startswith(_AS_THEY_ARE) or (rule.startswith("rules.") and rule != "rules.error"):
+    is_unlisted = rule.endswith(".unlisted") or rule == QUIET
+    if is_unlisted and denial.fix is None:  # The reason names the file of a policy that no flag can loosen.
+        return Denial(resource, rule, "a policy above this task does not allow it")
+    if is_unlisted or rule.startswith(_AS_THEY_ARE) or (rule.startswith("rules.") and rule != "rules.error"):
         return denial
     if rule in ("files.ungranted", "files.read_only") or (
         rule == "files.hidden" and not paths.enclosing(resource, access.grants)

@@ -40,6 +40,8 @@ class SandboxSpec(msgspec.Struct, frozen=True, kw_only=True):
     access: Access = msgspec.field(default_factory=Access)
     network: NetworkConfiguration = NetworkConfiguration()
     settings: UserSettings = UserSettings()
+    #: Variables of immure's own, which the policy's override.
+    variables: dict[str, str] = {}
     #: The path inside of git's system-wide configuration, and the URLs of the workspace's remotes.
     git_config: str = ""
     git_remotes: Sequence[str] = ()

@@ -56,6 +56,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
     # Without grants or an image, a broker is needed only for moves under Landlock ABI 1.
     if access.grants or root.image or access.stores:
         brokering, _ = seccomp.for_brokering(has_grants=bool(access.grants), makes_moves=landlock.refuses_moves())
+    own_variables = {"IMMURE_SANDBOX": spec.policy.isolation, **spec.variables}
     plan = Plan(
         mounts=root.mounts,
         listeners=spec.network.listeners,
@@ -67,7 +68,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
         watched=is_watched,
         hostname=system.HOSTNAME,
         folder=root.folder,
-        environment={"IMMURE_SANDBOX": spec.policy.isolation} | _with_network(root.environment, spec.network.variables),
+        environment=own_variables | _with_network(root.environment, spec.network.variables),
         # A second late, so that the supervisor, which can report the reason, normally ends the sandbox first.
         seconds=None if spec.deadline == math.inf else spec.deadline - time.monotonic() + 1,
         overlays=access.overlays,

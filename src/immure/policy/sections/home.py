@@ -15,9 +15,6 @@ from immure.policy.keys import Finding, Key, Pair, PolicySection
 from immure.policy.values import Table, VariableName
 from immure.text import clipped
 
-#: The format of a settings file by its suffix, as `workspace.user_settings.formats` names it.
-SETTINGS_FORMATS = {"json": "jsonc", "jsonc": "jsonc", "toml": "toml", "yaml": "yaml", "yml": "yaml"}
-
 _DEEPEST, _MAX_TEXT = 16, 100_000
 
 
@@ -93,7 +90,7 @@ class SettingsFiles(Table[SettingsFile]):
     @staticmethod
     def read_name(name: object) -> str:
         path = HomePath.read(name)
-        if path.rpartition(".")[2] not in SETTINGS_FORMATS:
+        if not path.endswith((".json", ".jsonc", ".toml", ".yaml", ".yml")):
             raise ValueError(f"{path} must end in .json, .jsonc, .toml, .yaml or .yml; list other files under `copy`")
         return path
 

@@ -13,6 +13,7 @@ from immure.runtime.sandbox import SandboxRuntime
 from immure.walls.base import SandboxSpec
 from immure.walls.plan import Scratch
 from immure.workspace.user_settings.agent_home import Document, HomeWriter, Settings
+from immure.workspace.user_settings.reader import Omission
 
 
 class AgentHome(SandboxFeature):
@@ -29,6 +30,9 @@ class AgentHome(SandboxFeature):
     def attach(self) -> None:
         sandbox, kept_home = self._sandbox, self._spec.access.kept_home
         has_private_home = any(isinstance(step, Scratch) and step.name == "home" for step in sandbox.plan.mounts)
+        if not (kept_home or has_private_home):
+            message = "needs a HOME of the sandbox's own, and not an image's or a granted one; `--home NAME` gives one"
+            tell_of(sandbox, Omission("the policy's [home]", message, is_repeated=True))
         if not kept_home and (self._is_restored or not has_private_home):
             return
         with contextlib.ExitStack() as opened:
@@ -65,10 +69,8 @@ class AgentHome(SandboxFeature):
 
     def _settings(self) -> dict[str, Settings]:
         sandbox, spec = self._sandbox, self._spec
-        variables = sandbox.plan.environment | {
-            "PWD": sandbox.folder,
-            "PROJECT": spec.access.workspace or sandbox.folder,
-        }
+        places = {"PWD": sandbox.folder, "PROJECT": spec.access.workspace or sandbox.folder}
+        variables = sandbox.plan.environment | places | {"TASK": sandbox.task.record.task}
         return {
             path[2:]: Settings(
                 json.loads(spec.settings.agent_files.get(path[2:], "{}")),

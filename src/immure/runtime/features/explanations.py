@@ -9,10 +9,9 @@ import re
 import socket
 import time
 
-import msgspec
-
 from immure import steps
 from immure.gate import Denial
+from immure.network.terms import QUIET
 from immure.runtime import explanations
 from immure.runtime.feature import SandboxFeature
 from immure.runtime.sandbox import SandboxRuntime
@@ -20,7 +19,7 @@ from immure.walls.base import SandboxSpec
 from immure.walls.rootfs.view import OWN_FOLDER
 
 _ADDRESS, _SCRIPT_PATH = "\0immure-why", f"{OWN_FOLDER}/why"
-#: A shell cannot open a Unix socket, so the script uses whichever of three interpreters the sandbox has.
+#: A shell cannot open a Unix socket, so the script uses Perl or Python, whichever the sandbox has.
 _SCRIPT = r"""# Lists what the immure sandbox has refused. Its options are --new, and --hook EVENT.
 [ "$1" = --hook ] && [ ! -t 0 ] && cat >/dev/null
 has() { command -v "$1" >/dev/null 2>&1; }
@@ -28,9 +27,7 @@ has perl && LC_ALL=C exec perl -MSocket -e 'socket(S, AF_UNIX, SOCK_STREAM, 0);
 connect(S, pack("S", AF_UNIX) . "\0immure-why") or die "$!\n"; syswrite(S, "$ARGV[0]\n"); print <S>' -- "$*"
 has python3 && exec python3 -IS -c 'import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect("\0immure-why")
 s.sendall(sys.argv[1].encode() + b"\n"); sys.stdout.buffer.write(s.makefile("rb").read())' "$*"
-has node && exec node -e 'const s = require("net").connect("\0immure-why");
-s.write(process.argv[1] + "\n"); s.pipe(process.stdout)' -- "$*"
-[ -n "$1" ] || { echo "This needs perl, python3 or node." >&2; exit 1; }
+[ -n "$1" ] || { echo "This needs perl or python3." >&2; exit 1; }
 """
 _USAGE = 'usage: sh "$IMMURE_WHY" [--new | --hook EVENT]'
 #: How long a client may take to ask, and the pause after each, which bounds what a workload can cost.
@@ -48,9 +45,7 @@ class Explanations(SandboxFeature):
 
     def contribute(self, spec: SandboxSpec) -> SandboxSpec:
         self._access = spec.access
-        variables = spec.settings.variables | {"IMMURE_WHY": _SCRIPT_PATH}
-        settings = msgspec.structs.replace(spec.settings, variables=variables)
-        return spec.replace(settings=settings).with_files({_SCRIPT_PATH: _SCRIPT})
+        return spec.replace(variables=spec.variables | {"IMMURE_WHY": _SCRIPT_PATH}).with_files({_SCRIPT_PATH: _SCRIPT})
 
     def attach(self) -> None:
         steps.in_background(self._serve(self._sandbox.init.lend_listener(_ADDRESS)))
@@ -74,7 +69,7 @@ class Explanations(SandboxFeature):
             return _USAGE
         denials = self._denials()
         if request:
-            denials = [each for each in denials if each not in self._told]
+            denials = [each for each in denials if each not in self._told and each.rule != QUIET]
             self._told.update(denials)
         if not denials:
             return "" if request else explanations.NOTHING_REFUSED

@@ -45,8 +45,8 @@ class HomeSettings(SandboxFeature):
         for path in self._stuck:
             message = "has changed on the host, but the kept home has its own; remove that to get the host's"
             tell_of(sandbox, Omission(f"~/{path}", message))
-        if settings.home_files and state.first_time("settings"):
-            names = listed([f"~/{path}" for path in settings.home_files], _MAX_NAMED)
+        if (copied := [*settings.home_files, *settings.agent_files]) and state.first_time("settings"):
+            names = listed([f"~/{path}" for path in copied], _MAX_NAMED)
             message = (
                 f"come in without their secrets ({names}), and your shell's start-up files do not; "
                 "`immure radius` lists them, and `--no-settings` leaves them out"

@@ -12,13 +12,16 @@ from immure.text import encoding_of
 from immure.walls.rootfs import private_files, toolchains
 from immure.workspace.git.redaction import STAND_IN
 from immure.workspace.secrets import values
-from immure.workspace.user_settings.reader import Omission, Reader
+from immure.workspace.user_settings.reader import Omission, Reader, read_flag
 
 MAX_ENTRIES, MAX_BYTES = 5000, 64 << 20
 
 _DEEPEST_FOLDER, _DEEPEST_IMPORT = 12, 5
 #: Where a file from outside the user's HOME goes, within the sandbox's.
 _FROM_ELSEWHERE = ".immure-imports"
+_SCRIPTS = (".sh", ".bash", ".zsh", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl")
+#: Codex and Gemini CLI append to these each command that the user approves, in any project.
+_APPROVED_COMMANDS = ("/rules/default.rules", "/policies/auto-saved.toml")
 #: `@path` imports a file, except in Markdown's code.
 _IMPORT = re.compile(r"(?s)```.*?```|`[^`\n]*`|(?<!\S)@((?:\\ |[^\s`])*[^\s`.,;:!?)])")
 #: Literal values only, so that code such as `token = read_token()` stays as it is.
@@ -101,6 +104,9 @@ class Documents:
         if credentials.is_for_keys(path) or credentials.is_for_keys(traced.real):
             self._omit(path, "may hold credentials, so it did not come in; `--secret` lends one")
             return False
+        if path.endswith(_APPROVED_COMMANDS):
+            self._omit(path, "has commands from other projects, so it did not come in; keep your rules in another file")
+            return False
         if not os.path.isfile(traced.real) or (content := self._reader.content(path, traced)) is None:
             return False
         if (encoding := encoding_of(content)) != "utf-8" and place.endswith(".md"):
@@ -116,7 +122,8 @@ class Documents:
 
     def take_instructions(self, path: str, place: str, depth: int = 0) -> bool:
         """Take a file, and those that it imports. Returns whether it came in."""
-        if self._is_full() or not (traced := paths.trace_if_there(path)) or not self._take_file(path, place, traced):
+        traced = None if depth and self._is_full() else paths.trace_if_there(path)
+        if not (traced and self._take_file(path, place, traced)):
             return False
         self._entries += 1
         self._reader.sources.append(path)
@@ -138,18 +145,23 @@ class Documents:
         real_holder = os.path.realpath(holder)
         beside = [os.path.normpath(os.path.join(os.path.dirname(each), name)) for each in (holder, real_holder)]
         path = next(filter(os.path.isfile, beside), None)
-        if path is None or self._reader.is_shown(path):
+        if path is None or (os.path.isabs(name) and self._reader.is_shown(path)):
             return None
         # Whoever else could write the holder must not choose which of the user's files come in.
         writers = self._reader.untrusted.granted_folder(real_holder)
         if writers and not paths.within(os.path.realpath(path), writers):
-            self._omit(
-                path, f"is named by {holder}, which a task could write, so it did not come in; `--read` shows it"
-            )
+            message = f"is named by {holder}, which a task could write, so it did not come in"
+            self._omit(path, f"{message}; {read_flag(path)} shows it")
             return None
         folder = paths.enclosing(path, self._folders)
         place = (self._folders[folder] + path.removeprefix(folder)).lstrip("/") if folder else _FROM_ELSEWHERE + path
         return place if place in self.texts or self.take_instructions(path, place, depth) else None
+
+    def take_script(self, path: str, holder: str) -> None:
+        """Take a program that a setting runs, if it lies in one of the agent's folders."""
+        is_agents = self._folders.get(paths.enclosing(path, self._folders) or "")
+        if is_agents and (path.endswith(_SCRIPTS) or os.access(path, os.X_OK)):
+            self.take_named(path, holder, _DEEPEST_IMPORT)
 
     def _omit(self, path: str, message: str, *, matters: bool = True) -> None:
         self._reader.omissions.append(Omission(path, message, matters))

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from immure import paths, state
-from immure.policy.sections.home import SETTINGS_FORMATS
 from immure.state import locks, store
 from immure.workspace.user_settings import formats, merging
 from immure.workspace.user_settings.home import open_parent, read_file, replace_file
@@ -22,7 +21,6 @@ from immure.workspace.user_settings.reader import Omission
 FORMAT_VERSION = 1
 
 _FOLDER, _SET_ASIDE = "agent-homes", ".replaced"
-_MAX_SIZE = 32 << 20
 
 
 class Document(NamedTuple):
@@ -91,16 +89,18 @@ class HomeWriter:
     def _reporting(self, path: str) -> Iterator[None]:
         try:
             yield
+        except UnicodeError:
+            self.omissions.append(Omission(f"~/{path}", "could not be written: its format needs valid UTF-8"))
         except OSError as error:
             is_blocked = isinstance(error, NotADirectoryError | PermissionError)
             cause = "the kept home has something else there; remove that" if is_blocked else error.strerror
             blocked = next((each for each in paths.lineage(path) if each.endswith(f"{error.filename}")), path)
             self.omissions.append(Omission(f"~/{blocked}", f"could not be written: {cause}", is_repeated=True))
 
-    def _present(self, path: str, folder: int, name: str) -> str | None:
+    def _present(self, path: str, folder: int, name: str, mebibytes: int = 4) -> str | None:
         """Return a file's text, or None if there is none. Whatever is not a small file is set aside."""
         try:
-            return read_file(folder, name, _MAX_SIZE) if _mode(folder, name) else None
+            return read_file(folder, name, mebibytes << 20) if _mode(folder, name) else None
         except (OSError, ValueError):
             self._set_aside(path, folder, name)
             return None
@@ -140,11 +140,11 @@ class HomeWriter:
         self._placed.documents[path], self.written[path] = new, text
 
     def _write_settings(self, path: str, folder: int, name: str, settings: Settings) -> None:
-        kind = SETTINGS_FORMATS[path.rpartition(".")[2]]
+        kind, mebibytes = formats.of_agents_file(path)
         old = self._placed.settings.get(path, {})
         new = merging.overlaid(settings.users, settings.forced, adds_lists=True)
         try:
-            present = formats.load(kind, text) if (text := self._present(path, folder, name)) else {}
+            present = formats.load(kind, text) if (text := self._present(path, folder, name, mebibytes)) else {}
             table = _merged(old, new, present, settings)
             text = formats.dump(kind, table) if table != present else None
         except (ValueError, TypeError, RecursionError):

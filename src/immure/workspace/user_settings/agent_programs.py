@@ -31,8 +31,12 @@ class Unusable(Exception):
 
 
 class Programs:
-    def __init__(self, policy: Policy, reader: Reader, tools: Toolchains | None, documents: Documents) -> None:
-        self._policy, self._reader, self._tools, self._documents = policy, reader, tools, documents
+    def __init__(
+        self, holder: str, policy: Policy, reader: Reader, tools: Toolchains | None, documents: Documents
+    ) -> None:
+        """`holder` is the settings file that has the commands."""
+        self._holder, self._policy, self._reader = holder, policy, reader
+        self._tools, self._documents = tools, documents
 
     def path_on_host(self, word: str) -> str:
         return _HOME.sub(lambda _: self._reader.home, word.replace('"', ""))
@@ -68,13 +72,21 @@ class Programs:
             words = line.split()[:1]
         is_first = True
         for number, word in enumerate(words):
-            if re.fullmatch(r"[;&|(]+", word) and not (word == "(" and words[number - 1].isidentifier()):
+            previous = words[number - 1] if number else ""
+            needed = [] if previous.endswith(">") else self._paths_in(word)
+            for path in filter(self.is_absent, needed):
+                self._documents.take_script(path, self._holder)
+            if re.fullmatch(r"[;&|(]+", word):
                 is_first = True
             elif is_first and word not in _BEFORE_A_PROGRAM and not re.match(r"\w+=", word):
                 is_first = False
                 self._require_program(word, words[number + 1 :])
-            elif not words[number - 1].endswith(">") and self.is_absent(self.path_on_host(word)) and "/" in word[:8]:
-                raise Unusable(f"{word} is not shown")
+            elif absent := next(filter(self.is_absent, needed), None):
+                raise Unusable(f"{absent} is not shown")
+
+    def _paths_in(self, text: str) -> list[str]:
+        """Return the absolute paths in a text. Claude Code's rules begin one with two slashes."""
+        return [os.path.normpath("/" + self.path_on_host(found[1]).lstrip("/")) for found in _PATH.finditer(text)]
 
     def _require_program(self, word: str, arguments: list[str]) -> None:
         path = self.path_on_host(word)
@@ -105,12 +117,13 @@ class Programs:
         return _PATH.sub(inside, text)
 
     def names_another_project(self, text: str) -> bool:
-        """Return whether a text names a path that is absent inside, other than a hidden folder of HOME like ~/.ssh."""
+        """Return whether a text names a path that is absent inside, other than a well-known one such as ~/.ssh."""
         home = self._reader.home
-        named = (os.path.normpath("/" + self.path_on_host(found[1]).lstrip("/")) for found in _PATH.finditer(text))
-        is_projects = (each for each in named if not each.startswith(f"{home}/.") or "/." in each[len(home) + 2 :])
-        return any(self._is_out_of_sight(path) for path in is_projects)
-
-    def _is_out_of_sight(self, path: str) -> bool:
-        nearest = next(filter(paths.exists, paths.lineage(path)))
-        return self.is_absent(nearest) or (nearest == self._reader.home != path and not self._reader.is_shown(path))
+        for path in self._paths_in(text):
+            if path.startswith(f"{home}/.") and path.count("/") <= home.count("/") + 2:
+                continue
+            nearest = next(filter(paths.exists, paths.lineage(path)))
+            was_deleted = nearest == home != path and not self._reader.is_shown(path)
+            if was_deleted or self.is_absent(nearest):
+                return True
+        return False

@@ -37,11 +37,7 @@ class SettingsFilter:
     def table(self, table: Table, keys: _Keys = ()) -> Table:
         kept = {}
         for key, value in table.items() if len(keys) < _DEEPEST else ():
-            if (
-                not isinstance(key, str)
-                or has_secret(key.replace(":", " "))
-                or self._programs.names_another_project(key)
-            ):
+            if not isinstance(key, str) or has_secret(key.replace(":", " ")) or self._is_about_another_project(key):
                 continue
             if (value := self._value(value, (*keys, key))) is not None:
                 kept[key] = value
@@ -58,16 +54,17 @@ class SettingsFilter:
             if isinstance(value, list):
                 # An emptied list stays, since a table such as a group of hooks may be invalid without it.
                 items = (self._value(each, keys) for each in value if not isinstance(each, list))
-                is_elsewhere = self._programs.names_another_project
-                return [
-                    each for each in items if each is not None and not (isinstance(each, str) and is_elsewhere(each))
-                ]
+                return [each for each in items if each is not None and not self._is_about_another_project(each)]
             if isinstance(value, str):
                 return self._text(value, keys)
         except Unusable as reason:
             self.left_out.append((".".join(keys), str(reason)))
             return None
         return value if isinstance(value, int | float) else None
+
+    def _is_about_another_project(self, item: object) -> bool:
+        named = item.get("path") if isinstance(item, dict) else item
+        return isinstance(named, str) and self._programs.names_another_project(named)
 
     def _text(self, text: str, keys: _Keys) -> str:
         reference = _FILE.fullmatch(text)
@@ -100,7 +97,9 @@ class SettingsFilter:
             parts = (each if isinstance(each, list) else [each] for each in (command, arguments or []))
             command = shlex.join(str(word) for part in parts for word in part)
             self._require_no_secret(command, is_suspect=False)  # One word may say that the next is a secret.
-        self._programs.require_command(command)
+        if self._programs.names_another_project(str(entry.get("cwd", ""))):
+            raise Unusable("its folder is not shown")
+        self._programs.require_command(str(command))
         return entry | {key: self._relocated(entry[key]) for key in ("command", "args") if key in entry}
 
     def _relocated(self, value: object) -> object:

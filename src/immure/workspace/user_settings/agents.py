@@ -9,16 +9,13 @@ import msgspec
 
 from immure import paths
 from immure.policy import Policy
-from immure.policy.sections.home import SETTINGS_FORMATS, Home, SettingsFile
+from immure.policy.sections.home import Home, SettingsFile
 from immure.walls.rootfs.settings import UserSettings
 from immure.workspace.user_settings import formats
 from immure.workspace.user_settings.agent_documents import Documents, host_path
 from immure.workspace.user_settings.agent_programs import Programs
 from immure.workspace.user_settings.agent_settings import SettingsFilter
 from immure.workspace.user_settings.reader import Omission, Reader
-
-#: Claude Code keeps a few settings in a file that grows with every project.
-SETTINGS_MEBIBYTES = 32
 
 
 def with_users_files(settings: UserSettings, policies: Sequence[Policy], reader: Reader) -> UserSettings:
@@ -36,15 +33,14 @@ def with_users_files(settings: UserSettings, policies: Sequence[Policy], reader:
     for listed in home.instructions:
         if bounds.allow(path := host_path(home, listed, reader.home), is_instructions=True):
             documents.take_instructions(path, listed[2:])
-    programs = Programs(policy, reader, settings.toolchains, documents)
     provided = {*policy.secrets, *policy.env.set, *filter(os.getenv, policy.env.passed)}
     filtered = {}
     for name, file in home.settings.items():
         path = host_path(home, name, reader.home)
         if (file.keys or file.includes) and bounds.allow(path, file):
-            filtered[name[2:]] = _filtered(
-                path, name, SettingsFilter(path, file, programs, documents, provided), reader
-            )
+            programs = Programs(path, policy, reader, settings.toolchains, documents)
+            keys = SettingsFilter(path, file, programs, documents, provided)
+            filtered[name[2:]] = _filtered(path, name, keys, reader)
     spelt_out = {name[2:] for name in (*home.settings, *home.files)}
     texts = {place: text for place, text in documents.texts.items() if place not in spelt_out}
     return msgspec.structs.replace(
@@ -68,9 +64,10 @@ def _copied(home: Home, users_home: str) -> Iterator[tuple[str, str]]:
 
 
 def _filtered(path: str, name: str, keys: SettingsFilter, reader: Reader) -> formats.Table:
-    text = reader.text(path, mebibytes=SETTINGS_MEBIBYTES)
+    kind, mebibytes = formats.of_agents_file(name)
+    text = reader.text(path, mebibytes=mebibytes)
     try:
-        table = keys.table(formats.load(SETTINGS_FORMATS[name.rpartition(".")[2]], text)) if text else {}
+        table = keys.table(formats.load(kind, text)) if text else {}
     except ValueError as error:
         reader.omissions.append(Omission(path, f"{error}, so none of it came in", is_repeated=True))
         return {}

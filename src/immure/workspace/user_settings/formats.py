@@ -43,6 +43,16 @@ def dump(name: str, table: Table) -> str:
     return FORMATS[name].dump(table)
 
 
+def of_agents_file(path: str) -> tuple[str, int]:
+    """Return the format of an agent's settings file, and its largest size in MiB.
+
+    Claude Code keeps some settings in a JSON file that grows with every project.
+    """
+    if path.endswith((".json", ".jsonc")):
+        return "jsonc", 32
+    return "toml" if path.endswith(".toml") else "yaml", 1
+
+
 def _pairs(separator: str, between: str) -> Format:
     """Return a format with a key and a value on each line. A key can repeat, and any other line is a key alone."""
 

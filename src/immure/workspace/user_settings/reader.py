@@ -88,9 +88,10 @@ class Reader:
         if traced.real in self.moved or self.untrusted.leads_out(traced):
             return True
         try:
-            other_names = [traced.real] if os.stat(traced.real).st_nlink > 1 else []
+            has_other_names = os.stat(traced.real).st_nlink > 1 and not os.path.isdir(traced.real)
         except OSError:
             return False
+        other_names = [traced.real] if has_other_names else []
         return any(map(self.untrusted.was_granted, (*traced.links, *other_names)))
 
     def text(
