@@ -29,5 +29,7 @@ def is_present(name: str, source: Data) -> bool:
             return bool(os.environ.get(place.variable, "").strip())
         if place.dotenv and (text := paths.read_small(place.dotenv)) is not None:
             return bool(dotenv_value(os.fsencode(text), name))
+        if place.index_credential:
+            return place.index_credential[2] == "environment" or os.path.lexists(place.index_credential[2])
         return os.path.lexists(place.file or place.dotenv or "")
     return True

@@ -79,7 +79,7 @@ class Program:
             and all(trust.in_settings(each) for each in value.split(":") if each.startswith("/"))
         }
         self.variables |= {"PATH": ":".join(search_path), "LANG": "C.UTF-8"}
-        tools = tuple(tool for tool in TOOLS if tool.name == name)
+        tools = tuple(tool for tool in TOOLS if tool.name == name and self.path)
         #: Its settings files in the usual places, from the system's to the user's.
         self.files = [place.on_host for place in places.existing(tools, self.variables, trust.home, None)][::-1]
         named = (each for path in self.files for each in index_credentials.references(index_credentials.text_of(path)))

@@ -82,8 +82,6 @@ class Stored(str):
         form, key, place = self.removeprefix("index:").split(" ", 2)
         return form, key, place
 
-    login = index_credential
-
 
 class StoredByName(Stored):
     """A `Stored` that may also be `dotenv:PATH`, for a value that has a variable's name to look up in that file."""
