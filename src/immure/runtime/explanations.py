@@ -20,16 +20,12 @@ _AS_THEY_ARE = (
     *("network.allow", "network.ask", "network.budget.", "network.limit", "network.malformed", "network.name"),
     *("network.tls", "labels.private", "labels.untrusted", "secret.foreign", "secret.cleartext", "task.narrowed"),
     *("files.system", "files.pinned", "files.reserved", "files.linked", "files.too_"),
-    *("ssh.repositories", "ssh.push", "ssh.lfs", "ssh.malformed", "ssh.timeout", "sign.malformed"),
+    *("secret.login", "secret.lease", "ssh.", "sign."),  # The workload's client has already been given these.
 )
 #: What the workload is told for other rules. For any that is in neither table, it learns only the rule's name.
 _REASONS = {
     "network.private": "it leads to an address that is not public",
     "network.certificate": "the server's certificate is not trusted",
-    "secret.lease": "the lease of its secret has ended",
-    "ssh.host_key": "the user's known hosts do not vouch for the server",
-    "ssh.login": "the server did not accept the user's keys",
-    "sign.identity": "only what is in the user's own name is signed",
     "files.hidden": "it is hidden",
     "files.guarded": "the user's machine runs or trusts that path, so the user must change it",
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from pathlib import Path
 
@@ -75,6 +76,8 @@ def test_the_users_files_come_in_and_the_hosts_never_change(project, home, wall,
 def test_a_skill_comes_without_its_secrets_and_with_its_code_unspoilt(home, kept):
     skill = home / ".agent/skills/deploy"
     code = f'token = read_token()\nkey = env["API_KEY"]\nTOKEN=$1\nsha = "{"0a1b" * 10}"\nThe token: expired\n'
+    code += 'CACHE_KEY = "results-v2"\nsecret = "env:NAME"\n'
+    code += 'url = r"ssh://(?:[a-z]+@)?"\n--secret A_TOKEN=api.example.com\n'
     put(skill / "run.py", code)
     (skill / "font.bin").write_bytes(bytes(range(256)))
     for name in (".env", "keys/id_rsa", "rules/default.rules", ".git/config", ".aws/config"):
@@ -94,7 +97,7 @@ def test_a_skill_comes_without_its_secrets_and_with_its_code_unspoilt(home, kept
     assert (found["run.py"], found["font.bin"]) == (code.encode(), bytes(range(256)))
     assert b"dummy" not in found["SKILL.md"]
     assert found["SKILL.md"].count(b"immure_stand_in") == len(secrets)
-    assert f"{skill}/.env may hold credentials" in told
+    assert f"{skill}/.env (like {skill}/keys/id_rsa) may hold credentials" in told
     assert f"{skill}/SKILL.md came in with stand-ins" in told
 
 
@@ -110,7 +113,7 @@ def test_only_the_users_own_links_are_followed(home, kept):
     link(skills / "dangling", "nowhere")
     link(skills / "key.md", put(home / ".ssh/config", "private"))
     os.mkfifo(skills / "pipe")
-    assert "today.md is a link that leads out of its folder" in run()[1]
+    assert re.search("today.md.* is a link that leads out of its folder", run()[1])
     assert files_in(kept / ".agent/skills").keys() == {"stowed/SKILL.md", "common.md", "downloaded/shared.md"}
 
 
@@ -182,6 +185,7 @@ def test_a_hook_or_server_comes_in_only_if_it_can_work_and_holds_no_secret(proje
     working = {
         "copied": {"command": "~/.agent/bin/mine --fast"},
         "pipeline": {"command": 'x=$(cat); if [ -n "$x" ]; then echo "$x" | sort >> ~/log; fi'},
+        "case": {"command": "case $x in *.py|go.mod) true;; esac"},
         "project": {"command": '"$AGENT_PROJECT_DIR"/check.sh'},
         "installed": {"command": "npx prettier --write ."},
         "lent": {"command": "cat", "args": ["-u"], "env": {"TOKEN": "${LENT}", "DEBUG": "1"}},

@@ -2,16 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from immure import paths
 from immure.inside.files import credentials
 from immure.policy.sections.home import Home
-from immure.record import tokens
-from immure.text import encoding_of
+from immure.text import encoding_of, listed
 from immure.walls.rootfs import private_files, toolchains
-from immure.workspace.git.redaction import STAND_IN
-from immure.workspace.secrets import values
+from immure.workspace.user_settings.document_secrets import without_secrets
 from immure.workspace.user_settings.reader import Omission, Reader, read_flag
 
 MAX_ENTRIES, MAX_BYTES = 5000, 64 << 20
@@ -24,11 +22,6 @@ _SCRIPTS = (".sh", ".bash", ".zsh", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", 
 _APPROVED_COMMANDS = ("/rules/default.rules", "/policies/auto-saved.toml")
 #: `@path` imports a file, except in Markdown's code.
 _IMPORT = re.compile(r"(?s)```.*?```|`[^`\n]*`|(?<!\S)@((?:\\ |[^\s`])*[^\s`.,;:!?)])")
-#: Literal values only, so that code such as `token = read_token()` stays as it is.
-_QUOTED = re.compile(r"""(?<![\w-])([\w-]++)["']?\]?[ \t]*+[:=,][ \t]*+["']([^\s"'`$<{(\\]{6,}+)["']""")
-_BARE = re.compile(r"""(?<![\w-])([\w-]++)(?:=|: ++)([^\s"'`$<{(\[\\;&,)]{6,}+)(?![(\[])""")
-_LOGIN = re.compile(r"://[^\s/:@]*+:([^\s/@$<{]++)@|\bBearer ([\w.~+/=-]*\d[\w.~+/=-]*)")
-_KEYWORDS = ("key", "token", "secret", "pass", "pwd", "auth", "credential", "cookie")
 
 
 def host_path(home: Home, path: str, users_home: str) -> str:
@@ -52,6 +45,7 @@ class Documents:
         #: The place of each file and folder that came in, by its real path on the host.
         self.places: dict[str, str] = {}
         self._entries = self._bytes = 0
+        self._omitted: dict[tuple[str, bool], list[str]] = {}
 
     def copy(self, path: str, place: str) -> None:
         """Take a file or a folder."""
@@ -112,7 +106,7 @@ class Documents:
         if (encoding := encoding_of(content)) != "utf-8" and place.endswith(".md"):
             content = content.decode(encoding, "replace").encode()
         self._bytes += len(content)
-        self.texts[place] = _without_secrets(text := os.fsdecode(content))
+        self.texts[place] = without_secrets(text := os.fsdecode(content))
         if self.texts[place] != text:
             self._omit(path, "came in with stand-ins for what looks like a secret; `--secret` lends one")
         if os.access(traced.real, os.X_OK):
@@ -164,43 +158,19 @@ class Documents:
             self.take_named(path, holder, _DEEPEST_IMPORT)
 
     def _omit(self, path: str, message: str, *, matters: bool = True) -> None:
-        self._reader.omissions.append(Omission(path, message, matters))
+        self._omitted.setdefault((message, matters), []).append(path)
+
+    def omissions(self) -> list[Omission]:
+        """Return one omission for each cause, since a collection of skills can have many files with the same."""
+        return [Omission(_first_of(each), message, matters) for (message, matters), each in self._omitted.items()]
+
+
+def _first_of(omitted: list[str]) -> str:
+    first, *others = dict.fromkeys(omitted)
+    return f"{first} (like {listed(others, 2)})" if others else first
 
 
 def _is_left_out(folder: str, *, is_at_top: bool) -> bool:
     """Return whether a folder holds downloads or keys. At the top, a hidden one is the agent's own, like `.system`."""
     is_known = folder in credentials.DEPENDENCY_FOLDERS or folder in credentials.KEY_FOLDERS
     return is_known or (is_at_top and folder.startswith("."))
-
-
-def _without_secrets(text: str) -> str:
-    """Replace what is evidently a secret. A document is prose or code, which a looser search would spoil."""
-    if "\0" in text:
-        return text
-    pieces, position = [], 0
-    for start, end in sorted(_secrets(text)):
-        if start >= position:
-            pieces += [text[position:start], STAND_IN]
-        position = max(position, end)
-    return "".join(pieces) + text[position:]
-
-
-def _secrets(text: str) -> Iterator[tuple[int, int]]:
-    if "PRIVATE KEY" in text:
-        yield from values.private_keys(text.encode("ascii", "replace"))
-    yield from tokens.well_known(text)
-    if "://" in text or "Bearer " in text:
-        yield from (found.span(found.lastindex or 0) for found in _LOGIN.finditer(text))
-    lower = text.lower()
-    if not any(word in lower for word in _KEYWORDS):
-        return
-    for pattern in (_QUOTED, _BARE):
-        for found in pattern.finditer(text):
-            name, value = found.groups()
-            if not (tokens.is_credential_name(name) or name.endswith("_KEY")) or re.match(
-                r"[A-Z_]+\Z|[~./]|http", value
-            ):
-                continue
-            is_assigned = name.isupper() if pattern is _BARE else "," not in text[found.end(1) : found.start(2)]
-            if is_assigned or values.is_token(value.encode(errors="replace")):
-                yield found.span(2)

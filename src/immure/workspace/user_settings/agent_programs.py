@@ -77,7 +77,7 @@ class Programs:
             for path in filter(self.is_absent, needed):
                 self._documents.take_script(path, self._holder)
             if re.fullmatch(r"[;&|(]+", word):
-                is_first = True
+                is_first = "case" not in words[:number]  # Its patterns look like a pipeline.
             elif is_first and word not in _BEFORE_A_PROGRAM and not re.match(r"\w+=", word):
                 is_first = False
                 self._require_program(word, words[number + 1 :])

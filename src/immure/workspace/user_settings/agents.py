@@ -41,6 +41,7 @@ def with_users_files(settings: UserSettings, policies: Sequence[Policy], reader:
             programs = Programs(path, policy, reader, settings.toolchains, documents)
             keys = SettingsFilter(path, file, programs, documents, provided)
             filtered[name[2:]] = _filtered(path, name, keys, reader)
+    reader.omissions += documents.omissions()
     spelt_out = {name[2:] for name in (*home.settings, *home.files)}
     texts = {place: text for place, text in documents.texts.items() if place not in spelt_out}
     return msgspec.structs.replace(
