@@ -80,6 +80,15 @@ def test_the_flag_grants_a_host_and_a_refusal_names_it(server):
     assert "refs/heads/main" in immure("run", "--ssh", "forge", "--", "git", "ls-remote").stdout
 
 
+@slow
+def test_a_refusal_of_a_server_on_this_machine_names_the_flag_too(server, project):
+    url, flag = f"ssh://git@127.0.0.1:{server.port}/~/acme/app.git", f"--ssh 127.0.0.1:{server.port}"
+    assert flag in immure("run", "--", "git", "ls-remote", url).stderr
+    git(project, "remote", "set-url", "origin", url)
+    assert flag in immure("run", "--", "git", "ls-remote").stderr
+    assert immure("run", *flag.split(), "--", "git", "ls-remote").returncode == 0
+
+
 def test_the_keys_work_for_that_host_and_port_and_for_git_alone(server, home, tmp_path):
     configure(home, f'Match originalhost other exec "touch {tmp_path}/looked-up"')
     refused = {
