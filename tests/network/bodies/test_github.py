@@ -54,8 +54,10 @@ def test_a_branch_becomes_a_pull_request_and_nothing_else_is_lent(tmp_path, monk
         assert "github:read/acme/other" in refusal(box, "gh pr list -R acme/other")
         assert not person.asked
         assert "github:closePullRequest/acme/app" in refusal(box, "gh pr close 1")
-        assert "git:update/refs/heads/main" in refusal(box, "git commit --allow-empty -m 2; git push origin fix:main")
-        assert len(github.mutations) == 2 and github.refs()["refs/heads/main"] != github.refs()["refs/heads/fix"]
+        before = github.refs()
+        succeeds(box, "git switch -q main && git commit -q --allow-empty -m Direct")
+        assert "git:update/refs/heads/main" in refusal(box, "git push origin main")
+        assert len(github.mutations) == 2 and github.refs() == before
         person.says = True
         succeeds(box, "gh pr close 1")
     assert github.mutations[-1][0] == "closePullRequest" and not any("other" in it.target for it in github.requests)
