@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import json
+import math
 import os
 import signal
 import socket
@@ -12,13 +13,17 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually, immure, record
+from support import eventually, immure, protocols, record
 from support.login_provider import EMAIL, LoggingIn, Provider, fields_of, query_of, visit
 from support.servers import Http
 
-from immure import ImmureError, Policy, PolicyError, Sandbox
+from immure import ImmureError, Policy, PolicyError, Sandbox, Task
 from immure.credentials.logins import provider as protocol
 from immure.credentials.logins.stored import Ended, StoredLogin
+from immure.credentials.sources import Value
+from immure.policy import keys, loading, schema
+from immure.policy.sections.secrets import Source
+from immure.runtime import delegation
 from immure.state import store
 
 POLICY = """
@@ -126,6 +131,7 @@ def test_one_login_in_a_browser_serves_later_tasks_until_logout(site, script, tm
     assert not listed("login")
 
 
+@pytest.mark.slow
 def test_with_no_browser_the_address_is_pasted(site):
     login = LoggingIn("work", "-p", site.file)
     back = site.provider.approve(login.login_page)
@@ -196,6 +202,21 @@ def test_the_token_endpoint_gives_a_sandbox_only_placeholders(site):
             assert "rule: secret.login" in box.run(site.curl("/token?x", f"-d grant_type={kind}")).text
         assert not site.requests
         assert box.run(site.curl()).text == "200"
+
+
+def test_the_token_endpoint_is_answered_over_http2_too(site, monkeypatch):
+    def with_login(policy):
+        token_url = f"https://{protocols.HOST}:{policy['network'][0]['ports'][0]}/token"
+        policy["secrets"] = {"T": {"from": schema.to_plain(site.client) | {"token_url": token_url}}}
+        StoredLogin("work").create(Policy.from_dict(policy).secrets["T"].source, site.log_in())
+        return Task(policy)
+
+    monkeypatch.setattr(protocols, "Task", with_login)
+    with protocols.Stage(tls=True, alpn=["h2"], secret="T") as stage:
+        url = f"https://{protocols.HOST}:{stage.server.port}/token"
+        asked = stage.box.run(f"echo $T; curl -s -w '\\n%{{http_version}}' -d grant_type=refresh_token {url}")
+    placeholder, answer, version = asked.text.splitlines()
+    assert (json.loads(answer)["access_token"], version) == (placeholder, "2")
 
 
 def test_of_many_tasks_that_find_a_token_expired_one_renews_it(site):
@@ -342,3 +363,41 @@ def test_a_bad_login_is_refused(site, old, new, message):
     site.file.write_text(site.file.read_text().replace(old, new))
     with pytest.raises(PolicyError, match=message):
         Policy.load(site.file)
+
+
+def log_in_to(name):
+    """Store dummy tokens as a built-in profile's login."""
+    (client,) = (
+        secret["from"]
+        for data in loading.read_unresolved([], [name], Policy)
+        for secret in data["secrets"].values()
+        if "login" in secret["from"]
+    )
+    tokens = protocol.Tokens({"access_token": Value(b"dummy-access-token")}, time.time(), math.inf, {})
+    StoredLogin(name).create(schema.convert(client, Source, base="/", origin=name), tokens)
+
+
+@pytest.mark.parametrize(("name", "base_url"), [("claude", "ANTHROPIC_BASE_URL"), ("codex", "OPENAI_BASE_URL")])
+def test_a_built_in_login_shows_in_the_radius_and_is_bounded_by_a_ceiling(name, base_url, tmp_path, monkeypatch):
+    log_in_to(name)
+    policy = Policy.load(profiles=[name])
+    assert f"from the login {name}" in immure("radius", "--profile", name).stdout
+    monkeypatch.setattr(delegation, "CEILING", str(ceiling := tmp_path / "ceiling.toml"))
+    ceiling.write_text(f'profiles = ["{name}"]')
+    assert delegation.ceilings_over(policy)
+    ceiling.write_text('[[network]]\nhost = "api.anthropic.com"\n[[network]]\nhost = "api.openai.com"')
+    with pytest.raises(PolicyError, match="ceiling"):
+        delegation.ceilings_over(policy)
+    assert "state" in {use.kind for use in keys.node_uses(next(iter(policy.secrets.values())), "secrets")}
+    monkeypatch.setenv(base_url, "https://gateway.test/v1")
+    assert [grant.secret for grant in Policy.load(profiles=[name]).network if grant.host == "gateway.test"] == [
+        tuple(policy.secrets)
+    ]
+
+
+def test_a_token_in_the_environment_takes_the_place_of_claudes_login(monkeypatch):
+    log_in_to("claude")
+    monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", "dummy-token")
+    assert [str(each.source) for each in Policy.load(profiles=["claude"]).secrets.values()] == [
+        "env:CLAUDE_CODE_OAUTH_TOKEN"
+    ]

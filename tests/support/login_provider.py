@@ -46,6 +46,7 @@ class Provider:
         """Do as a person does at the login page. Returns the address to which their browser is sent."""
         asked, code = query_of(login_page), secrets.token_hex(8)
         assert (asked["response_type"], asked["code_challenge_method"]) == ("code", "S256")
+        self._scope = asked.get("scope", "")
         self._codes[code] = asked["client_id"], asked["redirect_uri"], asked["code_challenge"]
         return f"{asked['redirect_uri']}?code={code}&state={asked['state']}"
 
@@ -86,7 +87,7 @@ class Provider:
         self.issued += [access, refresh, identity]
         self.access[access] = time.time() + self.seconds
         self.refresh.add(refresh)
-        tokens = {"access_token": access, "refresh_token": refresh, "id_token": identity}
+        tokens = {"access_token": access, "refresh_token": refresh, "id_token": identity, "scope": self._scope}
         return _json(200, {**tokens, "expires_in": self.seconds, "account": {"email_address": EMAIL, "copy": refresh}})
 
 

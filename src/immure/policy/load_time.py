@@ -123,9 +123,19 @@ def _choose_sources(parts: Sequence[Part], is_fixed: bool) -> list[str]:
         for part in (each for each in optional if _source(each, name) != _source(winner, name)):
             if name in _secrets_used([winner.data]):
                 _remove_secret(part, name)
+                if is_fixed:
+                    _keep_own_hosts(part, winner)
             else:
                 part.data["secrets"][name]["from"] = _source(winner, name)
     return notes
+
+
+def _keep_own_hosts(part: Part, winner: Part) -> None:
+    """Keep the entries for hosts that `winner` lacks. For some user, the source in `part` is the one that is there."""
+    others = {grant["host"] for grant in winner.data["network"]}
+    for number, grant in enumerate(part.data.get("network", ())):
+        if grant["host"] not in others and not grant["host"].endswith(_NO_HOST):
+            part.conditions.grants[number] = _GrantKeys(part.conditions.grants[number].url_from)
 
 
 def _source(part: Part, name: str) -> Data:
