@@ -52,10 +52,10 @@ def git(folder, *arguments):
 
 
 def record(task="last"):
-    """The entries in a task's log."""
+    """The entries in a task's log, without one that is still being written."""
     tasks = Path(os.environ["IMMURE_HOME"], "tasks")
     folder = max(tasks.iterdir()) if task == "last" else tasks / task
-    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "log.jsonl").read_bytes().split(b"\n")[:-1]]
 
 
 def eventually(condition, patience=20):

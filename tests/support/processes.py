@@ -96,13 +96,14 @@ def is_running(pid):
         return False
 
 
-def is_asleep(name, ancestor):
-    """Whether a process of this name, somewhere beneath `ancestor`, is waiting for something."""
+def states_of(name, ancestor):
+    """The states of the processes of this name beneath `ancestor`, such as `S` for asleep and `T` for stopped."""
+    states = set()
     for pid in descendants.descendants(ancestor):
         with contextlib.suppress(OSError):
             if Path(f"/proc/{pid}/comm").read_text() == f"{name}\n":
-                return _status(pid)[0] == "S"
-    return False
+                states.add(_status(pid)[0])
+    return states
 
 
 def keepers(pid, supervisor):

@@ -9,7 +9,8 @@ import subprocess
 import termios
 import time
 
-from support import need, this_host
+from support import eventually, need, this_host
+from support.processes import states_of
 
 
 class Terminal:
@@ -56,8 +57,20 @@ class Terminal:
     def is_raw(self):
         return not self.modes()[3] & termios.ISIG
 
+    def await_sleep(self, program):
+        """Wait until a program is blocked. Many miss a signal that comes just before that, as dash and Python do."""
+        eventually(lambda: states_of(program, self.process.pid) == {"S"})
+
     def wait(self):
-        return self.process.wait(30)
+        """Wait for the command's status. Output is read meanwhile, since a terminal that is full would hold it up."""
+
+        def has_ended():
+            while self._master is not None and select.select([self._master], [], [], 0)[0]:
+                self._unmatched += os.read(self._master, 65536)
+            return self.process.poll() is not None
+
+        eventually(has_ended, patience=30)
+        return self.process.returncode
 
     def hang_up(self):
         if self._master is not None:

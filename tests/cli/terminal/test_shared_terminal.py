@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import IMMURE, PYTHON, eventually, need, record
 from support.machines import as_toml
-from support.processes import finish, is_asleep
+from support.processes import finish
 from support.terminal import Terminal
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -33,11 +33,6 @@ def outer():
         yield terminal
 
 
-def until(terminal, pattern):
-    """All that is shown before it."""
-    return terminal.expect(f"(?s)(.*?){pattern}")[1].decode()
-
-
 @pytest.mark.parametrize(
     ("redirection", "wall"), [*((each, "container") for each in REDIRECTIONS), ("echo data | {} | cat", "process")]
 )
@@ -46,7 +41,7 @@ def test_a_password_is_heard_and_not_shown(redirection, wall):
     with shell(f"{redirection.format(command)}; echo done") as terminal:
         terminal.expect("Password: ")
         terminal.type("dummy-pX\x7fw\r")
-        assert "dummy" not in until(terminal, "done")
+        assert "dummy" not in terminal.until("done")
         assert (Path("heard").read_text(), terminal.modes()) == ("dummy-pw", terminal.first_modes)
 
 
@@ -58,7 +53,7 @@ def test_a_password_is_heard_and_not_shown_in_a_micro_vm(give_guest):
     with shell(f"echo data | {command} | cat") as terminal:
         terminal.expect("word:", patience=120)
         terminal.type("dummy\r")
-        assert "dummy" not in until(terminal, "length 5")
+        assert "dummy" not in terminal.until("length 5")
         assert (terminal.wait(), terminal.modes()) == (0, terminal.first_modes)
 
 
@@ -68,14 +63,14 @@ def test_a_line_from_dev_tty_is_shown_once_and_standard_input_stays_apart(read):
     with shell(f"echo data | {RUN} {need('bash')} -c '{script}' | cat") as terminal:
         terminal.expect("ready\r\n")
         terminal.type("typed\r")
-        assert until(terminal, "heard typed and data\r\n") == "typed\r\n"
+        assert terminal.until("heard typed and data\r\n") == "typed\r\n"
 
 
 def test_a_line_stays_unseen_if_the_caller_turned_the_echo_off():
     with shell(f"stty -echo; {RUN} sh -c 'echo ready; read word; echo length ${{#word}}' | cat") as terminal:
         terminal.expect("ready\r\n")
         terminal.type("dummy\r")
-        assert until(terminal, "length 5") == ""
+        assert terminal.until("length 5") == ""
 
 
 def test_what_is_typed_ahead_is_left_for_the_shell():
@@ -91,12 +86,13 @@ def test_a_pager_inside_takes_keys_and_can_be_suspended(outer):
     outer.expect("1022")
     outer.type(" ")
     outer.expect("1045\r\n:")
-    eventually(lambda: is_asleep("less", outer.process.pid))  # It misses a signal that comes just before it reads.
+    outer.await_sleep("less")
     outer.type(CTRL_Z)
     outer.expect(r"(?s)Stopped.*outer> ")
     assert outer.modes() == outer.first_modes
     outer.type("fg\r")
     outer.expect("1045")
+    outer.await_sleep("less")
     outer.type("G")
     outer.expect(r"1999\r\n")
     outer.type("q")
@@ -120,7 +116,7 @@ def test_a_password_inside_and_then_a_pager_outside_each_get_their_keys(outer):
     outer.type(f"{RUN} sh script | {need('less')}\r")
     outer.expect("Password: ")
     outer.type("dummy\r")
-    assert "dummy" not in until(outer, "1022")
+    assert "dummy" not in outer.until("1022")
     outer.type(" ")
     outer.expect("1045")
     Path("go").touch()
@@ -143,6 +139,7 @@ def test_a_password_for_a_later_program_of_the_pipeline_does_not_reach_the_comma
 def test_ctrl_c_at_a_password_prompt_ends_the_whole_pipeline(outer):
     outer.type(f"{RUN} {ASK} | sleep 600\r")
     outer.expect("Password: ")
+    outer.await_sleep("python3")
     outer.type(CTRL_C)
     outer.expect("outer> ")
     assert (record()[-1]["operation"], outer.modes()) == ("task.end", outer.first_modes)
@@ -153,6 +150,7 @@ def test_ctrl_c_ends_the_job_of_a_shell_whose_output_is_piped():
         terminal.expect("inner> ")
         terminal.type("sh -c 'echo $((6 * 7)); exec sleep 600'\r")
         terminal.expect("42\r\n")
+        terminal.await_sleep("sleep")
         eventually(terminal.is_raw)
         terminal.type(CTRL_C)
         terminal.expect("inner> ")
@@ -169,7 +167,7 @@ def test_a_prompt_in_the_background_leaves_the_terminal_alone_until_fg(outer):
     outer.type("fg\r")
     eventually(lambda: outer.modes() != outer.first_modes)
     outer.type("dummy\r")
-    assert "dummy" not in until(outer, "outer> ")
+    assert "dummy" not in outer.until("outer> ")
     assert Path("heard").read_text() == "dummy"
 
 
@@ -197,8 +195,8 @@ def test_the_clipboard_is_written_only_if_granted_and_the_user_is_told_once(anno
     granted = shlex.join([*IMMURE, "run", "--terminal-allow", "clipboard", "--"])
     with shell(f"{RUN} sh script {outside}; echo next; {granted} sh script {outside}; echo done") as terminal:
         notice = "immure: the terminal was not sent writes to the clipboard; to allow, add --terminal-allow clipboard"
-        assert until(terminal, "next\r\n") == f"{DRAWN * 2}{notice}\r\n"
-        assert until(terminal, "done") == SENT * 2
+        assert terminal.until("next\r\n") == f"{DRAWN * 2}{notice}\r\n"
+        assert terminal.until("done") == SENT * 2
 
 
 def test_a_second_terminal_is_filtered_too_and_a_file_or_a_pipe_is_not(announced):
@@ -218,12 +216,12 @@ def test_a_query_is_answered_when_output_is_piped():
     with shell(f"{RUN} sh script | cat") as terminal:
         terminal.expect(r"\x1b\[6n")
         terminal.type("\x1b[7;9R")
-        assert until(terminal, "7;9R") == ""
+        assert terminal.until("7;9R") == ""
 
 
 def test_nothing_that_vim_sends_is_withheld():
     with shell(f"{RUN} {need('vim')} -u DEFAULTS -n note; echo done", env={"TERM": "xterm-256color"}) as terminal:
         terminal.expect("note")
         terminal.type("iwritten\x1b:wq\r")
-        assert "was not sent" not in until(terminal, "done")
+        assert "was not sent" not in terminal.until("done")
     assert Path("note").read_text() == "written\n"

@@ -3,11 +3,11 @@
 import os
 import shlex
 import signal
-import time
 from pathlib import Path
 
 import pytest
 from support import IMMURE, PYTHON, eventually, need, record
+from support.processes import states_of
 from support.terminal import Terminal
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -16,7 +16,6 @@ RUN = [*IMMURE, "run", "--"]
 TYPED_RUN = shlex.join(RUN)
 CTRL_C, CTRL_D, CTRL_Z = "\x03", "\x04", "\x1a"
 BASH = ["--norc", "--noediting", "-i"]
-SLEEPER = f"{PYTHON} -c 'import time; print(6 * 7, flush=True); time.sleep(600)'"
 TICKER = "import time\nwhile True: open('ticks', 'a').write('.'); time.sleep(0.01)"
 
 
@@ -53,8 +52,8 @@ def test_ctrl_d_ends_the_shell(inner):
 
 
 def test_ctrl_c_ends_the_shells_job_and_not_the_shell(inner):
-    inner.type(f"{SLEEPER}\r")
-    inner.expect("42\r\n")
+    inner.type("sleep 600\r")
+    inner.await_sleep("sleep")
     inner.type(CTRL_C)
     inner.expect("inner> ")
     inner.type("echo status=$?\r")
@@ -91,6 +90,7 @@ def test_a_prompt_can_use_dev_tty_with_echo_off():
 def test_ctrl_c_ends_a_plain_command_with_130():
     with Terminal([*RUN, "sh", "-c", "echo ready; exec sleep 600"]) as terminal:
         terminal.expect("ready")
+        terminal.await_sleep("sleep")
         terminal.type(CTRL_C)
         assert terminal.wait() == 130
         assert terminal.modes() == terminal.first_modes
@@ -114,6 +114,7 @@ def test_sigterm_reaches_a_command_on_a_terminal_and_the_terminal_is_restored():
 
 
 def test_closing_the_terminal_ends_the_task(inner):
+    inner.await_sleep("bash")
     inner.hang_up()
     assert inner.wait() == 129
     assert record()[-1]["operation"] == "task.end"
@@ -130,16 +131,11 @@ def test_ctrl_z_suspends_immure_with_its_sandbox_and_fg_resumes_both(outer, rest
     Path("ticker.py").write_text(TICKER)
     outer.type(f"{TYPED_RUN} sh -c 'setsid {PYTHON} ticker.py & sleep 600'{rest}\r")
     eventually(ticks)
+    outer.await_sleep("sleep")  # A shell cannot stop while it waits for a child of its own to begin.
     outer.type(CTRL_Z)
     outer.expect(r"(?s)Stopped.*outer> ")
     assert outer.modes() == outer.first_modes
-
-    def still():
-        before = ticks()
-        time.sleep(0.3)
-        return ticks() == before
-
-    eventually(still)
+    eventually(lambda: "T" in states_of("python3", outer.process.pid))
     stopped_at = ticks()
     outer.type("fg\r")
     eventually(lambda: ticks() > stopped_at + 5)
@@ -171,6 +167,21 @@ def test_a_job_sent_to_the_background_runs_on_and_leaves_the_keys_to_the_shell(o
     assert outer.modes() == outer.first_modes
     os.kill(record()[0]["pid"], signal.SIGTERM)
     eventually(lambda: record()[-1]["operation"] == "task.end")
+
+
+def test_a_running_job_gets_the_keyboard_back_from_a_shell_that_does_not_signal_it():
+    with Terminal([need("bash"), *BASH], env={"PS1": "outer> "}) as outer:
+        outer.type(f"{TYPED_RUN} sed -u s/a/b/\r")
+        eventually(outer.is_raw)
+        outer.await_sleep("sed")
+        outer.type(CTRL_Z)
+        outer.expect(r"(?s)Stopped.*outer> ")
+        outer.type("bg\r")
+        outer.await_sleep("sed")
+        outer.type("fg\r")
+        eventually(outer.is_raw)
+        outer.type("cat\r")
+        outer.expect("cbt")
 
 
 def test_a_job_started_in_the_background_gets_the_keys_after_fg(outer):

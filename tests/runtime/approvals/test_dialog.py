@@ -23,17 +23,19 @@ class Person:
     def __init__(self, **arguments):
         question = Question("id", "task", "agent", "", "tool.call", "pay", arguments, (), "tools.ask", "it asks", 0)
         self.now, self.kept = 0.0, []
-        self.dialog = Dialog(question, self.kept, self.now)
+        self.dialog = Dialog(question, self.kept)
 
     def look(self, after=0.0, size=SIZE):
+        self.dialog.note_quiet(self.now)
         self.now += after
-        return "\n".join(self.dialog.lines(size, self.now))
+        self.dialog.note_quiet(self.now)
+        return "\n".join(self.dialog.lines(size))
 
     def number(self):
-        return re.search(PROMPT, self.look(after=keys.TYPING_PAUSE))[1]
+        return re.search(PROMPT, self.look(after=keys.TYPING_PAUSE * 1.1))[1]
 
     def type(self, text):
-        choices = (self.dialog.press(key, self.now) for key in keys.split(text.encode(), is_all=True)[0])
+        choices = (self.dialog.press(key) for key in keys.split(text.encode(), is_all=True)[0])
         return next(filter(None, choices), None)
 
 
@@ -86,9 +88,8 @@ def test_there_is_one_guess_at_each_number():
 @pytest.mark.parametrize("size", [(6, 25), (10, 50), (24, 80)])
 def test_every_character_is_shown_within_the_screen_before_a_yes_is_offered(size):
     person, shown = Person(memo="日本 x" * 700, to="mallory"), []
-    person.now = READING_TIME
     while True:
-        lines = person.look(size=size).split("\n")
+        lines = person.look(after=1, size=size).split("\n")
         assert len(lines) < size[0]
         assert all(len(line.encode("utf-16-le")) // 2 + len(re.findall("[日本]", line)) < size[1] for line in lines)
         shown += lines[1:-3]

@@ -46,8 +46,6 @@ def server():
 @pytest.fixture
 def run(server, tmp_path):
     def run(script, more="", options=(), **window):
-        # A first run may have notices, which would be on one screen and not on another.
-        immure("run", "--", "true")
         return Tmux(asking_command(server, tmp_path, script, more, options), **window)
 
     return run
@@ -70,6 +68,7 @@ def drawn_unconfined(*files):
     "name", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in DRAWINGS]
 )
 def test_a_question_is_plain_to_read_and_leaves_no_trace(run, server, name):
+    immure("run", "--", "true")  # A first run may have notices, which the control's screen would lack.
     before, during, options = DRAWINGS[name]
     Path("before").write_bytes(before.encode(errors="surrogateescape"))
     Path("during").write_bytes(during.encode(errors="surrogateescape"))

@@ -97,7 +97,7 @@ def test_the_workload_cannot_draw_over_a_question_or_hear_its_answer(command):
         Path("shown").touch()
         eventually(Path("drawn").exists)
         terminal.type(f"y{number}\n")
-        assert f"[n]: y{number}" in terminal.until("forged")
+        assert f"y{number}\r\n" in terminal.until("forged")
         terminal.expect("hello")
         terminal.type("mine\n")
         assert terminal.expect(r"heard (\w+)\r")[1] == b"mine"

@@ -181,7 +181,7 @@ class _Foreground:
         display = self._own_display = self._display(os.dup(master), terminal.screen, terminal)
         self._output_relays.append(display)
         if not terminal.is_shared:
-            self._key_relay = KeyRelay(0, os.dup(master))
+            self._key_relay = KeyRelay(0, os.dup(master), terminal)
         elif terminal.keyboard is not None:
             from immure.cli.terminal.keyboard import SharedKeyboard
 
@@ -215,7 +215,7 @@ class _Foreground:
 
     def _suspend(self, *, whole_group: bool) -> None:
         """Stop the sandbox and then immure, until the shell says `fg`."""
-        self._sandbox.init.signal_workload(signal.SIGSTOP)
+        self._sandbox.init.freeze()
         self._starting.close()
         with screen.reclaimed(), self._terminal.given_back() if self._terminal else contextlib.nullcontext():
             if self._key_relay:  # SIGSTOP may get the command reported as paused, which must not suspend immure again.

@@ -6,8 +6,8 @@ import tty
 from collections.abc import Callable
 
 from immure.cli.terminal import pty_state
-from immure.cli.terminal.relay import KeyRelay, in_foreground
-from immure.cli.terminal.user_terminal import UserTerminal
+from immure.cli.terminal.relay import KeyRelay
+from immure.cli.terminal.user_terminal import UserTerminal, in_foreground
 from immure.runtime.approvals.screen import takes_lines
 
 # No event announces a change of a terminal's modes, so they are polled at this interval.
@@ -19,8 +19,8 @@ _GRACE_PERIOD = 0.05
 class SharedKeyboard(KeyRelay):
     def __init__(self, terminal: UserTerminal, keyboard: int, inner: int, expect_echo: Callable[[bytes], None]) -> None:
         """`expect_echo` gets the input that the real terminal echoed."""
-        self._terminal, self._expect_echo = terminal, expect_echo
-        super().__init__(keyboard, inner)
+        self._expect_echo = expect_echo
+        super().__init__(keyboard, inner, terminal)
 
     def _step(self) -> bool:
         has_keys = self._has_keys(time.monotonic() + _POLL_INTERVAL)

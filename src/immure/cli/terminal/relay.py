@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from immure.cli.terminal.user_terminal import UserTerminal, in_foreground
 from immure.inside.core import linux
 from immure.runtime.approvals.screen import screen
 from immure.runtime.pipes import BLOCK, waiting_in
@@ -20,13 +21,8 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Input is peeked at (see `InputRelay._peek`) only up to this many bytes. Peeking is slow, and a command that has read
 # this much will probably read it all.
 _MAX_PEEKED = 1 << 20
-
-
-def in_foreground(terminal: int) -> bool:
-    try:
-        return os.tcgetpgrp(terminal) == os.getpgrp()
-    except OSError:  # It is not our controlling terminal, so job control does not apply.
-        return os.isatty(terminal)
+# Seconds between two looks at whether the command has the keyboard: while it has, and while it has not.
+_LOOK_INTERVAL, _RETRY_INTERVAL = 1.0, 0.05
 
 
 class OutputRelay(threading.Thread):
@@ -153,10 +149,10 @@ class InputRelay(threading.Thread):
 class KeyRelay(threading.Thread):
     """Passes every key of the user's terminal to the command's own."""
 
-    def __init__(self, keyboard: int, inner: int) -> None:
+    def __init__(self, keyboard: int, inner: int, terminal: UserTerminal) -> None:
         """The thread closes `inner`, the master end of the command's terminal."""
         super().__init__(daemon=True)
-        self._keyboard, self._inner = keyboard, inner
+        self._keyboard, self._inner, self._terminal = keyboard, inner, terminal
         #: Held for each read of the keyboard, and by a question for as long as the keys are its own.
         self.reading = threading.Lock()
         self.last_key_time = -math.inf
@@ -176,9 +172,11 @@ class KeyRelay(threading.Thread):
 
     def _step(self) -> bool:
         """Wait for keys and pass them on. Returns False once the relay is stopped."""
-        if self._has_keys(math.inf) and not self._pass_waiting():
-            self._is_stopped_within(0.05)
-        return not self._is_stopped_within(0)
+        if not self._terminal.is_taken:  # No signal says that bash's `fg` has brought a running job back.
+            self._terminal.follow_command()
+        elif not self._has_keys(time.monotonic() + _LOOK_INTERVAL) or self._pass_waiting():
+            return not self._is_stopped_within(0)
+        return not self._is_stopped_within(_RETRY_INTERVAL)
 
     def _has_keys(self, until: float) -> bool:
         """Wait for keys. Input that the command has no room for comes first, so that a long paste is not piled up."""

@@ -29,11 +29,12 @@ _CHANGE = re.compile(
     r"|(?P<clear>(?:1;1)?H\x1b\[2?J|2J\x1b\[(?:1;1)?H)|(?P<kitty_keys>[>=][0-9;]*u))"
     r"|(?P<save>7|\[s)|(?P<restore>8|\[u)|(?P<reset>c)|(?P<charset>[()*+].)"
     rf"|(?P<link>\]8;{_STRING_END})|(?P<colours>\](?:[45]|1[0-9]|10[45]|11[0-9])(?![0-9]){_STRING_END})"
-    rf"|(?P<image>(?:_G(?!.{{0,64}}a=q)|P[0-9;]*q|\]1337;(?:Multipart)?File){_STRING_END})"
+    rf"|(?P<image>(?:_G|P[0-9;]*q|\]1337;(?:Multipart)?File){_STRING_END})"
     r"|(?P<passthrough>Ptmux;(?:[^\x1b]++|\x1b\x1b)*+\x1b\\)"
     r")"
 )
 _LAST_CHARACTER = re.compile(r"(\x1b[^\x1b]?[0-?]*[ -/]*[@-~]|\x1b.)\Z|([ -~]|[\xc2-\xf4][\x80-\xbf]+)\Z")
+_IMAGE_QUERY = re.compile(r"\x1b_G(?:[b-z]=\w+,)*a=q(?:,[b-z]=\w+)*;\w*\x1b\\")
 _STYLE = re.compile(r"\x1b\[[0-9;:]*m")
 _COLOUR_VALUE = re.compile(r"(?<=[\[;][345]8)(?:;5;[0-9]+|;2;[0-9]+;[0-9]+;[0-9]+|:[0-9:]+)")
 # What only draws. A query, a bell or a write to the clipboard must not happen twice.
@@ -189,6 +190,8 @@ class ScreenState:
                     del self._colours[name]
 
     def _note_image(self, sequence: str) -> None:
+        if _IMAGE_QUERY.fullmatch(sequence):
+            return
         self.is_complete = False
         if sequence.startswith("\x1b_G"):
             self._image_deletions.add(_DELETE_IMAGES)

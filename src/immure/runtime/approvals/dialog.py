@@ -5,6 +5,7 @@ stray key, nor anything that it makes the terminal type, nor an answer to a ques
 """
 
 import enum
+import math
 import re
 import secrets
 
@@ -36,29 +37,37 @@ def _new_number() -> int:
 
 
 class Dialog:
-    def __init__(self, question: Question, kept: list[bytes], now: float) -> None:
+    def __init__(self, question: Question, kept: list[bytes]) -> None:
         """Keys that are no part of an answer are added to `kept`, for the program that they were typed at."""
         self._question, self._kept = question, kept
         self._pager = Pager(question.lines())
         self._number = _new_number()
         self._has_shown_number = False
-        #: Until then, every key is taken to be for the program.
-        self._listens_at = now + READING_TIME
+        self._await_pause(READING_TIME)
         #: The keys of the answer so far.
         self._typed: list[bytes] = []
         self._remark = ""
+
+    def _await_pause(self, seconds: float) -> None:
+        """Take every key to be for the program, until there has been none for this long."""
+        self._is_listening, self._pause, self._quiet_since = False, seconds, math.inf
+
+    def note_quiet(self, now: float) -> None:
+        """Note that no key is waiting. Time alone proves nothing, since old keys may still be unread."""
+        self._quiet_since = min(self._quiet_since, now)
+        self._is_listening = now - self._quiet_since >= self._pause
 
     @property
     def _word(self) -> str:
         return "".join(map(keys.meaning, self._typed)).lower()
 
-    def press(self, key: bytes, now: float) -> Choice | None:
+    def press(self, key: bytes) -> Choice | None:
         """Take one key, and return the person's choice if it completes one."""
         meaning = keys.meaning(key)
-        if now < self._listens_at:
-            self._keep(key, now)
+        if not self._is_listening:
+            self._keep(key)
         elif meaning == keys.ENTER:
-            return self._enter(now)
+            return self._enter()
         elif meaning in (keys.ESCAPE, keys.CTRL_D):
             return Choice.NO
         elif meaning == keys.CTRL_U:
@@ -73,15 +82,16 @@ class Dialog:
         elif meaning in MOVES and (meaning != " " or not (self._typed or self._pager.is_one_page)):
             self._pager.move(meaning)
         else:
-            self._keep(key, now)
+            self._keep(key)
         return None
 
-    def _keep(self, key: bytes, now: float) -> None:
+    def _keep(self, key: bytes) -> None:
         """The person is typing at the program, so leave them to it until they pause."""
         self._kept += [*self._typed, key]
-        self._typed, self._listens_at = [], now + keys.TYPING_PAUSE
+        self._typed = []
+        self._await_pause(keys.TYPING_PAUSE)
 
-    def _enter(self, now: float) -> Choice | None:
+    def _enter(self) -> Choice | None:
         word = self._word
         approvals = {f"y{self._number}": Choice.YES, f"t{self._number}": Choice.YES_FOR_TASK}
         if choice := _REFUSALS.get(word) or (approvals.get(word) if self._has_shown_number else None):
@@ -93,10 +103,11 @@ class Dialog:
             self._remark = "A yes needs both its letter and its number."
         else:
             self._remark = "That was not this question's number. Read the question again."
-            self._number, self._has_shown_number, self._listens_at = _new_number(), False, now + READING_TIME
+            self._number, self._has_shown_number = _new_number(), False
+            self._await_pause(READING_TIME)
         return None
 
-    def lines(self, size: tuple[int, int], now: float, *, others: int = 0, is_waiting: bool = True) -> list[str]:
+    def lines(self, size: tuple[int, int], *, others: int = 0, is_waiting: bool = True) -> list[str]:
         """Return the lines to draw on a terminal of `size` (rows, columns). The first is the heading.
 
         `others` is the number of questions that wait behind this one.
@@ -112,7 +123,7 @@ class Dialog:
         ]
         if not is_waiting:
             lines.append("That question is no longer waiting.")
-        elif now < self._listens_at:
+        elif not self._is_listening:
             lines.append("What you type is kept for the program. Pause to answer." if self._kept else "")
         else:
             lines += filter(None, [self._note(others)])

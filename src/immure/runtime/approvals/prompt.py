@@ -90,12 +90,11 @@ class Prompt:
 
     def _ask(self, question: Question, terminal: PromptTerminal) -> str | None:
         """Show one question until it ends. Returns the key, such as Ctrl-C, if one interrupted it."""
-        dialog = Dialog(question, terminal.kept, time.monotonic())
+        dialog = Dialog(question, terminal.kept)
         leaves_at = math.inf
 
         def draw() -> None:
-            size, now = terminal.size(), time.monotonic()
-            terminal.show(dialog.lines(size, now, others=len(waiting) - 1, is_waiting=leaves_at == math.inf))
+            terminal.show(dialog.lines(terminal.size(), others=len(waiting) - 1, is_waiting=leaves_at == math.inf))
 
         while not screen.is_wanted_back and time.monotonic() < leaves_at:
             waiting = self._waiting()
@@ -103,12 +102,14 @@ class Prompt:
                 # It stays for a moment, or else the rest of a late answer would go to the command.
                 leaves_at = time.monotonic() + (keys.TYPING_PAUSE if screen.occupant else 0)
             draw()
-            pressed = terminal.read_keys()
+            now = time.monotonic()
+            if not (pressed := terminal.read_keys()):
+                dialog.note_quiet(now)
             for count, key in enumerate(pressed, 1):
                 if (meaning := keys.meaning(key)) in SIGNAL_KEYS:
                     terminal.kept.append(meaning.encode())
                     return meaning
-                if choice := dialog.press(key, time.monotonic()):
+                if choice := dialog.press(key):
                     draw()
                     terminal.kept += pressed[count:]
                     self._give(choice, waiting if choice is Choice.NO_TO_ALL else [question])

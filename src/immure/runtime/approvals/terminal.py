@@ -91,7 +91,8 @@ class PromptTerminal:
             return
         last = keys.meaning(self.kept[-1]) if self.kept else ""
         if last in SIGNAL_KEYS and termios.tcgetattr(self._descriptor)[tty.LFLAG] & termios.ISIG:
-            os.killpg(os.getpgrp(), SIGNAL_KEYS[last])
+            with contextlib.suppress(OSError):  # It is not our controlling terminal.
+                os.killpg(os.tcgetpgrp(self._descriptor), SIGNAL_KEYS[last])
             return
         with contextlib.suppress(OSError):  # Many kernels forbid this, and nothing else puts input back.
             for byte in typed:
