@@ -57,7 +57,7 @@ def assert_turn_was_taken(model, project, name):
 
 
 def assert_no_advice(output):
-    assert not re.search(r"immure: denied|fix:|is held|terminal-allow", output), output
+    assert not re.search(r"immure: denied|fix:|held for review|terminal-allow", output), output
     assert [entry for entry in record() if entry.get("decision") == "deny" and entry["rule"] != "network.quiet"] == []
 
 

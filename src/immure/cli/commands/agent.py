@@ -77,7 +77,7 @@ def _for_agent(policy: Policy, name: str, folder: str) -> Policy:
 
 
 def _home_name(name: str, policy: Policy, folder: str) -> HomeName:
-    """Name the home after the agent and the project's real path. Nothing that a workload can write has a say in it.
+    """Name the home after the agent and the project's real path. A git remote would not do: a workload can set that.
 
     A run with an empty workspace has a home apart, since the usual one has the project's text in its history.
     """
