@@ -7,7 +7,9 @@ import subprocess
 import tempfile
 import time
 
-from support import need, this_host
+from immure.inside.core import descendants
+from support import eventually, need, this_host
+from support.processes import is_running
 
 _MODES = (
     "alternate_on cursor_x cursor_y cursor_flag insert_flag keypad_cursor_flag keypad_flag mouse_all_flag "
@@ -67,5 +69,8 @@ class Tmux:
         return self
 
     def __exit__(self, *_):
+        """Close the terminal, and wait for what ran on it to end."""
         with self._folder:
+            started = list(descendants.descendants(int(self._tmux("display-message", "-p", "#{pid}"))))
             self._tmux("kill-server")
+            eventually(lambda: not any(map(is_running, started)), patience=60)

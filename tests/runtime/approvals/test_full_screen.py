@@ -88,6 +88,7 @@ def test_a_question_is_plain_to_read_and_leaves_no_trace(run, server, name):
         eventually(lambda: server.requests)
 
 
+@pytest.mark.slow
 def test_vim_is_as_it_was_and_gets_what_was_typed_at_it(run, server):
     Path("note.py").write_text("def greet():\n    return 'hello'\n")
     with run(f"(await go; ask > /dev/null) & {need('vim')} -u DEFAULTS -i NONE -n note.py") as tmux:
