@@ -339,14 +339,21 @@ def test_a_ceiling_bounds_what_comes_in(home, tmp_path, monkeypatch):
     assert "ceiling.toml does not list it under [home]" in told
 
 
-def test_a_granted_or_hidden_folder_is_left_as_the_policy_says(home, kept):
-    put(home / ".agent/NOTES.md", "Be brief.\n")
+def test_a_hidden_file_does_not_come_in(home):
     put(home / ".agent/skills/a.md")
     hidden = put(home / ".agent/skills/b.md")
     assert run("ls ~/.agent/skills", files={"hide": [str(hidden)]})[0] == "a.md\n"
-    for wall in ("container", "process"):
-        files = {"home": "kept", "read": [str(home / ".agent")]}
-        assert run("cat ~/.agent/NOTES.md", files=files, isolation=wall) == ("Be brief.\n", "")
+
+
+@slow_elsewhere
+def test_a_grant_takes_the_place_of_earlier_copies(home, wall):
+    granted = [put(home / ".agent/NOTES.md", "Be brief.\n"), put(home / SETTINGS[2:], '{"theme": "dark"}\n')]
+    granted.append(put(home / ".agent/skills/a.md", f"{TOKEN}\n").parent)
+    script = "cd ~/.agent; cat NOTES.md settings.json skills/a.md"
+    assert TOKEN not in run(script, isolation=wall)[0]
+    files = {"home": "kept", "read": [str(each) for each in granted]}
+    assert run(script, files=files, isolation=wall) == (f'Be brief.\n{{"theme": "dark"}}\n{TOKEN}\n', "")
+    assert "immure_stand_in" in run(script, isolation=wall)[0]
 
 
 @pytest.mark.parametrize(

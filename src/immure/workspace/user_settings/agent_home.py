@@ -8,7 +8,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -55,12 +55,20 @@ class _Placed(msgspec.Struct):
 
 
 class HomeWriter:
-    def __init__(self, home: int) -> None:
-        """`home` is the open folder."""
-        self._home, self._placed = home, _Placed()
+    """A context manager that holds a HOME open."""
+
+    def __init__(self, home: str, within: int | None = None) -> None:
+        self._home = os.open(home, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=within)
+        self._placed = _Placed()
         self.omissions: list[Omission] = []
         #: The text of each file that was written, by its path.
         self.written: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._home)
 
     @contextlib.contextmanager
     def remembering(self, kept_home: str) -> Iterator[None]:
