@@ -194,7 +194,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         prog="immure",
         usage="immure [-h] [--version] COMMAND ...",
         description=None if asked in COMMANDS else _overview(),
-        epilog="example:\n  immure agent claude\n  immure run -- pytest",
+        epilog="example:\n  immure agent claude",
     )
     top.add_argument("--version", action="version", version=f"immure {__version__}")
     subparsers = top.add_subparsers(
