@@ -9,7 +9,7 @@ from immure.errors import PolicyError
 from immure.policy import trust
 from immure.policy.document import CheckedFile
 from immure.text import listed
-from immure.workspace.git.repository import top_level
+from immure.workspace.git.repository import project_of
 
 
 def current_folder() -> str:
@@ -17,11 +17,6 @@ def current_folder() -> str:
         return os.getcwd()
     except FileNotFoundError:
         raise PolicyError("the current folder no longer exists") from None
-
-
-def project_of(folder: str) -> str:
-    """Return the top of the repository that holds a folder, or else the folder."""
-    return top_level(os.path.realpath(folder), os.path.realpath(os.path.expanduser("~")))
 
 
 def find(folder: str) -> str | None:

@@ -55,13 +55,13 @@ def _dotenv_files() -> Iterator[str]:
 
     An earlier workload may have planted a FIFO there, or a link to another project's secrets, so those are left out.
     """
-    from immure.workspace.git.repository import top_level
+    from immure.workspace.git.repository import project_of
 
     try:
         here = os.getcwd()
     except FileNotFoundError:
         return
-    top = top_level(here, os.path.realpath(os.path.expanduser("~")))
+    top = project_of(here)
     for folder in paths.lineage(here):
         path = os.path.realpath(os.path.join(folder, ".env"))
         if paths.within(folder, top) and paths.within(path, top) and os.path.isfile(path):

@@ -5,13 +5,13 @@ import sys
 
 import msgspec
 
-from immure.cli.project_policy import project_of
 from immure.policy import Policy, Workspace
 from immure.policy.trust import Snapshot
 from immure.policy.values import HostPath
 from immure.radius import hazards, model, report
 from immure.runtime.approvals.terminal import ask_plainly
 from immure.text import escape_controls
+from immure.workspace.git.repository import project_of
 
 #: The sections and rows of a radius that every task has, or that only take away.
 _USUAL_SECTIONS = ("The most that it can spend",)
@@ -34,8 +34,8 @@ def show_account(checked: Snapshot) -> None:
     radius = model.measure(policy, under_ceiling=False)
     radius.network = [_shortened(host, checked) for host in radius.network]
     sections = [each for each in report.sections(radius) if each.title not in _USUAL_SECTIONS]
-    authorities = [(grant.host, f"by {grant.ca}") for grant in policy.network if grant.ca]
-    foreign = [(grant.host, "") for grant in policy.network if grant.allow_foreign_credentials]
+    authorities = [(str(grant.host), f"by {grant.ca}") for grant in policy.network if grant.ca]
+    foreign = [(str(grant.host), "") for grant in policy.network if grant.allow_foreign_credentials]
     pulled_in = [(path, "") for path in checked.contents if path != checked.file]
     sections += [
         report.Section("It accepts certificates for", authorities),

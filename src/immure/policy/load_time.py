@@ -152,7 +152,8 @@ def _remove_secret(part: Part, name: str) -> None:
 
 def _with_hosts(part: Part, notes: list[str], is_fixed: bool) -> Iterator[Data]:
     """Yield a file's data, and then each entry that `url_from` moves. Those are apart, as two may meet at one host."""
-    staying, added = [], []
+    staying: list[Data] = []
+    added: list[Data] = []
     for grant, keys in zip(part.data.get("network", ()), part.conditions.grants, strict=True):
         if keys.optional and not grant["secret"]:
             continue

@@ -187,6 +187,6 @@ def _real(path: str) -> str:
 
 
 def current_project() -> str:
-    from immure.workspace.git.repository import top_level
+    from immure.workspace.git.repository import project_of
 
-    return top_level(os.getcwd(), os.path.realpath(os.path.expanduser("~")))
+    return project_of(os.getcwd())

@@ -6,9 +6,10 @@ import os
 from immure import paths
 from immure.cli.messages import say
 from immure.cli.project_draft import draft
-from immure.cli.project_policy import current_folder, project_of
+from immure.cli.project_policy import current_folder
 from immure.errors import ImmureError
 from immure.policy.trust import FILE_NAME
+from immure.workspace.git.repository import project_of
 
 
 def main(options: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ from immure.cli.messages import print_json, print_table, report_errors, say
 from immure.errors import ImmureError, PolicyError
 from immure.policy import trust
 from immure.policy.document import similar_path
+from immure.workspace.git.repository import project_of
 
 
 def main(options: argparse.Namespace) -> int:
@@ -31,7 +32,7 @@ def _file_at(given: str) -> str:
     given = os.path.abspath(os.path.expanduser(given))
     folder, name = os.path.split(given)
     if os.path.isdir(given) and name != trust.FILE_NAME:
-        return project_policy.find(given) or os.path.join(project_policy.project_of(given), trust.FILE_NAME)
+        return project_policy.find(given) or os.path.join(project_of(given), trust.FILE_NAME)
     if name != trust.FILE_NAME:
         raise ImmureError(
             f"{given} is neither a folder nor an {trust.FILE_NAME}{similar_path(given)}",

@@ -25,6 +25,11 @@ def top_level(folder: str, home: str) -> str:
     return folder
 
 
+def project_of(folder: str) -> str:
+    """Return `top_level` for any path to a folder, with the caller's own HOME."""
+    return top_level(os.path.realpath(folder), os.path.realpath(os.path.expanduser("~")))
+
+
 def at(root: str) -> Repository | None:
     """Return the repository of a real folder, if its git folder is its own or names this folder as its work tree."""
     marker = f"{root}/.git"
