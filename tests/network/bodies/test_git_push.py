@@ -32,6 +32,7 @@ def actions(data):
     return [str(action) for action in git_push.actions(data)]
 
 
+@pytest.mark.slow
 def test_real_pushes_ask_only_when_they_destroy(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", TOKEN)
     git(tmp_path, "init", "-q", "project")

@@ -248,6 +248,7 @@ def test_the_secret_may_be_defined_for_the_whole_policy_and_stays_out_of_its_san
         Policy.from_dict({"mcp": data["mcp"], "env": {"pass": ["T"]}})
 
 
+@pytest.mark.slow
 def test_radius_shows_it_and_a_ceiling_bounds_it(tmp_path, monkeypatch):
     private = 'files.read = [{ path = ".", labels = ["private"] }]\n'
     Path("policy.toml").write_text(private + policy_for(URL, 'accepts = ["private"]'))
