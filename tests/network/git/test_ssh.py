@@ -230,8 +230,10 @@ def test_a_locked_key_fails_at_once_and_a_silent_host_in_the_end(server, home, m
         with Sandbox({"workspace": {}, "ssh": ["forge", "other"]}) as box:
             (denial,) = box.run("git ls-remote").denials
             assert (denial.rule, "ssh-add" in denial.fix) == ("ssh.login", True)
-            monkeypatch.setattr(on_host, "KEY_SECONDS", 2.0)
-            assert rules(box.run("git ls-remote other:acme/app.git")) in (["ssh.timeout"], ["ssh.failed"])
+            # This has ssh read its configuration now, so that only the login is under the short limit.
+            assert rules(box.run("git ls-remote ssh://other:1/app")) == ["ssh.unlisted"]
+            monkeypatch.setattr(on_host, "KEY_SECONDS", 0.5)
+            assert rules(box.run("git ls-remote other:acme/app.git")) == ["ssh.timeout"]
             eventually(lambda: not running_ssh())
 
 
