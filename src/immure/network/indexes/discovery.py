@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from immure import state
 from immure.network.indexes import downloads, lending
@@ -30,7 +32,7 @@ _TOOLS = {
 }
 
 
-class _Use(NamedTuple):
+class _Use(msgspec.Struct, frozen=True):
     """An index, with the credential that one tool sends to it."""
 
     index: Index
