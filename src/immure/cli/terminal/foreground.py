@@ -14,7 +14,7 @@ from immure.cli.terminal.relay import InputRelay, KeyRelay, OutputRelay
 from immure.cli.terminal.user_terminal import UserTerminal
 from immure.errors import ImmureError
 from immure.inside.core import wire
-from immure.runtime.approvals.screen import screen
+from immure.runtime.approvals.screen import Loan, screen
 from immure.runtime.command import RunningCommand, Streams
 from immure.runtime.launch import Launch
 from immure.runtime.results import Notice, Result
@@ -24,7 +24,6 @@ from immure.steps import Wait, block_on, ready_now
 if TYPE_CHECKING:
     from immure.cli.terminal.display import Display
     from immure.cli.terminal.jobserver import Jobserver
-    from immure.runtime.approvals.terminal import Loan
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
@@ -89,9 +88,9 @@ class _Foreground:
     def last_key_time(self) -> float:
         return self._key_relay.last_key_time if self._key_relay else -math.inf
 
-    def lend_terminal(self) -> "contextlib.AbstractContextManager[Loan | None]":
+    def lend_terminal(self) -> contextlib.AbstractContextManager[Loan]:
         if not (self._terminal and self._own_display and self._key_relay):
-            return contextlib.nullcontext()
+            return contextlib.nullcontext(Loan())
         from immure.cli.terminal.loan import lend
 
         return lend(self._terminal, self._own_display, self._key_relay)

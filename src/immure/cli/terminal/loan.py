@@ -11,8 +11,7 @@ from immure.cli.terminal.display import Display
 from immure.cli.terminal.relay import KeyRelay
 from immure.cli.terminal.screen_state import ScreenState
 from immure.cli.terminal.user_terminal import UserTerminal
-from immure.runtime.approvals.screen import screen, takes_lines
-from immure.runtime.approvals.terminal import Loan
+from immure.runtime.approvals.screen import Loan, screen, takes_lines
 
 # For how long, at least and at most, a command is shown another size. Some wait for a resize to end before they look.
 _MIN_RESIZED, _MAX_RESIZED = 0.3, 2.0

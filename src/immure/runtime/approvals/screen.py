@@ -6,10 +6,31 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from immure.runtime.approvals.terminal import Loan
+
+class Loan:
+    """The terms on which questions have the terminal. These are for one on which no command is relayed."""
+
+    #: Whether questions cover the screen. Otherwise they go below the cursor, which keeps other programs' output.
+    covers = False
+    #: Whether output that immure cannot hold back may still be on its way to the terminal.
+    may_have_late_output = True
+
+    def opening(self) -> bytes:
+        """Return what puts the screen and its modes aside."""
+        return b""
+
+    def closing(self) -> bytes:
+        """Return what brings them back."""
+        return b""
+
+    def pass_report(self, report: bytes) -> None:
+        """Take something that the terminal typed by itself, such as the answer to a query."""
+
+    def pass_keys(self, typed: bytes) -> bool:
+        """Take the keys that were no answer. Returns False if they are for whoever reads the terminal next."""
+        return False
 
 
 class Occupant(Protocol):
@@ -24,7 +45,7 @@ class Occupant(Protocol):
     def last_key_time(self) -> float:
         """Return when the command last got a key, by `time.monotonic`."""
 
-    def lend_terminal(self) -> "contextlib.AbstractContextManager[Loan | None]":
+    def lend_terminal(self) -> contextlib.AbstractContextManager[Loan]:
         """Keep the command from drawing and from reading keys during the block."""
 
 
@@ -67,11 +88,11 @@ class Screen:
         return time.monotonic() - occupant.last_key_time() if occupant else math.inf
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator["Loan | None"]:
+    def lent(self) -> Iterator[Loan]:
         """Hold back the command, if there is one, and yield its terms. The caller holds `turn`."""
         self.may_relay.clear()
         try:
-            with self.occupant.lend_terminal() if self.occupant else contextlib.nullcontext() as loan:
+            with self.occupant.lend_terminal() if self.occupant else contextlib.nullcontext(Loan()) as loan:
                 yield loan
         finally:
             self.may_relay.set()

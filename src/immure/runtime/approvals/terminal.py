@@ -11,7 +11,7 @@ import tty
 from collections.abc import Callable, Iterator
 
 from immure.runtime.approvals import keys
-from immure.runtime.approvals.screen import screen
+from immure.runtime.approvals.screen import Loan, screen
 from immure.steps import Wait, ready_now
 
 #: The keys that a terminal usually turns into signals.
@@ -33,30 +33,6 @@ _POLL_INTERVAL = 0.05
 # Seconds after which a terminal that accepts no output counts as stuck.
 _STUCK_AFTER = 2.0
 _USUAL_SIZE = (24, 80)
-
-
-class Loan:
-    """The terms on which questions have the terminal. These are for one on which no command is relayed."""
-
-    #: Whether questions cover the screen. Otherwise they go below the cursor, which keeps other programs' output.
-    covers = False
-    #: Whether output that immure cannot hold back may still be on its way to the terminal.
-    may_have_late_output = True
-
-    def opening(self) -> bytes:
-        """Return what puts the screen and its modes aside."""
-        return b""
-
-    def closing(self) -> bytes:
-        """Return what brings them back."""
-        return b""
-
-    def pass_report(self, report: bytes) -> None:
-        """Take something that the terminal typed by itself, such as the answer to a query."""
-
-    def pass_keys(self, typed: bytes) -> bool:
-        """Take the keys that were no answer. Returns False if they are for whoever reads the terminal next."""
-        return False
 
 
 class PromptTerminal:
@@ -177,7 +153,7 @@ def _reopened() -> Iterator[int]:
 def borrowed(may_give_up: Callable[[], bool]) -> Iterator[PromptTerminal]:
     """Take the terminal from the command that has it, if any. The caller holds `screen.turn`."""
     with _reopened() as descriptor, screen.lent() as loan:
-        terminal = PromptTerminal(descriptor, loan or Loan(), may_give_up)
+        terminal = PromptTerminal(descriptor, loan, may_give_up)
         with terminal.opened():
             yield terminal
 
