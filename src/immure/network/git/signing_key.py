@@ -123,7 +123,7 @@ class OpenPgpKey(SigningKey):
         folder = os.path.join("/", os.environ.get("GNUPGHOME") or f"{host.home}/.gnupg")
         for name in ("gpg.conf", "gpg-agent.conf", "common.conf", "pubring.kbx"):
             host.require_fixed(f"{folder}/{name}", "gpg")
-        self._chosen = chosen = self._chosen or f"{self.name} <{self._email_here}>"
+        self._key_id = chosen = self._chosen or f"{self.name} <{self._email_here}>"
         listing = os.fsdecode(host.output([*self._gpg, "--with-colons", "--list-secret-keys", "--", chosen]))
         # Each key's rows begin with `sec`. The second field is `r` or `e` if that row is revoked or has expired.
         if not (usable := re.search(r"(?ms)^sec:[^re].*?^fpr:+(\w+):(.*?)(?=^sec:|\Z)", listing)):
@@ -135,7 +135,7 @@ class OpenPgpKey(SigningKey):
 
     def _sign_file(self, path: str, is_abandoned: Callable[[], bool]) -> bytes:
         with open(path, "rb") as file:  # As git does it, since that is all that a wrapper of gpg's may understand.
-            return self._host.output([*self._gpg, "-bsau", self._chosen], is_abandoned, file)
+            return self._host.output([*self._gpg, "-bsau", self._key_id], is_abandoned, file)
 
 
 def find(host: Host) -> SigningKey:
