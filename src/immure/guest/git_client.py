@@ -67,7 +67,7 @@ def _ssh(arguments: list[str]) -> int:
     if not words or "-G" in options:
         return _run_real("ssh", arguments)
     user, _, host = words[0].rpartition("@")
-    call = {
+    call: dict[str, object] = {
         "type": "ssh",
         "host": host,
         "port": int(options["-p"]) if "-p" in options else None,
