@@ -209,7 +209,7 @@ class Policy(SandboxSection, frozen=True):
     def lock_files(self) -> dict[str, tuple[str, ...]]:
         """Each file in which MCP servers are pinned, with their names."""
         files = self.added_up or [PolicyFile(path, tuple(self.mcp)) for path in self.sources]
-        return {f"{path.removesuffix('.toml')}.lock": servers for path, servers, _ in files if servers and self.mcp}
+        return {f"{each.path.removesuffix('.toml')}.lock": each.servers for each in files if each.servers and self.mcp}
 
     def _check_image(self) -> None:
         if self.image is None and (self.workdir or self.user):
