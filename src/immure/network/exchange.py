@@ -56,6 +56,8 @@ class HttpExchange:
         self.head = head
         #: If set, give the whole body to `hold` and call `release`, before sending anything.
         self.holds_body = False
+        #: If `hold` sets this, call `release` without waiting for the rest of the body, which then goes to `upload`.
+        self.has_enough = False
 
     def upload(self, data: bytes) -> None:
         """Charge a piece of the request's body to the budgets, before it is sent. Raises `Denied`."""

@@ -15,7 +15,8 @@ from support.mock_github import TOKEN, Github, succeeds
 from support.person import Person
 
 from immure import Policy, PolicyError, Task
-from immure.network.bodies import git_push
+from immure.network import limits
+from immure.network.bodies import git_push, packs
 from immure.policy.discovery import github_rules
 from immure.policy.requests import RequestRule
 from immure.radius.widening import widenings
@@ -29,7 +30,7 @@ def body(*lines, pack=b""):
 
 
 def actions(data):
-    return [str(action) for action in git_push.actions(data)]
+    return [str(action) for action in git_push.read(packs.Reader(data)).actions]
 
 
 @pytest.mark.slow
@@ -37,7 +38,7 @@ def test_real_pushes_ask_only_when_they_destroy(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", TOKEN)
     git(tmp_path, "init", "-q", "project")
     monkeypatch.chdir(tmp_path / "project")
-    Path("large").write_bytes(os.urandom(1 << 21))  # git probes first, and then sends it in chunks.
+    Path("large").write_bytes(os.urandom(limits.HELD_BODY + 1))  # git probes first, and then sends it in chunks.
     person = Person(False)
     with Github(tmp_path / "github") as github:
         git(".", "remote", "add", "origin", github.url("127.0.0.1", "/acme/app.git"))
@@ -50,8 +51,13 @@ def test_real_pushes_ask_only_when_they_destroy(tmp_path, monkeypatch):
                 "git add . && git commit -qm 1 && git push -q origin HEAD:fix && echo more >> large && "
                 "git commit -qam 2 && git commit -q --allow-empty -m 3 && git push -q origin HEAD:fix",
             )
+            succeeds(
+                box,
+                "git switch -qc base HEAD~2 && git commit -q --allow-empty -m Theirs && git push -q origin base && "
+                "git switch -q - && git merge -q --no-edit base && git push -q origin HEAD:fix",
+            )
             before = github.refs()
-            assert before == {"refs/heads/fix": git(".", "rev-parse", "HEAD").strip()} and not person.asked
+            assert before["refs/heads/fix"] == git(".", "rev-parse", "HEAD").strip() and not person.asked
             succeeds(box, "git commit -q --amend --allow-empty -m 4 && git tag v1")
             assert box.run("git push origin +HEAD:fix HEAD:new HEAD:live v1 || git push origin :fix").exit_code
             assert [question.reason.removeprefix("the policy asks about ") for question in person.asked] == [
@@ -62,7 +68,7 @@ def test_real_pushes_ask_only_when_they_destroy(tmp_path, monkeypatch):
             assert github.refs() == before
             person.says = True
             succeeds(box, "git push -f origin HEAD:fix")
-    assert github.refs() == {"refs/heads/fix": git(".", "rev-parse", "HEAD").strip()} != before
+    assert github.refs()["refs/heads/fix"] == git(".", "rev-parse", "HEAD").strip() != before["refs/heads/fix"]
 
 
 @pytest.mark.parametrize(("algorithm", "options"), [("sha1", []), ("sha256", ["--delta-base-offset"])])
@@ -79,6 +85,8 @@ def test_history_is_followed_through_deltas_and_merges(tmp_path, algorithm, opti
     pack = subprocess.run(command, input=f"{new}\n^{old}\n".encode(), capture_output=True, check=True).stdout
     assert len(pack) < 2 * len(zlib.compress(message.encode())), "the commits should be deltas"
     assert actions(body(f"{old} {new} refs/heads/a", pack=pack)) == ["git:update/refs/heads/a"]
+    unsent = (bytes([each]) for each in body(f"{old} {new} refs/heads/a", pack=pack))  # It raises if git would wait.
+    assert git_push.read(packs.Reader(more=lambda: next(unsent))).actions[0].segments[0] == b"update"
     assert actions(body(f"{new} {old} refs/heads/a", pack=pack)) == ["git:force/refs/heads/a"]
     assert actions(body(f"{old} {new} refs/heads/a", pack=pack[:100])) == ["git:force/refs/heads/a"]
 
@@ -102,14 +110,15 @@ def test_shallow_lines_and_options_are_read():
         body("push-cert\0 x", f"{ONE} {NONE} refs/heads/main"),
         body() + body(f"{ONE} {NONE} refs/heads/main"),
         body(*[f"{NONE} {ONE} refs/heads/a"] * 1001),
+        body(*[f"{NONE} {ONE} refs/heads/a\0{'x' * 60_000}"] * 40),
         b"0001",
         b"",
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_not_plainly_a_push_is_refused(data):
     with pytest.raises(ValueError, match=r"^(it|what) "):
-        git_push.actions(data)
+        actions(data)
 
 
 @given(st.binary(max_size=40), st.lists(st.tuples(st.binary(min_size=1, max_size=3), st.binary(max_size=30))))
@@ -117,7 +126,7 @@ def test_no_pack_raises_or_passes_for_a_fast_forward(noise, objects):
     pack = b"PACK\0\0\0\2\0\0\0\x09" + b"".join(head + zlib.compress(data) for head, data in objects) + noise
     assert actions(body(f"{ONE} {TWO} refs/heads/a", pack=pack)) == ["git:force/refs/heads/a"]
     with contextlib.suppress(ValueError):
-        git_push.actions(noise)
+        actions(noise)
 
 
 def test_rules_with_actions_compare_and_are_checked():

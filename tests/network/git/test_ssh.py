@@ -13,6 +13,7 @@ from support.servers import Tcp
 
 from immure import Policy, PolicyError, Sandbox, Task
 from immure.network.git import host as on_host
+from immure.radius.widening import widenings
 from immure.runtime import delegation
 
 slow = pytest.mark.slow
@@ -144,6 +145,30 @@ def test_a_push_after_reading_untrusted_content_asks_and_shows_its_refs(server):
         assert person.asked[0].arguments["updates"][0].startswith("create refs/heads/topic at ")
         person.says = True
         assert (box.run(PUSH).exit_code, branches(server)) == (0, ["main", "topic"])
+
+
+def test_what_the_github_profile_asks_about_asks_over_ssh_too(server, monkeypatch):
+    monkeypatch.setenv("GH_TOKEN", "dummy-token-value")
+    monkeypatch.setenv("GH_REPO", "acme/app")
+    with Person(False) as person, Task(policy() | {"profiles": ["github"]}, approver=person) as task:
+        box = task.sandbox()
+        assert (box.run(f"{PUSH} && {PUSH}").exit_code, person.asked) == (0, [])
+        before = git(server.app, "for-each-ref")
+        assert rules(box.run("git push origin +HEAD~:topic HEAD:trunk")) == ["network.ask"]
+        assert git(server.app, "for-each-ref") == before
+        person.says = True
+        assert (box.run("git push origin :topic").exit_code, branches(server)) == (0, ["main"])
+    assert [question.reason.removeprefix("the policy asks about ") for question in person.asked] == [
+        "git:force/refs/heads/topic, git:create/refs/heads/trunk",
+        "git:delete/refs/heads/topic",
+    ]
+
+
+def test_dropping_the_rules_that_ask_about_pushes_is_a_widening():
+    asking = [{"host": "a.test", "ask": ["POST /** git:delete/**"]}]
+    guarded, bare = (Policy.from_dict({"ssh": ["a.test"], "network": network}) for network in (asking, []))
+    assert "no longer asks about git:delete/**" in widenings(bare, guarded)[0]
+    assert widenings(guarded, guarded) == []
 
 
 @slow

@@ -13,6 +13,7 @@ from h2.settings import SettingCodes
 from support.protocols import HOST, OPENED, Stage, denied_rules, request, resident_bytes, response
 
 from immure.network import limits
+from immure.network.bodies import git_push
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -118,6 +119,33 @@ def test_each_stream_is_judged(stage):
     client.ask("/private/..", ("x-note", "last"))
     headers = dict(server.expect(events.RequestReceived).headers)
     assert (headers[":path"], headers["x-note"]) == ("/", "last")
+
+
+def test_a_long_push_is_judged_by_its_start_and_the_rest_follows(monkeypatch):
+    monkeypatch.setattr(git_push, "START", 1000)
+    monkeypatch.setattr(limits, "HELD_BODY", 5000)
+    with Stage(tls=True, alpn=["h2"], allow=["POST / git:create/refs/heads/a"]) as stage:
+        client = Peer(stage.dial(), is_client=True)
+
+        def begin_push(branch):
+            stream = client.ask(ends=False)
+            start = b"0062%b %b refs/heads/%b0000PACK" % (b"0" * 40, b"1" * 40, branch)
+            for piece in (start.ljust(2000), bytes(8000)):
+                client.send_data(stream, piece)
+            client.flush()
+            return stream
+
+        begin_push(b"b")
+        assert client.answer() == ("403", "network.allow")
+        stream = begin_push(b"a")
+        server = Peer(stage.accept(), is_client=False)
+        server.expect(events.RequestReceived)
+        client.send_data(stream, bytes(8000), end_stream=True)
+        client.flush()
+        assert server.drain() == 18_000
+        client.end_stream(begin_push(b"a"))
+        client.flush()
+        assert server.drain() == 10_000
 
 
 @pytest.mark.parametrize("window", [None, VAST], ids=["no window", "a vast window"])

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import re
 import zlib
+from collections.abc import Callable
 
 #: The most objects that are read, and the most bytes that they may unpack to. git puts a pack's commits first.
 _MAX_OBJECTS, _MAX_BYTES = 10_000, 16 << 20
@@ -20,8 +21,8 @@ _PARENTS = re.compile(rb"tree [0-9a-f]+\n((?:parent [0-9a-f]+\n)*)")
 class History:
     """The parents of the commits at the start of a pack. Whatever cannot be read is left unknown."""
 
-    def __init__(self, pack: memoryview, id_length: int) -> None:
-        self._reader = _Reader(pack)
+    def __init__(self, pack: "Reader", id_length: int) -> None:
+        self._reader = pack
         self._algorithm, self._id_bytes = "sha1" if id_length == 40 else "sha256", id_length // 2
         self._room, self._steps = _MAX_BYTES, _MAX_STEPS
         #: Each commit's content, by its offset in the pack and by its id.
@@ -56,7 +57,7 @@ class History:
         self._spend(size)
         content = reader.inflate(size)
         if base in self._commits:
-            content = self._patched(self._commits[base], _Reader(memoryview(content)))
+            content = self._patched(self._commits[base], Reader(content))
         elif kind != _COMMIT:
             return
         name = hashlib.new(self._algorithm, b"commit %d\0%s" % (len(content), content)).hexdigest()
@@ -64,7 +65,7 @@ class History:
         if match := _PARENTS.match(content):
             self._parents[name] = match[1].decode().split()[1::2]
 
-    def _patched(self, base: bytes, delta: "_Reader") -> bytes:
+    def _patched(self, base: bytes, delta: "Reader") -> bytes:
         delta.number()  # The sizes of the base and of the result.
         delta.number()
         result = bytearray()
@@ -87,21 +88,26 @@ class History:
             raise ValueError("the pack's commits are too large")
 
 
-class _Reader:
+class Reader:
     """Reads the encodings of git's pack format. Its methods raise ValueError at the end of the data."""
 
-    def __init__(self, data: memoryview) -> None:
-        self._data, self.place = data, 0
+    def __init__(self, data: bytes = b"", more: Callable[[], bytes] = lambda: b"") -> None:
+        """`more` is called only when a byte beyond `data` is needed. It returns nothing at the end."""
+        #: All that has been received, and how much of it has been read.
+        self.data, self.place = bytearray(data), 0
+        self._more = more
 
     @property
     def is_done(self) -> bool:
-        return self.place >= len(self._data)
+        return self.place >= len(self.data)
 
     def take(self, count: int) -> bytes:
-        if self.place + count > len(self._data):
-            raise ValueError("the pack is cut short")
+        while self.place + count > len(self.data):
+            if not (more := self._more()):
+                raise ValueError("it is cut short")
+            self.data += more
         self.place += count
-        return bytes(self._data[self.place - count : self.place])
+        return bytes(self.data[self.place - count : self.place])
 
     def byte(self) -> int:
         return self.take(1)[0]
@@ -127,8 +133,9 @@ class _Reader:
     def inflate(self, size: int) -> bytes:
         stream, content = zlib.decompressobj(), bytearray()
         while not stream.eof:
-            if self.is_done or len(content) > size:
+            if len(content) > size:
                 raise ValueError("an object is not of the size that it states")
-            content += stream.decompress(self.take(min(4096, len(self._data) - self.place)), size + 1 - len(content))
+            piece = self.take(min(4096, len(self.data) - self.place) or 1)
+            content += stream.decompress(piece, size + 1 - len(content))
         self.place -= len(stream.unused_data)
         return bytes(content)

@@ -2,14 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from immure.gate import Allow, Ask, Denial, Layer, Scope, Verdict, flow, strictest
 from immure.network import terms
 from immure.policy import hosts
-from immure.policy.sections.ssh import SshGrant, labels_of, repository_name, ssh_flag
+from immure.policy.requests import Action
+from immure.policy.sections.ssh import SshGrant, labels_of, push_rules, repository_name, ssh_flag
 from immure.policy.values import Label
+from immure.text import listed
 
 RECEIVE_PACK = "git-receive-pack"
 #: The only commands that may run on a server, each with the words after its path, and whether it can change anything.
@@ -20,12 +22,9 @@ SERVICES = {
     ("git-lfs-transfer", "download"): False,
     ("git-lfs-transfer", "upload"): True,
 }
-MAX_UPDATES = 1000
 
 #: No quote, nothing that a shell would expand within quotes, and no first character that could begin an option.
 _PATH = re.compile(r"[\w~/.][\w~/.@+=,% -]{0,499}")
-_UPDATE = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([0-9a-f]{40}|[0-9a-f]{64}) (refs/[!-~\x80-\xff]+)(?:\0.*)?\n?")
-_SHALLOW = re.compile(rb"shallow [0-9a-f]{40,64}\n?")
 
 
 class Service(NamedTuple):
@@ -61,40 +60,6 @@ class Service(NamedTuple):
         return " ".join((self.program, path, *self.arguments))
 
 
-class Update(NamedTuple):
-    """One change to a ref that a push asks for."""
-
-    ref: str
-    old: str
-    new: str
-
-    @property
-    def deletes(self) -> bool:
-        return not self.new.strip("0")
-
-    def __str__(self) -> str:
-        if self.deletes:
-            return f"delete {self.ref}"
-        return f"{self.ref} {self.old}..{self.new}" if self.old.strip("0") else f"create {self.ref} at {self.new}"
-
-
-def read_updates(read: Callable[[int], bytes]) -> tuple[list[Update], bytes]:
-    """Read the packets that begin a push. Returns its updates, and the bytes read. Raises ValueError for others."""
-    updates, data = [], bytearray()
-    while (head := read(4)) != b"0000":
-        if not re.fullmatch(rb"0[0-9a-f]{3}", head) or int(head, 16) <= 4:
-            raise ValueError("a push does not begin with git's packets")
-        line = read(int(head, 16) - 4)
-        if match := _UPDATE.fullmatch(line):
-            updates.append(Update(match[3].decode(errors="replace"), match[1].decode(), match[2].decode()))
-        elif not _SHALLOW.fullmatch(line):
-            raise ValueError("a push begins with something other than updates of refs, such as a certificate")
-        data += head + line
-        if len(updates) > MAX_UPDATES or len(data) > 1 << 20:
-            raise ValueError(f"one push may update at most {MAX_UPDATES} refs")
-    return updates, bytes(data + head)
-
-
 def unlisted(layer: Layer, name: str, port: int | None) -> Denial:
     resource = hosts.with_port(name, port) if port else name
     if layer.is_ceiling:
@@ -120,9 +85,16 @@ class Use(NamedTuple):
     def gives(self) -> frozenset[Label]:
         return labels_of((layer.policy for layer in self.scope.layers), self.name)
 
-    def verdict(self, *, is_changing: bool) -> Verdict:
+    def verdict(self, *, is_changing: bool, actions: Sequence[Action] = ()) -> Verdict:
         """`is_changing` is false for a fetch, and for a push until it says what it would change."""
-        return strictest(Allow("ssh.host", f"granted as {self.name}"), self._objections(is_changing))
+        return strictest(
+            Allow("ssh.host", f"granted as {self.name}"), [*self._objections(is_changing), self._asked(actions)]
+        )
+
+    def _asked(self, actions: Sequence[Action]) -> Ask | None:
+        rules = push_rules(layer.policy for layer in self.scope.layers)
+        asked = [str(each) for each in actions if any(rule.matches_action(each, any_case=True) for rule in rules)]
+        return Ask("network.ask", f"the policy asks about {listed(asked, 20)}") if asked else None
 
     def leaks(self) -> list[Ask]:
         """Return the questions that stand between private data and this host."""

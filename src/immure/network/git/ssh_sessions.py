@@ -8,7 +8,6 @@ import shlex
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
 from typing import IO, cast
 
 import msgspec
@@ -17,12 +16,13 @@ from immure.errors import Denied
 from immure.gate import Allow, Denial
 from immure.guest import git_client
 from immure.network import terms
+from immure.network.bodies import git_push, packs
 from immure.network.decisions import NetworkGate
 from immure.network.git import host as on_host
 from immure.network.git import ssh_requests
 from immure.network.git.client import Client, SshCall
 from immure.network.git.ssh_command import SshCommand
-from immure.network.git.ssh_requests import Service, Update, Use
+from immure.network.git.ssh_requests import Service, Use
 from immure.policy import hosts
 from immure.policy.sections.ssh import USUAL_PORT
 
@@ -112,14 +112,17 @@ class _Session:
         if use.gives:
             gate.label(use.gives, hosts.with_port(use.name, use.port))
 
-    def _require(self, *, is_changing: bool, updates: Sequence[Update] = ()) -> None:
+    def _require(self, *, is_changing: bool, push: git_push.Push | None = None) -> None:
         gate, use = self._gate, self._use
+        updates, actions = push or ([], [])
         shown = {"service": use.service.program, "user": self._user}
         details = {**shown, "updates": [str(each) for each in updates]} if updates else shown
 
         def facts() -> list[dict[str, object]]:
             where = {"host": use.name, "port": use.port, "user": self._user}
-            changes = [{"ref": each.ref, "deletes": each.deletes} for each in updates or [Update("", "", "lfs")]]
+            changes = [{"ref": each.name, "deletes": each.deletes} for each in updates] or [
+                {"ref": "", "deletes": False}
+            ]
             names = {use.service.repository, use.service.repository.lower()}  # Most servers ignore case.
             return [
                 {**where, "repository": name, **each} for name in names for each in (changes if is_changing else [{}])
@@ -138,7 +141,7 @@ class _Session:
 
         request = gate.request("ssh.push" if is_changing else "ssh.fetch", use.resource, use.name, facts, **details)
         request = msgspec.structs.replace(request, arguments=details, is_exact=not is_changing)
-        gate.require(request, lambda: use.verdict(is_changing=is_changing), watch, self._is_abandoned)
+        gate.require(request, lambda: use.verdict(is_changing=is_changing, actions=actions), watch, self._is_abandoned)
 
     def _is_abandoned(self) -> bool:
         return self._is_over or self._client.is_gone()
@@ -179,13 +182,20 @@ class _Session:
 
     def _admit_push(self) -> bytes:
         """Ask the gate for a push's updates. Returns the bytes that have been read, or none if there is no update."""
+        reader: packs.Reader = packs.Reader(more=lambda: self._receive() if len(reader.data) < git_push.START else b"")
         try:
-            updates, data = ssh_requests.read_updates(self._client.read)
+            push = git_push.read(reader)
         except ValueError as error:
-            raise self._gate.refusal("ssh.push", self._use.resource, "ssh.malformed", str(error)) from None
-        if not updates:
+            reason = f"the push cannot be judged: {error}"
+            raise self._gate.refusal("ssh.push", self._use.resource, "ssh.malformed", reason) from None
+        if not push.updates:
             return b""
-        self._require(is_changing=True, updates=updates)
+        self._require(is_changing=True, push=push)
+        return bytes(reader.data)
+
+    def _receive(self) -> bytes:
+        if not (data := self._client.socket.recv(_BLOCK)):
+            raise ConnectionAbortedError("git has gone")
         return data
 
     def _relay_output(self, process: "subprocess.Popen[bytes]") -> int:

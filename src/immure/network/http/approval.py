@@ -38,6 +38,8 @@ class RequestApproval(HttpExchange):
             if self._is_closed:
                 allowed.close()
                 raise ConnectionAbortedError("the client left")
+            if allowed.holds_body and self.has_enough:
+                raise self._destination.over_limit("a body this long cannot be both judged and signed")
             if allowed.holds_body:
                 self._body.drop()
                 allowed.hold(body)

@@ -150,7 +150,7 @@ class Http1:
 
     def _forward(self, request: Request, exchange: HttpExchange, hop: Headers, response: ResponseRelay) -> None:
         """Send an allowed request with these hop-by-hop headers, and relay its body and its response."""
-        held = self._whole_body(request, exchange) if exchange.holds_body else None
+        held = self._held_body(request, exchange) if exchange.holds_body else None
         server = self._reach()
         is_reused = server is self._last_server
         self._last_server = server
@@ -161,7 +161,7 @@ class Http1:
             headers = [(b"Host", head.authority), *head.headers, *hop]
             outgoing = messages.write_head(b"%s %s HTTP/1.1" % (head.method, head.target), headers)
             if held is not None:
-                outgoing += writer.piece(held) + writer.end([])
+                outgoing += writer.piece(held) + (b"" if self._requests.is_in_body else writer.end([]))
             server.write(outgoing + self._bytes_for_server(exchange, writer))
             self._relay(exchange, server, writer, response)
         except (Denied, OSError, ValueError) as error:
@@ -189,13 +189,13 @@ class Http1:
                     raise Malformed("it was cut short")
         client.sends_close_notify = server.has_close_notify or not response.ends_by_closing
 
-    def _whole_body(self, request: Request, exchange: HttpExchange) -> bytes:
+    def _held_body(self, request: Request, exchange: HttpExchange) -> bytes:
         if request.version == "1.1" and request.fields.get(b"expect", b"").lower() == b"100-continue":
             self._client.write(messages.write_head(b"HTTP/1.1 100 Continue", []))
         while True:
             if data := self._read_body():
                 exchange.hold(data)
-            if not self._requests.is_in_body:
+            if exchange.has_enough or not self._requests.is_in_body:
                 return exchange.release()
             if streams.wait([self._client], [self._client]):
                 self._requests.feed(self._client.read())

@@ -111,6 +111,15 @@ class _Flow:
         self.is_over = True
 
 
+class _Rest:
+    """What a client has sent of a body since its start went to be judged. Flow control bounds it."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self.unacknowledged = 0
+        self.is_ending = False
+
+
 class Http2:
     def __init__(
         self, destination: Destination, client: Stream, reach: Callable[[], Stream], *, has_large_windows: bool
@@ -120,6 +129,7 @@ class Http2:
         self._client = _Side(client, _UPLOAD_WINDOWS if has_large_windows else _SMALL_WINDOWS, is_server=False)
         self._server: _Side | None = None
         self._exchanges: dict[int, HttpExchange] = {}
+        self._rests: dict[int, _Rest] = {}
         self._busy: collections.OrderedDict[_Flow, None] = collections.OrderedDict()
         self._is_draining = False
         self._pending: PendingDecisions | None = None
@@ -194,6 +204,8 @@ class Http2:
     def _forget(self, stream_id: int) -> None:
         if exchange := self._exchanges.pop(stream_id, None):
             exchange.close()
+        if rest := self._rests.pop(stream_id, None):
+            self._client.h2.acknowledge_received_data(rest.unacknowledged, stream_id)
 
     def _receive_from_client(self) -> None:
         data = self._client.transport.read()
@@ -253,18 +265,23 @@ class Http2:
         return out
 
     def _buffer_request(self, exchange: HttpExchange, event: Any) -> None:
-        """Collect the body of a request that must be whole before any of it is sent."""
+        """Collect the body of a request that must be held before any of it is sent."""
         stream_id = event.stream_id
+        rest = self._rests.get(stream_id)
         try:
-            if isinstance(event, events.DataReceived):
+            if rest and isinstance(event, events.DataReceived):
+                rest.data += event.data
+                rest.unacknowledged += event.flow_controlled_length
+            elif rest and isinstance(event, events.StreamEnded):
+                rest.is_ending = True
+            elif isinstance(event, events.DataReceived):
                 self._client.h2.acknowledge_received_data(event.flow_controlled_length, stream_id)
                 exchange.hold(event.data)
+                if exchange.has_enough:
+                    self._rests[stream_id] = _Rest()
+                    self._release(stream_id, exchange)
             elif isinstance(event, events.StreamEnded) and not self._takes_no_more():
-                if exchange.may_wait:
-                    self._pending = self._pending or PendingDecisions()
-                    self._pending.begin(stream_id, exchange)
-                else:
-                    self._send_whole(stream_id, exchange, exchange.release())
+                self._release(stream_id, exchange)
             elif isinstance(event, events.StreamEnded | events.StreamReset):
                 self._forget(stream_id)
                 self._client.reset(stream_id, ErrorCodes.REFUSED_STREAM)
@@ -272,11 +289,23 @@ class Http2:
             self._forget(stream_id)
             self._send_own_response(stream_id, problem)
 
-    def _send_whole(self, stream_id: int, exchange: HttpExchange, body: bytes) -> None:
+    def _release(self, stream_id: int, exchange: HttpExchange) -> None:
+        if exchange.may_wait:
+            self._pending = self._pending or PendingDecisions()
+            self._pending.begin(stream_id, exchange)
+        else:
+            self._send_held(stream_id, exchange, exchange.release())
+
+    def _send_held(self, stream_id: int, exchange: HttpExchange, body: bytes) -> None:
         exchange.holds_body = False
+        if rest := self._rests.get(stream_id):
+            exchange.upload(bytes(rest.data))
         out = self._forward(stream_id, exchange, is_whole=not body)
         out.held += body
         out.is_ending, self._busy[out] = True, None
+        if rest := self._rests.pop(stream_id, None):
+            out.held += rest.data
+            out.unacknowledged, out.is_ending = rest.unacknowledged, rest.is_ending
 
     def _resume(self, pending: PendingDecisions) -> None:
         for stream_id, outcome in pending.outcomes():
@@ -289,7 +318,7 @@ class Http2:
                     self._forget(stream_id)
                     self._client.reset(stream_id, ErrorCodes.REFUSED_STREAM)
                 else:
-                    self._send_whole(stream_id, exchange, outcome)
+                    self._send_held(stream_id, exchange, outcome)
             except (Denied, OSError) as problem:
                 self._forget(stream_id)
                 self._send_own_response(stream_id, problem, with_body=exchange.head.method != b"HEAD")

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
+from immure.network.bodies import git_push, packs
 from immure.network.decisions import Destination, NetworkGate
 from immure.network.exchange import Head, HttpExchange
 from immure.network.http.approval import RequestApproval
@@ -24,26 +25,33 @@ _known_ids: "weakref.WeakKeyDictionary[NetworkGate, dict[str, KnownIds]]" = weak
 
 
 class JudgedRequest(RequestApproval):
-    """An exchange whose request is decided once its body is whole."""
+    """An exchange whose request is decided once its body is whole, or once a long push has begun."""
 
     purpose = "judged"
 
     def __init__(self, destination: Destination, head: Head, readers: Collection[str], decide: Decide) -> None:
-        super().__init__(destination, head, lambda body, gone: decide(lambda: self._actions(readers, body), body, gone))
+        super().__init__(destination, head, self._judge)
+        self._readers, self._decide = readers, decide
         self._learn: Callable[[bytearray], bool] | None = None
         self._response = bytearray()
 
-    def _actions(self, readers: Collection[str], body: bytes) -> list[Action]:
-        """Return what the body would do, as each of these readers sees it. Raises ValueError if one cannot tell."""
-        head = self.head
+    def hold(self, data: bytes) -> None:
+        super().hold(data)
+        self.has_enough = set(self._readers) == {"git"} and len(self._body.data) >= git_push.START
+
+    def _judge(self, body: bytes, gone: Callable[[], object]) -> HttpExchange:
+        # A question and the record must not give the size and digest of a part as those of the body.
+        return self._decide(lambda: self._actions(body), b"" if self.has_enough else body, gone)
+
+    def _actions(self, body: bytes) -> list[Action]:
+        """Return what the body would do, as each of the readers sees it. Raises ValueError if one cannot tell."""
+        head, readers = self.head, self._readers
         # Frameworks merge a query's parameters into a body's, and decode what is compressed.
         if b"?" in head.target or head.values(b"content-encoding") or head.upgrades:
             raise ValueError("it comes with a query, an encoding or an upgrade")
         found = []
         if "git" in readers:
-            from immure.network.bodies import git_push
-
-            found += git_push.actions(body)
+            found += git_push.read(packs.Reader(body)).actions
         if "github" in readers:
             from immure.network.bodies import github
 

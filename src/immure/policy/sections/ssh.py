@@ -137,6 +137,14 @@ def labels_of(policies: Iterable[Any], name: str) -> frozenset[Label]:
     return frozenset(labels)
 
 
+def push_rules(policies: Iterable[Any]) -> list[RequestRule]:
+    """Return the `git:` rules in some policies' `ask` lists, which ask about pushes over SSH too.
+
+    They do so at any host and for any repository, since SSH reaches one repository by many aliases and paths.
+    """
+    return [rule for policy in policies for grant in policy.network for rule in grant.ask or () if rule.reader == "git"]
+
+
 def destination_of(url: str) -> tuple[str, int | None] | None:
     """Return the host of a git URL for SSH, in lower case, and its port if it has one. Other URLs give None."""
     if not (match := re.match(_URL, url)):
@@ -150,6 +158,10 @@ def ssh_flag(host: str, port: int | None) -> str:
 
 def _compare_grants(pair: Pair[Any]) -> Iterator[Finding]:
     old = {each.identity: each for each in pair.old.ssh}
+    if pair.comparison.question == "widens" and any(each.push == "allow" for each in pair.new.ssh):
+        asked, was_asked = ({rule.split()[2] for rule in push_rules([each])} for each in (pair.new, pair.old))
+        if old and (lost := sorted(was_asked - asked)):
+            yield Finding(pair.key, f"a push over SSH no longer asks about {', '.join(lost)}")
     for number, grant in enumerate(pair.new.ssh):
         partner = old.get(grant.identity)
         # An entry without a port may mean another than 22. Beneath an outer policy, the gate sees to that.
