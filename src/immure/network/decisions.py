@@ -283,7 +283,7 @@ class NetworkGate:
         def verdict() -> Verdict:
             if not still_holds():
                 return narrowed(resource)
-            flag = hosts.as_flag("--allow", host, port)
+            flag = self._with_ssh_flag(hosts.as_flag("--allow", host, port), host, port)
             unlisted = Ask("network.unlisted", "no grant lists this host and port", flag)
             asks = [unlisted for term in found.each if not term.is_listed]
             if not found.is_opened:

@@ -38,6 +38,7 @@ The user started you in a sandbox, which you cannot change or leave. {files}
 - Only granted hosts can be reached. Any other name fails to resolve, and the user's own `localhost` is out of reach.
 - The user's other files are absent or read-only, and `sudo` does not work.
 - Keys in variables and in files such as `.env` are stand-ins. Use them as they are: those that the user lent work.
+- git has the user's SSH keys only at a host granted with `--ssh HOST`, and signs only with `--sign`.
 - Changes to files that the user's machine runs or trusts, such as git's hooks, wait for the user's approval.
 
 When something fails with a network error, HTTP 403, "Permission denied" or "Read-only file system", run

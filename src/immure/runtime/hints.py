@@ -16,6 +16,8 @@ PORTS = {
     "redis:// rediss:// redis-cli": 6379,
     "mongodb:// mongosh": 27017,
 }
+#: The names of hosts that probably serve git.
+_GIT_HOST = re.compile(r"(?:(?:alt)?ssh|git|gitea|github|gitlab|bitbucket|codeberg|forgejo|gerrit)\..+")
 _PORT_OF = {name: port for names, port in PORTS.items() for name in names.split()} | {"ssh://": 22}
 
 
@@ -32,7 +34,9 @@ def with_port(denial: Denial, line: str) -> Denial:
         rf"(?<![\w.+-])(?:git\+)?(?P<scheme>\w{{1,20}}://)?(?P<user>[^\s/@]{{1,200}}@)?{re.escape(name)}(?![\w.-])"
     )
     if not (found := re.search(rf"{mention}(?::(?P<port>\d{{1,5}})(?![\w.-])|(?P<path>:))?", line[:65536], re.I)):
-        return denial
+        # A script or an agent asked for the name, and nothing says by which protocol.
+        may_be_ssh = not for_git and program != "git" and _GIT_HOST.fullmatch(name)
+        return msgspec.structs.replace(denial, fix=fix + OR_FOR_GIT + ssh_flag(name, None)) if may_be_ssh else denial
     port = found["port"] or _PORT_OF.get(found["scheme"] or program)
     if not (found["port"] or found["scheme"]):
         if port and (option := re.search(r" (?:-[pP] ?|--port[= ])(\d{1,5})\b", line)):
