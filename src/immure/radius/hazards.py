@@ -167,6 +167,7 @@ def approvals(radius: Radius) -> list[str]:
         ]
     found += [f"{rule} at {host.host}" for host in radius.network for rule in host.ask]
     found += [f"every push to {host.host}" for host in radius.ssh if host.push == "ask"]
+    found += [f"{each} at {host.host} over SSH" for host in radius.ssh if host.push == "allow" for each in host.ask]
     found += [f"every change to {path}, until `immure apply`" for path in radius.files.held]
     if radius.asks_about_hosts:
         found.append("a connection to any other public host")

@@ -18,7 +18,7 @@ from immure.policy.requirement import required
 from immure.policy.sections.basic import usual_limits
 from immure.policy.sections.labels import accepted
 from immure.policy.sections.network import matching
-from immure.policy.sections.ssh import PUSHES, SshGrant, labels_of
+from immure.policy.sections.ssh import PUSHES, SshGrant, labels_of, push_rules
 from immure.policy.sections.tools import Argument, Tool, ToolBudget
 from immure.radius import files
 from immure.radius.files import Files
@@ -56,6 +56,8 @@ class GitHost(msgspec.Struct, frozen=True):
     #: The policy's list of repositories, and the ceiling's. One must be in each list, and none may have a list.
     repositories: tuple[tuple[str, ...], ...]
     push: str
+    #: The patterns for the actions of a push that wait for a person, such as `git:force/**`.
+    ask: tuple[str, ...]
     labels: tuple[str, ...]
     accepts: tuple[str, ...]
 
@@ -330,6 +332,7 @@ def _git_host(scope: Scope, grant: SshGrant) -> GitHost:
         host=grant.destination,
         repositories=tuple(dict.fromkeys(each.repositories for each in grants if each.repositories is not None)),
         push=min((each.push for each in grants), key=PUSHES.index),
+        ask=tuple(dict.fromkeys(rule.split()[2] for rule in push_rules(layer.policy for layer in scope.layers))),
         labels=labels,
         accepts=tuple(sorted(set.intersection(*(accepted(each.accepts, labels) for each in grants)))),
     )

@@ -17,6 +17,8 @@ _ASSURANCES = {
     "confidential": "an SEV-SNP or TDX guest attests what booted, and keeps its memory from the host",
 }
 _PUSHES = {"allow": "fetch and push", "ask": "fetch, and push with approval", "deny": "fetch only"}
+#: A host with more request rules than this has each on a row of its own.
+_RULES_ON_A_ROW = 3
 
 
 class Section(NamedTuple):
@@ -156,7 +158,15 @@ def _writable(files: Files) -> Iterator[tuple[str, str]]:
         yield "the project's package cache", "later tasks in this project get whatever it leaves"
 
 
+def _has_many_rules(host: Host) -> bool:
+    return len(host.allow or ()) + len(host.ask) > _RULES_ON_A_ROW
+
+
 def _requests(host: Host) -> str:
+    if _has_many_rules(host):
+        return _joined(
+            f"requests by {len(host.allow or ())} listed rules", host.ask and f"with approval: {len(host.ask)} more"
+        )
     if host.allow is None:
         return "any request" if host.secrets or host.most_requests is not None else "anything"
     return _joined(", ".join(host.allow), host.ask and f"with approval: {', '.join(host.ask)}") or "no request"
@@ -173,6 +183,8 @@ def _destinations(radius: Radius) -> Iterator[tuple[str, str]]:
         ceiling = host.ceiling is not None and f"within the ceiling's {', '.join(host.ceiling)}"
         unread = host.passes_tls and "TLS is not read"
         yield _at(host), _joined(where, private, _requests(host), unread, ceiling, _flow(host.labels, host.accepts))
+        if _has_many_rules(host):  # Those that ask are listed with all that waits for a person.
+            yield from (("", rule) for rule in host.allow or ())
     for remote in radius.ssh:
         repositories = " within ".join(", ".join(each) or "no repository" for each in remote.repositories)
         flow = _flow(remote.labels, remote.accepts)
