@@ -26,6 +26,9 @@ _RARE_METHODS = (
 #: The kinds of body that can be read. For each, what the first segment of an action may be, if that is a fixed list.
 READERS = {"git": ("create", "update", "force", "delete", "option"), "github": ()}
 
+#: The pattern of one segment: the literal pieces between its stars, or the length that its question marks give.
+_Segment = list[bytes] | int
+
 
 class Action(NamedTuple):
     """One thing that a request's body would do, such as `git:delete/refs/heads/old`."""
@@ -52,6 +55,7 @@ def unescape(segment: bytes) -> bytes:
 class RequestRule(str):
     """`METHOD /path`. `*` stands for any method, or any text within a segment; `**` for any number of segments.
 
+    A segment of question marks alone matches one with that many bytes.
     A third word, `READER:PATTERN`, makes the rule match only those actions of the body that fit the pattern.
     """
 
@@ -67,7 +71,7 @@ class RequestRule(str):
         segments = path.split("/")[1:]
         if words[2:]:
             segments += _action_segments(words[2])
-        if "?" in path or "#" in path:
+        if "#" in path or any("?" in each and each.strip("?") for each in path.split("/")):
             raise ValueError(f"{value!r}: a rule matches the path alone, not the query")
         if any(("**" in each and each != "**") or each in (".", "..") for each in segments) or "//" in path:
             raise ValueError(f"{value!r}: `**` must be a whole segment, and no segment is empty, `.` or `..`")
@@ -152,6 +156,8 @@ class RequestRule(str):
         for ours, their in zip(patterns, theirs, strict=False):
             if ours is None or their is None:
                 return True
+            if isinstance(ours, int) or isinstance(their, int):
+                continue
             if len(ours) == len(their) == 1 and _folded(ours[0]) != _folded(their[0]):
                 return False
         beyond = patterns[len(theirs) :] + theirs[len(patterns) :]
@@ -173,21 +179,30 @@ def _folded(literal: bytes) -> str:
     return literal.decode(errors="replace").lower()
 
 
-def _holds(parts: list[bytes], other: list[bytes] | None) -> bool:
+def _holds(parts: _Segment, other: _Segment | None) -> bool:
     """Whether the segment pattern `parts` matches all that `other` does. Only a `*` can match a `*` in `other`."""
+    if isinstance(other, int):
+        return parts in (other, [b"", b""])
+    if isinstance(parts, int):
+        return other is not None and len(other) == 1 and _fits(parts, other[0])
     return other is not None and not any(b"\0" in part for part in parts) and _fits(parts, b"\0".join(other))
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(rule: str) -> tuple[str, list[list[bytes] | None]]:
-    """The method, and for each segment its literal pieces, or None for `**`."""
+def _compiled(rule: str) -> tuple[str, list[_Segment | None]]:
+    """The method, and the pattern of each segment, or None for `**`."""
     method, path = rule.split(" ")[:2]
     segments = path.encode().split(b"/")[1:]
-    return method, [None if each == b"**" else [unescape(part) for part in each.split(b"*")] for each in segments]
+    return method, [None if each == b"**" else _pattern_of(each) for each in segments]
 
 
-def _fits(parts: list[bytes], segment: bytes) -> bool:
-    """Whether a segment matches a pattern, given as the literal pieces between its stars."""
+def _pattern_of(segment: bytes) -> _Segment:
+    return len(segment) if set(segment) == set(b"?") else [unescape(part) for part in segment.split(b"*")]
+
+
+def _fits(parts: _Segment, segment: bytes) -> bool:
+    if isinstance(parts, int):
+        return len(segment) == parts
     if len(parts) == 1:
         return segment == parts[0]
     place = len(parts[0])

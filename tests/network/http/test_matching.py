@@ -31,6 +31,7 @@ def paths(*segments):
         ("GET /**/z", "GET /a/b/z", "GET /a/z/b"),
         ("GET /*.whl", "GET /a.whl", "GET /secret;.whl"),
         ("GET /a*a", "GET /aa", "GET /a"),
+        ("GET /??/*", "GET /ab/c", "GET /abc/c"),
         ("GET /%2A", "GET /*", "GET /a"),
         ("GET /caf\u00e9", "GET /caf%C3%A9", "GET /cafe"),
     ],
@@ -46,6 +47,13 @@ def test_a_rule_allows_what_it_says_and_not_its_neighbour(rule, allowed, denied)
 def test_a_malformed_rule_is_refused(text):
     with pytest.raises(ValueError):
         RequestRule.read(text)
+
+
+@pytest.mark.parametrize(("wider", "narrower"), [("/*", "/??"), ("/**", "/??"), ("/??", "/ab")])
+def test_a_length_is_compared_with_other_patterns(wider, narrower):
+    wider, narrower, apart = (RequestRule.read(f"GET {path}") for path in (wider, narrower, "/???"))
+    assert wider.covers(narrower) and narrower.covers(narrower) and wider.may_overlap(narrower)
+    assert not narrower.covers(wider) and not apart.covers(narrower) and not narrower.covers(apart)
 
 
 def test_a_misspelt_method_gets_a_suggestion():

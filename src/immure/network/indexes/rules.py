@@ -17,14 +17,16 @@ _WHEELS = ("GET /**/*.whl", "HEAD /**/*.whl", "GET /**/*.metadata")
 #: Other archives could be those of repositories, so they must be near the index.
 _SOURCE_ARCHIVES = ("*.tar.*", "*.tgz", "*.zip")
 
+#: A crate is filed by the length of its name, or by its first two pairs of letters.
+_CRATE_FOLDERS = ("1", "2", "3/?", "??/??")
+
 #: The paths beneath each kind of index.
 _BENEATH = {
     "python": ("/", "/*", "/*/"),
     "links": ("", "/"),
     # npm's accounts and tokens are beneath `/-/`, and have none of these shapes.
     "npm": ("/*", "/@*/*", "/*/latest", "/*/*.*.*", "/**/*.tgz", "/download/@*/**", "/-/v1/search"),
-    # A crate is filed by the length of its name, or by its first two pairs of letters.
-    "cargo": ("/config.json", "/1/*", "/2/*", "/*/*/*"),
+    "cargo": ("/config.json", *(f"/{folder}/*" for folder in _CRATE_FOLDERS)),
 }
 _ANYWHERE = {"python": _WHEELS, "links": _WHEELS, "npm": ("GET /**/-/*.tgz", "GET /**/-/@*/*.tgz"), "cargo": ()}
 
@@ -36,11 +38,17 @@ def of_index(index: Index) -> list[str]:
 
 
 def of_crates(template: str) -> list[str]:
-    """Return the rule for the `dl` of a cargo registry's `config.json`."""
+    """Return the rules for the `dl` of a cargo registry's `config.json`."""
     if "{" not in template:
         template = f"{template.rstrip('/')}/{{crate}}/{{version}}/download"
-    path = re.sub(r"[^/]*\{(?:lower)?prefix\}[^/]*", "**", _path_pattern(template))
-    return ["GET " + re.sub(r"(?:\{[\w-]+\})+", "*", path)]
+    path = _path_pattern(template).replace("{version}", "*.*.*").replace("{sha256-checksum}", "?" * 64)
+    paths = dict.fromkeys(re.sub(r"\{(?:lower)?prefix\}", folder, path) for folder in _CRATE_FOLDERS)
+    return ["GET " + "/".join(map(_with_stars, each.split("/"))) for each in paths]
+
+
+def _with_stars(name: str) -> str:
+    """Put a `*` for each marker in one name of a path. Question marks can stand only by themselves."""
+    return re.sub(r"(?:\{[\w-]+\}|[?*])+", "*", name) if name.strip("?") else name
 
 
 def of_sample(index: Index, url: str, package: str) -> list[str]:
