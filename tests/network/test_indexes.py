@@ -1,9 +1,12 @@
 """Finding package indexes. The tools here are scripts: `tests/cases/test_packages_profile.py` runs the real ones."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 from support.indexes import BASIC, PASSWORD, TOKEN, USER, Index
+from support.profiles import call
 from support.projects import write
 
 from immure import Policy, PolicyError
@@ -14,6 +17,7 @@ from immure.network.indexes.downloads import Server
 from immure.network.indexes.index import Index as Described
 from immure.network.indexes.index import Origin
 from immure.policy.requests import RequestRule
+from immure.runtime import delegation
 from immure.walls.rootfs import untrusted
 
 
@@ -221,6 +225,7 @@ def test_the_rules_allow_installing_and_nothing_of_accounts(kind, path, reading)
         "/-/npm/v1/tokens;.tgz",
         "/-/whoami",
         "/api/v1/me/tokens",
+        "/api/v1/tokens",
     ):
         assert not allows(allowed, f"GET {target}")
 
@@ -231,9 +236,88 @@ def test_a_forges_index_does_not_open_its_repositories():
     assert not allows(allowed, "GET /api/v4/projects/7/repository/archive.tar.gz")
 
 
-def test_cargos_template_becomes_a_rule():
-    assert rules.of_crates("https://files.test/crates") == ["GET /crates/*/*/download"]
-    assert rules.of_crates("https://files.test/{prefix}/{crate}-{version}.crate") == ["GET /**/*-*.crate"]
+@pytest.mark.parametrize(
+    ("template", "download"),
+    [
+        ("", "/greeting/1.0.0-rc.1+a/download"),
+        ("/{prefix}/{crate}-{version}.crate", "/3/a/abc-1.0.0.crate"),
+        ("/{lowerprefix}/{crate}", "/gr/ee/greeting"),
+        ("/{crate}/{version}/{sha256-checksum}", f"/a/1.0.0/{'0' * 64}"),
+        ("/x{prefix}/{crate}.crate", "/xgr/ee/greeting.crate"),
+    ],
+)
+def test_cargos_template_allows_downloads_alone(template, download):
+    allowed = rules.of_crates(f"https://files.test{template}")
+    assert allows(allowed, f"GET {download}")
+    assert not allows(allowed, "GET /api/v1/tokens") and not allows(allowed, "GET /api/v1/download")
+
+
+def test_a_host_that_has_a_credential_gets_no_whole_folder_for_another_indexs_files(home, uv, index, files):
+    uv(f"{index.base}/simple", then=f'echo "--extra-index-url {files.base}/simple"')
+    index.add_wheel(files)
+    assert allows(load().network[1].allow, "GET /files/tokens")
+    write(home, {".netrc": f"machine localhost login {USER} password {PASSWORD}\n"})
+    allowed = load().network[1].allow
+    assert allows(allowed, "GET /files/ab/word.whl") and not allows(allowed, "GET /files/tokens")
+
+
+@pytest.mark.parametrize("command", ["radius --profile packages", "radius immure.toml", "trust", "init"])
+def test_showing_a_policy_contacts_no_index_and_stores_nothing(project, uv, index, files, capfd, command):
+    uv(f"{index.base}/simple")
+    index.add_wheel(files)
+    write(project, {"setup.py": ""} if command == "init" else {"immure.toml": 'profiles = ["packages"]'})
+    shown = "".join(call(capfd, *command.split())[1:])
+    assert ('"packages",' if command == "init" else "a run will ask localhost where its files are") in shown
+    assert not index.connections and not [each for each in Path(os.environ["IMMURE_HOME"]).rglob("*") if each.is_file()]
+    load()
+    assert index.connections and f"localhost:{files.port}" in call(capfd, "radius", "--profile", "packages").out
+
+
+def test_a_file_that_names_another_workspace_does_not_get_its_projects_tool_run(project, tmp_path, uv, index):
+    (project / ".git").rename(tmp_path / "git")
+    log = uv(index.base, folder=project / "bin")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    data = {"profiles": ["packages"], "workspace": {"path": str(elsewhere)}}
+    assert not Policy.from_dict(data).network and not log.exists()
+    os.chdir(elsewhere)
+    assert Policy.from_dict(data).network and log.exists()
+
+
+@pytest.fixture
+def ceiling(tmp_path, monkeypatch):
+    """Return a function that gives the site a ceiling with some servers on loopback, and more text."""
+    monkeypatch.setattr(delegation, "CEILING", str(path := tmp_path / "ceiling.toml"))
+    entry = '{}\n[[network]]\nhost = "localhost"\nports = {}\n{}'
+    return lambda *servers, top="", more="": path.write_text(entry.format(top, [each.port for each in servers], more))
+
+
+def test_a_host_that_the_ceiling_lacks_is_neither_contacted_nor_granted(uv, index, files, ceiling, caplog):
+    uv(f"{index.base}/simple")
+    index.add_wheel(files)
+    ceiling(files)
+    assert ports() == set() and not index.connections
+    assert f"uv uses localhost:{index.port}, which the site's ceiling does not allow" in caplog.text
+    ceiling(index)
+    assert ports() == {index.port} and not files.connections
+    ceiling(index, files)
+    assert ports() == {index.port, files.port} and files.connections
+
+
+@pytest.mark.parametrize(
+    ("top", "more"),
+    [
+        ("", 'allow = ["GET /other/**"]'),
+        ("", 'allow = ["GET /**"]\nask = ["GET /simple/**"]'),
+        ('rules = ["site.cedar"]', ""),
+    ],
+)
+def test_a_request_that_the_ceiling_refuses_or_asks_about_is_not_made(tmp_path, uv, index, ceiling, top, more):
+    uv(f"{index.base}/simple")
+    (tmp_path / "site.cedar").write_text('forbid(principal, action == Action::"network.connect", resource);')
+    ceiling(index, top=top, more=more)
+    assert ports() == {index.port} and not index.connections
+    ceiling(index, more='allow = ["GET /simple/**"]')
+    assert ports() == {index.port} and index.connections
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

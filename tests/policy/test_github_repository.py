@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support import git
 from support.mock_github import succeeds
+from support.profiles import call
 
 from immure import Policy, PolicyError, Task
 
@@ -47,13 +48,25 @@ def workload(script):
     ],
 )
 def test_each_spelling_of_a_remote_is_understood_from_a_subfolder(url, monkeypatch):
-    git(".", "config", "--global", "url.git@github.com:.insteadOf", "work:")
+    git(".", "config", "url.git@github.com:.insteadOf", "work:")
     git(".", "remote", "set-url", "origin", url)
     git(".", "remote", "add", "upstream", OTHER)
     git(".", "remote", "add", "friend", "https://github.com/friend/app")
     Path("sub").mkdir()
     monkeypatch.chdir("sub")
     assert lent() == [{"acme/app"}, {"acme/app", "acme/other"}]
+
+
+@pytest.mark.parametrize("command", ["radius --profile github", "init", "trust"])
+def test_showing_a_policy_pins_no_remote(command, capfd):
+    if command == "trust":
+        Path("immure.toml").write_text('profiles = ["github"]')
+    assert "github" in "".join(call(capfd, *command.split())[1:])
+    git(".", "remote", "set-url", "origin", OTHER)
+    assert lent()[0] == {"acme/other"}
+    git(".", "remote", "set-url", "origin", APP)
+    with pytest.raises(PolicyError, match="last time"):
+        load()
 
 
 def test_a_linked_worktree_has_its_repositorys_remote(monkeypatch):

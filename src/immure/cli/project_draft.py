@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from immure import paths
 from immure.errors import ImmureError
-from immure.policy import Policy, hosts
+from immure.policy import Policy, discovery, hosts
 from immure.text import escape_controls
 from immure.workspace.git import config as gitconfig
 from immure.workspace.git import repository
@@ -93,7 +93,8 @@ def _profiles(project: str, languages: dict[str, str], is_on_github: bool) -> li
 def _why_unusable(profile: str, project: str) -> str | None:
     """Return, on one line, why a policy with this profile would not load here."""
     try:
-        Policy.from_dict({"profiles": [profile], "workspace": {"path": project}})
+        with discovery.preview():
+            Policy.from_dict({"profiles": [profile], "workspace": {"path": project}})
     except ImmureError as error:
         return escape_controls("; ".join(filter(None, (error.message, error.fix))))
     return None

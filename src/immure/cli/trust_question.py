@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from immure.policy import Policy, Workspace
+from immure.policy import Policy, Workspace, discovery
 from immure.policy.trust import Snapshot
 from immure.policy.values import HostPath
 from immure.radius import hazards, model, report
@@ -30,7 +30,8 @@ def ask(question: str) -> str:
 
 def show_account(checked: Snapshot) -> None:
     """Print the most that the file can grant, whichever of the caller's variables are set when it is used."""
-    policy = _with_project(Policy.load_fixed(checked.file, is_ceiling=False), os.path.dirname(checked.file))
+    with discovery.preview():
+        policy = _with_project(Policy.load_fixed(checked.file, is_ceiling=False), os.path.dirname(checked.file))
     radius = model.measure(policy, under_ceiling=False)
     radius.network = [_shortened(host, checked) for host in radius.network]
     sections = [each for each in report.sections(radius) if each.title not in _USUAL_SECTIONS]

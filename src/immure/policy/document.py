@@ -65,13 +65,15 @@ class Document(NamedTuple):
     profile: str | None = None
     #: If it comes from a `CheckedFile`, the digest that each of its Cedar files must have.
     rules: Mapping[str, str] = {}
+    #: Whether it comes from a `CheckedFile`.
+    is_trusted: bool = False
 
     @classmethod
     def read(cls, source: str | os.PathLike[str]) -> Self:
         name = str(os.path.expanduser(source))
         path = os.path.abspath(name)
         if isinstance(source, CheckedFile):
-            return cls(name, os.path.dirname(path), source.data, path, rules=source.rules)
+            return cls(name, os.path.dirname(path), source.data, path, rules=source.rules, is_trusted=True)
         return cls(name, os.path.dirname(path), read(name), path)
 
     def require_same_rules(self, loaded: Mapping[str, str]) -> None:
@@ -89,6 +91,8 @@ class PolicyFile(NamedTuple):
     servers: tuple[str, ...] = ()
     #: The name by which it was asked for, if it is a profile.
     profile: str | None = None
+    #: Whether it is a project's file, whose content is compared with what the user trusted each time that it is used.
+    is_trusted: bool = False
 
 
 def require_known_version(data: Mapping[str, Any], origin: str) -> None:

@@ -104,8 +104,9 @@ def _names(one: Document, key: str) -> list[str]:
 def _with_discovered(
     documents: list[Document], parts: list[load_time.Part], model: Any, is_ceiling: bool
 ) -> tuple[list[load_time.Part], list[str]]:
-    """Put what each `discover` finds before the file that first asks for it. Also returns a sentence for each."""
-    result, notes = [], {}
+    """Put what each `discover` finds before the file that first asks for it. Also returns sentences about that."""
+    result = []
+    notes: dict[str, list[str]] = {}
     for one, part in zip(documents, parts, strict=True):
         for name in _names(one, "discover"):
             if name not in discovery.MODULES:
@@ -118,12 +119,14 @@ def _with_discovered(
                 )
             if name not in notes:
                 folder = _project_folder(parts)
-                found = checked(Document(f"{one.origin}: {name}", folder, discovery.discover(name, folder)), model)
+                data = discovery.discover(name, folder)
+                more_notes = data.pop(discovery.NOTES, ())
+                found = checked(Document(f"{one.origin}: {name}", folder, data), model)
                 hosts = dict.fromkeys(grant["host"] for grant in found.data.get("network", ()))
-                notes[name] = f"{name} found {', '.join(hosts) or 'no host'}"
+                notes[name] = [f"{name} found {', '.join(hosts) or 'no host'}", *more_notes]
                 result.append(found)
         result.append(part)
-    return result, list(notes.values())
+    return result, [note for each in notes.values() for note in each]
 
 
 def _project_folder(parts: list[load_time.Part]) -> str:
@@ -140,7 +143,7 @@ def _files(documents: list[Document]) -> tuple[PolicyFile, ...]:
         known = {name for file in files for name in file.servers}
         if one.path:
             servers = tuple(name for name in one.data.get("mcp", ()) if name not in known)
-            files.append(PolicyFile(one.path, servers, one.profile))
+            files.append(PolicyFile(one.path, servers, one.profile, one.is_trusted))
     return tuple(sorted(files, key=lambda file: file.profile is not None))
 
 

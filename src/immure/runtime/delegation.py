@@ -51,7 +51,7 @@ def ceilings_over(policy: Policy, tenant: Tenant | None = None) -> list[Policy]:
 
 
 def _sites_ceiling(policy: Policy) -> list[Policy]:
-    if not (ceiling := _load_sites_ceiling()):
+    if not (ceiling := load_sites_ceiling()):
         return []
     from immure.policy import compare
 
@@ -59,7 +59,7 @@ def _sites_ceiling(policy: Policy) -> list[Policy]:
     return [ceiling]
 
 
-def _load_sites_ceiling() -> Policy | None:
+def load_sites_ceiling() -> Policy | None:
     try:
         os.lstat(CEILING)
     except (FileNotFoundError, NotADirectoryError):
@@ -73,7 +73,7 @@ def with_default_wall(policy: Policy, tenants_ceiling: Policy | None = None) -> 
     """Apply the user's default wall to a root task's policy, unless the policy or a ceiling requires a stronger one."""
     if (weaker := policy.with_default_wall()) is policy:
         return policy
-    ceilings = filter(None, (tenants_ceiling, _load_sites_ceiling()))
+    ceilings = filter(None, (tenants_ceiling, load_sites_ceiling()))
     return weaker if all(ceiling.weakest_wall == weaker.isolation for ceiling in ceilings) else policy
 
 

@@ -8,7 +8,7 @@ import msgspec
 from immure.cli.flags import policy_from
 from immure.cli.messages import print_json, say, styled
 from immure.errors import ImmureError, PolicyError
-from immure.policy import Policy, document
+from immure.policy import Policy, discovery, document
 from immure.policy.schema import to_plain
 from immure.radius import hazards, model, report
 from immure.radius.widening import widenings
@@ -18,6 +18,7 @@ from immure.text import escape_controls
 _WIDEST_NAME = 44
 
 
+@discovery.preview()
 def main(options: argparse.Namespace) -> int:
     if options.file and options.policy:
         raise PolicyError("give the policy once: as POLICY or with -p")

@@ -14,12 +14,14 @@ import msgspec
 
 from immure import state
 from immure.network.indexes import downloads, lending
+from immure.network.indexes.ceiling import Ceiling
 from immure.network.indexes.downloads import Server
 from immure.network.indexes.index import Answer, Index
 from immure.network.indexes.lending import Loan
 from immure.network.indexes.programs import NoAnswer, Program, Trust
 from immure.network.indexes.remembered import Remembered
-from immure.policy import hosts
+from immure.policy import Policy, hosts
+from immure.policy.discovery import NOTES
 from immure.text import escape_controls
 
 _PYTHON_FILES = ("pyproject.toml", "requirements.txt", "setup.py")
@@ -39,33 +41,61 @@ class _Use(msgspec.Struct, frozen=True):
     loan: Loan | None
 
 
-def discover(folder: str) -> dict[str, Any]:
+def discover(folder: str, sites_ceiling: Policy | None, *, is_preview: bool) -> dict[str, Any]:
+    """Return the grants for reading the indexes. A preview contacts no host and stores nothing."""
+    ceiling, policy, notes = Ceiling(sites_ceiling), _PolicyData(), []
+    uses = _uses_in(folder, ceiling, is_preview)
+    if is_preview:
+        known = {use: _remembered(use, ceiling).value for use in uses}
+        servers = {use: found or [downloads.own_server(use.index)] for use, found in known.items()}
+        unasked = dict.fromkeys(use.index.origin.host for use, found in known.items() if not found)
+        notes = [f"a run will ask {host} where its files are, which may add hosts" for host in unasked]
+    else:
+        surveys = {use: _start_survey(use, ceiling) for use in uses}
+        servers = {use: result() for use, result in surveys.items()}
+    for use, found in servers.items():
+        for server in found:
+            policy.add(use, server)
+    for host in policy.without_credential:
+        problem = f"the credential for {host} is not lent, since its index is plain HTTP; give the index an https URL"
+        _warn(problem, is_repeated=is_preview)
+    return {**policy.data(), NOTES: notes}
+
+
+def _uses_in(folder: str, ceiling: Ceiling, is_preview: bool) -> list[_Use]:
+    """Ask each tool for its indexes, and tell the user what keeps any from being granted."""
     trust = Trust(folder)
     search_path = trust.search_path()
     programs = [Program(name, trust, search_path) for name in _TOOLS]
     with ThreadPoolExecutor(len(programs), "immure-ask") as pool:
-        answers = list(pool.map(lambda program: _answer(program, trust), programs))
-    uses = [use for tool, answer in zip(_TOOLS, answers, strict=True) for use in _uses(tool, answer, trust)]
-    for (tool, (kind, markers)), answer in zip(_TOOLS.items(), answers, strict=True):
+        found = pool.map(lambda program: _within(ceiling, _answer(program, trust, is_preview)), programs)
+        answers = dict(zip(_TOOLS, found, strict=True))
+    uses = [use for tool, answer in answers.items() for use in _uses(tool, answer, trust)]
+    for tool, (kind, markers) in _TOOLS.items():
         is_served = any(use.index.kind == kind for use in uses)
         is_needed = not is_served and any(os.path.exists(f"{folder}/{name}") for name in markers)
-        for problem in dict.fromkeys(answer.problems):
-            _warn(f"{tool} {problem}", is_repeated=is_needed)
-    surveys = {use: _start_survey(use) for use in dict.fromkeys(uses)}
-    policy = _PolicyData()
-    for use, result in surveys.items():
-        for server in result():
-            policy.add(use, server)
-    return policy.data()
+        for problem in dict.fromkeys(answers[tool].problems):
+            _warn(f"{tool} {problem}", is_repeated=is_needed or is_preview)
+    return list(dict.fromkeys(uses))
 
 
-def _warn(message: str, *, is_repeated: bool = False) -> None:
-    """Say something once. With `is_repeated`, it keeps this project from installing, and is said at each start."""
-    if state.first_time(f"indexes-{hashlib.sha256(ascii(message).encode()).hexdigest()[:16]}") or is_repeated:
+def _within(ceiling: Ceiling, answer: Answer) -> Answer:
+    """Leave out the indexes that the ceiling forbids, so that one tool's does not keep every task from starting."""
+    forbidden = [index for index in answer.indexes if not ceiling.lists(index.origin)]
+    places = (hosts.with_port(index.origin.host, index.origin.port) for index in forbidden)
+    problems = [f"uses {place}, which the site's ceiling does not allow, so that is not granted" for place in places]
+    return Answer(
+        [index for index in answer.indexes if index not in forbidden], answer.files, answer.problems + problems
+    )
+
+
+def _warn(message: str, *, is_repeated: bool) -> None:
+    """Say something once, or with `is_repeated` each time."""
+    if is_repeated or state.first_time(f"indexes-{hashlib.sha256(ascii(message).encode()).hexdigest()[:16]}"):
         logging.getLogger("immure").warning("immure: %s", escape_controls(message))
 
 
-def _answer(program: Program, trust: Trust) -> Answer:
+def _answer(program: Program, trust: Trust, is_preview: bool) -> Answer:
     if program.path is None:
         where = program.first_on_path
         problem = f"is only at {where}, which a project can change, so it was not asked for its indexes"
@@ -82,7 +112,8 @@ def _answer(program: Program, trust: Trust) -> Answer:
         except NoAnswer as error:
             problem = f"{error}, so its indexes are not granted; `--allow HOST` grants one"
             answer, is_failure = answer or Answer(files=program.files, problems=[problem]), True
-        known.save(answer, [program.path, *answer.files], is_failure=is_failure)
+        if not is_preview:
+            known.save(answer, [program.path, *answer.files], is_failure=is_failure)
     return _distrusted([*answer.files, *(index.ca for index in answer.indexes)], trust) or answer
 
 
@@ -102,12 +133,16 @@ def _uses(tool: str, answer: Answer, trust: Trust) -> Iterator[_Use]:
             yield _Use(index, None)
 
 
-def _start_survey(use: _Use) -> Callable[[], list[Server]]:
+def _remembered(use: _Use, ceiling: Ceiling) -> Remembered[list[Server]]:
+    return Remembered(list[Server], (use.index, use.loan and use.loan.source, ceiling.key))
+
+
+def _start_survey(use: _Use, ceiling: Ceiling) -> Callable[[], list[Server]]:
     """Start to ask an index, unless its answer is remembered. Returns the function that waits for its servers."""
-    known = Remembered(list[Server], (use.index, use.loan and use.loan.source))
+    known = _remembered(use, ceiling)
     if known.is_fresh and (servers := known.value):
         return lambda: servers
-    survey = downloads.Survey(use.index, use.loan.authorization if use.loan else "")
+    survey = downloads.Survey(use.index, use.loan.authorization if use.loan else "", ceiling)
     # A look-up cannot be interrupted, so the thread is left behind if it is late.
     thread = threading.Thread(target=survey.run, name="immure-call", daemon=True)
     deadline = time.monotonic() + downloads.SECONDS
@@ -130,10 +165,11 @@ class _PolicyData:
         self._names: dict[str, str] = {}
         self._secrets: dict[str, dict[str, Any]] = {}
         self._variables: dict[str, str] = {}
+        #: The hosts that have a credential which cannot be lent safely.
+        self.without_credential: dict[str, None] = {}
 
     def add(self, use: _Use, server: Server) -> None:
-        host, port, _ = server.origin
-        host = hosts.LOCALHOST if host in ("127.0.0.1", "::1") else host  # One entry must serve all three names.
+        host, port = server.origin.granted_as, server.origin.port
         grant = self._grants.setdefault((host, port), {"host": host, "ports": [port], "allow": [], "secret": []})
         grant["allow"] += [rule for rule in server.rules if rule not in grant["allow"]]
         if server.is_private and not (hosts.is_local(host) or hosts.as_address(host)):
@@ -145,7 +181,7 @@ class _PolicyData:
         if server.keeps_secrets:
             grant["secret"] = list(dict.fromkeys([*grant["secret"], self._secret(use.loan, host)]))
         else:
-            _warn(f"the credential for {host} is not lent, since its index is plain HTTP; give the index an https URL")
+            self.without_credential[host] = None
 
     def _secret(self, loan: Loan, host: str) -> str:
         """Return the name of a loan's secret, after adding that if it is new."""
@@ -162,5 +198,5 @@ class _PolicyData:
     def data(self) -> dict[str, Any]:
         for grant in self._grants.values():
             if grant["secret"]:  # One index's host for downloads may be another's own, where a credential is lent.
-                grant["allow"] = [rule for rule in grant["allow"] if not re.fullmatch(r"\w+ (/-)?/\*\*", rule)]
+                grant["allow"] = [rule for rule in grant["allow"] if not re.fullmatch(r"\w+ (/[^/]+)?/\*\*", rule)]
         return {"network": list(self._grants.values()), "secrets": self._secrets, "env": {"set": self._variables}}

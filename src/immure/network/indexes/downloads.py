@@ -18,6 +18,7 @@ import msgspec
 from immure import http_client, system_trust
 from immure.network import addresses
 from immure.network.indexes import rules
+from immure.network.indexes.ceiling import Ceiling
 from immure.network.indexes.index import Index, Origin
 from immure.policy import hosts
 from immure.policy.requests import RequestRule
@@ -81,8 +82,8 @@ def _kinds_of(host: str) -> list[str]:
 class Survey:
     """A few reading requests to one index. `servers` has what is known so far, with the index's own first."""
 
-    def __init__(self, index: Index, authorization: str) -> None:
-        self._index, self._authorization = index, authorization
+    def __init__(self, index: Index, authorization: str, ceiling: Ceiling) -> None:
+        self._index, self._authorization, self._ceiling = index, authorization, ceiling
         self._deadline = time.monotonic() + SECONDS
         self._own = own_server(index)
         self.servers = [self._own]
@@ -136,6 +137,8 @@ class Survey:
         """Add the server of a URL that the index gave, unless it is one that an index may not lead to."""
         origin = Origin.of(url)
         allowed = [str(RequestRule.read(rule)) for rule in allowed]
+        if not self._ceiling.lists(origin):  # It is not even looked up. A task's refusal will name it.
+            return None
         server = Server(origin, allowed, self._own.kinds if origin == self._own.origin else _kinds_of(origin.host))
         if not may_follow(self._own, server):
             return None
@@ -150,6 +153,8 @@ class Survey:
             if server is None and url.startswith(f"{self._index.url}/") and most:
                 server = self._own
             if not (server := server or self._admit(url, rules.of_sample(self._index, url, package))):
+                break
+            if not self._ceiling.allows(url, is_private=server.is_private):
                 break
             headers = {"Accept": accept}
             if self._authorization and server.keeps_secrets and (server.takes_credential or self._is_own(url)):

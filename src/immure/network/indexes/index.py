@@ -25,6 +25,11 @@ class Origin(NamedTuple):
         is_tls = parts.scheme == "https"
         return cls(hosts.normalise(parts.hostname or ""), parts.port or (443 if is_tls else 80), is_tls)
 
+    @property
+    def granted_as(self) -> str:
+        """The host of its grant. One entry must serve all three names of loopback."""
+        return hosts.LOCALHOST if self.host in ("127.0.0.1", "::1") else self.host
+
 
 class Index(msgspec.Struct, frozen=True):
     kind: Kind

@@ -35,11 +35,11 @@ class Trust:
     """Tells which of the host's paths a task, a repository or another user may have written."""
 
     def __init__(self, folder: str) -> None:
-        """`folder` is in the project."""
+        """`folder` is in the workspace. The current project is distrusted too, as its file may name another."""
         self.home = os.path.realpath(user.current().home)
-        real = os.path.realpath(folder)
-        is_project = os.path.isdir(real) and not paths.within(self.home, real)
-        self._untrusted = UntrustedFolders(self.home, [top_level(real, self.home)] if is_project else [])
+        folders = [os.path.realpath(each) for each in (folder, "/proc/self/cwd") if os.path.isdir(each)]
+        projects = [top_level(each, self.home) for each in folders if not paths.within(self.home, each)]
+        self._untrusted = UntrustedFolders(self.home, projects)
 
     def in_settings(self, path: str) -> bool:
         """Whether a settings file is the user's own. It may be in a repository, as dotfiles often are."""

@@ -43,8 +43,8 @@ class _Remote(NamedTuple):
     default_branch: str | None
 
 
-def discover(folder: str) -> dict[str, Any]:
-    repositories, default_branches = _choose(os.path.realpath(folder))
+def discover(folder: str, is_preview: bool) -> dict[str, Any]:
+    repositories, default_branches = _choose(os.path.realpath(folder), is_preview)
     origin, upstream = repositories["origin"], repositories.get("upstream")
     variable, source = _token(origin.host)
     host, port = hosts.split_port(origin.host)
@@ -60,7 +60,7 @@ def discover(folder: str) -> dict[str, Any]:
     }
 
 
-def _choose(folder: str) -> tuple[dict[str, Repository], list[str]]:
+def _choose(folder: str, is_preview: bool) -> tuple[dict[str, Repository], list[str]]:
     """Return the repositories of `origin` and perhaps `upstream`, and the default branches. No task chose any of them.
 
     A remote counts if it leads where it did last time, if it is new and no task wrote it, or if GH_REPO names it.
@@ -97,7 +97,7 @@ def _choose(folder: str) -> tuple[dict[str, Repository], list[str]]:
         repositories=pins.repositories | {name: str(each) for name, each in chosen.items()},
         default_branches=branches[:_MAX_DEFAULT_BRANCHES],
     )
-    if now != pins:
+    if now != pins and not is_preview:
         state.ensure()
         remotes.save(now)
     return chosen, branches
