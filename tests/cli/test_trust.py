@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import IMMURE, immure
+from support import IMMURE, git, immure
 from support.profiles import call, write_profile
 from support.terminal import Terminal
 
@@ -166,12 +166,32 @@ def test_an_agent_can_neither_change_the_file_nor_its_trust(simple, project, cap
     call(capfd, "trust", "--yes")
     before, state = simple.read_text(), os.environ["IMMURE_HOME"]
     script = (
-        f"echo $FROM_PROJECT > control; echo '# more' >> immure.toml; rm -f immure.toml; rm -rf {state}/trusted; "
+        f"echo $FROM_PROJECT > control; echo '# more' >> immure.toml; rm -rf {state}/trusted; "
         "mkdir src; echo > src/immure.toml"
     )
     immure("agent", "shell", "--", script)
     assert (project / "control").read_text() == "yes\n"
     assert (simple.read_text(), (project / "src/immure.toml").exists(), states(capfd)) == (before, False, ["trusted"])
+
+
+def test_an_agent_can_switch_to_a_branch_with_another_file_which_is_then_not_trusted(simple, project, capfd):
+    git(project, "add", "-A")
+    git(project, "commit", "-qm", "Add the policy")
+    git(project, "branch", "earlier")
+    earlier = simple.read_text()
+    simple.write_text("")
+    git(project, "commit", "-qam", "Empty the policy")
+    call(capfd, "trust", "--yes")
+    done = immure("agent", "shell", "--", "git switch -q earlier && git status --short")
+    assert (done.returncode, done.stdout, simple.read_text(), states(capfd)) == (0, "", earlier, ["changed"])
+
+
+@pytest.mark.slow
+def test_a_file_that_is_named_stays_read_only_since_nothing_checks_it(simple, capfd):
+    call(capfd, "trust", "--yes")
+    assert immure("agent", "shell", "-p", "immure.toml", "--", "rm immure.toml").returncode and simple.exists()
+    assert immure("agent", "shell", "--", "rm immure.toml").returncode == 0
+    assert "is gone, and you had trusted it" in immure("agent", "shell", "--", "true").stderr
 
 
 @pytest.mark.slow

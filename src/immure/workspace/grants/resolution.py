@@ -152,9 +152,11 @@ def protect(policy: Policy, access: Access, programs: Sequence[str]) -> list[str
     if not any(access.grants.values()):
         return affected
     users_settings = [each for file in settings.possible_paths() for each in (os.path.dirname(file), file)]
+    # A project's trusted file is guarded by its name instead, so that git can switch to a branch that has another.
+    guarded = {each.path for each in policy.added_up if each.is_trusted}
     for path in (
         *own,
-        *policy.loaded_files(),
+        *(each for each in policy.loaded_files() if each not in guarded),
         *programs,
         "/etc/immure",
         *users_settings,
