@@ -110,6 +110,7 @@ class Github(Http):
             "name": name,
             "owner": {"login": owner},
             "viewerPermission": "WRITE",
+            "hasIssuesEnabled": True,
             "defaultBranchRef": {"name": "main"},
             "labels": {"nodes": [{"id": f"L_{owner}/{name}", "name": "bug"}]},
             "label": {"id": f"L_{owner}/{name}", "name": "bug"},

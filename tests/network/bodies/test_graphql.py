@@ -31,6 +31,11 @@ def known():
     ("query", "beyond"),
     [
         (f"{{ {APP} {{ parent {{ name owner {{ login }} }} issues {{ nodes {{ title }} }} }} }}", None),
+        (f"{{ {APP} {{ parent {{ sshUrl }} issue(number: 1) {{ subIssues {{ nodes {{ title state }} }} }} }} }}", None),
+        (
+            f"{{ {APP} {{ pullRequest {{ closingIssuesReferences {{ nodes {{ url title }} }} }} }} }}",
+            "other/nodes/title",
+        ),
         (f"{{ {APP} {{ id }} viewer: {OTHER} {{ id }} }}", "read/acme/other"),
         (
             f"{{ {APP} {{ id }} ...f }} fragment f on Query {{ ... {{ b: {OTHER} @skip(if: true) {{ id }} }} }}",

@@ -44,14 +44,18 @@ OUTSIDE = _words(
     "owner author editor mergedBy enabledBy user users assignees assignedActors assignableUsers suggestedActors",
     "requestedReviewer organization repository headRepository headRepositoryOwner headRef parent forks",
     "projectCards projectItems closingIssuesReferences primaryLanguage licenseInfo",
+    "issueType subIssues subIssuesSummary blockedBy blocking",
 )
 #: What says who or what an outside object is, and the fields on the way to that.
 NAMES = _words(
-    "__typename id databaseId login name slug nameWithOwner url number title optionId",
+    "__typename id databaseId login name slug nameWithOwner url sshUrl number title optionId",
     "description isPrivate hasIssuesEnabled hasWikiEnabled viewerPermission",
+    "state color total completed percentCompleted",
     "nodes totalCount pageInfo hasNextPage endCursor",
     "owner organization repository defaultBranchRef project column fieldValueByName",
 )
+#: A pull request's text can make this field lead to any issue that the token can see, so it shows no more than names.
+_CHOSEN_BY_TEXT = {"closingIssuesReferences": NAMES - _words("title description state")}
 #: Any other argument could look up an outside object of the workload's choosing.
 _PAGING = _words("first last after before")
 #: These fields of a query say nothing of anybody's data.
@@ -120,7 +124,7 @@ class GithubRequest:
             self._note_source(field, (), frozenset())
             if field.name == "viewer":
                 self._actions["viewer"] = None
-                self._outside(field)
+                self._outside(field, NAMES)
             elif field.name not in _ABOUT_THE_API:
                 self._actions[f"other/{field.name}"] = None
 
@@ -158,14 +162,14 @@ class GithubRequest:
                 continue
             self._note_source(child, path, frozenset() if child.children else repositories)
             if child.name in OUTSIDE:
-                self._outside(child)
+                self._outside(child, _CHOSEN_BY_TEXT.get(child.name, NAMES))
             elif child.children or child.name in _CREDENTIALS:
                 self._actions[f"other/{child.name}"] = None
 
-    def _outside(self, field: Field) -> None:
+    def _outside(self, field: Field, readable: frozenset[str]) -> None:
         for child in field.children:
-            if child.name in NAMES and (child.arguments.keys() <= _PAGING or child.name == "fieldValueByName"):
-                self._outside(child)
+            if child.name in readable and (child.arguments.keys() <= _PAGING or child.name == "fieldValueByName"):
+                self._outside(child, readable)
             else:
                 self._actions[f"other/{field.name}/{child.name}"] = None
 

@@ -27,10 +27,10 @@ ADDING = (
 )
 #: These publish, run a workflow, approve, merge or move a ref.
 ASKED_POSTS = ("/releases/**", "/actions/**", "/dispatches", "/pulls/*/reviews/**", "/merges", "/git/**")
-#: The same over GraphQL. `gh pr create` sets labels and reviewers by updating the new pull request.
+#: The same over GraphQL. `gh pr create` sets labels, reviewers and assignees by updating the new pull request.
 ADDING_MUTATIONS = (
     *("createPullRequest", "updatePullRequest", "requestReviews*", "markPullRequestReadyForReview"),
-    *("createIssue", "addComment", "addLabelsToLabelable"),
+    *("createIssue", "addComment", "addLabelsToLabelable", "replaceActorsForAssignable"),
 )
 ASKED_MUTATIONS = (
     *("merge*", "enablePullRequestAutoMerge", "enqueuePullRequest", "close*", "reopen*", "delete*", "remove*"),
