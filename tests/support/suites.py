@@ -46,6 +46,7 @@ SUITES = {
         "credentials/test_oauth.py",
         "credentials/test_revocations.py",
         "credentials/test_sigv4.py",
+        "network/bodies/test_git_push.py",
         "network/bodies/test_github.py",
         "network/git",
         "network/http/test_http1.py",
@@ -56,6 +57,7 @@ SUITES = {
         "network/test_limits.py",
         "network/test_terms.py",
         "network/transport",
+        "policy/test_github_repository.py",
     ],
     # Whatever else takes long: load, kills, random calls and fresh installations.
     "long": [
