@@ -88,6 +88,13 @@ def test_no_other_host_gets_a_token(url, monkeypatch):
     assert lent() == [{"acme/app"}] * 2
 
 
+def test_without_a_token_or_a_login_the_refusal_says_how_to_log_in(monkeypatch):
+    monkeypatch.delenv("GH_TOKEN")
+    with pytest.raises(PolicyError, match="no token for github") as refusal:
+        load()
+    assert "gh auth login" in refusal.value.fix
+
+
 def test_an_enterprise_host_that_gh_knows_never_gets_the_token_for_github(home, monkeypatch):
     (home / ".config/gh").mkdir(parents=True)
     (home / ".config/gh/hosts.yml").write_text("git.corp.test:\n    user: me\n")

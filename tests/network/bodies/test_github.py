@@ -44,7 +44,8 @@ BRANCH = "git fetch -q origin && git switch -qc fix && git commit -q --allow-emp
 def test_a_branch_becomes_a_pull_request_and_nothing_else_is_lent(tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
     person = Person(False)
-    with project(tmp_path, "git@github.com:acme/app.git") as (github, policy), Task(policy, approver=person) as task:
+    remote = "ssh://git@ssh.github.com:443/acme/app.git"
+    with project(tmp_path, remote) as (github, policy), Task(policy, approver=person) as task:
         box = task.sandbox()
         assert "acme/app/pull/1" in succeeds(box, f"{BRANCH} && gh pr create --fill --label bug")
         assert "refs/heads/fix" in github.refs() and TOKEN not in succeeds(box, "env; git config -l")

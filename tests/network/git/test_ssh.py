@@ -1,12 +1,14 @@
 """`ssh`: git reaches a real sshd with keys that stay in a real agent."""
 
+import glob
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import eventually, git, immure, need, record, slow_elsewhere
-from support.git_keys import GitServer, new_key, ssh_agent
+from support import eventually, git, images, immure, need, record, slow_elsewhere
+from support.git_keys import GitServer, new_key, run, ssh_agent
 from support.machines import behind
 from support.person import Person, decisions
 from support.servers import Tcp
@@ -72,6 +74,27 @@ def test_git_clones_and_pushes_with_no_key_or_agent_inside(server, project, home
     assert [each["operation"] for each in uses] == ["ssh.fetch", "ssh.push", "ssh.fetch"]
     assert {(each["resource"], each["decision"]) for each in uses} == {(f"forge:{server.port}/acme/app", "allow")}
     assert uses[1]["updates"] == [f"create refs/heads/topic at {pushed}"]
+
+
+def layer_with(*programs):
+    """An image's layer with these programs of the host's, their libraries, and Python's modules."""
+    modules = run(need("python3"), "-c", "import os; print(os.path.dirname(os.__file__))").strip()
+    files = {*programs, *re.findall(r"(/\S+) \(0x", run(need("ldd"), *programs))}
+    files.update(*(glob.glob(f"{modules}/{pattern}") for pattern in ("*.py", "*/*.py", "lib-dynload/*")))
+    return images.layer(*(images.file(path[1:], Path(path).read_bytes(), mode=0o755) for path in sorted(files)))
+
+
+@slow
+def test_an_image_clones_signs_and_pushes(server, home, project, tmp_path):
+    new_key(home / "signing")
+    git(project, "config", "--global", "gpg.format", "ssh")
+    git(project, "config", "--global", "user.signingKey", "~/signing")
+    tools = layer_with(need("git"), need("python3"), need("ssh-keygen"))
+    image = images.Image(images.busybox(), tools, compress=bytes, User="app").write(tmp_path / "layout")
+    script = f"git clone -q forge:acme/app.git /tmp/app && cd /tmp/app && {PUSH} && git log -1 --format=%G?"
+    done = immure("run", "--image", image, "--ssh", "forge", "--sign", "--", "sh", "-c", script)
+    assert done.stdout == "G\n", done.stderr
+    assert "BEGIN SSH SIGNATURE" in git(server.app, "cat-file", "commit", "topic")
 
 
 def test_the_flag_grants_a_host_and_a_refusal_names_it(server):

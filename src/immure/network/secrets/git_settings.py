@@ -11,6 +11,8 @@ from immure.policy.sections.network import NetworkGrant
 Setting = tuple[str, str, str, str]
 
 _SSH_REMOTE = re.compile(r"(?:git\+)?ssh://(?:[\w.-]+@)?([\w.-]+)(?::\d+)?/|(?:[\w.-]+@)?([\w.-]+):(?!//)/?")
+#: Hosts that serve only SSH, for networks that block its usual port, and where their repositories are over HTTPS.
+_HTTPS_HOSTS = {"ssh.github.com": "github.com", "altssh.gitlab.com": "gitlab.com"}
 
 
 def settings(grants: Sequence[NetworkGrant], leases: Mapping[str, Lease], remotes: Sequence[str]) -> Iterator[Setting]:
@@ -45,7 +47,8 @@ def _ssh_prefixes(grant: NetworkGrant, remotes: Sequence[str]) -> dict[str, str]
     host = str(grant.host)
     prefixes = {} if "*" in host or ":" in host else {f"git@{host}:": host, f"ssh://git@{host}/": host}
     for remote in remotes:
-        match = _SSH_REMOTE.match(remote)
-        if match and grant.host.covers(named := (match[1] or match[2]).lower().removesuffix(".")):
-            prefixes[match[0]] = named
+        if match := _SSH_REMOTE.match(remote):
+            named = (match[1] or match[2]).lower().removesuffix(".")
+            if grant.host.covers(named := _HTTPS_HOSTS.get(named, named)):
+                prefixes[match[0]] = named
     return prefixes

@@ -170,10 +170,14 @@ def _is_hosted_by_github(host: str) -> bool:
 
 def _enterprise_hosts() -> set[str]:
     """Return the hosts that the user has told `gh` of. A remote on any other is not GitHub's, and gets no token."""
+    return {*_logins(), os.environ.get("GH_HOST", "").strip().lower()}
+
+
+def _logins() -> set[str]:
+    """Return the hosts at which `gh` has logged in. Its file lists them even if the tokens are in a keyring."""
     config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    logins = paths.read_small(f"{os.environ.get('GH_CONFIG_DIR') or f'{config}/gh'}/hosts.yml") or ""
-    named = re.findall(r"^\ufeff?([\w.-]+(?::\d+)?):", logins, re.MULTILINE)
-    return {host.lower() for host in (*named, os.environ.get("GH_HOST", "").strip())}
+    text = paths.read_small(f"{os.environ.get('GH_CONFIG_DIR') or f'{config}/gh'}/hosts.yml") or ""
+    return set(re.findall(r"^\ufeff?([\w.-]+(?::\d+)?):", text.lower(), re.MULTILINE))
 
 
 def _token(host: str) -> tuple[str, object]:
@@ -183,6 +187,6 @@ def _token(host: str) -> tuple[str, object]:
     for variable in variables:
         if os.environ.get(variable, "").strip():
             return variables[0], f"env:{variable}"
-    if shutil.which("gh"):
+    if host in _logins() and shutil.which("gh"):
         return variables[0], {"command": ["gh", "auth", "token", "--hostname", host], "folder": "/"}
-    raise PolicyError(f"there is no token for {host}", fix=f"set {variables[0]}, or install gh and run `gh auth login`")
+    raise PolicyError(f"there is no token for {host}", fix=f"set {variables[0]}, or log in with `gh auth login`")
