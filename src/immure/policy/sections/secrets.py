@@ -106,7 +106,7 @@ class Endpoint(str):
     @classmethod
     def read(cls, value: object) -> Self:
         shape = r"(https?)://([^/?#@\s]+)(/[!-~]*)?"
-        expected = "expected a URL such as https://login.example.com/token, without a user or password"
+        expected = "expected a URL such as https://example.com/path, without a user or password"
         if not (match := re.fullmatch(shape, value.strip()) if isinstance(value, str) else None):
             raise ValueError(expected)
         try:

@@ -20,6 +20,8 @@ from immure.text import clipped, escape_controls
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _SECRET_FLAG = re.compile(r"-.*(token|key|secret|password).*", re.IGNORECASE)
 _SECRET_PARAMETER = re.compile(r"([?&][^=&]*(?:auth|token|key|secret|password)[^=&]*=)[^&]*", re.IGNORECASE)
+#: Some hosted servers take no token, and have a long random segment in their URL's path in its place.
+_SECRET_SEGMENT = re.compile(r"(?<=[^/]/)(?=[^/?]*\d)[\w=%-]{24,}(?=[/?]|\Z)")
 _LEFT_OUT = "LEFT_OUT"
 
 
@@ -87,7 +89,8 @@ def _remote(server: Message, name: str) -> ServerSettings | None:
         url = ServerUrl.read(given)
     except ValueError as error:
         return ServerSettings([], [], [], obstacle=f"its URL is refused: {str(error).rpartition(': ')[2]}")
-    settings = ServerSettings([], [], [], _without_credentials(_SECRET_PARAMETER.sub(rf"\1{_LEFT_OUT}", url)))
+    shown = _SECRET_SEGMENT.sub(_LEFT_OUT, _SECRET_PARAMETER.sub(rf"\1{_LEFT_OUT}", url))
+    settings = ServerSettings([], [], [], _without_credentials(shown))
     for header, value in rpc.table(server.get("headers")).items():
         if re.fullmatch(r"(?=[a-z])[a-z0-9_-]{0,40}(auth|token|key|secret)[a-z0-9_-]{0,40}", header.lower()):
             named = re.search(r"\$\{(?:env:)?([A-Za-z_]\w{0,99})\}", str(value), re.ASCII)

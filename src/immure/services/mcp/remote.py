@@ -185,7 +185,9 @@ class RemoteServer:
                 reply.id, reply.method = request["id"], None
                 self._peer.dispatch(reply, len(body))
                 return reply
-        raise HttpFailure(f"gave no MCP reply (HTTP {response.status}); its `url` must be for streamable HTTP")
+        is_passing = response.status >= 500 or response.status in (408, 429)
+        advice = "it is busy or failing, so try later" if is_passing else "its `url` must be for streamable HTTP"
+        raise HttpFailure(f"gave no MCP reply (HTTP {response.status}); {advice}")
 
     async def _read_events(self, response: Response, events: EventReader, number: object) -> rpc.Frame | None:
         """Pass on a stream's messages until it ends, or until the reply to the request `number`, which is returned."""
