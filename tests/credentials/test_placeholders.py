@@ -26,11 +26,12 @@ def shaped(shape, kept_home=None):
     return Placeholders("T", kept_home).token(Policy.from_dict(policy).secrets["T"].placeholder, 50, {})
 
 
-def test_a_placeholder_that_was_saved_in_a_kept_home_works_after_the_key_is_replaced(service, monkeypatch):
-    policy = in_home(service.policy(), "one")
+@pytest.mark.parametrize(("shape", "longer_by"), [({}, 0), ({"length": 30}, 20)])
+def test_a_saved_placeholder_works_after_the_key_is_replaced(service, monkeypatch, shape, longer_by):
+    policy = in_home(service.policy(placeholder=shape), "one")
     with Sandbox(policy) as box:
         box.run("printenv API_TOKEN > ~/saved")
-    service.value = "dummy-rotated-and-a-good-deal-longer-than-the-first-one-0123456789"
+    service.value = "dummy-rotated-".ljust(len(service.value) + longer_by, "x")
     monkeypatch.setenv("API_TOKEN", service.value)
     with Sandbox(policy) as box:
         assert box.run(f"API_TOKEN=$(cat ~/saved); {service.curl()}").text == "200\n"
@@ -44,15 +45,15 @@ def test_a_kept_homes_placeholder_does_nothing_in_other_tasks(service, other):
         assert service.status(box) == 200
 
 
-def test_a_stable_placeholder_depends_on_the_state_folder_the_home_and_the_name_alone(home, monkeypatch, tmp_path):
-    def made(name="T", kept_home="one", length=50):
+def test_a_stable_placeholder_depends_on_the_state_folder_the_home_and_the_name(home, monkeypatch, tmp_path):
+    def made(name="T", kept_home="one"):
         maker = Placeholders(name, kept_home)
-        return maker.token(shape, length, {}), maker.aws_key_id(length)
+        return maker.token(shape, 50, {}), maker.aws_key_id(20)
 
     shape = Policy.from_dict({"network": [{"host": "a.test", "secret": "T"}], "secrets": {"T": {"from": "env:T"}}})
     shape = shape.secrets["T"].placeholder
     first = made()
-    assert made() == made(length=200) == first
+    assert made() == first
     others = [made(name="U"), made(kept_home="two"), made(kept_home=None), made(kept_home=None)]
     monkeypatch.setenv("IMMURE_HOME", str(tmp_path / "another"))
     assert len({text for each in (first, *others, made()) for text in each}) == 12
@@ -65,7 +66,7 @@ def test_an_echo_keeps_its_length_in_a_kept_home(service):
         with Sandbox(policy) as box:
             text = box.run(f'curl -si -H "Authorization: Bearer $API_TOKEN" {echo.url("127.0.0.1")}').text
     assert f"Content-Length: {len('Bearer ' + service.value)}" in text
-    assert text.endswith("Bearer " + placeholder(policy).ljust(len(service.value), "_"))
+    assert text.endswith("Bearer " + placeholder(policy))
 
 
 def test_a_shaped_placeholder_is_swapped(service):
@@ -77,7 +78,7 @@ def test_a_shaped_placeholder_is_swapped(service):
 
 def test_a_placeholder_has_the_prefix_and_length_that_are_asked_for(home):
     assert re.fullmatch(r"sk-immure_\w{40}", shaped({"prefix": "sk-"}))
-    assert re.fullmatch(r"sk-immure_\w{17}", shaped({"prefix": "sk-"}, "one"))
+    assert re.fullmatch(r"sk-immure_\w{40}", shaped({"prefix": "sk-"}, "one"))
     assert len(shaped({"length": 40})) == len(shaped({"length": 40}, "one")) == 40
 
 

@@ -96,9 +96,9 @@ class Lease:
             )
         )
         self._obtain()
-        self.placeholder = self._placeholders.token(
-            self.secret.placeholder, len(self.values[-1].reveal()), self.details
-        )
+        # A login's tokens may differ in length, and its placeholder must not.
+        length = 0 if self.source.login else len(self.values[-1].reveal())
+        self.placeholder = self._placeholders.token(self.secret.placeholder, length, self.details)
         if (ttl := self._ttl) < math.inf:
             self._ends_at = time.time() + ttl
             self._listing.update(expires=inventory.timestamp(self._ends_at))
@@ -201,10 +201,6 @@ class Lease:
         """What the user can do about `why_unusable`."""
         return None
 
-    def echo_of(self, value: Value) -> str:
-        """Return what replaces an echo of a value. A stable placeholder is padded, so that no length changes."""
-        return self.placeholder.ljust(len(value.reveal()) if self._placeholders.are_stable else 0, "_")
-
     def why_unusable(self) -> str | None:
         now = time.time()
         if self.ended or now >= self._ends_at:
@@ -230,6 +226,13 @@ class Lease:
         with self._lock:
             self._in_flight.pop(user, None)
 
+    def _cut_requests(self) -> None:
+        with self._lock:
+            cuts = list(self._in_flight.values())
+            self._in_flight.clear()
+        for cut in cuts:
+            cut()
+
     def _update_listing(self) -> None:
         if self._listing:
             self._listed_at = time.time()
@@ -241,12 +244,9 @@ class Lease:
         with self._lock:
             is_first = not self.ended
             self.ended = self.ended or why
-            cuts = list(self._in_flight.values())
-            self._in_flight.clear()
             self._update_listing()
         self._has_ended.set()
-        for cut in cuts:
-            cut()
+        self._cut_requests()
         if is_first:
             self._note("secret.end", self.name, lease=self.id, ended=why, uses=self._uses)
         with self._issuer_lock:

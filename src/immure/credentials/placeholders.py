@@ -1,7 +1,7 @@
 """Make the dummy values that a sandbox gets in place of secrets.
 
 They are random for each task, unless it has a kept home. Clients store them there, so they are then derived from a key
-in the state folder, the home's name and the secret's. Nothing of the secret's value goes into such a one.
+in the state folder, the home's name and the secret's. Nothing of the secret's value but its length counts.
 """
 
 import base64
@@ -21,13 +21,12 @@ class Placeholders:
     """The maker of one secret's placeholders."""
 
     def __init__(self, name: str, kept_home: str | None) -> None:
-        self.are_stable = kept_home is not None
-        self._seed = keys.derived(f"placeholder\0{kept_home}\0{name}") if self.are_stable else os.urandom(32)
+        self._seed = keys.derived(f"placeholder\0{kept_home}\0{name}") if kept_home else os.urandom(32)
 
     def token(self, shape: Placeholder, value_length: int, facts: Mapping[str, str]) -> str:
         """Return the placeholder for a value. `facts` fill in the claims, if its shape has any."""
-        # A random one is as long as the value, so that replacing an echo of the value changes no length.
-        usual = _SHORTEST if self.are_stable or shape.claims else max(value_length - len(shape.prefix), _SHORTEST)
+        # It is as long as the value, since some clients check that, and replacing an echo then changes no length.
+        usual = _SHORTEST if shape.claims else max(value_length - len(shape.prefix), _SHORTEST)
         text = self._text(_MARK, shape.length or usual, string.ascii_letters + string.digits)
         if shape.claims:
             parts = (_JWT_HEADER, shape.claims.filled(facts))
@@ -35,7 +34,7 @@ class Placeholders:
         return shape.prefix + text
 
     def aws_key_id(self, value_length: int) -> str:
-        return self._text("IMMU", 20 if self.are_stable else max(value_length, 20), string.ascii_uppercase + "234567")
+        return self._text("IMMU", max(value_length, 20), string.ascii_uppercase + "234567")
 
     def _text(self, mark: str, length: int, alphabet: str) -> str:
         stream = hashlib.shake_256(self._seed + mark.encode()).digest(length - len(mark))

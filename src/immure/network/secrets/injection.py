@@ -83,7 +83,7 @@ _spelling_cache: "weakref.WeakKeyDictionary[Value, list[tuple[bytes, bytes]]]" =
 
 def _replacements(leases: Iterable[Lease]) -> Iterator[tuple[bytes, bytes]]:
     for lease in leases:
-        pairs = [(value, lease.echo_of(value)) for value in lease.echoed()]
+        pairs = [(value, lease.placeholder) for value in lease.echoed()]
         if lease.aws:
             pairs.append((lease.aws.key_id, lease.aws.placeholder_id))
             pairs += [(lease.aws.session_token, lease.placeholder)] if lease.aws.session_token else []

@@ -1,6 +1,6 @@
 """`[secrets.NAME.placeholder]`: the shape of the dummy value that a sandbox gets, for a client that checks it."""
 
-import string
+import re
 from collections.abc import Mapping
 from typing import Annotated, Self
 
@@ -10,6 +10,7 @@ from immure.policy import joins
 from immure.policy.keys import Harmless, Key, PolicySection
 
 _MAX_TEMPLATE = 8 << 10
+_REFERENCE = r"\$\$|\$\{(\w+)\}"
 _SHAPE = Key(Harmless("A placeholder is worth the same in any shape."), join=joins.require_equal)
 
 
@@ -20,7 +21,7 @@ class JsonTemplate(str):
     def read(cls, value: object) -> Self:
         if not isinstance(value, str) or len(value) > _MAX_TEMPLATE:
             raise ValueError(f"expected a string of at most {_MAX_TEMPLATE >> 10}K that holds a JSON object")
-        if not string.Template(value).is_valid():
+        if "$" in re.sub(_REFERENCE, "", value):
             raise ValueError("a `$` must begin `${name}`; write `$$` for the sign itself")
         template = cls(value)
         try:
@@ -31,11 +32,11 @@ class JsonTemplate(str):
 
     @property
     def names(self) -> list[str]:
-        return string.Template(self).get_identifiers()
+        return [name for name in re.findall(_REFERENCE, self) if name]
 
     def filled(self, values: Mapping[str, str]) -> str:
         escaped = {name: msgspec.json.encode(value)[1:-1].decode() for name, value in values.items()}
-        return string.Template(self).substitute(escaped)
+        return re.sub(_REFERENCE, lambda found: escaped[found[1]] if found[1] else "$", self)
 
 
 class Placeholder(PolicySection, frozen=True):
