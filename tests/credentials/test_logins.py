@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import hashlib
 import json
 import math
@@ -13,9 +14,9 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually, immure, protocols, record
+from support import PYTHON, eventually, immure, protocols, record
 from support.login_provider import EMAIL, LoggingIn, Provider, fields_of, query_of, visit
-from support.servers import Http
+from support.servers import Http, Tcp
 
 from immure import ImmureError, Policy, PolicyError, Sandbox, Task
 from immure.credentials.logins import provider as protocol
@@ -47,6 +48,16 @@ client_id = "app"
 scopes = ["read", "write"]
 account = ["id_token", "email"]
 variables = {{ WORK_PLAN = ["id_token", "plan"], A = ["refresh_token"], B = ["account", "copy"] }}
+"""
+#: Opens a WebSocket with the token, sends one frame, and waits.
+WEBSOCKET = r"""
+import os, socket, sys
+line = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+head = "GET / HTTP/1.1\r\nHost: 127.0.0.1\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+line.sendall(f"{head}Authorization: Bearer {os.environ['WORK_TOKEN']}\r\n\r\n".encode())
+line.recv(65536)
+line.sendall(b"\x81\x81\0\0\0\0a")
+line.recv(65536)
 """
 
 
@@ -204,6 +215,15 @@ def test_the_token_endpoint_gives_a_sandbox_only_placeholders(site):
         assert box.run(site.curl()).text == "200"
 
 
+@pytest.mark.parametrize(("more", "rule"), [("", "secret.login"), (', "GET /"', "network.allow")])
+def test_at_a_host_that_only_issues_tokens_no_new_rule_is_advised(site, more, rule):
+    site.log_in()
+    site.file.write_text(site.file.read_text().replace("ports =", f'allow = ["POST /token"{more}]\nports ='))
+    with Sandbox(site.policy) as box:
+        (denial,) = box.run(site.curl("/device", "-d x")).denials
+    assert (denial.rule, "immure login work" in denial.fix) == (rule, rule == "secret.login")
+
+
 def test_the_token_endpoint_is_answered_over_http2_too(site, monkeypatch):
     def with_login(policy):
         token_url = f"https://{protocols.HOST}:{policy['network'][0]['ports'][0]}/token"
@@ -257,6 +277,27 @@ def test_a_revoked_login_says_what_to_do_and_a_new_one_reaches_a_running_task(si
         site.write()
         site.log_in()
         assert box.run(site.curl()).text == "200"
+
+
+def test_a_logout_cuts_an_open_websocket(site):
+    def accept(line):
+        line.recv(65536)
+        line.sendall(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n")
+        with contextlib.suppress(ConnectionResetError):
+            while line.recv(65536):
+                heard.set()
+        hung_up.set()
+
+    heard, hung_up = threading.Event(), threading.Event()
+    site.log_in()
+    with Tcp(accept) as server:
+        site.file.write_text(site.file.read_text().replace("ports = [", f"ports = [{server.port}, "))
+        with Sandbox(site.policy) as box:
+            box.spawn([PYTHON, "-c", WEBSOCKET, str(server.port)])
+            assert heard.wait(60)
+            assert not hung_up.is_set()
+            StoredLogin("work").log_out()
+            assert hung_up.wait(60)
 
 
 def test_an_outage_loses_no_login(site):
@@ -392,6 +433,25 @@ def test_a_built_in_login_shows_in_the_radius_and_is_bounded_by_a_ceiling(name, 
     monkeypatch.setenv(base_url, "https://gateway.test/v1")
     assert [grant.secret for grant in Policy.load(profiles=[name]).network if grant.host == "gateway.test"] == [
         tuple(policy.secrets)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "base_url", "model", "account"),
+    [
+        ("claude", "ANTHROPIC_BASE_URL", "/v1/messages", "/api/oauth/claude_cli/create_api_key"),
+        ("codex", "OPENAI_BASE_URL", "/responses", "/conversations"),
+    ],
+)
+def test_at_a_base_url_a_login_works_for_the_model_alone(site, monkeypatch, name, base_url, model, account):
+    log_in_to(name)
+    monkeypatch.setenv(base_url, site.url("127.0.0.1", "/team/one"))
+    policy = Policy.load(profiles=[f"{name}-login"])
+    post = f'curl -s -d x -H "Authorization: Bearer ${next(iter(policy.secrets))}" ${base_url}'
+    with Sandbox(policy) as box:
+        assert [each.rule for each in box.run(f"{post}{account}; {post}{model}").denials] == ["network.allow"]
+    assert [(each.target, each.headers["authorization"]) for each in site.requests] == [
+        (f"/team/one{model}", "Bearer dummy-access-token")
     ]
 
 

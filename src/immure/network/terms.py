@@ -96,6 +96,12 @@ def unlisted_rule(scope: Scope, name: str) -> str:
     return QUIET if scope.policy.is_quiet_about(name) else "network.unlisted"
 
 
+def login_denial(resource: str, login: str) -> Denial:
+    """Refuse an attempt to log in or out from inside. Allowing it would put a real token there."""
+    reason = f"it is for the login {login}, which is made and kept outside the sandbox"
+    return Denial(resource, "secret.login", reason, f"run `immure login {login}` on the host")
+
+
 def ceiling_against(scope: Scope, name: str) -> Layer | None:
     """Return a ceiling that lacks a name, if there is one. No flag can then allow it."""
     return next((layer for layer in scope.layers if layer.is_ceiling and not _lists(layer, name)), None)

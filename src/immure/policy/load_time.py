@@ -97,6 +97,17 @@ def resolve(parts: Sequence[Part], *, is_fixed: bool) -> tuple[list[tuple[str, D
     return resolved, list(dict.fromkeys(notes))
 
 
+def login_hosts(parts: Sequence[Part]) -> tuple[tuple[str, str], ...]:
+    """Return each host at which a login is used, with that login's name. Call this before `resolve` drops any."""
+    found = {}
+    for data in (part.data for part in parts):
+        logins = {name: secret["from"].get("login") for name, secret in data.get("secrets", {}).items()}
+        for grant in data.get("network", ()):
+            for login in filter(None, map(logins.get, grant.get("secret", ()))):
+                found[grant["host"]] = login
+    return tuple(found.items())
+
+
 def _secrets_used(files: list[Data]) -> set[str]:
     return {name for data in files for grant in data.get("network", ()) for name in grant.get("secret", ())}
 

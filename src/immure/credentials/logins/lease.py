@@ -1,6 +1,8 @@
 """One task's use of a login. Other tasks renew the login too, so each request starts from what is stored."""
 
 import collections
+import contextlib
+import threading
 import time
 from typing import Any
 
@@ -16,6 +18,7 @@ _MARGIN_SECONDS = 300.0
 _RETRY_SECONDS = 10.0
 #: A workload can provoke a refusal at will, so refusals cause at most one renewal in this time.
 _REFUSAL_SECONDS = 60.0
+_WATCH_SECONDS = 1.0
 
 
 class LoginLease(Lease):
@@ -29,6 +32,17 @@ class LoginLease(Lease):
         self._next_try = self._next_refusal = 0.0
         #: The refresh tokens and ID tokens so far. They never leave in a request, but a server could show one.
         self._others: collections.deque[Value] = collections.deque(maxlen=2 * REMEMBERED_VALUES)
+
+    def begin(self) -> None:
+        super().begin()
+        threading.Thread(target=self._watch_for_logout, name="immure-lease", daemon=True).start()
+
+    def _watch_for_logout(self) -> None:
+        """Cut the requests that are open at a logout. A WebSocket could otherwise go on for as long as the task."""
+        while not self._has_ended.wait(_WATCH_SECONDS):
+            with contextlib.suppress(ImmureError):  # The next request reports a file that cannot be read.
+                if self._in_flight and self._stored.is_logged_out():
+                    self._cut_requests()
 
     def _obtain(self) -> None:
         try:

@@ -66,6 +66,10 @@ class StoredLogin:
         except OSError as error:
             raise Unavailable(f"cannot read {self._path}: {error.strerror}") from None
 
+    def is_logged_out(self) -> bool:
+        file = store.load(self._path, LoginFile)
+        return file is None or file.state == "owed"
+
     def read(self, client: Source) -> Tokens:
         """Return the tokens, if the login is in force and was made for this client."""
         return self._unseal(self._load_for(client))

@@ -103,7 +103,8 @@ class _RequestDecision:
         if not self._destination.still_holds():
             return narrowed(self._resource)
         rulings = self._rulings()
-        return strictest(next(rulings), rulings)
+        verdict = strictest(next(rulings), rulings)
+        return token_endpoint.explained(self._destination, verdict) if isinstance(verdict, Denial) else verdict
 
     def _rulings(self) -> Iterator[Verdict]:
         destination, labels = self._destination, self._destination.gate.labels

@@ -6,27 +6,41 @@ another, is passed on.
 
 import json
 import urllib.parse
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from immure.credentials.lease import Lease
+from immure.gate import Denial
 from immure.network.buffered_body import BufferedBody
 from immure.network.decisions import Destination
 from immure.network.exchange import Head, HttpExchange, OwnAnswer
+from immure.network.terms import login_denial
 from immure.policy import hosts
 
 _STATED_SECONDS = 365 * 24 * 3600
 _MAX_FORM_BYTES = 64 << 10
 
 
-def login_at(destination: Destination, paths: Collection[bytes]) -> Lease | None:
-    """Return the login of this grant whose token endpoint is at one of these readings of a request's path."""
+def _endpoints(destination: Destination) -> Iterator[tuple[str, Lease]]:
+    """Yield each login of this grant whose token endpoint is at this destination, after that endpoint's path."""
     for lease in (destination.gate.leases[name] for name in destination.grant.secret):
         if lease.source.login:
             url = urllib.parse.urlsplit(lease.source.token_url or "")
             place = hosts.normalise(url.hostname or ""), url.port or (443 if url.scheme == "https" else 80)
-            if place == (destination.host, destination.port) and (url.path or "/").encode() in paths:
-                return lease
-    return None
+            if place == (destination.host, destination.port):
+                yield url.path or "/", lease
+
+
+def login_at(destination: Destination, paths: Collection[bytes]) -> Lease | None:
+    """Return the login of this grant whose token endpoint is at one of these readings of a request's path."""
+    return next((lease for path, lease in _endpoints(destination) if path.encode() in paths), None)
+
+
+def explained(destination: Destination, denial: Denial) -> Denial:
+    """Advise `immure login`, and not a new rule, where a grant's only use is a token endpoint."""
+    for path, lease in _endpoints(destination) if denial.rule == "network.allow" else ():
+        if {rule.path for rule in destination.grant.allow or ()} == {path}:
+            return login_denial(denial.resource, lease.source.login or "")
+    return denial
 
 
 class TokenRequest(HttpExchange):
@@ -44,9 +58,8 @@ class TokenRequest(HttpExchange):
     def release(self) -> bytes:
         lease, refusal = self._lease, self._destination.gate.refusal
         if _grant_type(bytes(self._body.data[:_MAX_FORM_BYTES])) != "refresh_token":
-            reason = f"{lease.source} is kept outside the sandbox, and no token is issued inside"
-            fix = f"to change the account, run `immure login {lease.source.login}` on the host"
-            raise refusal("network.request", self._resource, "secret.login", reason, fix)
+            denial = login_denial(self._resource, lease.source.login or "")
+            raise refusal("network.request", self._resource, denial.rule, denial.reason, denial.fix)
         lease.freshen()
         if why := lease.why_unusable():
             reason = f"the lease of the secret {lease.name} {why}"
