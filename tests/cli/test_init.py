@@ -24,7 +24,6 @@ def test_a_bare_project_gets_a_file_that_grants_nothing_at_its_top(project, monk
     assert call(capfd, "trust", "--list").out == ""
 
 
-@pytest.mark.slow
 def test_it_follows_the_lock_files_the_remote_and_the_agents(project, monkeypatch):
     monkeypatch.setenv("GH_TOKEN", "dummy")
     for name in ("uv.lock", "web/package-lock.json", "go.mod", "GEMINI.md"):

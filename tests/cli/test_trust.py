@@ -97,6 +97,26 @@ def test_a_named_path_that_becomes_a_link_ends_the_trust(project, home, capfd):
         trusted_project_policy(str(project))
 
 
+def test_a_script_above_the_files_folder_is_covered_too(project, capfd):
+    (inner := project / "web").mkdir()
+    (inner / "immure.toml").write_text('approvals.notify = ["sh", "../tell.sh"]')
+    (project / "tell.sh").write_text("true")
+    call(capfd, "trust", "--yes", inner)
+    assert trusted_project_policy(str(inner))
+    (project / "tell.sh").write_text("false")
+    with pytest.raises(PolicyError, match=r"has changed since.*tell\.sh"):
+        trusted_project_policy(str(inner))
+
+
+def test_the_account_has_what_comes_from_the_users_home(project, capfd):
+    (project / "immure.toml").write_text(
+        '[home]\ncopy = ["~/diary"]\ninstructions = ["~/a.md"]\nsettings."~/b.json".keys = ["*"]\n'
+        'moved_by."~/diary" = "PLACE"\nfiles."~/c" = "text"\n'
+    )
+    copied, written = call(capfd, "trust").err.split("It gets copies of your files")[1].split("It writes")
+    assert all(each in copied for each in ("~/diary", "~/a.md", "~/b.json", "$PLACE")) and "~/c" in written
+
+
 def test_a_copy_elsewhere_is_not_trusted(file, project, tmp_path, capfd):
     call(capfd, "trust", "--yes")
     with pytest.raises(PolicyError, match="you have not trusted"):
@@ -145,6 +165,7 @@ def test_a_broken_file_or_store_is_never_taken_for_trust(file, project, capfd):
     assert "not a regular file" in call(capfd, "trust", "--yes").err
 
 
+@pytest.mark.suite("system")
 @pytest.mark.parametrize(
     ("answer", "output", "trusted"),
     [
@@ -162,6 +183,7 @@ def test_an_agent_asks_on_a_terminal(simple, capfd, answer, output, trusted):
     assert states(capfd) == trusted
 
 
+@pytest.mark.suite("system")
 def test_an_agent_can_neither_change_the_file_nor_its_trust(simple, project, capfd):
     call(capfd, "trust", "--yes")
     before, state = simple.read_text(), os.environ["IMMURE_HOME"]
@@ -174,6 +196,7 @@ def test_an_agent_can_neither_change_the_file_nor_its_trust(simple, project, cap
     assert (simple.read_text(), (project / "src/immure.toml").exists(), states(capfd)) == (before, False, ["trusted"])
 
 
+@pytest.mark.suite("system")
 def test_an_agent_can_switch_to_a_branch_with_another_file_which_is_then_not_trusted(simple, project, capfd):
     git(project, "add", "-A")
     git(project, "commit", "-qm", "Add the policy")

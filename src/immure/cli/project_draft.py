@@ -60,7 +60,7 @@ def draft(project: str) -> str:
     folders = [f"{project}/{name}" for name in sorted(at_top) if not name.startswith(".")]
     nearby = at_top.union(*map(_names_in, [*filter(os.path.isdir, folders)][:_MAX_FOLDERS]))
     remote = _remote(project)
-    is_on_github = bool(remote and (remote.host == "github.com" or not _why_unusable("github", project)))
+    is_on_github = bool(remote and (remote.host == "github.com" or not _why_no_github(project)))
     agents = list(_found(_AGENTS, at_top)) or ["claude"]
     lines = [
         "# What an agent may do in this project, besides changing its files and reaching its own model.",
@@ -84,17 +84,17 @@ def _profiles(project: str, languages: dict[str, str], is_on_github: bool) -> li
         wanted["github"] = "Fetch, push to a branch and open pull requests, in this repository alone."
     entries = []
     for name, purpose in wanted.items():
-        problem = _why_unusable(name, project)
+        problem = _why_no_github(project) if name == "github" else None
         entries.append(f'    # "{name}",  # Left out for now: {problem}' if problem else f'    "{name}",  # {purpose}')
     listing = ["profiles = [", *entries, "]"] if entries else ["profiles = []"]
     return ["# `immure profiles` lists the others.", *listing]
 
 
-def _why_unusable(profile: str, project: str) -> str | None:
-    """Return, on one line, why a policy with this profile would not load here."""
+def _why_no_github(project: str) -> str | None:
+    """Return, on one line, why a policy with the profile `github` would not load here."""
     try:
         with discovery.preview():
-            Policy.from_dict({"profiles": [profile], "workspace": {"path": project}})
+            Policy.from_dict({"profiles": ["github"], "workspace": {"path": project}})
     except ImmureError as error:
         return escape_controls("; ".join(filter(None, (error.message, error.fix))))
     return None

@@ -46,7 +46,7 @@ def trusted_project_policy(folder: str) -> CheckedFile | None:
             f"{path} is gone, and you had trusted it, so it may have hidden or forbidden something",
             fix="put it back, or run `immure trust --withdraw` to do without it",
         )
-    checked = trust.snapshot(path)
+    checked = snapshot(path)
     if (problem := why_untrusted(checked)) is None:
         return checked.file
     from immure.cli import trust_question
@@ -64,6 +64,10 @@ def trusted_project_policy(folder: str) -> CheckedFile | None:
         say(f"going on without {path}")
         return None
     raise PolicyError(f"{path} was not trusted, so nothing ran", fix=fix)
+
+
+def snapshot(path: str) -> trust.Snapshot:
+    return trust.snapshot(path, project_of(os.path.dirname(path)))
 
 
 def why_untrusted(checked: trust.Snapshot) -> str | None:

@@ -38,7 +38,17 @@ def show_account(checked: Snapshot) -> None:
     authorities = [(str(grant.host), f"by {grant.ca}") for grant in policy.network if grant.ca]
     foreign = [(str(grant.host), "") for grant in policy.network if grant.allow_foreign_credentials]
     pulled_in = [(path, "") for path in checked.contents if path != checked.file]
+    home = policy.home
+    copied = [
+        *home.instructions,
+        *home.copy,
+        *(path for path, file in home.settings.items() if file.keys or file.includes),
+    ]
+    written = [*home.files, *(path for path, file in home.settings.items() if file.defaults or file.set)]
+    moved = [(path, f"from ${place}, if that is set") for path, place in home.moved_by.items()]
     sections += [
+        report.Section("It gets copies of your files", [*((path, "") for path in copied), *moved]),
+        report.Section("It writes, in the agent's HOME", [(path, "") for path in written]),
         report.Section("It accepts certificates for", authorities),
         report.Section("It can use other people's accounts at", foreign),
         report.Section("It sets, inside", [(name, value) for name, value in policy.env.set.items()]),
@@ -67,7 +77,7 @@ def _shortened(host: model.Host, checked: Snapshot) -> model.Host:
 
 
 def _only_takes_away(name: str, detail: str) -> bool:
-    return name.startswith("not /") and detail in ("hidden", "read-only")
+    return name.startswith(("not /", "reads not /")) and detail in ("hidden", "read-only")
 
 
 def _with_project(policy: Policy, folder: str) -> Policy:

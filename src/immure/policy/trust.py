@@ -39,8 +39,8 @@ class Snapshot(NamedTuple):
         return sorted({path for path, _ in self.contents.items() ^ trusted.contents.items()})
 
 
-def snapshot(path: str) -> Snapshot:
-    """Read a policy file once. `path` is absolute, and has no link in its folder."""
+def snapshot(path: str, project: str) -> Snapshot:
+    """Read a policy file once. `path` is absolute, has no link in its folder, and lies anywhere in `project`."""
     text = document.read_text(_regular(path), "policy")
     file, folder = CheckedFile(path), os.path.dirname(path)
     file.data = document.parse(text, path)
@@ -49,7 +49,7 @@ def snapshot(path: str) -> Snapshot:
     file.rules = {each: RuleFile.read(each, folder).digest for each in plain.get("rules", ())}
     contents = {path: hashlib.sha256(text.encode()).hexdigest(), **file.rules}
     for key, named in _paths_in(plain, ""):
-        is_own = paths.within(named, folder)
+        is_own = paths.within(named, project)
         if key == "ca" or (key in _HOST_COMMANDS and is_own and os.path.isfile(named)):
             contents[named] = _digest(named)
         elif is_own and (target := os.path.realpath(named)) != named:

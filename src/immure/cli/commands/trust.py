@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
         return 0
     if not os.path.lexists(path):
         raise ImmureError(f"there is no {path}", fix="`immure init` drafts one")
-    return _grant(trust.snapshot(path), assume_yes=options.yes)
+    return _grant(project_policy.snapshot(path), assume_yes=options.yes)
 
 
 def _file_at(given: str) -> str:
@@ -76,6 +76,6 @@ def _state_of(trusted: trust.Trusted) -> str:
     if not os.path.lexists(trusted.path):
         return "gone"
     try:
-        return "changed" if trust.snapshot(trusted.path).changes_since(trusted) else "trusted"
+        return "changed" if project_policy.snapshot(trusted.path).changes_since(trusted) else "trusted"
     except PolicyError:  # It loaded when it was trusted.
         return "changed"
