@@ -171,6 +171,24 @@ def test_npm(home, project, tmp_path, tools, monkeypatch, kept_in):
 
 
 @slow
+@on_an_island
+def test_npm_is_told_of_the_host_to_which_a_scopes_registry_redirects(home, project, tmp_path, tools):
+    tools("npm")
+    with company(tmp_path, [f"Bearer {TOKEN}"]) as (index, files, ca):
+        index.add_tarball("@ours/greeting")
+        tarball = "/@ours/greeting/-/greeting-1.0.0.tgz"
+        index.redirects[tarball], files.files["/blob"] = f"{files.base}/blob", index.files[tarball]
+        lines = f"registry={index.base}/public\n@ours:registry={index.base}/\n//index.test/:_authToken={TOKEN}\n"
+        write(home, {".npmrc": f"cafile={ca}\nfetch-retries=0\n{lines}"})
+        write(project, {"package.json": {"dependencies": {"@ours/greeting": "1.0.0"}}})
+        refused = attempt("npm install", *PROFILE)
+        assert refused.returncode and "--allow files.test" in refused.stderr
+        write(tmp_path, {"more.toml": f"[[network]]\nhost = 'files.test'\nprivate_addresses = true\nca = '{ca}'"})
+        inside("npm install", *PROFILE, "-p", str(tmp_path / "more.toml"))
+        assert [request.headers.get("authorization") for request in files.requests] == [None]
+
+
+@slow
 @pytest.mark.parametrize("flags", [(), ("--home", "kept"), ("--isolation", "process")], ids=" ".join)
 @on_an_island
 def test_cargo(home, project, tmp_path, tools, flags):

@@ -28,6 +28,7 @@ def test_the_names_are_plain_words_of_the_right_kind(capfd):
     assert "$(id)" not in named
 
 
+@pytest.mark.suite("system")
 @pytest.mark.parametrize("shell", ["bash", *(pytest.param(each, marks=pytest.mark.slow) for each in ("zsh", "fish"))])
 def test_the_tab_key_completes(shell, project, tmp_path, monkeypatch):
     # This `immure` answers the script's own calls, and otherwise shows the line that the shell ran.

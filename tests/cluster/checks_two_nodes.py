@@ -19,6 +19,7 @@ from support import eventually, immure
 from support.clusters import HEAD, JOINER, TOKEN, Ray
 from support.filters import NO_USER_NAMESPACES
 from support.processes import Sleeper, finish
+from support.profiles import write_profile
 
 from immure import Approval, Conflict, Denied, HostUnsupported, ImmureError, PolicyError, Sandbox, SandboxGone
 from immure.cluster import Cluster, ItemsFailed
@@ -100,6 +101,12 @@ def test_each_node_has_one_actor_and_the_emptier_is_chosen(rays, cluster):
         assert {each.run("echo $NODE_NAME").text for each in (first, second)} == {"head\n", "joiner\n"}
         assert len(rays.actors()) == 2
     assert is_empty(cluster)
+
+
+def test_a_profile_is_read_on_the_driver_alone(cluster):
+    write_profile("greeting", "env.set.WORD = 'hello'")
+    with cluster.sandbox({"profiles": ["greeting"]}) as box:
+        assert box.run("echo $WORD").text == "hello\n"
 
 
 def test_commands_and_files(box):

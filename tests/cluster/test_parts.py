@@ -107,6 +107,7 @@ def test_a_nodes_paths_and_variables_must_be_declared(data):
     [
         {"workspace": {}},
         {"files": {"home": "kept"}},
+        {"files": {"cache": True}},
         {"memory": {"notes": {"read": True}}},
         {"env": {"pass": ["RAY_AUTH_TOKEN"]}},
         {"network": [GRANT], "secrets": {"KEY": {"from": "env:RAY_AUTH_TOKEN"}}},
@@ -116,6 +117,17 @@ def test_some_grants_are_refused_whatever_is_declared(data):
     policy = Policy.from_dict(data)
     with pytest.raises(PolicyError):
         portable.require_portable(policy, ["/"], ["RAY_AUTH_TOKEN"])
+
+
+def test_a_node_gets_what_the_driver_resolved(monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", "dummy")
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", "https://driver.test")
+    policy = Policy.load(profiles=["gemini"])
+    with pytest.raises(PolicyError, match="read from the node's environment"):
+        portable.require_portable(policy, ["/"], ["GEMINI_API_KEY"])
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", "https://node.test")
+    on_node = portable.for_this_node(pickle.loads(pickle.dumps(policy)), ())
+    assert [grant.host for grant in on_node.network] == ["driver.test"]
 
 
 def test_a_sandbox_gets_none_of_its_nodes_settings(monkeypatch):

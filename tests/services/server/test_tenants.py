@@ -3,6 +3,7 @@
 import pytest
 from support import images, immure, need
 from support.processes import Sleeper
+from support.profiles import write_profile
 from support.servers import Http
 from support.serving import KEY, fetching, new_key, toml
 
@@ -117,6 +118,25 @@ def test_a_template_is_read_again_once_it_has_changed(serve, tmp_path):
     assert "did you mean" in server.api("POST", "/sandboxes", {}).json["message"]
     path.write_text("[env.set]\nWHICH = 'second'")
     assert server.create().run("echo $WHICH").output == "second\n"
+
+
+@pytest.mark.slow
+def test_a_templates_profile_is_resolved_for_the_server_and_read_again_once_it_has_changed(serve, tmp_path):
+    need("curl")
+    grant = "[[network]]\nurl_from = 'MODEL_URL'\nsecret = 'KEY'\noptional = true\n"
+    profile = write_profile("model", grant + "[secrets.KEY]\nfrom = 'env:KEY'\noptional = true\n")
+    toml(tmp_path, "base", more="profiles = ['model']")
+    with Http() as site:
+        server = serve("--templates", tmp_path, MODEL_URL=site.url("localhost"), KEY="dummy-secret-value")
+        box = server.create(envVars={"MODEL_URL": "http://other.test"})
+        done = box.run(f'echo $KEY; curl -fsS -o /dev/null -H "Authorization: Bearer $KEY" {site.url("localhost")}')
+        assert done.exit_code == 0 and "dummy-secret-value" not in done.output
+        assert [each.headers["authorization"] for each in site.requests] == ["Bearer dummy-secret-value"]
+        assert (
+            server.api("POST", "/sandboxes", {}, new_key("closed", "--ceiling", toml(tmp_path, "none"))).status == 403
+        )
+        profile.write_text("")
+        assert server.create().run(fetching(site.url("localhost"))).exit_code and len(site.requests) == 1
 
 
 def test_a_template_may_have_an_image_whatever_the_ceiling(serve, tmp_path):
