@@ -25,6 +25,8 @@ class Loaded(NamedTuple):
     files: tuple[PolicyFile, ...]
     #: A sentence for each thing that depended on the host.
     notes: tuple[str, ...]
+    #: Each host at which a login is used, with that login's name.
+    login_hosts: tuple[tuple[str, str], ...]
 
 
 def read_together(
@@ -38,6 +40,7 @@ def read_together(
     documents = _Expander(only_built_in=is_ceiling).in_order(given, names)
     parts = [checked(each, model) for each in documents]
     parts, notes = _with_discovered(documents, parts, model, is_ceiling)
+    login_hosts = load_time.login_hosts(parts)
     resolved, more_notes = load_time.resolve(parts, is_fixed=is_fixed)
     total: Data = {}
     for origin, data in resolved:
@@ -45,7 +48,7 @@ def read_together(
             total = model.join(total, data, "") if total else data
         except Conflict as conflict:
             raise PolicyError(f"{origin}: {conflict}", fix="say it in one file, or the same in both") from None
-    return Loaded(total, _files(documents), (*notes, *more_notes))
+    return Loaded(total, _files(documents), (*notes, *more_notes), login_hosts)
 
 
 def read_unresolved(given: Sequence[Document], names: Sequence[str], model: Any) -> list[Data]:

@@ -112,8 +112,10 @@ class Policy(SandboxSection, frozen=True):
     isolation_from: Annotated[str | None, _ORIGIN] = None
     #: A sentence for each thing that was worked out from the host when the policy was loaded.
     resolved: Annotated[tuple[str, ...], _ORIGIN] = ()
+    #: Each host at which a login is used, with that login's name, also if it was left out as nobody is logged in.
+    login_hosts: Annotated[tuple[tuple[str, str], ...], _ORIGIN] = ()
 
-    internal = ("source", "drawn_from", "added_up", "isolation_from", "resolved")
+    internal = ("source", "drawn_from", "added_up", "isolation_from", "resolved", "login_hosts")
     load_time_keys = document.LOAD_TIME_KEYS
     report_order = (
         "workspace", "files", "network", "secrets", "env", "limits", "publish", "tools", "trusted", "image",
@@ -346,7 +348,9 @@ class Policy(SandboxSection, frozen=True):
 
             loaded = read_together(documents, profiles, cls, **how)
             policy = cls._read(loaded.data, base="/", origin=" + ".join([*named, *(each.origin for each in documents)]))
-            policy = msgspec.structs.replace(policy, added_up=loaded.files, resolved=loaded.notes)
+            policy = msgspec.structs.replace(
+                policy, added_up=loaded.files, resolved=loaded.notes, login_hosts=loaded.login_hosts
+            )
         for each in (each for each in documents if each.rules):
             each.require_same_rules({file: file.digest for file in policy.rules})
         return msgspec.structs.replace(policy, source=source) if source else policy
