@@ -56,6 +56,7 @@ def test_a_profile_of_the_users_own_starts_with_its_key_lent_and_keeps_its_home(
     assert record()[0]["policy"]["agent"] == "mine"
 
 
+@pytest.mark.slow
 def test_it_ends_as_run_does(project, tmp_path):
     write_profile("shell", SHELL)
     options = ["--workspace", "review", "--report", tmp_path / "report.json"]
@@ -166,6 +167,7 @@ def test_a_malformed_program_is_refused(table, said):
         Policy.load(profiles=["mine"])
 
 
+@pytest.mark.slow
 def test_a_quiet_host_is_refused_and_recorded_and_named_only_after_a_failure(project):
     write_profile("shell", f'quiet_hosts = ["*.quiet.test"]\n{SHELL}')
     look_ups = "getent hosts a.quiet.test || getent hosts loud.test"
@@ -177,6 +179,7 @@ def test_a_quiet_host_is_refused_and_recorded_and_named_only_after_a_failure(pro
     assert "--allow a.quiet.test" in immure("agent", "shell", "--", look_ups).stderr
 
 
+@pytest.mark.slow
 def test_nobody_is_asked_about_a_quiet_host_and_a_grant_still_opens_it(project):
     write_profile("shell", f'quiet_hosts = ["*.quiet.test"]\n{SHELL}')
     script = "for each in a.quiet.test b.quiet.test loud.test; do getent hosts $each; done"
@@ -184,11 +187,11 @@ def test_nobody_is_asked_about_a_quiet_host_and_a_grant_still_opens_it(project):
     assert set(done.stdout.split()[1::2]) == {"b.quiet.test", "loud.test"}
 
 
+@pytest.mark.slow
 def test_an_agents_own_litter_is_neither_held_nor_listed(project):
     write_profile("shell", SHELL)
     script = "mkdir .opencode .aider.tags.cache.v4; touch .aider.tags.cache.v4/cache.db; cd .opencode"
     done = immure("agent", "shell", "--", f"{script}; echo x > .gitignore; echo x > plugin.js")
     assert "changes are held for review: .opencode/plugin.js\n" in done.stderr
     assert os.listdir(project / ".opencode") == [".gitignore"]
-    assert "cache.db" not in immure("diff", "last").stdout
-    assert "cache.db" in immure("diff", "last", "--all").stdout
+    assert "cache.db" not in immure("diff", "last", "--all").stdout

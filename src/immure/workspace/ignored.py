@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from immure import paths
 from immure.inside.files.credentials import DEPENDENCY_FOLDERS
+from immure.inside.files.guards import CACHES
 
 if TYPE_CHECKING:
     import pathspec
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 MAX_FILE_BYTES = 1 << 16
 
 _MAX_STARS = 4
-#: Folders that count as ignored in every project. aider has no setting that moves its cache.
-_GENERATED = DEPENDENCY_FOLDERS - {".git"} | {".aider.tags.cache.v3", ".aider.tags.cache.v4"}
+#: Folders that count as ignored in every project.
+_GENERATED = DEPENDENCY_FOLDERS - {".git"} | {*CACHES.split()}
 
 
 class Ignored:

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from support import eventually, git, immure, record
+from support import eventually, git, immure, record, slow_elsewhere
 
 from immure import PolicyError, Sandbox
 from immure.inside.files import guards
@@ -42,7 +42,22 @@ def test_every_listed_name_is_guarded_at_any_depth(project, folder):
     output("".join(f"echo changed >> {name}; grep -q changed {name};" for name in (*names, "ordinary")))
     assert {(project / name).read_text() for name in names} == {"# original\n"}
     assert "changed" in (project / "ordinary").read_text()
-    assert findings().keys() == {str(project / name) for name in names}
+    held = [name for name in names if os.path.basename(name) not in guards.CACHES.split()]
+    assert findings().keys() == {str(project / name) for name in held}
+
+
+@slow_elsewhere
+def test_what_is_written_to_aiders_cache_works_inside_and_is_then_dropped(project, wall):
+    cache = ".aider.tags.cache.v4"
+    put(project / cache / "old.val")
+    writes = f"echo pickle | tee {cache}/old.val {cache}/cache.db moved/cache.db control.db"
+    script = f"mkdir moved deep; {writes}; cat 0<> {cache}/cache.db; mv moved deep/{cache}"
+    with Sandbox({**LIVE, "isolation": wall, "vm": {"emulate": True}}) as box:
+        assert box.run(script, timeout=120).stdout == b"pickle\npickle\n"
+        assert not (project / cache / "cache.db").exists()
+    assert {each.name: each.read_text() for each in project.glob(f"**/{cache}/*")} == {"old.val": "original\n"}
+    assert (project / "control.db").read_text() == "pickle\n"
+    assert findings() == {}
 
 
 def test_a_grant_of_a_guarded_path_lifts_that_guard_alone(project):

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     #: Says whether there is anything at a real, absolute path.
     Exists = Callable[[str], bool]
 
+#: Guarded folders that a program fills again by itself. What a workload writes there is dropped instead of held.
+CACHES = ".aider.tags.cache.v3 .aider.tags.cache.v4"
+
 #: The names that are guarded in any folder, with everything beneath them.
 IN_PROJECT = {
     "a shell runs it on entering the folder": (
@@ -30,8 +33,10 @@ IN_PROJECT = {
     ),
     "agents take hooks and servers from it": (
         ".claude .codex .cursor .gemini .windsurf .continue .opencode opencode.json opencode.jsonc .mcp.json "
-        ".aider.conf.yml"
+        "tui.json tui.jsonc .agents .aider.conf.yml"
     ),
+    "aider sends its keys to the address in it": ".aider.model.settings.yml",
+    "aider unpickles what is in it, which can run code": CACHES,
     "other version control systems run hooks from it": ".hg/hgrc",
     "it is the usual name of a policy for the next run": "immure.toml",
 }

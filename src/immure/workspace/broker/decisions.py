@@ -13,7 +13,7 @@ import msgspec
 
 from immure import paths
 from immure.caching import cached_property
-from immure.inside.files.guards import GIT_ROLE
+from immure.inside.files.guards import CACHES, GIT_ROLE
 from immure.workspace.git import index as git_index
 from immure.workspace.git import repository
 from immure.workspace.git.config import Key
@@ -117,6 +117,8 @@ class GuardDecider:
         return version._replace(content=masked)
 
     def decide(self, case: Situation) -> Verdict:
+        if case.role and case.role.partition("/")[0] in CACHES.split():
+            return Verdict(None)
         kind = self.format_of(case.path, case.role)
         if case.draft.content is None or case.draft.is_link or kind is None:
             return self._decide_guarded(case, case.draft)
