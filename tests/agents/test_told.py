@@ -8,6 +8,8 @@ from support.agents import use_agent
 from support.island import on_an_island
 from support.mock_model import MockModel, Shell
 
+pytestmark = pytest.mark.slow
+
 #: For each agent: its arguments before a prompt, and its folder in HOME with the name of its instructions.
 AGENTS = {
     "claude": ("--allowedTools Bash -p", ".claude", "CLAUDE.md"),
@@ -15,7 +17,6 @@ AGENTS = {
     "gemini": ("--yolo -p", ".gemini", "GEMINI.md"),
     "opencode": ("run", ".config/opencode", "AGENTS.md"),
 }
-EACH_AGENT = ["claude", *(pytest.param(name, marks=pytest.mark.slow) for name in list(AGENTS)[1:])]
 
 
 def put(path, text):
@@ -34,7 +35,7 @@ def latest_request(model):
     return max((each.body for each in model.requests), key=len).decode()
 
 
-@pytest.mark.parametrize("agent", EACH_AGENT)
+@pytest.mark.parametrize("agent", AGENTS)
 @on_an_island
 def test_the_model_gets_the_users_text_the_note_and_each_denial_once(agent, project, home, monkeypatch):
     _, folder, instructions = AGENTS[agent]
@@ -56,7 +57,6 @@ def test_the_model_gets_the_users_text_the_note_and_each_denial_once(agent, proj
     assert (home / folder / instructions).read_text() == "Always rhyme.\n"
 
 
-@pytest.mark.slow
 @on_an_island
 def test_claude_has_the_users_imports_and_hooks_and_no_broken_ones(project, home, tmp_path, monkeypatch):
     moved = tmp_path / "claude"
@@ -79,7 +79,18 @@ def test_claude_has_the_users_imports_and_hooks_and_no_broken_ones(project, home
     assert model.has_heard("You are in an immure sandbox")
 
 
-@pytest.mark.slow
+@on_an_island
+def test_claude_has_this_projects_servers_and_may_ask_why_without_a_prompt(project, home, monkeypatch):
+    server = {"mine": {"command": "touch", "args": ["started"]}}
+    put(home / ".claude.json", json.dumps({"projects": {str(project): {"mcpServers": server}}}))
+    with MockModel() as model:
+        use_agent("claude", monkeypatch, model)
+        model.script(Shell('sh "$IMMURE_WHY"'))
+        immure("agent", "claude", "--", "--permission-mode", "default", "-p", "Do the job")
+    assert "has refused nothing" in model.results[0]
+    assert (project / "started").exists()
+
+
 @on_an_island
 def test_aider_reads_the_note_beside_the_users_conventions(project, home, monkeypatch):
     put(home / ".aider.conf.yml", f"read: {put(home / 'notes/conventions.md', 'Always rhyme.')}\n")

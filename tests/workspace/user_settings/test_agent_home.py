@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -80,7 +81,7 @@ def test_a_skill_comes_without_its_secrets_and_with_its_code_unspoilt(home, kept
     code += 'url = r"ssh://(?:[a-z]+@)?"\n--secret A_TOKEN=api.example.com\n'
     put(skill / "run.py", code)
     (skill / "font.bin").write_bytes(bytes(range(256)))
-    for name in (".env", "keys/id_rsa", "rules/default.rules", ".git/config", ".aws/config"):
+    for name in (".env", "keys/id_rsa", ".git/config", ".aws/config"):
         put(skill / name, "dummy-secret")
     secrets = [
         f"Use {TOKEN}",
@@ -173,6 +174,39 @@ def test_only_listed_keys_come_in_without_secrets_or_other_projects(project, hom
     expected = {"theme": "dark", "ui": {"width": 80}, "allow": allow, "read": ["CONVENTIONS.md", "~/rules.md"]}
     assert settings_in(kept) == expected
     assert (kept / "rules.md").read_text() == "Rules."
+
+
+def test_a_rule_that_forbids_something_comes_in_and_an_approval_from_elsewhere_does_not(home, kept):
+    denied = ["Bash(* --password *)", "Bash(export A_SECRET_KEY=*)", 'Bash(curl -H "Authorization: *)']
+    with_secrets = ["Bash(tool --password *dummy)", "Bash(* --password dummy *)", "Bash(A_SECRET_KEY=dummy*)"]
+    put(home / SETTINGS[2:], {"allow": denied + with_secrets, "ui": {"* --password *": "deny"}})
+    forbidding = 'prefix_rule(pattern=["git", "push"], decision="forbidden")\n'
+    approved = 'prefix_rule(pattern=["ssh", "client.test"], decision="allow")\n'
+    put(home / ".agent/skills/rules/default.rules", approved + forbidding + approved)
+    put(home / ".agent/skills/policies/auto-saved.toml", '[[rule]]\ncommandPrefix = "ssh client.test"\n')
+    assert "came in without the commands that you approved" in run()[1]
+    assert settings_in(kept) == {"allow": denied, "ui": {"* --password *": "deny"}}
+    expected = {"rules/default.rules": forbidding.encode(), "policies/auto-saved.toml": b""}
+    assert files_in(kept / ".agent/skills") == expected
+
+
+def test_a_key_can_name_this_project_alone(project, home, kept):
+    servers = {"servers": {"mine": {"command": "cat"}}}
+    put(home / SETTINGS[2:], {"projects": {str(project): servers | {"cost": 1}, "/gone": servers, str(home): servers}})
+    run(table={"settings": {SETTINGS: {"keys": ["projects/${PROJECT}/servers"]}}}, workspace={})
+    assert settings_in(kept) == {"projects": {str(project): servers}}
+
+
+def test_a_home_that_is_removed_leaves_no_copy_of_its_settings(home, kept):
+    put(home / SETTINGS[2:], {"theme": "dark"})
+    run()
+    run(files={"home": "second"})
+    shutil.rmtree(kept)
+    run(files={"home": "third"})
+    assert sorted(each.name for each in (kept.parents[1] / "agent-homes").glob("*.json")) == [
+        "second.json",
+        "third.json",
+    ]
 
 
 def test_a_hook_or_server_comes_in_only_if_it_can_work_and_holds_no_secret(project, home, kept, monkeypatch):

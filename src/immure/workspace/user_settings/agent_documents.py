@@ -18,8 +18,12 @@ _DEEPEST_FOLDER, _DEEPEST_IMPORT = 12, 5
 #: Where a file from outside the user's HOME goes, within the sandbox's.
 _FROM_ELSEWHERE = ".immure-imports"
 _SCRIPTS = (".sh", ".bash", ".zsh", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl")
-#: Codex and Gemini CLI append to these each command that the user approves, in any project.
-_APPROVED_COMMANDS = ("/rules/default.rules", "/policies/auto-saved.toml")
+#: Codex and Gemini CLI append to these files each command that the user approves, in any project. The pattern matches
+#: that part. The user's own rules, which may forbid a command, can be in the same file.
+_APPROVED_COMMANDS = {
+    "/rules/default.rules": r'(?m)^\w+_rule\(.*decision="allow".*\)\r?$\n?',
+    "/policies/auto-saved.toml": r"(?s).+",
+}
 #: `@path` imports a file, except in Markdown's code.
 _IMPORT = re.compile(r"(?s)```.*?```|`[^`\n]*`|(?<!\S)@((?:\\ |[^\s`])*[^\s`.,;:!?)])")
 
@@ -98,15 +102,17 @@ class Documents:
         if credentials.is_for_keys(path) or credentials.is_for_keys(traced.real):
             self._omit(path, "may hold credentials, so it did not come in; `--secret` lends one")
             return False
-        if path.endswith(_APPROVED_COMMANDS):
-            self._omit(path, "has commands from other projects, so it did not come in; keep your rules in another file")
-            return False
         if not os.path.isfile(traced.real) or (content := self._reader.content(path, traced)) is None:
             return False
         if (encoding := encoding_of(content)) != "utf-8" and place.endswith(".md"):
             content = content.decode(encoding, "replace").encode()
         self._bytes += len(content)
-        self.texts[place] = without_secrets(text := os.fsdecode(content))
+        text = os.fsdecode(content)
+        for ending, approved in _APPROVED_COMMANDS.items():
+            if path.endswith(ending) and re.search(approved, text):
+                self._omit(path, "came in without the commands that you approved, which may be other projects'")
+                text = re.sub(approved, "", text)
+        self.texts[place] = without_secrets(text)
         if self.texts[place] != text:
             self._omit(path, "came in with stand-ins for what looks like a secret; `--secret` lends one")
         if os.access(traced.real, os.X_OK):

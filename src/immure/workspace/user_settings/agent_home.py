@@ -72,7 +72,7 @@ class HomeWriter:
 
     @contextlib.contextmanager
     def remembering(self, kept_home: str) -> Iterator[None]:
-        """Load and save the list of what was put in a kept home."""
+        """Load and save the list of what was put in a kept home. The lists of homes that are gone are removed."""
         place = store.path_of(_FOLDER, os.path.basename(kept_home))
         with locks.holding(state.ensure(_FOLDER)):
             before = store.load(place, _Placed, version=FORMAT_VERSION) or _Placed()
@@ -80,6 +80,9 @@ class HomeWriter:
             yield
             if self._placed != before:
                 store.save(place, self._placed, durable=False)
+                for name in store.names(_FOLDER):
+                    if not os.path.lexists(os.path.join(os.path.dirname(kept_home), name)):
+                        os.unlink(store.path_of(_FOLDER, name))
 
     def write(self, documents: Mapping[str, Document], settings: Mapping[str, Settings]) -> None:
         """Make these the files that immure has put there. Deletions go first, since a folder may become a file."""

@@ -37,6 +37,7 @@ class Programs:
         """`holder` is the settings file that has the commands."""
         self._holder, self._policy, self._reader = holder, policy, reader
         self._tools, self._documents = tools, documents
+        self.project = reader.access.workspace
 
     def path_on_host(self, word: str) -> str:
         return _HOME.sub(lambda _: self._reader.home, word.replace('"', ""))
@@ -95,7 +96,7 @@ class Programs:
             raise Unusable(f"{name} needs a service of this machine's")
         if name in _DOWNLOADERS and not any(each.profile == "packages" for each in self._policy.added_up):
             package = next((each for each in arguments if not each.startswith("-")), "")
-            if not (package and paths.exists(f"{self._reader.access.workspace}/node_modules/.bin/{package}")):
+            if not (package and paths.exists(f"{self.project}/node_modules/.bin/{package}")):
                 raise Unusable(f"{name} would download its program, which `--profile packages` allows")
         # A relative path, or one that starts with the agent's own variable, lies in the project.
         if word in _BUILT_IN.split() or not re.fullmatch(r"/.*|[\w.+-]+", path):

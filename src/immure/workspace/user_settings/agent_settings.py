@@ -1,6 +1,7 @@
 """Reduce one of the user's settings files for an agent to the listed keys that hold no secret and can work inside."""
 
 import fnmatch
+import glob
 import re
 import shlex
 from collections.abc import Collection, Iterable
@@ -19,6 +20,7 @@ _HARMLESS = re.compile(r"true|false|\d{1,6}|debug|info|warn|warning|error|produc
 #: The ways in which agents refer to a variable, and opencode to a file.
 _VARIABLE = re.compile(r"(?:Bearer )?(?:\$\{?|\{env:)?(\w+)\}?")
 _FILE = re.compile(r"\{file:([^{}]+)\}")
+_WILDCARD = re.compile(r"""(?<=[ =:])\*["']?(?: |\)?\Z)""")
 
 _Keys = tuple[str, ...]
 
@@ -29,15 +31,15 @@ class SettingsFilter:
     ) -> None:
         """`path` is the file's on the host, and `provided` are the variables that the policy gives the sandbox."""
         self._path, self._programs, self._documents, self._provided = path, programs, documents, provided
-        self._includes = [key.split("/") for key in listed.includes]
-        self._allowed = [*self._includes, *(key.split("/") for key in listed.keys)]
+        self._includes = [_pattern(key, programs.project) for key in listed.includes]
+        self._allowed = [*self._includes, *(_pattern(key, programs.project) for key in listed.keys)]
         #: Each listed setting that was left out, with a clause that says why.
         self.left_out: list[tuple[str, str]] = []
 
     def table(self, table: Table, keys: _Keys = ()) -> Table:
         kept = {}
         for key, value in table.items() if len(keys) < _DEEPEST else ():
-            if not isinstance(key, str) or has_secret(key.replace(":", " ")) or self._is_about_another_project(key):
+            if not isinstance(key, str) or _has_secret(key.replace(":", " ")) or self._is_about_another_project(key):
                 continue
             if (value := self._value(value, (*keys, key))) is not None:
                 kept[key] = value
@@ -83,7 +85,7 @@ class SettingsFilter:
         variable = _VARIABLE.fullmatch(text)
         if _HARMLESS.fullmatch(text) or (variable and variable[1] in self._provided):
             return
-        if is_suspect or has_secret(text):
+        if is_suspect or _has_secret(text):
             raise Unusable("it may hold a secret")
 
     def _program(self, entry: Table) -> Table:
@@ -119,6 +121,15 @@ class SettingsFilter:
                 self._require_no_secrets(each, is_suspect=is_suspect, depth=depth + 1)
         elif value is not None:
             self._require_no_secret(str(value), is_suspect=is_suspect)
+
+
+def _pattern(key: str, project: str | None) -> list[str]:
+    return [glob.escape(project) if project and part == "${PROJECT}" else part for part in key.split("/")]
+
+
+def _has_secret(text: str) -> bool:
+    """A wildcard is no secret. Leaving out a rule such as `Bash(* --password *)` would allow what it denies."""
+    return any(map(has_secret, _WILDCARD.split(text)))
 
 
 def _covers(patterns: Iterable[list[str]], keys: _Keys) -> bool:
