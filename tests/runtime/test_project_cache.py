@@ -15,8 +15,6 @@ from immure import PolicyError, Sandbox, Task
 WRITE = "mkdir -p $PIP_CACHE_DIR; echo one > $PIP_CACHE_DIR/file; echo two > ~/.cargo/registry/file"
 READ = "cat $PIP_CACHE_DIR/file ~/.cargo/registry/file"
 
-pytestmark = pytest.mark.suite("system")
-
 
 def policy(folder=".", *, labels=(), home=None, **sections):
     files = {"cache": True, "settings": False, **({"home": home} if home else {})}
