@@ -34,7 +34,7 @@ DRAWINGS = {
     "cut sequence, unfiltered": ("\x1b[?1049hone \x1b[3", "1mtwo", ("--terminal-allow", "all")),
     "cut character, unfiltered": ("one \udce6\udc97", "\udca5", ("--terminal-allow", "all")),
 }
-QUICK = ("main screen", "alternate screen")
+QUICK = ("alternate screen",)
 
 
 @pytest.fixture

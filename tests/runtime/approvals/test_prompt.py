@@ -48,6 +48,7 @@ def reply(terminal, keys):
     return match[1].decode()
 
 
+@pytest.mark.slow
 def test_a_question_rings_shows_itself_and_gives_the_terminal_back(command, server):
     with Terminal(command("ask -d amount=5; read word; echo heard $word")) as terminal:
         shown, number = (part.decode() for part in terminal.expect(f"(?s)(.*?){PROMPT}").groups())
@@ -115,6 +116,7 @@ def test_what_was_typed_before_the_question_does_not_answer_it(command, server):
         terminal.expect("hello")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pipeline", ["{} | cat", "echo data | {} 2>&1 | cat", "{} 2> errors"])
 def test_in_a_pipeline_a_question_and_the_command_each_get_their_own_answer(command, server, pipeline):
     script = "ask; stty -echo < /dev/tty; echo word: > /dev/tty; read word < /dev/tty; echo heard ${#word}"
@@ -126,6 +128,7 @@ def test_in_a_pipeline_a_question_and_the_command_each_get_their_own_answer(comm
         assert (terminal.wait(), terminal.modes(), len(server.requests)) == (0, terminal.first_modes, 1)
 
 
+@pytest.mark.slow
 def test_a_request_that_follows_a_key_is_asked_about_and_not_denied(command):
     with Terminal(command("echo ready; read word; ask")) as terminal:
         terminal.expect("ready")
@@ -134,6 +137,7 @@ def test_a_request_that_follows_a_key_is_asked_about_and_not_denied(command):
         terminal.expect("hello")
 
 
+@pytest.mark.slow
 def test_a_workload_that_reads_keys_gets_those_that_are_no_answer_and_the_terminals_replies(command, server):
     script = "stty raw -echo; ask & head -c 6 > report; head -c 11 > typed; wait"
     Path("report").touch()
@@ -148,6 +152,7 @@ def test_a_workload_that_reads_keys_gets_those_that_are_no_answer_and_the_termin
         assert (terminal.wait(), Path("typed").read_bytes()) == (0, b"yes please\r")
 
 
+@pytest.mark.slow
 def test_with_the_terminal_in_use_outside_and_no_approvals_section_the_answer_is_no(command):
     run = shlex.join(command("ask"))
     with Terminal(["sh", "-c", f"stty raw; {run} < /dev/null; stty sane; {run} < /dev/null"]) as terminal:
@@ -164,6 +169,7 @@ def test_control_and_direction_characters_are_spelt_out(command):
         assert shown.replace("\r\n", "").replace("\a", "", 1).isprintable()
 
 
+@pytest.mark.slow
 def test_questions_take_turns_and_an_answer_is_for_one_of_them(command, server):
     with Terminal(command("ask -d one & ask -d two; wait")) as terminal:
         first = terminal.until("1 more waiting")
@@ -175,6 +181,7 @@ def test_questions_take_turns_and_an_answer_is_for_one_of_them(command, server):
     assert f'"{request.body.decode()}"' not in second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["Ctrl-C", "SIGTERM"])
 def test_ending_the_run_at_a_question_approves_nothing_and_restores_the_terminal(command, server, end):
     with Terminal(command("ask & exec sleep 600")) as terminal:
@@ -187,6 +194,7 @@ def test_ending_the_run_at_a_question_approves_nothing_and_restores_the_terminal
         assert (terminal.modes(), server.connections, waiting()) == (terminal.first_modes, 0, [])
 
 
+@pytest.mark.slow
 def test_a_question_answered_elsewhere_takes_what_was_half_typed_with_it(command):
     with Terminal(command("ask; read word; echo heard $word")) as terminal:
         reply(terminal, "y1")
@@ -198,6 +206,7 @@ def test_a_question_answered_elsewhere_takes_what_was_half_typed_with_it(command
         assert terminal.expect(r"heard (\w+)\r")[1] == b"mine"
 
 
+@pytest.mark.slow
 def test_a_question_that_expires_gives_the_terminal_back(command, server):
     with Terminal(command("ask", '[approvals]\nwait = "1s"')) as terminal:
         terminal.expect("refused")
@@ -205,6 +214,7 @@ def test_a_question_that_expires_gives_the_terminal_back(command, server):
         assert (terminal.wait(), terminal.modes(), server.connections) == (0, terminal.first_modes, 0)
 
 
+@pytest.mark.slow
 def test_a_python_program_asks_on_its_terminal_and_has_it_back_afterwards():
     with Terminal([sys.executable, "-c", PROGRAM]) as terminal:
         assert '"bob"' in reply(terminal, "y{}\n")
