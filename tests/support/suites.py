@@ -30,6 +30,7 @@ SUITES = {
         "images/test_wall.py",
         "network/test_network.py",
         "runtime/approvals/test_prompt.py",
+        "runtime/test_project_cache.py",
         "walls/rootfs/test_toolchains.py",
         "walls/test_process.py",
         "workspace/git/test_git.py",
