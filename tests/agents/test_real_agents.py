@@ -79,6 +79,7 @@ def work_twice(agent, project, monkeypatch, *options):
         work(agent, model, project, "first", options)
         work(agent, model, project, "second", options)
     assert model.has_heard("Do the first job")
+    assert not list(project.glob(".aider.tags.cache.*/*"))
     changed = re.findall(r"^\+\+\+ b/(.*)", immure("diff", "last").stdout, re.MULTILINE)
     assert changed == ["second.key", "second.txt"]
     assert immure("undo", "last").returncode == 0
@@ -161,6 +162,18 @@ def test_a_project_that_asks_for_the_agents_own_sandbox_still_works(agent, path,
     with MockModel() as model:
         use_agent(agent, monkeypatch, model)
         work(agent, model, project, "first")
+
+
+@pytest.mark.slow
+@on_an_island
+def test_opencode_installs_nothing_in_a_projects_own_folder_and_leaves_npm_alone(project, monkeypatch):
+    (project / ".opencode/command").mkdir(parents=True)
+    with MockModel() as model:
+        use_agent("opencode", monkeypatch, model)
+        model.script(Shell("npm config get @opencode-ai:registry > registry"))
+        done = immure("agent", "opencode", "--", "run", "Look")
+    assert_no_advice(done.stderr)
+    assert (project / "registry").read_text() == "undefined\n"
 
 
 @pytest.mark.slow
