@@ -147,6 +147,27 @@ def test_on_a_terminal_an_agent_starts_logged_in(agent, project, tmp_path, monke
 
 
 @on_an_island
+def test_an_agents_own_login_is_refused_with_the_advice_to_use_immures(agent, project, tmp_path, monkeypatch):
+    arguments = {"claude": ["auth", "login"], "codex": ["login", "--device-auth"]}[agent]
+
+    def attempt():
+        with Terminal([*IMMURE, "agent", agent, "--", *arguments], env={"TERM": "xterm"}) as terminal:
+            if agent == "claude":
+                terminal.expect("Paste code", patience=60)
+                terminal.type("dummy-code#dummy-state\r")
+            terminal.expect(f"fix: run `immure login {agent}` on the host", patience=60)
+            terminal.wait()
+        assert {each["rule"] for each in record() if each.get("decision") == "deny"} == {"secret.login"}
+
+    with makers_of(agent, tmp_path, monkeypatch) as makers:
+        monkeypatch.setenv(VARIABLES[agent][0], KEY)
+        attempt()
+        makers.log_in(agent)
+        attempt()
+    assert len(makers.provider.access) == 1
+
+
+@on_an_island
 def test_immure_logs_in_and_out_as_the_agent_itself_does(agent, project, tmp_path, monkeypatch):
     def attempt(program):
         """Return the login page's address, and what the provider got at the login and at the logout."""

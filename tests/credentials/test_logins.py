@@ -176,6 +176,7 @@ def test_a_failed_login_leaves_the_earlier_one(site, answer, cause):
 @pytest.mark.slow
 def test_the_commands_say_what_is_in_the_way(site):
     assert "no login `other`" in immure("login", "other", "-p", site.file).stderr
+    assert "`immure logout NAME`" in immure("revoke", "login-work").stderr
     assert "not logged in to `../work`" in immure("logout", "../work").stderr
     with socket.create_server(("127.0.0.1", 0)) as busy:
         site.file.write_text(site.file.read_text().replace("1/back", f"1:{busy.getsockname()[1]}/back"))
@@ -186,6 +187,17 @@ def test_a_task_that_needs_a_login_says_how_to_get_one(site):
     with pytest.raises(PolicyError, match="not logged in") as refusal:
         Sandbox(site.policy).close()
     assert "immure login work" in refusal.value.fix
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--ask-hosts"], marks=pytest.mark.slow)])
+def test_with_no_login_its_hosts_advise_immure_login_and_no_grant(site, project, flags):
+    site.write('[[network]]\nhost = "login.test"\nsecret = "WORK_TOKEN"\noptional = true', optional="true")
+    other = "" if flags else "getent hosts other.test"
+    said = immure("run", "-p", site.file, *flags, "--", "sh", "-c", f"getent hosts login.test; {other}").stderr
+    assert "it is for the login work" in said
+    assert "fix: run `immure login work` on the host" in said
+    assert "--allow login.test" not in said
+    assert flags or "--allow other.test" in said
 
 
 def test_the_sandbox_gets_the_accounts_details_and_no_token(site):
@@ -224,6 +236,7 @@ def test_at_a_host_that_only_issues_tokens_no_new_rule_is_advised(site, more, ru
     assert (denial.rule, "immure login work" in denial.fix) == (rule, rule == "secret.login")
 
 
+@pytest.mark.slow
 def test_the_token_endpoint_is_answered_over_http2_too(site, monkeypatch):
     def with_login(policy):
         token_url = f"https://{protocols.HOST}:{policy['network'][0]['ports'][0]}/token"
@@ -300,6 +313,7 @@ def test_a_logout_cuts_an_open_websocket(site):
             assert hung_up.wait(60)
 
 
+@pytest.mark.slow
 def test_an_outage_loses_no_login(site):
     site.log_in(is_expired=True)
     site.provider.is_down = True
@@ -418,6 +432,7 @@ def log_in_to(name):
     StoredLogin(name).create(schema.convert(client, Source, base="/", origin=name), tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "base_url"), [("claude", "ANTHROPIC_BASE_URL"), ("codex", "OPENAI_BASE_URL")])
 def test_a_built_in_login_shows_in_the_radius_and_is_bounded_by_a_ceiling(name, base_url, tmp_path, monkeypatch):
     log_in_to(name)

@@ -56,7 +56,7 @@ def policy_from(options: argparse.Namespace, *, has_workspace: bool = True) -> P
         data["workspace"]["mode"] = options.workspace
     if options.ask_hosts:
         data.setdefault("approvals", {})["unlisted_hosts"] = "ask"
-    origin = {key: getattr(from_file, key) for key in ("source", "added_up", "resolved")}
+    origin = {key: getattr(from_file, key) for key in ("source", "added_up", "resolved", "login_hosts")}
     policy = msgspec.structs.replace(Policy.from_dict(data, base="/"), **origin)
     return with_default_wall(policy.as_confidential() if options.confidential else policy)
 

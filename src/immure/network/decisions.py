@@ -246,13 +246,17 @@ class NetworkGate:
             return name
         if not (is_companion and name == self._last_unlisted):
             self._last_unlisted = name
-            reason, fix = "no grant lists this host", None
-            if ceiling := terms.ceiling_against(self.scope, name):
-                reason = f"{ceiling.policy.source} does not list this host"
-            else:
-                fix = self._with_ssh_flag(f"--allow {name}", name, None)
-            self.refusal("network.lookup", name, terms.unlisted_rule(self.scope, name), reason, fix)
+            denial = self._unlisted(name)
+            self.refusal("network.lookup", name, denial.rule, denial.reason, denial.fix)
         return None
+
+    def _unlisted(self, name: str) -> Denial:
+        rule = terms.unlisted_rule(self.scope, name)
+        if ceiling := terms.ceiling_against(self.scope, name):
+            return Denial(name, rule, f"{ceiling.policy.source} does not list this host")
+        if login := terms.missing_login(self.scope.policy, name):
+            return terms.login_denial(name, login)
+        return Denial(name, rule, "no grant lists this host", self._with_ssh_flag(f"--allow {name}", name, None))
 
     def _with_ssh_flag(self, fix: str, host: str, port: int | None) -> str:
         """Add `--ssh` to the fix for a destination that git may have wanted for SSH. A look-up has no port."""

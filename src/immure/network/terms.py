@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from immure.gate import Ask, Denial, Layer, Scope, flow
-from immure.policy import hosts
+from immure.policy import Policy, hosts
 from immure.policy.hosts import HostPattern
 from immure.policy.sections.network import Budget, NetworkGrant, deciding, matching
 from immure.policy.values import Label
@@ -97,9 +97,15 @@ def unlisted_rule(scope: Scope, name: str) -> str:
 
 
 def login_denial(resource: str, login: str) -> Denial:
-    """Refuse an attempt to log in or out from inside. Allowing it would put a real token there."""
+    """Refuse a request to a login's provider. The fix is never a grant, which could put a real token inside."""
     reason = f"it is for the login {login}, which is made and kept outside the sandbox"
     return Denial(resource, "secret.login", reason, f"run `immure login {login}` on the host")
+
+
+def missing_login(policy: Policy, host: str) -> str | None:
+    """Return the login that would grant a host which no grant lists, if somebody were logged in."""
+    login = dict(policy.login_hosts).get(host)
+    return None if not login or any(grant.host.covers(host) for grant in policy.network) else login
 
 
 def ceiling_against(scope: Scope, name: str) -> Layer | None:
@@ -107,9 +113,13 @@ def ceiling_against(scope: Scope, name: str) -> Layer | None:
     return next((layer for layer in scope.layers if layer.is_ceiling and not _lists(layer, name)), None)
 
 
+def _is_never_asked_about(policy: Policy, host: str) -> bool:
+    return policy.is_quiet_about(host) or missing_login(policy, host) is not None
+
+
 def _lists(layer: Layer, name: str) -> bool:
     policy = layer.policy
-    may_ask = policy.asks_about_hosts and not policy.is_quiet_about(name)
+    may_ask = policy.asks_about_hosts and not _is_never_asked_about(policy, name)
     return may_ask or any(grant.ports and grant.host.covers(name) for grant in policy.network)
 
 
@@ -147,7 +157,7 @@ def _may_ask_about(layer: Layer, host: str) -> bool:
     """
     policy = layer.policy
     is_ruled = any(grant.is_opened and grant.host.covers(host) for grant in policy.network)
-    return policy.asks_about_hosts and not (hosts.is_local(host) or is_ruled or policy.is_quiet_about(host))
+    return policy.asks_about_hosts and not (hosts.is_local(host) or is_ruled or _is_never_asked_about(policy, host))
 
 
 def _unlisted(layer: Layer, host: str, port: int) -> Denial:
@@ -155,6 +165,8 @@ def _unlisted(layer: Layer, host: str, port: int) -> Denial:
     ruled = [grant.host for grant in layer.policy.network if grant.has_rules and grant.host.covers(host)]
     if layer.is_ceiling:
         return Denial(resource, "network.unlisted", f"{layer.policy.source} does not list this host and port")
+    if login := missing_login(layer.policy, host):
+        return login_denial(resource, login)
     fix = hosts.as_flag("--allow", host, port)
     if ruled:  # A flag would grant the port without the rules.
         fix = f"add {port} to `ports` in the [[network]] entry for {max(ruled, key=lambda each: each.specificity)}"

@@ -58,6 +58,8 @@ def _find(name: str) -> inventory.InventoryItem:
     matches = [item for item in leases if name and item.id.startswith((name, f"lease-{name}"))]
     matches = matches or [item for item in leases if item.name == name and item.state in ("active", "owed")]
     matches = matches or [item for item in leases if item.name == name][-1:]
+    if not matches and name.startswith("login-"):
+        raise ImmureError("that is the id of a login, and not of a lease", fix="end it with `immure logout NAME`")
     if len(matches) != 1:
         # An unknown name is not echoed: it may be the secret itself, as in `immure revoke $TOKEN`.
         problem = f"`{name}` matches {len(matches)} leases" if matches else "that id or name matches no lease"
