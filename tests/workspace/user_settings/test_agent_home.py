@@ -197,6 +197,18 @@ def test_a_key_can_name_this_project_alone(project, home, kept):
     assert settings_in(kept) == {"projects": {str(project): servers}}
 
 
+def test_a_pattern_brings_each_settings_file_that_matches(home, kept):
+    for name in ("fast.own.json", "slow.own.json", "other.json", "deep/er.own.json"):
+        put(home / ".agent" / name, {"theme": name, "login": "dummy"})
+    table = {"copy": ["~/.agent/fast*"], "settings": {"~/.agent/*.own.json": {"keys": ["theme"]}}}
+    run(table=table)
+    found = {name: json.loads(content) for name, content in files_in(kept / ".agent").items()}
+    assert found == {name: {"theme": name} for name in ("fast.own.json", "slow.own.json")}
+    (home / ".agent/slow.own.json").unlink()
+    run(table=table)
+    assert files_in(kept / ".agent").keys() == {"fast.own.json"}
+
+
 def test_a_home_that_is_removed_leaves_no_copy_of_its_settings(home, kept):
     put(home / SETTINGS[2:], {"theme": "dark"})
     run()

@@ -127,6 +127,11 @@ class Home(PolicySection, frozen=True):
         for path in (each for each in written if written.count(each) > 1):
             raise ValueError(f"{path} is under more than one of `instructions`, `settings` and `files`; keep one")
 
+    def settings_at(self, path: str) -> SettingsFile | None:
+        """Return the entry of `settings` for a path beneath HOME. A `*` there stands for any part of a name."""
+        patterns = (each for each in self.settings if re.fullmatch(re.escape(each).replace(r"\*", "[^/]*"), path))
+        return self.settings.get(path if path in self.settings else next(patterns, ""))
+
     @property
     def has_files(self) -> bool:
         return bool(self.instructions or self.copy or self.settings or self.files)

@@ -57,7 +57,7 @@ class AgentHome(SandboxFeature):
         documents = {
             path: Document(text, path in users.executables)
             for path, text in users.agent_files.items()
-            if f"~/{path}" not in home.settings
+            if not home.settings_at(f"~/{path}")
         }
         note = explanations.note(self._spec.policy)
         first_in_folder: dict[str, str] = {}
@@ -73,14 +73,17 @@ class AgentHome(SandboxFeature):
         spec = self._spec
         places = {"PWD": plan.folder, "PROJECT": spec.access.workspace or plan.folder}
         variables = plan.environment | places | {"TASK": self._sandbox.task.record.task}
+        home, users = spec.policy.home, spec.settings.agent_files
         return {
-            path[2:]: Settings(
-                json.loads(spec.settings.agent_files.get(path[2:], "{}")),
+            path: Settings(
+                json.loads(users.get(path, "{}")),
                 filled(file.defaults, variables),
                 filled(file.set, variables),
             )
-            for path, file in spec.policy.home.settings.items()
-            if not self._is_the_hosts(path[2:], plan) and (file.needs is None or file.needs in variables)
+            for path in (*(each[2:] for each in home.settings if "*" not in each), *users)
+            if (file := home.settings_at(f"~/{path}"))
+            and not self._is_the_hosts(path, plan)
+            and (file.needs is None or file.needs in variables)
         }
 
     def _is_the_hosts(self, path: str, plan: Plan) -> bool:

@@ -3,7 +3,7 @@
 import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -27,7 +27,7 @@ def with_users_files(settings: UserSettings, policies: Sequence[Policy], reader:
     bounds = _Bounds(policies[1:], reader)
     folders = {*home.moved_by, *map(os.path.dirname, (*home.instructions, *home.settings))}
     documents = Documents(reader, {host_path(home, each, reader.home): each[2:] for each in folders if each != "~"})
-    for path, place in _copied(home, reader.home):
+    for path, place in _matches(home, home.copy, reader.home):
         if bounds.allow(path):
             documents.copy(path, place)
     for listed in home.instructions:
@@ -35,15 +35,18 @@ def with_users_files(settings: UserSettings, policies: Sequence[Policy], reader:
             documents.take_instructions(path, listed[2:])
     provided = {*policy.secrets, *policy.env.set, *filter(os.getenv, policy.env.passed)}
     filtered = {}
-    for name, file in home.settings.items():
-        path = host_path(home, name, reader.home)
-        if (file.keys or file.includes) and bounds.allow(path, file):
+    for path, place in dict.fromkeys(_matches(home, home.settings, reader.home)):
+        file = home.settings_at(f"~/{place}")
+        if file and (file.keys or file.includes) and bounds.allow(path, file):
             programs = Programs(path, policy, reader, settings.toolchains, documents)
             keys = SettingsFilter(path, file, programs, documents, provided)
-            filtered[name[2:]] = _filtered(path, name, keys, reader)
+            filtered[place] = _filtered(path, place, keys, reader)
     reader.omissions += documents.omissions()
-    spelt_out = {name[2:] for name in (*home.settings, *home.files)}
-    texts = {place: text for place, text in documents.texts.items() if place not in spelt_out}
+    texts = {
+        place: text
+        for place, text in documents.texts.items()
+        if not (f"~/{place}" in home.files or home.settings_at(f"~/{place}"))
+    }
     return msgspec.structs.replace(
         settings,
         agent_files=texts | {place: json.dumps(table, default=str) for place, table in filtered.items()},
@@ -52,9 +55,9 @@ def with_users_files(settings: UserSettings, policies: Sequence[Policy], reader:
     )
 
 
-def _copied(home: Home, users_home: str) -> Iterator[tuple[str, str]]:
-    """Yield each path on the host that `copy` matches, with its place within the sandbox's HOME."""
-    for listed in home.copy:
+def _matches(home: Home, patterns: Iterable[str], users_home: str) -> Iterator[tuple[str, str]]:
+    """Yield each path on the host that these paths of `[home]` match, with its place within the sandbox's HOME."""
+    for listed in patterns:
         if "*" not in listed:
             yield host_path(home, listed, users_home), listed[2:]
             continue
@@ -83,7 +86,7 @@ class _Bounds:
 
     def __init__(self, policies: Sequence[Policy], reader: Reader) -> None:
         self._reader = reader
-        self._outer = [(each, {path for path, _ in _copied(each.home, reader.home)}) for each in policies]
+        self._outer = [(each, dict(_matches(each.home, each.home.copy, reader.home))) for each in policies]
 
     def allow(self, path: str, file: SettingsFile | None = None, *, is_instructions: bool = False) -> bool:
         """Return whether the host has this path, and it may come in: whole, as instructions, or with these keys."""
@@ -94,10 +97,9 @@ class _Bounds:
             if is_instructions:
                 is_listed = any(host_path(home, each, self._reader.home) == path for each in home.instructions)
             elif file:
-                same = (
-                    each for name, each in home.settings.items() if host_path(home, name, self._reader.home) == path
-                )
-                is_listed = any({*file.keys} <= {*each.keys} and {*file.includes} <= {*each.includes} for each in same)
+                place = dict(_matches(home, home.settings, self._reader.home)).get(path)
+                outer = (place and home.settings_at(f"~/{place}")) or SettingsFile()
+                is_listed = {*file.keys} <= {*outer.keys} and {*file.includes} <= {*outer.includes}
             else:
                 is_listed = paths.enclosing(path, copied) is not None
             if not is_listed:
