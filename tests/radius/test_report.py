@@ -45,6 +45,12 @@ def section(text, title):
         ({"files": {"home": "coding"}}, "It can change", "the kept home `coding`"),
         (host(), "Data can go to", "a.test:80,443 anything"),
         (host(allow=["GET /a"], ask=["PUT /b"]), "Data can go to", "GET /a; with approval: PUT /b"),
+        (
+            host(allow=["GET /a", "GET /b", "GET /c"], ask=["PUT /b"]),
+            "Data can go to",
+            "requests by 3 listed rules; with approval: 1 more GET /a GET /b GET /c",
+        ),
+        (host(ask=["POST /a git:force/**"]) | {"ssh": ["b.test"]}, "It waits", "git:force/** at b.test over SSH"),
         (host(address="127.0.0.1"), "Data can go to", "dials 127.0.0.1"),
         (host(private_addresses=True), "Data can go to", "private addresses too"),
         (host(host="*"), "Data can go to", "every public host"),
