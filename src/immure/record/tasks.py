@@ -4,10 +4,14 @@ import json
 import os
 
 from immure import state
-from immure.errors import ImmureError
+from immure.errors import ImmureError, SandboxGone
 from immure.state import locks
 
 LOG_NAME = "log.jsonl"
+#: The folder in which NAME.json says which task was the latest to have that name. `runtime/names.py` writes it.
+NAMES = "names"
+NAMES_FORMAT = 1
+MAX_NAME_LENGTH = 64
 
 
 def task_ids() -> list[str]:
@@ -29,7 +33,14 @@ def running_ids() -> list[str]:
 
 
 def find_task(name: str) -> str:
-    """Return the id that an id, a unique prefix or `last` stands for."""
+    """Return the id that a sandbox's name, an id, a unique prefix or `last` stands for.
+
+    A name stands for the latest task that had it, whether or not that is still running.
+    """
+    if is_plain(name) and os.path.isdir(os.path.join(state.folder(), "tasks", name)):
+        return name
+    if task := read_name(name).get("task"):
+        return task
     known = task_ids()
     matches = [task for task in known if name and task.startswith(name)]
     if name == "last":
@@ -39,6 +50,48 @@ def find_task(name: str) -> str:
     if len(matches) > 1:
         raise ImmureError(f"`{name}` matches {len(matches)} tasks, among them {matches[-2]} and {matches[-1]}")
     return matches[0]
+
+
+def find_running(name: str) -> str:
+    """Return the id of a running task, as `find_task` does. If it has ended, the error says how to start again."""
+    task = find_task(name)
+    if is_running(task):
+        return task
+    if not (named := read_name(name)):
+        raise SandboxGone(f"task {task} has ended", fix="`immure tasks` lists those that are running")
+    if saved := named.get("saved"):
+        fix = f"bring it back with `immure start {name} --from {saved}`"
+        raise SandboxGone(f"{name} was idle, so it was saved and ended", fix=fix)
+    raise SandboxGone(f"{name} has ended", fix=f"`immure log {name}` says how, and `immure start {name}` starts anew")
+
+
+def is_plain(name: str) -> bool:
+    """Return whether a text has the form of a name: letters, digits, `.`, `_` and `-`, with no mark first."""
+    is_word = name.replace(".", "").replace("_", "").replace("-", "").isalnum()
+    return is_word and name.isascii() and name[0].isalnum() and len(name) <= MAX_NAME_LENGTH
+
+
+def name_path(name: str, kind: str = "json") -> str:
+    return os.path.join(state.folder(), NAMES, f"{name}.{kind}")
+
+
+def read_name(name: str) -> dict[str, str]:
+    """Return the `task` that last had a name, and what it was `saved` as if it was idle. Empty if there is none."""
+    if not is_plain(name):
+        return {}
+    path = name_path(name)
+    try:
+        with open(path, "rb") as file:
+            found = json.load(file)
+        if found.pop("format") != NAMES_FORMAT:
+            raise ImmureError(f"{path} has an unknown format", fix="upgrade immure")
+        if not all(map(is_plain, found.values())):
+            raise ValueError
+        return found if os.path.exists(log_path(found["task"])) else {}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise ImmureError(f"{path} cannot be read, or is damaged", fix="remove it") from None
 
 
 def _can_be_last(task: str) -> bool:
