@@ -5,23 +5,28 @@ socket in the state folder, which only its owner can use. `immure stop` needs th
 """
 
 import contextlib
-import json
 import os
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from immure import state, steps
-from immure.errors import ImmureError, name_shortage
+from immure.errors import ImmureError, SandboxGone, name_shortage
 from immure.record.tasks import is_running
+from immure.version import __version__
+
+if TYPE_CHECKING:
+    from immure.runtime.connection import Connection
 
 Message = dict[str, Any]
 
-_MAX_LENGTH = 65536
-_TIMEOUT, _STOP_TIMEOUT = 120.0, 5.0
+#: The version of the calls. Raise it when a call changes in a way that the other end could misread.
+PROTOCOL = 1
+#: The calls that every release makes and serves alike, in one message. Any other follows a `hello` with the version.
+_RELEASED_CALLS = ("stop", "answer", "revoke", "attest", "label")
+_TIMEOUT, _STOP_TIMEOUT, _HELLO_TIMEOUT, _CLOSE_TIMEOUT = 120.0, 5.0, 30.0, 2.0
 
 
 class Caller(NamedTuple):
@@ -31,6 +36,8 @@ class Caller(NamedTuple):
     user: str
     #: The client for whom that process speaks, if it is a server.
     client: str | None = None
+    #: The connection, if the call was made with `Supervisor.open`. It is the handler's until that returns.
+    connection: "Connection | None" = None
 
     def using(self, command: str) -> str:
         """Describe the caller for the record: as a server's client, or else as the user of `immure COMMAND`."""
@@ -40,6 +47,17 @@ class Caller(NamedTuple):
 
 
 Handler = Callable[[Caller, Message], Message]
+
+
+def late_handler(where: str, *arguments: object) -> Handler:
+    """Return a handler that imports `module:function` once the call comes. The function gets `arguments` first."""
+    module, _, name = where.partition(":")
+
+    def handle(caller: Caller, request: Message) -> Message:
+        reply: Message = getattr(__import__(module, fromlist=[name]), name)(*arguments, caller, request)
+        return reply
+
+    return handle
 
 
 class Unanswered(ImmureError):
@@ -64,11 +82,24 @@ class Supervisor:
         """A server gives the `client` for whom it speaks."""
         self._task, self._client = task, client
 
+    def call(self, op: str, **fields: object) -> Message:
+        """Make a call, and return its reply. Raises what its handler raised, or `SandboxGone` if the task has ended."""
+        request = {"op": op, **fields}
+        if endpoint := _endpoints.get(_socket_path(self._task)):
+            return endpoint.handle(Caller(user_name(), self._client), request)
+        with self._greeted() as connection:
+            connection.send(request | {"by": self._client})
+            return connection.receive()[0]
+
+    def open(self, op: str, **fields: object) -> "Connection":
+        """Begin a call whose handler keeps the connection. The task counts the caller as attached until that closes."""
+        connection = self._greeted()
+        connection.send({"op": op, **fields, "by": self._client, "attaches": True})
+        return connection
+
     def stop(self, *, quarantine: bool) -> None:
         """End the task, and return once it has ended. The request waits for a supervisor that is suspended."""
-        deadline = time.monotonic() + 1
-        while not os.path.exists(_socket_path(self._task)) and is_running(self._task) and time.monotonic() < deadline:
-            time.sleep(0.005)  # It is just starting, or just ending.
+        self._await_socket()
         try:
             self._call({"op": "stop", "quarantine": quarantine}, _STOP_TIMEOUT)
         except Unanswered:
@@ -103,21 +134,72 @@ class Supervisor:
         return self._over_socket(request, timeout)
 
     def _over_socket(self, request: Message, timeout: float) -> Message | None:
-        if not is_running(self._task):
-            return None
         try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-                connection.settimeout(timeout)
-                with _short_address(self._task) as address:
-                    connection.connect(address)
-                connection.send(json.dumps(request | {"by": self._client}).encode())
-                reply: Message = json.loads(connection.recv(_MAX_LENGTH))
-                return reply
-        except (OSError, ValueError):
+            with self._connect(timeout) as connection:
+                connection.send(request | {"by": self._client})
+                return connection.receive()[0]
+        except (OSError, SandboxGone):
             if not is_running(self._task):
                 return None
-            problem = f"task {self._task} does not answer"
-            raise Unanswered(problem, fix="if it is suspended, resume it or end it") from None
+            raise self._unanswered() from None
+
+    def _unanswered(self) -> Unanswered:
+        return Unanswered(f"task {self._task} does not answer", fix="if it is suspended, resume it or end it")
+
+    def _connect(self, timeout: float) -> "Connection":
+        from immure.runtime.connection import Connection
+
+        channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            channel.settimeout(timeout)
+            with _short_address(self._task) as address:
+                channel.connect(address)
+        except OSError as error:
+            channel.close()
+            name_shortage(error)
+            if isinstance(error, PermissionError):
+                raise ImmureError(f"task {self._task} belongs to another user") from None
+            if not is_running(self._task):
+                raise SandboxGone(f"task {self._task} has ended") from None
+            raise self._unanswered() from None
+        return Connection(channel, f"task {self._task}")
+
+    def _greeted(self) -> "Connection":
+        """Connect, and agree on the version. No request is left for a suspended supervisor to carry out later."""
+        from immure.runtime.connection import Disconnected
+
+        self._await_socket()
+        connection = self._connect(_HELLO_TIMEOUT)
+        with contextlib.ExitStack() as undo:
+            undo.callback(connection.close)
+            connection.send({"op": "hello", "protocol": PROTOCOL})
+            deadline = time.monotonic() + _HELLO_TIMEOUT
+            while not steps.ready_now(steps.Wait([connection.fileno()], until=time.monotonic() + 0.2)):
+                if connection.is_peer_suspended():
+                    fix = f"resume it, with `fg` in its terminal or `kill -CONT {connection.peer()[0]}`"
+                    raise Unanswered(f"task {self._task} is suspended", fix=fix)
+                if time.monotonic() > deadline:
+                    raise self._unanswered()
+            try:
+                connection.receive()
+            except Disconnected:  # The first release hangs up on a call that it does not know.
+                if os.path.exists(_socket_path(self._task)) and is_running(self._task):
+                    raise _other_version(self._task, "an older immure") from None
+                raise
+            connection.socket.settimeout(None)
+            undo.pop_all()
+        return connection
+
+    def _await_socket(self) -> None:
+        """Give a task that is just starting, or just ending, a moment to finish that."""
+        deadline = time.monotonic() + 1
+        while not os.path.exists(_socket_path(self._task)) and is_running(self._task) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
+def _other_version(task: str, which: str) -> ImmureError:
+    fix = "use the immure that started it, or end it with `immure stop` and start it again"
+    return ImmureError(f"task {task} is run by {which}, which cannot take this call", fix=fix)
 
 
 class Endpoint:
@@ -126,7 +208,11 @@ class Endpoint:
     def __init__(self, task: str, handlers: dict[str, Handler]) -> None:
         """`handlers` has a function for each request's `op`. More may be added to it later."""
         state.ensure(state.RUNNING)
-        self._path = _socket_path(task)
+        self._task, self._path = task, _socket_path(task)
+        #: The thread that serves each connection, and those of the connections whose clients are attached.
+        self._threads: dict[Connection, threading.Thread] = {}
+        self._attached: set[Connection] = set()
+        self._last_attached = time.monotonic()
         self._handlers = handlers
         self._bell = steps.Bell()
         self._is_closed = False
@@ -144,29 +230,70 @@ class Endpoint:
             raise ImmureError(f"cannot listen on {self._path}: {error.strerror}", fix="set IMMURE_HOME") from None
         _endpoints[self._path] = self
 
+    @property
+    def idle_since(self) -> float | None:
+        """When the last attached client left, or else when the task started, by `time.monotonic`. None if one stays."""
+        return None if self._attached else self._last_attached
+
     def handle(self, caller: Caller, request: Message) -> Message:
-        return self._handlers[request["op"]](caller, request)
+        if (handler := self._handlers.get(request["op"])) is None:
+            raise ImmureError(f"task {self._task} has nothing that takes the call `{request['op']}`")
+        return handler(caller, request)
 
-    def _accept(self, connection: socket.socket) -> None:
-        """Serve a call on a thread of its own, since a handler may wait for an issuer or a TPM."""
-        threading.Thread(target=self._serve, args=(connection,), name="immure-call", daemon=True).start()
+    def _accept(self, channel: socket.socket) -> None:
+        """Serve a call on a thread of its own, since a handler may wait for an issuer, a TPM or a command."""
+        from immure.runtime.connection import Connection
 
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            connection.settimeout(_TIMEOUT)
-            _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            if user in (os.geteuid(), 0):
-                request = json.loads(connection.recv(_MAX_LENGTH))
-                client = request["by"] if isinstance(request.get("by"), str) else None
-                reply = self.handle(Caller(user_name(user), client), request)
-                connection.send(json.dumps(reply).encode(), socket.MSG_NOSIGNAL)
+        channel.settimeout(_TIMEOUT)
+        connection = Connection(channel, "the client")
+        thread = threading.Thread(target=self._serve, args=(connection,), name="immure-call", daemon=True)
+        thread.start()
+
+    def _serve(self, connection: "Connection") -> None:
+        self._threads[connection] = threading.current_thread()
+        try:
+            with connection, contextlib.suppress(OSError):
+                try:
+                    connection.send(self.handle(*self._admit(connection)))
+                except Exception as error:
+                    connection.send_error(error)
+        finally:
+            if connection in self._attached:
+                self._last_attached = time.monotonic()
+                self._attached.remove(connection)
+            del self._threads[connection]
+
+    def _admit(self, connection: "Connection") -> tuple[Caller, Message]:
+        """Read a request, and raise unless its caller and its version may be served."""
+        from immure.runtime import peers
+
+        request = connection.receive_first()
+        user = user_name(peers.require_owner(connection, request["op"]))
+        if request["op"] not in _RELEASED_CALLS:
+            if request["op"] != "hello" or request.get("protocol") != PROTOCOL:
+                raise _other_version(self._task, f"immure {__version__}, with protocol {PROTOCOL}")
+            connection.send({"protocol": PROTOCOL})
+            request, _ = connection.receive()
+        client = request["by"] if isinstance(request.get("by"), str) else None
+        if not request.get("attaches"):
+            return Caller(user, client), request
+        self._attached.add(connection)
+        connection.socket.settimeout(None)
+        return Caller(user, client, connection), request
 
     def close(self) -> None:
+        """Stop listening, and give each call that is under way a moment to send its last reply."""
         _endpoints.pop(self._path, None)
         self._is_closed = True
         self._bell.ring()
         with contextlib.suppress(OSError):
             os.unlink(self._path)
+        others = {each: thread for each, thread in self._threads.copy().items() if thread != threading.current_thread()}
+        for connection in others:
+            connection.stop_receiving()
+        deadline = time.monotonic() + _CLOSE_TIMEOUT
+        for thread in others.values():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 #: The endpoints of this process's own tasks, by the paths of their sockets.
