@@ -167,24 +167,30 @@ class SandboxRuntime:
         self._at_close.callback(callback)
 
     def start(
-        self, launch: Launch, connect: Callable[[], Streams], stdin: bytes | memoryview = b""
+        self, launch: Launch, connect: Callable[[], Streams], stdin: bytes | memoryview = b"", *, by: str = ""
     ) -> Steps[RunningCommand]:
         """Ask the gate, and start a command. This is the only way to run anything behind the wall.
 
         `connect` makes the command's streams once the gate has allowed it, and they are closed here. `stdin` is what
-        the caller is going to write to it, which a question shows.
+        the caller is going to write to it, which a question shows. `by` names a caller from another process.
         """
         number = next(self._command_numbers)
         line = self._concealed(launch.line, launch.env)
         resource = clipped(line, RECORDED_LENGTH)
         details: dict[str, object] = {"sandbox": self.number, "command": number, "cwd": launch.cwd}
+        if by:
+            details["by"] = by
         if launch.descriptors:
             details["descriptors"] = launch.descriptors
         arguments = {"command": line, "cwd": launch.cwd, "env": launch.env, **self._shown("stdin", stdin)}
         request = Request("command.start", resource, details, None, arguments, lambda: [{"command": launch.line}])
         yield from self._permit(request)
         self._unfinished[number] = resource
-        streams = connect()
+        try:
+            streams = connect()
+        except Exception:
+            self.record_end(number, exit_code=137, ended="stopped")
+            raise
         try:
             for feature in self._features:
                 feature.command_starting(launch)

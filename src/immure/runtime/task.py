@@ -20,7 +20,7 @@ from immure.runtime import delegation, housekeeping
 from immure.runtime.approvals.channels import ApprovalChannels
 from immure.runtime.feature import TaskFeature
 from immure.runtime.results import Notice
-from immure.runtime.supervisor import Caller, Endpoint, Handler, Message
+from immure.runtime.supervisor import Caller, Endpoint, Handler, Message, late_handler
 from immure.runtime.task_record import TaskRecord
 
 if TYPE_CHECKING:
@@ -33,6 +33,11 @@ F = TypeVar("F", bound=TaskFeature)
 
 _NAMED = Allow("policy", "the policy names this server")
 _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
+
+#: The calls that every task takes. Each function is imported on first use, and gets the task, a `Caller` and a request.
+_CALLS = {
+    "exec": "immure.runtime.command_service:serve",
+}
 
 
 class StopOrder(NamedTuple):
@@ -101,7 +106,8 @@ class TaskRuntime:
         self._members: list[TaskRuntime | OwnedSandbox] = []
         self._sandboxes_started = self._starts_under_way = self._denials = 0
         self._endpoint: Endpoint | None = None
-        self._handlers: dict[str, Handler] = {"stop": self._on_stop_request}
+        self._handlers = {op: late_handler(where, self) for op, where in _CALLS.items()}
+        self.listen("stop", self._on_stop_request)
         self._order: StopOrder | None = None
         #: Why the task ended, once it has: "closed", "time", "stopped" or "quarantined".
         self._ended: str | None = None
@@ -255,6 +261,17 @@ class TaskRuntime:
 
     def _sandboxes(self) -> list[OwnedSandbox]:
         return [member for member in list(self._members) if not isinstance(member, TaskRuntime)]
+
+    def started_sandboxes(self) -> list[OwnedSandbox]:
+        """Return this task's own sandboxes, once any that is starting has started or failed."""
+        with self._lock:
+            self._lock.wait_for(lambda: not self._starts_under_way)
+            return self._sandboxes()
+
+    @property
+    def idle_since(self) -> float | None:
+        """When the last attached client left, by `time.monotonic`, or None while one is attached."""
+        return self._endpoint.idle_since if self._endpoint else None
 
     @property
     def has_sandboxes(self) -> bool:
