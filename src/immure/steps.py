@@ -194,6 +194,37 @@ class Bell:
             os.eventfd_read(listener)
 
 
+class Activity:
+    """Counts what keeps a task from being idle, from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._under_way = 0
+        self._last_end = time.monotonic()
+
+    def begin(self) -> None:
+        with self._lock:
+            self._under_way += 1
+
+    def end(self) -> None:
+        with self._lock:
+            self._under_way -= 1
+            self._last_end = time.monotonic()
+
+    @contextlib.contextmanager
+    def during(self) -> Iterator[None]:
+        self.begin()
+        try:
+            yield
+        finally:
+            self.end()
+
+    def quiet_since(self) -> float | None:
+        """Return when the last activity ended, on the monotonic clock, or None while one is under way."""
+        with self._lock:
+            return None if self._under_way else self._last_end
+
+
 def accepting(
     listener: "socket.socket", bell: Bell, is_over: Callable[[], bool], take: "Callable[[socket.socket], None]"
 ) -> Steps[None]:

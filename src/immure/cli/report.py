@@ -22,7 +22,7 @@ def report_to(path: str | None) -> Iterator[Callable[[object], None]]:
     with _naming_errors(path):
         if os.path.isdir(path or "."):
             raise IsADirectoryError(0, "it is a folder")
-        is_stream = folder in ("/dev", "/dev/fd", "/proc/self/fd") or _is_fifo(path)
+        is_stream = names_a_stream(path)
         target = os.open(path, os.O_WRONLY | os.O_APPEND) if is_stream else os.open(folder, os.O_DIRECTORY)
         if not is_stream and not os.access(folder, os.W_OK):
             raise PermissionError(0, "its folder is not writable")
@@ -48,8 +48,10 @@ def report_to(path: str | None) -> Iterator[Callable[[object], None]]:
         os.close(target)
 
 
-def _is_fifo(path: str) -> bool:
-    return os.path.lexists(path) and stat.S_ISFIFO(os.lstat(path).st_mode)
+def names_a_stream(path: str) -> bool:
+    """Return whether a path stands for a device, a descriptor or a named pipe."""
+    is_fifo = os.path.lexists(path) and stat.S_ISFIFO(os.lstat(path).st_mode)
+    return is_fifo or os.path.dirname(os.path.abspath(path)) in ("/dev", "/dev/fd", "/proc/self/fd")
 
 
 @contextlib.contextmanager

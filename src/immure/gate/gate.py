@@ -234,7 +234,8 @@ class Gate:
             self._record.append(request.operation, request.resource, **notes, **self._labels(), **request.details)
             was_put.append(question)
 
-        question, answer = yield from queue.asking(new, begin, lambda: gone() or not self._may_ask)
+        with self.tree.activity.during():
+            question, answer = yield from queue.asking(new, begin, lambda: gone() or not self._may_ask)
         # A workload can join and leave a question at will. Leaving returns no id, so that the denial is counted as a
         # repeat and cannot flood the record.
         has_shared = question is not new.question and not queue.is_waiting(question.id)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from immure.policy import Policy
 from immure.policy.hosts import HostPattern
 from immure.policy.values import Label
+from immure.steps import Activity
 
 if TYPE_CHECKING:
     from immure.gate.approvals.queue import ApprovalQueue
@@ -79,6 +80,8 @@ class TaskTree:
         self.shared: dict[str, Any] = {}
         #: Called with new labels, to pass them on to other trees. If it raises, the labelled data must not be released.
         self.pass_on: Callable[[frozenset[Label]], None] = lambda labels: None
+        #: The clients, commands, questions and published connections that keep a named sandbox from being idle.
+        self.activity = Activity()
         self._settled: frozenset[Label] = frozenset()
         self._watchers: dict[Callable[[str], None], None] = {}
 

@@ -38,6 +38,9 @@ def serve(
 ) -> None:
     """Relay a host connection to the sandbox's port. `open_socket(is_ipv6, port)` gives a socket inside it."""
     port = published.port
+    activity = gate.scope.tree.activity
+    activity.begin()
+    connection.at_close(activity.end)
     _admit(gate, published, connection, client)
     try:
         inside = _connected(connection.own(open_socket(False, port)), "127.0.0.1", port)

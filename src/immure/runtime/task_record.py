@@ -33,11 +33,12 @@ class TaskRecord:
         self,
         scope: Scope,
         above: "TaskRecord | None",
-        name: str | None,
+        task_id: str | None,
         signers: Sequence[Signer] | None,
         tenant: delegation.Tenant | None,
         *,
         logs: bool,
+        name: str | None = None,
     ) -> None:
         """With `logs`, notices that call for the user's attention also go to the `immure` logger."""
         self.notices: list[Notice] = []
@@ -54,9 +55,9 @@ class TaskRecord:
             for env in (scope.policy.env, *(server.env for server in scope.policy.mcp.values())):
                 redactor.learn({name: os.environ.get(name, "") for name in env.passed})
                 redactor.learn(env.set)
-            self.record: Record = RedactedRecord(redactor, scope.policy.agent, name, using, self.forwarders)
+            self.record: Record = RedactedRecord(redactor, scope.policy.agent, task_id, using, self.forwarders)
             undo.callback(self.record.close)
-            self._begin(tenant)
+            self._begin(tenant, name)
             if signers is not None:  # Sign now, so that a broken signer is found before the task does anything.
                 undo.callback(scope.tree.unwatch, self._note_labels)
                 self.record.checkpoint()
@@ -69,9 +70,11 @@ class TaskRecord:
 
             self.forwarders.append(Forwarder(policy, search_path(self._scope.policy)))
 
-    def _begin(self, tenant: delegation.Tenant | None) -> None:
+    def _begin(self, tenant: delegation.Tenant | None, name: str | None) -> None:
         policy, tree, ceilings = self._scope.policy, self._scope.tree, self._scope.ceilings
         facts = {"immure": __version__, **delegation.for_record(policy), "layers": _layers(policy.isolation)}
+        if name:
+            facts = {"name": name} | facts
         if policy.isolation_from:
             facts["isolation_from"] = policy.isolation_from
         if policy.is_for_server:

@@ -41,9 +41,10 @@ def main(options: argparse.Namespace) -> None:
 
 def _names(kind: str) -> list[str]:
     if kind == "tasks":
-        from immure.record.tasks import task_ids
+        from immure.record.tasks import NAMES, task_ids
+        from immure.state import store
 
-        return ["last", *task_ids()[-_NEWEST_TASKS:]]
+        return ["last", *store.names(NAMES), *task_ids()[-_NEWEST_TASKS:]]
     if kind == "questions":
         from immure.runtime.approvals import pending
 

@@ -35,12 +35,17 @@ class RootTask(Protocol):
 class ApprovalChannels:
     """Builds a task tree's approval queue and its channels. Nothing is loaded or opened before the first question."""
 
-    def __init__(self, policy: Policy, approver: "Approver | None", root: RootTask, *, logs: bool) -> None:
-        """With `logs`, the announcement of a waiting question goes to the `immure` logger, not to standard error."""
+    def __init__(
+        self, policy: Policy, approver: "Approver | None", root: RootTask, *, logs: bool, is_detached: bool = False
+    ) -> None:
+        """With `logs`, the announcement of a waiting question goes to the `immure` logger, not to standard error.
+
+        The questions of a task that `is_detached` from any terminal always wait in `immure approvals`.
+        """
         if approver is not None and not callable(approver):
             raise TypeError("`approver` is a function that takes a Question")
         self._root, self.approver, self._logs = root, approver, logs
-        self._has_section = policy.approvals is not None
+        self._is_listed = policy.approvals is not None or is_detached
         self._notifier = _notifier(policy)
         self._queue: ApprovalQueue | None = None
         self._lock = threading.Lock()
@@ -57,7 +62,7 @@ class ApprovalChannels:
 
     def queue(self) -> "ApprovalQueue | None":
         """Return the approval queue, which is built on first use, or None if there is nobody to ask."""
-        if not (self.approver or self._has_section or screen.is_free() or screen.turn.locked()):
+        if not (self.approver or self._is_listed or screen.is_free() or screen.turn.locked()):
             return None
         from immure.gate.approvals.queue import ApprovalQueue
 
@@ -70,7 +75,7 @@ class ApprovalChannels:
 
     def _channels(self, queue: "ApprovalQueue") -> list["Channel"]:
         channels: list[Channel] = []
-        if self._has_section or not self.approver:
+        if self._is_listed or not self.approver:
             from immure.runtime.approvals.notifications import NotificationChannel
             from immure.runtime.approvals.pending import PendingApprovals
 

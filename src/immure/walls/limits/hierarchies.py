@@ -9,6 +9,8 @@ from immure import system_programs
 CONTROLLERS = ("memory", "pids", "cpu")
 #: On cgroup v2, a cgroup whose children have controllers can hold no process, so its processes move to this child.
 LEAF = "immure-supervisor"
+#: Other processes of this very command, which do not make its cgroup a shared one: `immure start` waits in one.
+companions: set[int] = set()
 
 
 class Hierarchy(NamedTuple):
@@ -53,7 +55,7 @@ def parent_for(place: Hierarchy, ours: set[int]) -> str | None:
         return folder
     try:
         is_root = not os.path.exists(f"{folder}/cgroup.type")
-        strangers = {int(pid) for pid in read(f"{folder}/cgroup.procs").split()} - ours
+        strangers = {int(pid) for pid in read(f"{folder}/cgroup.procs").split()} - ours - companions
         enabled = read(f"{folder}/cgroup.subtree_control").split()
     except OSError:
         return None
