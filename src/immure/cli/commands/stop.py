@@ -1,13 +1,17 @@
 """`immure stop`."""
 
 import argparse
+import contextlib
 import os
+import sys
 from collections.abc import Iterator
 
 from immure.cli.messages import say
 from immure.errors import ImmureError
-from immure.record.tasks import find_task, is_running, log_path
+from immure.record.tasks import find_task, is_running, log_path, name_path, read_name
 from immure.runtime.supervisor import Supervisor
+from immure.state import locks
+from immure.text import escape_controls
 
 
 def main(options: argparse.Namespace) -> int:
@@ -16,11 +20,40 @@ def main(options: argparse.Namespace) -> int:
         if options.quarantine:
             raise ImmureError(f"task {task} has ended already, and its private files with it")
         say(f"task {task} has ended already")
-        return 0
-    Supervisor(task).stop(quarantine=options.quarantine)
+    else:
+        Supervisor(task).stop(quarantine=options.quarantine)
+    _tell_of_end(task)
     if options.quarantine:
         _report_quarantine(task)
     return 0
+
+
+def _tell_of_end(task: str) -> None:
+    """Say what `immure run` would have said at its end, if the task had a name, and so nobody to say it to."""
+    from immure.record import reader
+
+    try:
+        name = next(reader.entries(task), {}).get("name")
+    except ImmureError:  # The task has been stopped all the same.
+        return None
+    if not isinstance(name, str):
+        return None
+    with contextlib.suppress(FileNotFoundError), open(name_path(name, "txt"), encoding="utf-8") as messages:
+        if (named := read_name(name)).get("task") == task:  # Otherwise a later task has the name, and these are its.
+            locks.take(messages.fileno(), shared=True)  # This waits for the supervisor's exit.
+            for line in messages:
+                print(escape_controls(line.rstrip("\n")), file=sys.stderr)
+            if saved := named.get("saved"):
+                say(f"{name} was saved first", fix=f"bring it back with `immure start {name} --from {saved}`")
+    if reader.summarise(task).state == "crashed":
+        return say(f"its supervisor was killed before it could say what changed; see `immure diff {task}`")
+    from immure.cli.commands.review import offer
+    from immure.workspace.held import Held
+
+    for held in Held.of(task):
+        if held.has_uppers:
+            offer(held)
+    return None
 
 
 def _report_quarantine(task: str) -> None:

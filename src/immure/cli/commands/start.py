@@ -1,0 +1,130 @@
+"""`immure start`."""
+
+import argparse
+import contextlib
+import functools
+import math
+import os
+import time
+
+import msgspec
+
+from immure import state
+from immure.cli import background
+from immure.cli.amounts import read_amount
+from immure.cli.commands.run import _summarise, current_folder
+from immure.cli.flags import policy_from
+from immure.cli.messages import say
+from immure.cli.report import names_a_stream, report_to
+from immure.errors import Denied, ImmureError, SandboxGone
+from immure.policy.values import Duration
+from immure.record import tasks
+from immure.runtime import names
+from immure.runtime.features.registry import start_sandbox, start_task
+from immure.runtime.idle import IdleTimer
+from immure.runtime.results import Result
+from immure.runtime.sandbox import SandboxRuntime
+from immure.runtime.task import StopOrder, TaskRuntime
+from immure.steps import Wait, ready_now
+from immure.walls.diagnosis import require_linux
+
+
+def main(options: argparse.Namespace) -> int:
+    require_linux()
+    names.check(options.name)
+    idle = math.inf if options.idle == "never" else read_amount("--idle", Duration, options.idle)
+    if options.report and names_a_stream(options.report):
+        raise ImmureError(f"--report: {options.report} would be gone when the sandbox ends", fix="name a file")
+    if os.environ.get("IMMURE_HOME"):  # A relative path would mean nothing once the current folder is removed.
+        os.environ["IMMURE_HOME"] = state.folder()
+    return background.run(functools.partial(_supervise, options, idle))
+
+
+def _supervise(options: argparse.Namespace, idle: float, process: background.Background) -> int:
+    """Start the sandbox, let the caller go, and stay until the sandbox ends."""
+    name = options.name
+    with report_to(options.report) as report:
+        with names.reserving(name, functools.cache(lambda: say(f"waiting for another start of {name}"))):
+            earlier = tasks.read_name(name).get("saved")
+            sandbox = _start(options, process)
+            task = sandbox.task
+            with contextlib.ExitStack() as undo:
+                undo.callback(task.close)
+                messages = names.new_messages(name)
+                names.assign(name, task.record.task)
+                undo.pop_all()
+        with contextlib.closing(task):
+            printed = len(task.notices)
+            _tell_of(task, 0)
+            _announce(options, earlier)
+            if process.detach(task.record.task, messages):
+                _wait(sandbox, IdleTimer(sandbox, name, idle), process)
+            else:
+                task.order_stop(StopOrder("stopped", "the end of `immure start`, before it was ready"))
+        result = _outcome(sandbox)
+        _tell_of(task, printed)
+        notices = msgspec.to_builtins(task.notices)
+        report({"task": task.record.task, "name": name, **result.report(), "notices": notices})
+    return 0
+
+
+def _start(options: argparse.Namespace, process: background.Background) -> SandboxRuntime:
+    # The task comes first, since a secret's command may ask for a passphrase on the terminal.
+    task = start_task(policy_from(options), logs=False, name=options.name)
+    try:
+        process.leave_session()
+        return start_sandbox(task, current_folder())
+    except BaseException as error:
+        task.close()
+        _tell_of(task, 0)
+        if isinstance(error, Denied | SandboxGone) and task.stopped:
+            raise SystemExit(137) from None
+        if isinstance(error, Denied | SandboxGone) and time.monotonic() >= task.deadline:
+            say("the time limit passed before the sandbox started")
+            raise SystemExit(124) from None
+        raise
+
+
+def _tell_of(task: TaskRuntime, printed: int) -> None:
+    """Print a task's notices after the first `printed`. That immure's own folder is read-only is left to commands."""
+    for notice in task.notices[printed:]:
+        if notice.kind != "installation":
+            say(str(notice))
+
+
+def _announce(options: argparse.Namespace, earlier: str | None) -> None:
+    """Say how the sandbox ends. `earlier` is the saved state of the previous one of its name, if that was idle."""
+    name = options.name
+    if earlier:
+        fix = f"to have that one back, run `immure stop {name}` and `immure start {name} --from {earlier}`"
+        say(f"the previous {name} was idle, so it was saved and ended", fix=fix)
+    ends = "" if options.idle == "never" else f", or until it has been idle for {options.idle}"
+    say(f"{name} runs until `immure stop {name}`{ends}; use it with `immure exec {name} -- COMMAND`")
+
+
+def _wait(sandbox: SandboxRuntime, timer: IdleTimer, process: background.Background) -> None:
+    """Return once the sandbox has ended, or its task has been ordered to stop."""
+    task = sandbox.task
+    with sandbox.init.handle("init") as init:
+        while init is not None and task.is_running:
+            ready = ready_now(Wait((init, process.signalled), until=timer.due()))
+            if process.signal:
+                task.order_stop(StopOrder("stopped", process.signal.name))
+            elif init in ready:
+                return sandbox.kill("time" if time.monotonic() >= task.deadline else "lost")
+            else:
+                timer.end_if_due()
+    return None
+
+
+def _outcome(sandbox: SandboxRuntime) -> Result:
+    """Say what an ended sandbox was refused and which limits it reached, and return that as a command's result."""
+    cause = sandbox.init.cause or "stopped"
+    denials = tuple(msgspec.structs.replace(denial, count=count) for denial, count in sandbox.denials().items())
+    fatal = [cause] if cause in ("time", "memory", "disk") else []
+    limits_hit = tuple(dict.fromkeys([*sandbox.limits_reached, *fatal]))
+    result = Result(124 if cause == "time" else 137, cause, limits_hit=limits_hit, denials=denials)
+    if cause != "stopped" and not fatal:
+        say(sandbox.init.gone().message)
+    _summarise(result, sandbox.limits, sandbox.task.scope.ceilings)
+    return result
