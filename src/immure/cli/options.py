@@ -14,7 +14,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         say(message, fix=f"see `{self.prog} --help`")
         # For these, argparse's usual status of 2 could be mistaken for the sandboxed command's.
-        raise SystemExit(125 if self.prog in ("immure run", "immure agent") else 2)
+        raise SystemExit(125 if self.prog in ("immure run", "immure agent", "immure start") else 2)
 
     def flags(self) -> list[str]:
         return [flag for action in self._actions for flag in action.option_strings]
@@ -168,6 +168,15 @@ def agent_options(parser: Parser) -> None:
     _foreground_options(parser)
 
 
+def start_options(parser: Parser) -> None:
+    parser.usage = "immure start NAME [options]"
+    parser.add_argument("name", metavar="NAME", help="what to call it, wherever a command takes a TASK")
+    text = "end it once nothing has used it for this long, or `never`; by default 1h"
+    parser.add_argument("--idle", metavar="DURATION", default="1h", help=text)
+    policy_options(parser)
+    parser.add_argument("--report", metavar="FILE", help="when it ends, write the result as JSON")
+
+
 def _foreground_options(parser: Parser) -> None:
     policy_options(parser)
     repeatable(parser, "--fd", "N", "pass an open descriptor that the command line does not name, as for `3<FILE`")
@@ -194,7 +203,7 @@ def doctor_options(parser: Parser) -> None:
 
 
 def task_argument(parser: Parser) -> None:
-    parser.add_argument("task", metavar="TASK", help="an id, a unique prefix of one, or `last`")
+    parser.add_argument("task", metavar="TASK", help="a sandbox's name, an id, a unique prefix of one, or `last`")
 
 
 def task_options(parser: Parser) -> None:

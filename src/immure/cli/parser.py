@@ -48,6 +48,14 @@ GROUPS = {
         ),
         "discard": Command("review:discard", "Drop a task's held changes.", "immure discard last", task.held_options),
     },
+    "keep a sandbox running": {
+        "start": Command(
+            "start:main",
+            "Start a named sandbox that outlasts this command.",
+            "immure start dev --publish 3000 --idle 4h",
+            task.start_options,
+        ),
+    },
     "see what happened": {
         "tasks": Command(
             "records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", task.json_option
@@ -219,6 +227,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if hasattr(options, "paths"):  # argparse takes no more paths after an option.
         options.paths = [*options.paths, *(each for each in unknown if not each.startswith("-"))]
         unknown = [each for each in unknown if each.startswith("-") and each != "--"]
+    if (
+        options.verb == "start"
+        and unknown
+        and (unknown[0].partition("=")[0] in ("--", "--fd") or unknown[0][:1] != "-")
+    ):
+        parser.error(f"`start` runs no command, so it takes no `{unknown[0]}`; give that to `immure exec` afterwards")
     if unknown:
         flag = unknown[0].partition("=")[0]
         parser.error(f"`{flag}` is not an option{did_you_mean(flag, parser.flags())}")

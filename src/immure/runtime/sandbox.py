@@ -301,6 +301,11 @@ class SandboxRuntime:
         self._recorded_hits[name] = max(self._recorded_hits[name], hits)
         self.task.note("limit", name, sandbox=self.number, amount=limit.amount if limit else None, **details)
 
+    @property
+    def limits_reached(self) -> list[str]:
+        """The limits that the record says were reached, by a command or by a job in the background."""
+        return [name for name, hits in self._recorded_hits.items() if hits]
+
     def wind_down(self) -> None:
         if not self.task.stopped:
             self.wall.wind_down()

@@ -73,15 +73,17 @@ class TaskRuntime:
         approver: "Approver | None" = None,
         parent: "TaskRuntime | None" = None,
         signers: "Sequence[Signer] | None" = None,
+        task_id: str | None = None,
         name: str | None = None,
         scope: Scope | None = None,
         tenant: delegation.Tenant | None = None,
     ) -> None:
         """`features` gives the features of this task, and of each descendant.
 
-        A child with a `scope` of its own, such as an MCP server's, is the root of a new tree.
+        A child with a `scope` of its own, such as an MCP server's, is the root of a new tree. Only a task of
+        `immure start` has a `name`.
         """
-        self.parent = parent
+        self.parent, self.name = parent, name
         self.tenant: delegation.Tenant | None = parent.tenant if parent else tenant
         self.root: TaskRuntime = parent.root if parent and not scope else self
         self.scope: Scope = scope or (
@@ -94,7 +96,7 @@ class TaskRuntime:
             time.monotonic() + (self.limits.time or math.inf), parent.deadline if parent else math.inf
         )
         self.approvals: ApprovalChannels = (
-            parent.approvals if parent else ApprovalChannels(policy, approver, self, logs=logs)
+            parent.approvals if parent else ApprovalChannels(policy, approver, self, logs=logs, is_detached=bool(name))
         )
         #: The functions that the task offers as tools, by name. They are held weakly, since one may refer to the task's
         #: handle, and the task ends when that handle is garbage-collected.
@@ -122,7 +124,7 @@ class TaskRuntime:
         if more_signers := [signer for feature in wanted for signer in feature.signers]:
             signers = (*(signers or ()), *more_signers)
         above = parent._task_record if parent else None
-        self._task_record: TaskRecord = TaskRecord(self.scope, above, name, signers, tenant, logs=logs)
+        self._task_record: TaskRecord = TaskRecord(self.scope, above, task_id, signers, tenant, logs=logs, name=name)
         self.record: Record = self._task_record.record
         self.notices: list[Notice] = self._task_record.notices
         self.note, self.notify, self.tell = self._task_record.note, self._task_record.notify, self._task_record.tell
@@ -244,7 +246,7 @@ class TaskRuntime:
     @contextlib.contextmanager
     def _new_child(self, policy: Policy, name: str, scope: Scope | None = None) -> Iterator["TaskRuntime"]:
         """Start and adopt a child, which is closed again if the block raises."""
-        child = TaskRuntime(policy, self._find_features, logs=self._logs, parent=self, name=name, scope=scope)
+        child = TaskRuntime(policy, self._find_features, logs=self._logs, parent=self, task_id=name, scope=scope)
         try:
             self.adopt(child)
             yield child

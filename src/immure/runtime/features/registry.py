@@ -24,9 +24,10 @@ def start_task(
     approver: "Approver | None" = None,
     signers: "Sequence[Signer] | None" = None,
     tenant: Tenant | None = None,
+    name: str | None = None,
 ) -> TaskRuntime:
     """Start a root task. With `logs`, notices that call for the user's attention also go to the `immure` logger."""
-    return TaskRuntime(policy, _task_features, logs=logs, approver=approver, signers=signers, tenant=tenant)
+    return TaskRuntime(policy, _task_features, logs=logs, approver=approver, signers=signers, tenant=tenant, name=name)
 
 
 def start_sandbox(task: TaskRuntime, folder: str | None = None, origin: "Origin | None" = None) -> "SandboxRuntime":
