@@ -24,6 +24,7 @@ SUITES = {
     "system": [
         "cases",
         "cli/terminal",
+        "cli/test_start.py",
         "cli/test_starting.py",
         "images/test_ids.py",
         "images/test_user.py",
