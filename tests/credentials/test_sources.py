@@ -7,6 +7,7 @@ from support import immure, record
 
 from immure import Policy, PolicyError, Sandbox, Task
 from immure.credentials import lease, sources
+from immure.credentials.placeholders import Placeholders
 
 
 def test_a_variable_is_used_outside_and_each_task_has_its_own_placeholder(service):
@@ -150,7 +151,7 @@ def test_the_parts_of_an_aws_key_come_from_the_same_dotenv_file(tmp_path, monkey
     (tmp_path / ".env").write_text(f"AWS_SECRET_ACCESS_KEY=dummy-key\nAWS_ACCESS_KEY_ID=dummy-id\n{more}")
     name = "AWS_SECRET_ACCESS_KEY"
     data = {"network": [{"host": "s3.test", "secret": name}], "secrets": {name: {"from": "dotenv:.env"}}}
-    key_id, token, _ = lease._aws_key(Policy.from_dict(data, base=tmp_path).secrets[name])
+    key_id, token, _ = lease._aws_key(Policy.from_dict(data, base=tmp_path).secrets[name], Placeholders(name, None))
     assert (key_id.reveal(), token and token.reveal()) == (b"dummy-id", session)
 
 
