@@ -277,10 +277,16 @@ def stop_options(parser: Parser) -> None:
     switch(parser, "--quarantine", "freeze it first, and keep its private files")
 
 
+def tasks_options(parser: Parser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--all", action="store_true", help="list every recorded task, oldest first")
+    which.add_argument("--running", action="store_true", help="list only those that run now")
+    switch(parser, "--json", "print one object on each line; without --running, for every task")
+
+
 def prune_options(parser: Parser) -> None:
-    parser.add_argument(
-        "--older-than", metavar="DURATION", default="30d", help="by default 30d; 0 for every ended task"
-    )
+    parser.add_argument("--older-than", metavar="DURATION", help="by default 30d; 0 for every ended task")
+    switch(parser, "--auto", "go by the rule of automatic pruning instead")
     switch(parser, "--evidence", "remove quarantined tasks too")
     switch(parser, "--dry-run", "list them, and remove nothing")
     json_option(parser)

@@ -58,7 +58,10 @@ GROUPS = {
     },
     "see what happened": {
         "tasks": Command(
-            "records:tasks", "List the recorded tasks, oldest first.", "immure tasks --json", task.json_option
+            "records:tasks",
+            "List the running tasks, and the latest that ended.",
+            "immure tasks --all",
+            task.tasks_options,
         ),
         "log": Command("records:log", "Show a task's record.", "immure log last", task.log_options),
         "suggest": Command(

@@ -148,6 +148,7 @@ class TaskRuntime:
             feature.open()
         if self.root is self:
             self._recover_crashed_tasks()
+            housekeeping.attend_to_pruning(lambda news: self.notify(Notice("pruning", "automatic pruning", news)))
         self.take_file_labels()
 
     def _recover_crashed_tasks(self) -> None:
