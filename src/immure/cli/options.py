@@ -14,7 +14,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         say(message, fix=f"see `{self.prog} --help`")
         # For these, argparse's usual status of 2 could be mistaken for the sandboxed command's.
-        raise SystemExit(125 if self.prog in ("immure run", "immure agent", "immure start") else 2)
+        raise SystemExit(125 if self.prog in ("immure run", "immure exec", "immure agent", "immure start") else 2)
 
     def flags(self) -> list[str]:
         return [flag for action in self._actions for flag in action.option_strings]
@@ -179,6 +179,20 @@ def start_options(parser: Parser) -> None:
 
 def _foreground_options(parser: Parser) -> None:
     policy_options(parser)
+    _stream_options(parser)
+
+
+def exec_options(parser: Parser) -> None:
+    parser.usage = "%(prog)s TASK [OPTIONS] -- COMMAND..."
+    parser.add_argument("task", metavar="TASK", help="a sandbox's name, an id, its start, or `last`")
+    parser.add_argument("--cwd", metavar="FOLDER", help="start in this folder of the sandbox")
+    repeatable(parser, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
+    parser.add_argument("--sandbox", metavar="N", type=int, help="choose a sandbox, if the task has several")
+    _stream_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _stream_options(parser: Parser) -> None:
     repeatable(parser, "--fd", "N", "pass an open descriptor that the command line does not name, as for `3<FILE`")
     parser.add_argument("--report", metavar="FILE", help="write the result as JSON, without the output")
 

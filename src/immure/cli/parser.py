@@ -69,6 +69,9 @@ GROUPS = {
         ),
     },
     "steer a running task": {
+        "exec": Command(
+            "exec:main", "Run a command in a running task's sandbox.", "immure exec dev -- pytest -q", task.exec_options
+        ),
         "approvals": Command(
             "approvals:show", "List the questions that are waiting.", "immure approvals", task.json_option
         ),
@@ -239,8 +242,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if unknown:
         flag = unknown[0].partition("=")[0]
         parser.error(f"`{flag}` is not an option{did_you_mean(flag, parser.flags())}")
+    if options.verb == "exec" and (reordered := _with_task_last(parser, arguments, options.command)):
+        return parse(reordered)
     if options.verb == "run":
         _refuse_stray_paths(parser, arguments, options.command)
+    if options.verb in ("run", "exec"):
         if options.command[:1] == ["--"]:
             del options.command[0]
         if not options.command or not options.command[0]:
@@ -253,6 +259,17 @@ def _overview() -> str:
     for job, commands in GROUPS.items():
         lines += ["", f"{job}:", *(f"  {name:<11} {command.summary}" for name, command in commands.items())]
     return "\n".join([*lines, "", "`immure COMMAND --help` shows a command's options."])
+
+
+def _with_task_last(parser: task.Parser, arguments: list[str], command: list[str]) -> list[str] | None:
+    """If options follow `exec`'s TASK, return the line with them before it. argparse took them for the command."""
+    position = len(arguments) - len(command) - 1
+    if not command or not command[0].startswith("-") or "--" in (command[0], arguments[position]):
+        return None
+    if "--" not in command and command[0] not in ("-h", "--help"):
+        parser.error("put `--` between the options and the command")
+    end = command.index("--") if "--" in command else len(command)
+    return [*arguments[:position], *command[:end], arguments[position], *command[end:]]
 
 
 def _refuse_stray_paths(parser: task.Parser, arguments: list[str], command: list[str]) -> None:
