@@ -1,4 +1,4 @@
-"""Encrypt the tokens that are kept in the state folder, under a key that is kept there too."""
+"""Encrypt the tokens and the saved policies that are kept in the state folder, under a key that is kept there too."""
 
 import os
 from typing import Any

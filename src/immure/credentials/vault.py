@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from immure.caching import cached_property
@@ -31,8 +31,12 @@ class Vault:
         note: Note,
         search_path: str = os.defpath,
         attester: "Attester | None" = None,
+        dropped: Collection[str] = (),
     ) -> None:
-        """Lease every secret of the policy. If one has no value, this raises and leaves nothing leased."""
+        """Lease every secret of the policy. If one has no value, this raises and leaves nothing leased.
+
+        A secret that was `dropped` before the task was saved is not fetched, and its lease is over from the start.
+        """
         self.leases: dict[str, Lease] = {}
         try:
             for name, secret in policy.secrets.items():
@@ -41,6 +45,9 @@ class Vault:
                 with _naming(name):
                     kind = _kind_of_lease(secret)
                     lease = kind(str(name), secret, task, destinations, note, search_path, attester, policy.files.home)
+                    if name in dropped:
+                        self.leases[name], lease.ended = lease, "revoked"
+                        continue
                     details = {"lease": lease.id, "source": str(lease.source), "destinations": destinations}
                     gate.require(Request("secret.lease", name, details), _LEASED)
                     self.leases[name] = lease

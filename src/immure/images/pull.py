@@ -30,17 +30,20 @@ class Image(NamedTuple):
 
 
 @contextlib.contextmanager
-def use(name: ImageName, *, refresh: bool = False, tick: Callable[[], None] = lambda: None) -> Iterator[Image]:
+def use(
+    name: ImageName, *, refresh: bool = False, pinned: cache.Name | None = None, tick: Callable[[], None] = lambda: None
+) -> Iterator[Image]:
     """Provide an image, and keep it from being pruned during the block.
 
     Without `refresh`, a registry is contacted only if the image is not cached. `tick` is called often during a pull,
-    and can cancel it by raising an exception.
+    and can cancel it by raising an exception. With `pinned`, it is that image, whatever the name stands for now.
     """
     progress = Progress(name, tick)
     with contextlib.ExitStack() as held_locks:
         try:
-            known = None if refresh or name.path else _cached(name, held_locks, progress)
-            named, metadata = known or _fetched(name, held_locks, progress)
+            known = _cached(pinned or (None if refresh or name.path else cache.load_name(name)), held_locks, progress)
+            source = ImageName(f"{name.partition('@sha256:')[0]}@{pinned.digest}") if pinned else name
+            named, metadata = known or _fetched(source, held_locks, progress)
             cache.touch(named.id)
         except (BadImage, OSError) as error:
             problem = text.escape_controls(getattr(error, "strerror", None) or str(error))
@@ -50,9 +53,9 @@ def use(name: ImageName, *, refresh: bool = False, tick: Callable[[], None] = la
 
 
 def _cached(
-    name: ImageName, held_locks: contextlib.ExitStack, progress: Progress
+    named: cache.Name | None, held_locks: contextlib.ExitStack, progress: Progress
 ) -> tuple[cache.Name, cache.Metadata] | None:
-    if not (named := cache.load_name(name)):
+    if named is None:
         return None
     held_locks.enter_context(cache.in_use(named.id, progress.waiting))
     return (named, metadata) if (metadata := cache.metadata_of(named.id)) else None

@@ -1,6 +1,7 @@
 """Checkpoints: copies of all that a sandbox has written to its private folders, its image and its review workspace."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Sequence
 
@@ -21,24 +22,24 @@ LAYER = "layer"
 class Checkpoint:
     """A sandbox's files at one moment. It lasts until its task ends, or until `discard`."""
 
-    def __init__(self, task: str) -> None:
+    def __init__(self, task: str, folder: str | None = None, *, has_owners: bool = False) -> None:
+        """A saved state keeps its checkpoint in a `folder` of its own, which outlasts the task."""
         self.id = os.urandom(5).hex()
         self._task = task
-        self._folder = os.path.join(os.path.realpath(state.ensure(state.HELD, task, FOLDER)), self.id)
+        self._folder = folder or os.path.join(os.path.realpath(state.ensure(state.HELD, task, FOLDER)), self.id)
         #: The host folders whose held changes (writes that await review) are in this checkpoint.
         self._roots: tuple[str, ...] = ()
         #: Whether its files may belong to subordinate ids.
-        self._has_owners = False
+        self._has_owners = has_owners
 
     def discard(self) -> None:
         """Delete the checkpoint's files, to free their disk space."""
         subordinate_ids.remove(self._folder)
 
-    def _copy(self, source: int, name: str, target: int) -> None:
+    def _copy(self, source: int, name: str, target: int) -> int:
         if self._has_owners:
-            subordinate_ids.current().copy(source, name, target)
-        else:
-            trees.Copier(target).copy_one(source, name, name)
+            return subordinate_ids.current().copy(source, name, target)
+        return trees.Copier(target).copy_one(source, name, name)
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.id} of task {self._task}>"
@@ -57,26 +58,28 @@ class CheckpointStore(TaskFeature):
         housekeeping.remove_checkpoints(self._task)
 
 
-def _private_names(sandbox: SandboxRuntime) -> list[str]:
+def private_names(sandbox: SandboxRuntime) -> list[str]:
     return [step.name for step in sandbox.plan.mounts if isinstance(step, Scratch)]
 
 
 @contextlib.contextmanager
-def _copying(what: str) -> Iterator[None]:
+def copying(what: str) -> Iterator[None]:
+    """Turn an OSError into an error that says what could not be done."""
     try:
         yield
     except OSError as error:
         place = f"{error.filename}: " if isinstance(error.filename, str) else ""
-        raise ImmureError(f"cannot {what}: {place}{error.strerror}") from None
+        fix = "make room, and try again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
+        raise ImmureError(f"cannot {what}: {place}{error.strerror}", fix=fix) from None
 
 
-def take(checkpoint: Checkpoint, sandbox: SandboxRuntime, *, with_held: bool = True) -> None:
-    """Copy a sandbox's files into an empty checkpoint. The workload is paused meanwhile."""
+def take(checkpoint: Checkpoint, sandbox: SandboxRuntime, *, with_held: bool = True) -> int:
+    """Copy a sandbox's files into an empty checkpoint, and return their size. The workload is paused meanwhile."""
     overlays = sandbox.plan.overlays if with_held else ()
     checkpoint._roots = tuple(overlay.real for overlay in overlays)
     checkpoint._has_owners = bool(sandbox.plan.capabilities)
     with (
-        _copying("copy the sandbox's files"),
+        copying("copy the sandbox's files"),
         contextlib.ExitStack() as undo,
         sandbox.init.handle("scratch") as scratch,
         sandbox.wall.paused(),
@@ -86,15 +89,15 @@ def take(checkpoint: Checkpoint, sandbox: SandboxRuntime, *, with_held: bool = T
         os.mkdir(checkpoint._folder, 0o700)
         undo.callback(checkpoint.discard)
         with trees.open_real(checkpoint._folder) as target:
-            for name in _private_names(sandbox):
-                checkpoint._copy(scratch, name, target)
+            size = sum(checkpoint._copy(scratch, name, target) for name in private_names(sandbox))
             for index, overlay in enumerate(overlays):
                 with trees.open_real(os.path.dirname(overlay.upper)) as holder:
-                    trees.Copier(target).copy_one(holder, os.path.basename(overlay.upper), f"upper-{index}")
+                    size += trees.Copier(target).copy_one(holder, os.path.basename(overlay.upper), f"upper-{index}")
             if sandbox.plan.image:
                 with trees.open_real(os.path.dirname(sandbox.plan.image.upper)) as holder:
-                    checkpoint._copy(holder, LAYER, target)
+                    size += checkpoint._copy(holder, LAYER, target)
         undo.pop_all()
+    return size
 
 
 def require_usable(checkpoint: object, task: str, roots: Sequence[str]) -> None:
@@ -109,7 +112,7 @@ def require_usable(checkpoint: object, task: str, roots: Sequence[str]) -> None:
 def restore_held(checkpoint: Checkpoint, folder: str, prefix: str) -> None:
     """Copy the held changes into `folder`, as `{prefix}upper-0` and so on."""
     with (
-        _copying("restore the held changes"),
+        copying("restore the held changes"),
         trees.open_real(checkpoint._folder) as source,
         trees.open_real(folder) as target,
     ):
@@ -119,7 +122,7 @@ def restore_held(checkpoint: Checkpoint, folder: str, prefix: str) -> None:
 
 def restore_layer(checkpoint: Checkpoint, folder: str) -> None:
     with (
-        _copying("restore the image's layer"),
+        copying("restore the image's layer"),
         trees.open_real(checkpoint._folder) as source,
         trees.open_real(folder) as to,
     ):
@@ -128,6 +131,6 @@ def restore_layer(checkpoint: Checkpoint, folder: str) -> None:
 
 def restore_private(checkpoint: Checkpoint, sandbox: SandboxRuntime) -> None:
     """Copy the private files into a sandbox in which nothing has run yet."""
-    with _copying("restore the private files"), trees.open_real(checkpoint._folder) as source:
-        for name in set(_private_names(sandbox)).intersection(os.listdir(source)):
+    with copying("restore the private files"), trees.open_real(checkpoint._folder) as source:
+        for name in set(private_names(sandbox)).intersection(os.listdir(source)):
             checkpoint._copy(source, name, sandbox.init.handles["scratch"])

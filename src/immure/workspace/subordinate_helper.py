@@ -14,9 +14,10 @@ from immure.workspace import trees
 
 
 class _OwnerCopier(trees.Copier):
-    def copy_one(self, source: int, name: str, new_name: str) -> None:
-        super().copy_one(source, name, new_name)
+    def copy_one(self, source: int, name: str, new_name: str) -> int:
+        size = super().copy_one(source, name, new_name)
         _copy_owner(self._top, new_name, os.lstat(name, dir_fd=source))
+        return size
 
     def _entry(self, source: int, target: int, name: str, path: str) -> None:
         status = os.lstat(name, dir_fd=source)

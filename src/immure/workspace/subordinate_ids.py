@@ -59,9 +59,9 @@ class SubordinateIdHelper:
     def size(self, folders: Sequence[str]) -> float:
         return float(self._ask({"op": "size", "folders": list(folders)}))
 
-    def copy(self, source: int, name: str, target: int) -> None:
+    def copy(self, source: int, name: str, target: int) -> int:
         """Copy a folder as `trees.Copier` does, and keep each file's owner."""
-        self._ask({"op": "copy", "name": name}, [source, target])
+        return int(self._ask({"op": "copy", "name": name}, [source, target]))
 
     def reclaim(self, folder: int) -> None:
         """Make the caller the owner of everything in a folder."""

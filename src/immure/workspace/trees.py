@@ -171,10 +171,15 @@ class Copier:
         self._top = target
         #: Where the first copy of each file with several hard links is.
         self._linked: dict[int, str] = {}
+        self._size = 0
 
-    def copy_one(self, source: int, name: str, new_name: str) -> None:
-        """Copy a folder. The target's files are kept and its folders merged into, as they may be mount points."""
+    def copy_one(self, source: int, name: str, new_name: str) -> int:
+        """Copy a folder, and return the bytes that this copier's files take on the disk so far.
+
+        The target's files are kept and its folders merged into, as they may be mount points.
+        """
         self._folder(source, name, self._top, new_name, new_name)
+        return self._size
 
     def _folder(self, source: int, name: str, target: int, new_name: str, path: str) -> None:
         status = os.lstat(name, dir_fd=source)
@@ -201,6 +206,7 @@ class Copier:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with readable(source, name, kind) as old, closing(os.open(name, flags, 0o600, dir_fd=target)) as new:
                 copy_content(old, new)
+                self._size += os.fstat(new).st_blocks * 512
                 _copy_metadata(old, new, status.st_mode & FILE_BITS, times)
         elif kind == stat.S_IFLNK:
             os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)

@@ -36,7 +36,8 @@ class TaskCredentials(TaskFeature):
         task.take_file_labels()  # First, because a Cedar rule may forbid a lease to a task with those labels.
         runs_commands = any(secret.source.command for secret in policy.secrets.values())
         path = search_path((task.parent or task).policy) if runs_commands else os.defpath
-        self.vault = Vault(policy, task.record.task, task.gate, task.note, path, attester_of(task))
+        dropped = task.scope.dropped.secrets
+        self.vault = Vault(policy, task.record.task, task.gate, task.note, path, attester_of(task), dropped)
         self.holds_secrets = True
         self._retrying.start()
         if policy.secrets:

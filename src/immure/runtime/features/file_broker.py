@@ -13,7 +13,7 @@ import os
 import posixpath
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from immure import paths, state
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from immure.runtime.features.held_changes import HeldChanges
     from immure.workspace.git.settings import Changes
     from immure.workspace.journal.held_layer import HeldLayer
+    from immure.workspace.versions import Version
 
 #: The most programs, and bytes of their arguments, in one sandbox's record. Further programs are only counted.
 MAX_PROGRAMS, MAX_PROGRAM_BYTES = 100_000, 64 << 20
@@ -217,6 +218,9 @@ class FileBroker:
     def sync(self) -> None:
         if self._connection and self._layout.access.grants:
             self._connection.sync()
+
+    def deferred(self) -> "Iterator[tuple[str, Version]]":
+        return self._shadows.deferred()
 
     def begin(self) -> None:
         if self._changes:

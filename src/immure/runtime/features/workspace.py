@@ -4,6 +4,7 @@ This covers the paths that its policy grants, the store of its changes, and the 
 """
 
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from immure.runtime.features.held_changes import HeldChanges
     from immure.runtime.features.origin import Origin
     from immure.workspace.held import Held
+    from immure.workspace.versions import Version
 
 
 class Workspace(SandboxFeature):
@@ -66,7 +68,9 @@ class Workspace(SandboxFeature):
         if self.changes is None:
             copies = origin.copies if origin else None
             self.changes = HeldChanges(sandbox.task, sandbox.number, self.layout, self._began, copies)
-            if origin:
+            if origin and origin.fill_store:
+                origin.fill_store(self.changes.held, self.layout)
+            elif origin:
                 from immure.runtime import checkpoints
 
                 checkpoints.restore_held(origin.checkpoint, self.changes.held.folder, "")
@@ -97,6 +101,10 @@ class Workspace(SandboxFeature):
     def sync(self) -> None:
         if self._broker:
             self._broker.sync()
+
+    def deferred(self) -> "Iterable[tuple[str, Version]]":
+        """Return the credential files of a review workspace whose new content is not among the held changes yet."""
+        return self._broker.deferred() if self._broker else ()
 
     def hand_over(self) -> "HeldChanges | None":
         """Close the sandbox, and return its changes, which stay locked for the sandbox that follows it."""

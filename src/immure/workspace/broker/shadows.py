@@ -297,6 +297,14 @@ class ShadowStore:
         status = host.status()
         return bool(status and status.st_nlink > 1 and self._is_secret(host, shadow, versions.read(host)))
 
+    def deferred(self) -> Iterator[tuple[str, Version]]:
+        """Yield the versions that a review workspace gets only once the workload has ended. Pause it first."""
+        for path, shadow in list(self.all.items()):
+            if shadow.is_deferred:
+                with self._host(path) as host:
+                    if not host.root.is_live and (version := self._decide(host, shadow).allowed):
+                        yield path, version
+
     def _can_overwrite(self, host: Target, version: Version | None) -> bool:
         status = host.status()
         is_own_file = status and stat.S_ISREG(status.st_mode) and (status.st_nlink == 1 or not host.root.is_live)

@@ -1,0 +1,149 @@
+"""Save a running sandbox under a name."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from immure.credentials.inventory import timestamp
+from immure.errors import ImmureError
+from immure.images import cache
+from immure.runtime import checkpoints
+from immure.runtime.command_service import find_sandbox
+from immure.runtime.delegation import current_project
+from immure.runtime.features.credentials import leases_of
+from immure.runtime.features.origin import OwnSaves
+from immure.runtime.features.tree_image import TreeImage
+from immure.runtime.features.workspace import Workspace
+from immure.runtime.sandbox import SandboxRuntime
+from immure.runtime.saved import contents, folders, held
+from immure.runtime.supervisor import Caller, Message
+from immure.runtime.task import StopOrder, TaskRuntime
+from immure.state import saved, store
+from immure.state.saved import SavedState
+from immure.steps import block_on
+from immure.workspace import subordinate_ids
+
+
+def save(
+    sandbox: SandboxRuntime,
+    name: str,
+    *,
+    by: str = "its caller",
+    replace: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+) -> SavedState:
+    """Save a sandbox's files, policy and labels, and return once they would survive a power cut.
+
+    Without `replace`, the name must be free, or be that of a state which this sandbox came from or made. `by` says who
+    asked, for the record. `metadata` is any JSON, which is kept with the state.
+    """
+    task = sandbox.task
+    folders.require_name(name)
+    if any(policy.is_for_server for policy in task.scope.policies):
+        raise ImmureError(f"task {task.record.task} is an MCP server's, which cannot run without its gateway")
+    own = _own_saves(sandbox)
+    if not replace:
+        folders.require_free(name, own)
+    block_on(sandbox.permit_wall("sandbox.save", name=name, by=by))
+    with checkpoints.copying("save the sandbox"), folders.new_save(name) as folder:
+        state = _fill(sandbox, name, folder, json.loads(json.dumps(dict(metadata or {}))))
+        own.add(state.id)
+        folders.commit(state, None if replace else own)
+    task.note("sandbox.saved", name, sandbox=sandbox.number, id=state.id, size=state.size)
+    return state
+
+
+def _own_saves(sandbox: SandboxRuntime) -> set[str]:
+    return sandbox.task.feature(OwnSaves).ids[sandbox.number]
+
+
+def _fill(sandbox: SandboxRuntime, name: str, folder: str, metadata: dict[str, Any]) -> SavedState:
+    """Write all of a save but its manifest, and return that."""
+    task, workspace, seal = sandbox.task, sandbox.feature(Workspace), contents.new_seal()
+    image = _keep_image(sandbox, folder)
+    checkpoint = checkpoints.Checkpoint(task.record.task, f"{folder}/{contents.FILES}")
+    try:
+        with sandbox.wall.paused():
+            size = checkpoints.take(checkpoint, sandbox, with_held=False)
+            changes = held.save(workspace, folder, seal)
+    finally:
+        if sandbox.init.cause:  # Its files may have been removed while they were copied.
+            raise sandbox.init.gone()
+    # After the copy: a task gains a label before it gets the data, so these cover all that the files can hold.
+    with task.scope.tree.lock:
+        labels, policies, dropped = task.scope.tree.labels, task.scope.policies, task.scope.dropped
+    state = SavedState(
+        id=os.path.basename(folder),
+        name=name,
+        task=task.record.task,
+        created=timestamp(),
+        size=size + (changes.size if changes else 0),
+        labels=sorted(labels),
+        workspace=workspace.layout.access.workspace,
+        image=image.id if image else None,
+        owner=task.tenant.name if task.tenant else None,
+        metadata=metadata,
+    )
+    kept = contents.Contents(
+        policies=[contents.SavedPolicy.of(policy, _project(sandbox)) for policy in reversed(policies)],
+        dropped=(sorted(dropped.tools), sorted(dropped.hosts), sorted(dropped.secrets)),
+        placeholders={
+            secret: (lease.placeholder, lease.aws.placeholder_id if lease.aws else None)
+            for secret, lease in leases_of(task).items()
+        },
+        folder=sandbox.folder,
+        folders=os.listdir(f"{folder}/{contents.FILES}"),
+        image=image,
+        subordinate_ids=subordinate_ids.current().range if sandbox.plan.capabilities else None,
+        changes=changes,
+    )
+    contents.write(state, kept, seal)
+    return state
+
+
+def _project(sandbox: SandboxRuntime) -> str | None:
+    """Return the folder that a workspace without a path has meant, in the task's policy or in one above it."""
+    own, policies = sandbox.policy.workspace, sandbox.task.scope.policies
+    if own and not own.path and own.mode != "empty":
+        return sandbox.feature(Workspace).layout.access.workspace
+    is_needed = any(each.workspace and not each.workspace.path and each.workspace.mode != "empty" for each in policies)
+    return current_project() if is_needed else None
+
+
+def _keep_image(sandbox: SandboxRuntime, folder: str) -> cache.Name | None:
+    """Keep the sandbox's image from being pruned for as long as the save's folder is there, and say which it is."""
+    if not sandbox.policy.image:
+        return None
+    image = sandbox.task.root.feature(TreeImage).get(sandbox.task, sandbox.policy.image)
+    store.write(f"{folder}/{saved.IMAGE_MARK}{image.id.removeprefix('sha256:')}", b"", durable=False)
+    return cache.Name(image.name, image.digest, image.id)
+
+
+def save_idle(sandbox: SandboxRuntime, name: str) -> str:
+    """Save an idle sandbox as NAME-idle, or as NAME-idle-2 and so on where that is another's. Returns that name."""
+    names = itertools.chain([f"{name}-idle"], (f"{name}-idle-{number}" for number in itertools.count(2)))
+    free = next(each for each in names if folders.is_free(each, _own_saves(sandbox)))
+    return save(sandbox, free, by="its idle time").name
+
+
+def on_request(task: TaskRuntime, caller: Caller, request: Message) -> Message:
+    """Handle the call `save`. With `stop`, the workload stays paused until it is killed, so no write is lost."""
+    sandbox, stops = find_sandbox(task, request.get("sandbox")), request.get("stop") is True
+    if (name := task.name if request.get("name") is None else request["name"]) is None:
+        fix = "give one with `--as NAME`" if stops else f"give one, as in `immure save {task.record.task} NAME`"
+        raise ImmureError(f"task {task.record.task} has no name to save it under", fix=fix)
+    by = caller.using("stop" if stops else "save")
+    with sandbox.wall.paused() if stops else contextlib.nullcontext():
+        state = save(sandbox, name, by=by, replace=request.get("replace") is True)
+        if stops:
+            task.order_stop(StopOrder("stopped", by))
+            task.kill("stopped")
+    if stops:
+        task.abandon()
+    reply: Message = msgspec.to_builtins(state)
+    return reply
