@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeError, CodeResult, Rich
     from immure.runtime.results import Chunk, FileInfo, Notice, Result, Usage
+    from immure.state.saved import SavedState
     from immure.tools.device_protocol import Outcome
     from immure.workspace.changes import Applied, Change
 
@@ -32,6 +33,7 @@ _HOMES = {
     "gate.approvals.questions": ("Approval", "Question"),
     "policy": ("Policy",),
     "record.signing": ("Signer",),
+    "state.saved": ("SavedState",),
     "tools.device_protocol": ("Outcome",),
 }
 
@@ -62,6 +64,7 @@ __all__ = [
     "Rich",
     "Sandbox",
     "SandboxGone",
+    "SavedState",
     "Signer",
     "Task",
     "Usage",

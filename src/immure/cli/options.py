@@ -173,6 +173,8 @@ def start_options(parser: Parser) -> None:
     parser.add_argument("name", metavar="NAME", help="what to call it, wherever a command takes a TASK")
     text = "end it once nothing has used it for this long, or `never`; by default 1h"
     parser.add_argument("--idle", metavar="DURATION", default="1h", help=text)
+    text = "start with the files, policy and labels of this saved state"
+    parser.add_argument("--from", dest="saved", metavar="SAVED", help=text)
     policy_options(parser)
     parser.add_argument("--report", metavar="FILE", help="when it ends, write the result as JSON")
 
@@ -288,7 +290,24 @@ def apply_options(parser: Parser) -> None:
 
 def stop_options(parser: Parser) -> None:
     task_argument(parser)
-    switch(parser, "--quarantine", "freeze it first, and keep its private files")
+    before = parser.add_mutually_exclusive_group()
+    switch(before, "--quarantine", "freeze it first, and keep its private files")
+    switch(before, "--save", "save it first; if that fails, it goes on running")
+    parser.add_argument("--as", dest="name", metavar="NAME", help="with --save, the state's name; by default its own")
+    switch(parser, "--replace", "with --save, even if another sandbox's state has that name")
+
+
+def save_options(parser: Parser) -> None:
+    task_options(parser)
+    parser.add_argument("name", metavar="NAME", nargs="?", help="what to call the state; by default the sandbox's name")
+    switch(parser, "--replace", "even if another sandbox's state has that name")
+    parser.add_argument("--sandbox", metavar="N", type=int, help="choose a sandbox, if the task has several")
+
+
+def saved_options(parser: Parser) -> None:
+    json_option(parser)
+    remove = add_action(actions_of(parser, required=False), "remove", "saved:remove", "Remove a saved state.", "old")
+    remove.add_argument("name", metavar="SAVED", help="its name, from `immure saved`")
 
 
 def tasks_options(parser: Parser) -> None:

@@ -55,6 +55,15 @@ GROUPS = {
             "immure start dev --publish 3000 --idle 4h",
             task.start_options,
         ),
+        "save": Command(
+            "saved:save",
+            "Save a running sandbox's files, policy and labels under a name.",
+            "immure save dev before-upgrade",
+            task.save_options,
+        ),
+        "saved": Command(
+            "saved:show", "List the saved states, or remove one.", "immure saved remove old", task.saved_options
+        ),
     },
     "see what happened": {
         "tasks": Command(

@@ -37,6 +37,7 @@ _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
 #: The calls that every task takes. Each function is imported on first use, and gets the task, a `Caller` and a request.
 _CALLS = {
     "exec": "immure.runtime.command_service:serve",
+    "save": "immure.runtime.saved.saving:on_request",
 }
 
 

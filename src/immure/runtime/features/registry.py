@@ -1,10 +1,11 @@
 """Start tasks and sandboxes with the features that their policies ask for. Each is imported only if it is needed."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from immure import state
+from immure.gate import Scope
 from immure.policy import Policy
 from immure.runtime.delegation import Tenant
 from immure.runtime.feature import SandboxFeature, TaskFeature
@@ -25,16 +26,29 @@ def start_task(
     signers: "Sequence[Signer] | None" = None,
     tenant: Tenant | None = None,
     name: str | None = None,
+    scope: Scope | None = None,
+    first: Callable[[TaskRuntime], TaskFeature] | None = None,
 ) -> TaskRuntime:
-    """Start a root task. With `logs`, notices that call for the user's attention also go to the `immure` logger."""
-    return TaskRuntime(policy, _task_features, logs=logs, approver=approver, signers=signers, tenant=tenant, name=name)
+    """Start a root task. With `logs`, notices that call for the user's attention also go to the `immure` logger.
+
+    A task that resumes a saved state brings its own `scope`, and a feature that is opened `first`.
+    """
+
+    def features(task: TaskRuntime) -> Iterator[TaskFeature]:
+        if first and task.parent is None:
+            yield first(task)
+        yield from _task_features(task)
+
+    return TaskRuntime(
+        policy, features, logs=logs, approver=approver, signers=signers, tenant=tenant, name=name, scope=scope
+    )
 
 
 def start_sandbox(task: TaskRuntime, folder: str | None = None, origin: "Origin | None" = None) -> "SandboxRuntime":
     """Start a sandbox of a task. Commands start in the real `folder`, if that lies in the workspace."""
     from immure.runtime.sandbox import SandboxRuntime
 
-    follows = origin.sandbox.number if origin else None
+    follows = origin.sandbox.number if origin and origin.sandbox else None
     return SandboxRuntime.open(task, lambda sandbox: _sandbox_features(sandbox, folder, origin), follows)
 
 
