@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -17,6 +18,7 @@ from immure.cli.flags import policy_from
 from immure.cli.messages import say
 from immure.cli.report import names_a_stream, report_to
 from immure.errors import Denied, ImmureError, SandboxGone
+from immure.policy import Limits, Policy
 from immure.policy.values import Duration
 from immure.record import tasks
 from immure.runtime import names
@@ -69,11 +71,38 @@ def _supervise(options: argparse.Namespace, idle: float, process: background.Bac
 
 
 def _start(options: argparse.Namespace, process: background.Background) -> SandboxRuntime:
-    # The task comes first, since a secret's command may ask for a passphrase on the terminal.
-    task = start_task(policy_from(options), logs=False, name=options.name)
+    if options.saved is None:
+        task = start_task(policy_from(options), logs=False, name=options.name)
+        return _start_sandbox(task, lambda: start_sandbox(task, current_folder()), process)
+    from immure.runtime.saved import resuming
+
+    policy, limits = _changes_to_saved(options)
+    with resuming.opened(options.saved) as source:
+        with contextlib.suppress(OSError):  # A ceiling's workspace may be "the current project".
+            os.chdir(source.state.workspace or ".")
+        task = source.start_task(policy, limits=limits, logs=False, name=options.name)
+        return _start_sandbox(task, source.start_sandbox, process)
+
+
+def _changes_to_saved(options: argparse.Namespace) -> tuple[Policy | None, Limits | None]:
+    """Return the policy that is to replace a saved one, or else the limits that are to change in it."""
+    policy = policy_from(options, has_workspace=False)
+    if options.policy or options.profile:
+        return policy, None
+    if options.isolation or policy.to_dict().keys() - {"version", "isolation", "limits"}:
+        raise ImmureError(
+            "`--from` brings its own policy, in which flags can change only the limits",
+            fix="use `immure allow` or `immure publish` afterwards, or replace the whole policy with `-p FILE`",
+        )
+    return None, policy.limits
+
+
+def _start_sandbox(
+    task: TaskRuntime, start: Callable[[], SandboxRuntime], process: background.Background
+) -> SandboxRuntime:
     try:
-        process.leave_session()
-        return start_sandbox(task, current_folder())
+        process.leave_session()  # Only now, since a secret's command may have asked for a passphrase on the terminal.
+        return start()
     except BaseException as error:
         task.close()
         _tell_of(task, 0)
@@ -95,7 +124,7 @@ def _tell_of(task: TaskRuntime, printed: int) -> None:
 def _announce(options: argparse.Namespace, earlier: str | None) -> None:
     """Say how the sandbox ends. `earlier` is the saved state of the previous one of its name, if that was idle."""
     name = options.name
-    if earlier:
+    if earlier and options.saved is None:
         fix = f"to have that one back, run `immure stop {name}` and `immure start {name} --from {earlier}`"
         say(f"the previous {name} was idle, so it was saved and ended", fix=fix)
     ends = "" if options.idle == "never" else f", or until it has been idle for {options.idle}"

@@ -8,15 +8,22 @@ from collections.abc import Iterator
 
 from immure.cli.messages import say
 from immure.errors import ImmureError
-from immure.record.tasks import find_task, is_running, log_path, name_path, read_name
+from immure.record.tasks import find_running, find_task, is_running, log_path, name_path, read_name
 from immure.runtime.supervisor import Supervisor
 from immure.state import locks
 from immure.text import escape_controls
 
 
 def main(options: argparse.Namespace) -> int:
-    task = find_task(options.task)
-    if not is_running(task):
+    if (options.name is not None or options.replace) and not options.save:
+        raise ImmureError("`--as` and `--replace` say how to save it", fix="add `--save`")
+    task = find_running(options.task) if options.save else find_task(options.task)
+    if options.save:
+        from immure.cli.commands.saved import ask_to_save
+
+        ask_to_save(task, options.name, replace=options.replace, stop=True)
+        Supervisor(task).wait()
+    elif not is_running(task):
         if options.quarantine:
             raise ImmureError(f"task {task} has ended already, and its private files with it")
         say(f"task {task} has ended already")
