@@ -30,6 +30,7 @@ _CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None] | None]]
     "broker": (0, None),
     "covers": (0, None),
     "mover": (0, None),
+    "reconfigure": (0, None),
     "parent": (confine.NAMESPACES, warm_parent.build),
     "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: warm_parent.lend_mounts(control)),
 }
@@ -107,6 +108,10 @@ def _import_main(op: str) -> Callable[[socket.socket, int, int], None]:
         from immure.inside.files import mover
 
         return mover.main
+    if op == "reconfigure":
+        from immure.inside.core import reconfigure
+
+        return reconfigure.main
     if op != "process":
         from immure.inside.vm import host
 

@@ -12,7 +12,6 @@ from immure.gate import Scope
 from immure.network import limits, passthrough
 from immure.network.decisions import Destination, NetworkGate
 from immure.network.dial import Route
-from immure.network.terms import opens_tls
 from immure.network.tls import client_hello, trust
 from immure.network.transport.connections import Connection
 from immure.network.transport.parent_proxy import ParentProxy
@@ -34,8 +33,7 @@ _SERVER_GREETING = re.compile(rb"(?!HTTP)[ -~]{4}")
 class Outbound:
     """What a task's sandboxes share for outbound connections: the parent proxy and certificate authorities."""
 
-    def __init__(self, scope: Scope, task: str = "", list_keys: ListKeys | None = None) -> None:
-        """Without `list_keys` no certificate authority is made, which only `serve_own` can do without."""
+    def __init__(self, scope: Scope) -> None:
         grants = [grant for layer in scope.layers for grant in layer.policy.network]
         self._proxy = ParentProxy.of(os.environ)
         self._caller_cas = trust.read_all(trust.callers_files(os.environ))
@@ -46,11 +44,14 @@ class Outbound:
         #: gets a secret or has request rules.
         self._project_cas = trust.read_all(trust.projects_files(scope.policies[-1]))
         self._authority: Authority | None = None
-        if list_keys and opens_tls(scope.layers):
+
+    def make_authority(self, task: str, list_keys: ListKeys) -> None:
+        """Make the task's certificate authority, unless it has one. Only with one can `serve` open TLS."""
+        if self._authority is None:
             from immure.network.tls import authority
 
-            self._authority = authority.Authority(task)
             self._note_key_use = list_keys()
+            self._authority = authority.Authority(task)
 
     def trust_configuration(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return the CA files and variables for a sandbox. They include a grant's `ca` if its TLS is passed through."""

@@ -16,8 +16,9 @@ from immure.inside.core.network import RESOLVER
 from immure.network import limits
 from immure.network.decisions import NetworkGate
 from immure.network.dns.resolver import DnsResolver, StandIns
+from immure.network.terms import opens_tls
 from immure.network.transport.connections import Connection, Connections, reset_on_close
-from immure.policy import hosts
+from immure.policy import Policy, hosts
 from immure.policy.sections.network import WEB_PORTS, Published, addresses_inside
 from immure.walls.init import leave_room_above
 from immure.walls.plan import Listeners, NetworkConfiguration, Plan
@@ -37,7 +38,7 @@ _POLL_SECONDS = 0.02
 
 
 class TaskNetwork:
-    """The network configuration that a task's sandboxes share. It is valid until the task gives up a grant."""
+    """The network configuration that a task's sandboxes share. It is for new ones until the task's grants change."""
 
     def __init__(self, gate: Gate, task: str, leases: Mapping[str, "Lease"], list_keys: "ListKeys") -> None:
         """`leases` has all the root task's secrets, not just this task's, since a server could echo any of them."""
@@ -45,10 +46,18 @@ class TaskNetwork:
         kept = self.policy.secrets.keys() - gate.scope.dropped.secrets
         self._lent = {name: lease for name, lease in leases.items() if name in kept}
         self.outbound: Outbound | None = None
+        self._task, self._list_keys = task, list_keys
         if self.policy.network or self.policy.asks_about_hosts:
-            from immure.network import outbound
+            self.open_outbound(opens_tls=opens_tls(gate.scope.layers))
 
-            self.outbound = outbound.Outbound(gate.scope, task, list_keys)
+    def open_outbound(self, *, opens_tls: bool) -> "Outbound":
+        """Get ready for outbound connections, and with `opens_tls` for those that need a certificate authority."""
+        from immure.network import outbound
+
+        self.outbound = self.outbound or outbound.Outbound(self.gate.scope)
+        if opens_tls:
+            self.outbound.make_authority(self._task, self._list_keys)
+        return self.outbound
 
     @cached_property
     def configuration(self) -> NetworkConfiguration:
@@ -60,7 +69,9 @@ class TaskNetwork:
 
             replaced = {path: trust.BUNDLE for path in [system_trust.bundle()] if path}
         variables |= {name: text for lease in self._lent.values() for name, text in lease.variables().items()}
-        return NetworkConfiguration(self._listeners(), {"/etc/resolv.conf": _RESOLV_CONF, **files}, replaced, variables)
+        return NetworkConfiguration(
+            listeners_for(self.policy), {"/etc/resolv.conf": _RESOLV_CONF, **files}, replaced, variables
+        )
 
     def with_trust(self, plan: Plan, kept_home: str | None) -> Plan:
         """Make Python and Chromium trust the task's certificate authority, by way of the plan's variables and HOME."""
@@ -78,19 +89,18 @@ class TaskNetwork:
 
         return git_settings.settings(self.policy.network, self._lent, remotes)
 
-    def _listeners(self) -> Listeners:
-        grants = self.policy.network
-        remote = [grant for grant in grants if not hosts.is_local(grant.host)]
-        routes = {
-            (str(grant.host), 128 if ":" in grant.host else 32) for grant in remote if hosts.as_address(grant.host)
-        }
-        routes |= {("0.0.0.0", 0) for grant in remote if grant.host == "*"}
-        local = {(str(each), port) for grant in grants for each in addresses_inside(grant.host) for port in grant.ports}
-        ports = {port for grant in remote for port in grant.ports}
-        if self.policy.asks_about_hosts:
-            routes.add(("0.0.0.0", 0))
-            ports.update(WEB_PORTS)
-        return Listeners(tuple(sorted(routes)), tuple(sorted(ports)), tuple(sorted(local)))
+
+def listeners_for(policy: Policy) -> Listeners:
+    grants = policy.network
+    remote = [grant for grant in grants if not hosts.is_local(grant.host)]
+    routes = {(str(grant.host), 128 if ":" in grant.host else 32) for grant in remote if hosts.as_address(grant.host)}
+    routes |= {("0.0.0.0", 0) for grant in remote if grant.host == "*"}
+    local = {(str(each), port) for grant in grants for each in addresses_inside(grant.host) for port in grant.ports}
+    ports = {port for grant in remote for port in grant.ports}
+    if policy.asks_about_hosts:
+        routes.add(("0.0.0.0", 0))
+        ports.update(WEB_PORTS)
+    return Listeners(tuple(sorted(routes)), tuple(sorted(ports)), tuple(sorted(local)))
 
 
 class SandboxNetwork:
@@ -128,14 +138,27 @@ class SandboxNetwork:
         hostname = system.HOSTNAME if datagrams else socket.gethostname().lower()
         resolver = DnsResolver(self.gate, self._stand_ins, hostname)
         steps.in_background(resolver.serve(datagrams, stream, self._bell, lambda: self._is_over))
-        for name in [name for name in handles if name.startswith("outbound-")]:
-            steps.in_background(self._accept(_adopt(handles.pop(name)), self._serve_outbound))
-        for listener, published in self._published.items():
-            from immure.network import publish
+        self.take_listeners(handles)
+        self._lend = lend
+        for listener, published in list(self._published.items()):
+            self.publish(listener, published)
 
-            # The accept loop gets a duplicate of the socket, so that `close` can free the port at once.
-            serve = functools.partial(publish.serve, self.gate, published, lend)
-            steps.in_background(self._accept(listener.dup(), serve))
+    def take_listeners(self, handles: dict[str, int]) -> None:
+        """Take the listeners for outbound connections out of `handles`, and serve them."""
+        for name in [name for name in handles if name.startswith("outbound-")]:
+            self.serve(_adopt(handles.pop(name)), self._serve_outbound)
+
+    @property
+    def published(self) -> list[Published]:
+        return list(self._published.values())
+
+    def publish(self, listener: socket.socket, published: Published) -> None:
+        """Take over a listener on the host, and relay its connections to a port inside."""
+        from immure.network import publish
+
+        self._published[listener] = published
+        # The accept loop gets a duplicate of the socket, so that `close` can free the port at once.
+        self.serve(listener.dup(), functools.partial(publish.serve, self.gate, published, self._lend))
 
     def serve(self, listener: socket.socket, serve: _Serve) -> None:
         """Serve another listener's connections, which are limited, cut and closed with the sandbox's others."""
@@ -186,7 +209,7 @@ class SandboxNetwork:
         if host in addresses_inside(hosts.LOCALHOST):
             from immure.network import local_names
 
-            host = local_names.meant_by(client, host, port, self._task.policy.network)
+            host = local_names.meant_by(client, host, port, self.gate.scope.policy.network)
         self._task.outbound.serve(self.gate, host, port, connection, client)
 
     def cut(self) -> None:

@@ -187,6 +187,8 @@ class Radius(msgspec.Struct, kw_only=True):
     trusted_from: str = "purpose"
     #: The hosts that are refused with no question and no advice, unless they are granted.
     quiet_hosts: tuple[str, ...] = ()
+    #: Whether the task's owner can add hosts and published ports while it runs. An attested task keeps its policy.
+    can_be_widened: bool = False
     flags: list[Flag] = []
     #: A description of each action that would wait for a person's approval.
     approvals: list[str] = []
@@ -208,6 +210,7 @@ def measure(policy: Policy, *, under_ceiling: bool = True) -> Radius:
     return Radius(
         assurance=attestation.require if attestation else "software",
         allows_emulator=bool(attestation and attestation.allow_emulator and attestation.require != "confidential"),
+        can_be_widened=attestation is None,
         policy=policy.source,
         profiles=[UsedProfile(*each, each.is_built_in) for each in profiles],
         resolved=policy.resolved,

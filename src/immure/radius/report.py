@@ -119,6 +119,9 @@ def _wall(radius: Radius) -> Iterator[tuple[str, str]]:
         yield "quiet hosts", f"refused without a word, unless granted: {', '.join(radius.quiet_hosts)}"
     if radius.ceiling:
         yield "ceiling", radius.ceiling
+    if radius.can_be_widened:
+        bound = ", within the ceiling" if radius.ceiling else ""
+        yield "its owner", f"can add hosts and ports from outside, with `immure allow` and `immure publish`{bound}"
     if radius.quarantine_after:
         yield "quarantine", f"after {radius.quarantine_after} denials"
 

@@ -12,6 +12,7 @@ from immure.gate import Denial
 from immure.inside.files import credentials
 from immure.network.terms import QUIET
 from immure.policy import Policy
+from immure.runtime.hints import while_running
 from immure.text import clipped, escape_controls
 from immure.walls.rootfs.view import Access
 
@@ -42,8 +43,9 @@ The user started you in a sandbox, which you cannot change or leave. {files}
 - Changes to files that the user's machine runs or trusts, such as git's hooks, wait for the user's approval.
 
 When something fails with a network error, HTTP 403, "Permission denied" or "Read-only file system", run
-`sh "$IMMURE_WHY"`. It lists what the sandbox refused, and how the user can allow it. A refusal will not go away: do not
-retry it or look for a way around it. Tell the user what you need and why, and go on with what you can do without it.
+`sh "$IMMURE_WHY"`. It lists what the sandbox refused, and how the user can allow it. Only the user can lift a refusal:
+until then, do not retry it or look for a way around it. Tell the user what you need and why, and go on with what you
+can do without it.
 """
 _ADVICE = "Do not retry these or work around them. If you need one, tell the user why, and what would allow it."
 NOTHING_REFUSED = (
@@ -85,11 +87,11 @@ def _fix_for_write(path: str, access: Access) -> str | None:
     return None if is_too_much or credentials.is_for_keys(path) else f"--write {shlex.quote(folder)}"
 
 
-def report(denials: list[Denial]) -> str:
-    """Describe the latest denials. The workload chose their resources, so each is kept to one short line."""
+def report(denials: list[Denial], task: str) -> str:
+    """Describe a task's latest denials. The workload chose their resources, so each is kept to one short line."""
     lines = ["The immure sandbox refused:"]
     for each in denials[-_MAX_LISTED:]:
-        fix = f" The user can allow it with: {clipped(each.fix, 300)}" if each.fix else ""
+        fix = f" The user can allow it with: {clipped(while_running(each.fix, task), 300)}" if each.fix else ""
         lines.append(escape_controls(f"- `{clipped(each.resource, 200)}` ({each.rule}): {each.reason}.{fix}"))
     if len(denials) > _MAX_LISTED:
         lines.append(f"- {len(denials) - _MAX_LISTED} more, before those.")

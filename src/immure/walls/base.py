@@ -11,7 +11,7 @@ from immure.policy import Limits, Policy
 from immure.walls.init import Init
 from immure.walls.limits.limits import ResolvedLimits
 from immure.walls.limits.meter import Metering
-from immure.walls.plan import NetworkConfiguration, Plan
+from immure.walls.plan import NetworkChange, NetworkConfiguration, Plan
 from immure.walls.rootfs.settings import UserSettings
 from immure.walls.rootfs.view import Access
 
@@ -102,6 +102,8 @@ class Wall(Protocol):
     meter: Metering
     #: Whether a file can be mounted in another's place.
     has_mounts: bool
+    #: Where the workload finds the files of a `NetworkChange`.
+    late_folder: str
 
     @staticmethod
     def supports(needs: FileNeeds) -> None:
@@ -119,6 +121,9 @@ class Wall(Protocol):
 
     def start_broker(self, request: dict[str, Any], connection: int) -> socket.socket:
         """Start the file broker, which reports on `connection`. Returns the socket on which it takes requests."""
+
+    def reconfigure(self, change: NetworkChange) -> dict[str, int]:
+        """Apply a change to the running wall, and return the new listeners by name. The caller must serve them."""
 
     def unrouted(self) -> int:
         """Return how often a program inside has tried an IPv4 address that is not granted."""

@@ -12,12 +12,15 @@ from immure.walls import planning, seccomp, weaknesses
 from immure.walls.base import FileNeeds, SandboxSpec, WallPlan, Weakness
 from immure.walls.init import await_ready
 from immure.walls.limits.meter import Metering
+from immure.walls.plan import NetworkChange
+from immure.walls.rootfs import system
 from immure.walls.rootfs.base import RootFileSystem
 from immure.walls.sources import InitSource
 
 
 class ContainerWall:
     has_mounts = True
+    late_folder = system.LATE_FOLDER
     meter: Metering
 
     def __init__(self, root: RootFileSystem, source: InitSource) -> None:
@@ -39,6 +42,7 @@ class ContainerWall:
 
     def start(self, once_confined: Callable[[], None]) -> None:
         self._source.start(self._spec, self._plan, self._root.assign_ids)
+        self._listeners = set(self.init.handles)
         self.meter = planning.start_meter(self.init, self._spec, self._plan)
         once_confined()
 
@@ -64,6 +68,16 @@ class ContainerWall:
             raise
         os.close(handles.pop("listener"))  # If the broker dies, calls then fail instead of waiting.
         return broker
+
+    def reconfigure(self, change: NetworkChange) -> dict[str, int]:
+        from immure.walls import reconfiguring
+
+        reconfiguring.keep_namespaces(self.init)
+        request = reconfiguring.as_request(change, self._listeners, is_image=self._root.is_image)
+        added = reconfiguring.outcome(self.init, self.init.start_helper("reconfigure", request, ("net", "mnt"), {}))
+        self._listeners.update(added)
+        reconfiguring.set_variables(self.init, change)
+        return added
 
     def unrouted(self) -> int:
         """Read the kernel's count of attempts that had no route. They send no packet, so this is their only trace."""

@@ -92,6 +92,7 @@ class Init:
         self._lock = threading.RLock()
         #: Keeps init's pidfd open during a kill. A kill cannot wait for `_lock`, which a stuck init can keep held.
         self._killing = threading.RLock()
+        self._pauses, self._pausing = 0, threading.Lock()
         _open_inits.add(self)
 
     def spawn(self, start: Callable[[launcher.Launcher], socket.socket], *, may_relaunch: bool = True) -> None:
@@ -112,6 +113,14 @@ class Init:
         self._control, other._control = other._control, self._control
         self.handles, other.handles = other.handles, {}
         self.cgroups, other.cgroups = other.cgroups, None
+
+    def keep_handles(self, handles: dict[str, int]) -> None:
+        """Take over more descriptors, which are closed with the others. Raises if the sandbox has ended."""
+        with self._lock:
+            if self.cause:
+                wire.close_all(list(handles.values()))
+                raise self.gone()
+            self.handles |= handles
 
     def redirect(self, control: socket.socket) -> None:
         """Send all later requests on another socket, such as that of a guest's init."""
@@ -161,6 +170,8 @@ class Init:
     ) -> socket.socket:
         """Start a helper process with these of init's `handles` and `more` descriptors, and return its socket."""
         with self._lock:
+            if not self.handles:  # They have been released.
+                raise self.gone()
             given = more | {name: self.handles[name] for name in handles}
             helper = self.launcher.start_init(op=kind)
             with contextlib.suppress(ConnectionError):  # The helper has failed already, and its report is waiting.
@@ -242,12 +253,17 @@ class Init:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Freeze the workload for this block."""
-        self.freeze()
+        """Freeze the workload for this block. Where several blocks overlap, it goes on once the last has ended."""
+        with self._pausing:
+            self._pauses += 1
         try:
+            self.freeze()
             yield
         finally:
-            self.signal_workload(signal.SIGCONT)
+            with self._pausing:
+                self._pauses -= 1
+                if not self._pauses:
+                    self.signal_workload(signal.SIGCONT)
 
     @contextlib.contextmanager
     def handle(self, name: str) -> Iterator[int | None]:

@@ -106,6 +106,20 @@ class NetworkConfiguration(msgspec.Struct, frozen=True):
     variables: dict[str, str] = {}
 
 
+class NetworkChange(msgspec.Struct, frozen=True):
+    """What a running sandbox is given when its task is allowed another host. Nothing is taken away."""
+
+    listeners: Listeners
+    #: Whether only to find out if the loopback ports in `listeners` are free.
+    is_trial: bool = False
+    #: Read-only files, by their paths within the wall's `late_folder`.
+    files: dict[str, str] = {}
+    #: Files inside, each with the one of `files` that takes its place if it exists.
+    replaced: dict[str, str] = {}
+    #: Variables for the commands that start from now on.
+    variables: dict[str, str] = {}
+
+
 class ProcessPlan(msgspec.Struct, frozen=True):
     """The extra settings that init needs behind the process wall, which has no namespaces."""
 

@@ -68,7 +68,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
         watched=is_watched,
         hostname=system.HOSTNAME,
         folder=root.folder,
-        environment=own_variables | _with_network(root.environment, spec.network.variables),
+        environment=own_variables | with_network(root.environment, spec.network.variables),
         # A second late, so that the supervisor, which can report the reason, normally ends the sandbox first.
         seconds=None if spec.deadline == math.inf else spec.deadline - time.monotonic() + 1,
         overlays=access.overlays,
@@ -87,7 +87,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
     )
 
 
-def _with_network(variables: dict[str, str], ours: dict[str, str]) -> dict[str, str]:
+def with_network(variables: dict[str, str], ours: dict[str, str]) -> dict[str, str]:
     """Add the network's variables. They win, except that Java's options are a list to which the policy may add."""
     java = " ".join(each["JAVA_TOOL_OPTIONS"] for each in (ours, variables) if "JAVA_TOOL_OPTIONS" in each)
     return variables | ours | ({"JAVA_TOOL_OPTIONS": java} if java else {})

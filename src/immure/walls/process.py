@@ -14,7 +14,7 @@ import msgspec
 
 from immure import paths, steps
 from immure.errors import HostUnsupported
-from immure.inside.core import descendants, linux
+from immure.inside.core import descendants, linux, wire
 from immure.walls import landlock, planning, process_calls, process_support, process_view, seccomp, weaknesses
 from immure.walls.base import FileNeeds, SandboxSpec, WallPlan, Weakness
 from immure.walls.init import TIMEOUT, Init, await_ready
@@ -27,6 +27,7 @@ from immure.walls.plan import (
     LandlockRules,
     Mask,
     MountStep,
+    NetworkChange,
     Plan,
     ProcessPlan,
     Scratch,
@@ -61,6 +62,7 @@ class ProcessWall:
     def __init__(self, private: str) -> None:
         """`private` is an empty folder on the host, which its owner removes."""
         self._private = private
+        self.late_folder = f"{private}/files{view.OWN_FOLDER}"
         self._descendants = _Descendants()
         self.init = Init(self._descendants)
         self.init.spawn(lambda launcher: launcher.start_init(op="process"))
@@ -197,6 +199,26 @@ class ProcessWall:
             broker.close()
             raise
         return broker
+
+    def reconfigure(self, change: NetworkChange) -> dict[str, int]:
+        """Write the files beside those from the start, and have init steer connections. It needs no new listener."""
+        from immure.walls import reconfiguring
+
+        for name, content in change.files.items():
+            os.makedirs(os.path.dirname(place := f"{self.late_folder}/{name}"), exist_ok=True)
+            with open(f"{place}.new", "wb") as file:
+                file.write(os.fsencode(content))
+            os.replace(f"{place}.new", place)
+        shown = {path: name for path, name in change.replaced.items() if os.path.isfile(path)}
+        request = {
+            "op": "reconfigure",
+            "listeners": msgspec.to_builtins(change.listeners),
+            "is_trial": change.is_trial,
+            "replaced": {os.path.realpath(path): f"{self.late_folder}/{name}" for path, name in shown.items()},
+        }
+        wire.close_all(list(reconfiguring.outcome(self.init, self.init.ask(request)).values()))
+        reconfiguring.set_variables(self.init, change)
+        return {}
 
     def unrouted(self) -> int:
         return 0

@@ -19,9 +19,9 @@ from immure.policy.hosts import HostPattern
 from immure.policy.requests import RequestRule
 from immure.policy.sections.network import WEB_PORTS
 from immure.policy.sections.tools import read_name
-from immure.record import reader
+from immure.record import reader, widenings
 from immure.record.redaction import STAND_IN
-from immure.record.tasks import find_task
+from immure.record.tasks import find_task, is_running
 from immure.runtime import delegation
 from immure.text import clipped, escape_controls
 
@@ -132,6 +132,15 @@ class _Suggestion:
             raise ValueError("the site's ceiling does not grant it")
         self.tools[name] = None
 
+    def commands(self, task: str, present: dict[str, Any]) -> Iterator[str]:
+        """Yield the commands that would allow a running task the hosts that its `present` policy still lacks."""
+        for host, ports in self.hosts.items():
+            missing = ports - _ports(_covering(present, host))
+            if missing >= set(WEB_PORTS):
+                missing -= set(WEB_PORTS)
+                yield f"immure allow {task} {shlex.quote(host)}"
+            yield from (hosts.as_flag(f"immure allow {task}", host, port) for port in sorted(missing))
+
     def data(self) -> dict[str, object]:
         return {
             "network": [{"host": host, "ports": sorted(ports)} for host, ports in self.hosts.items()],
@@ -192,9 +201,10 @@ def main(options: argparse.Namespace) -> None:
     for entry in entries:
         if entry.get("decision") == "deny":
             suggestion.add(entry)
+    commands = list(suggestion.commands(task, widenings.widest_policy(task))) if is_running(task) else []
     if options.json:
-        print_json(suggestion.data())
-    elif lines := list(suggestion.toml()):
+        print_json(suggestion.data() | ({"commands": commands} if commands else {}))
+    elif lines := [*suggestion.toml(), *_comments("To allow these now, while the task runs", commands)]:
         print(f"# From the denials of task {task}. The workload chose these names: review each one.", *lines, sep="\n")
     else:
         say(f"task {task} was denied nothing that immure sees; reads of hidden or ungranted files are not seen")

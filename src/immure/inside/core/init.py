@@ -64,6 +64,8 @@ class Init:
             "start": self._commands.start,
             "signal_all": self._commands.signal_all,
             "settle": self._configure,
+            "variables": self._add_variables,
+            "namespaces": network.send_namespaces,
             "drain": _drain,
             "socket": network.send_socket,
             "listen": network.send_listener,
@@ -84,6 +86,10 @@ class Init:
         self._commands.environment = request["environment"]
         self._set_deadline(request["seconds"])
         _prefer(request["preferred_cores"])
+        return iter(())
+
+    def _add_variables(self, request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+        self._commands.environment = self._commands.environment | request["environment"]
         return iter(())
 
     def serve(self, handles: dict[str, int]) -> None:

@@ -6,11 +6,13 @@ supervisor's resolver answers for each granted host name with a made-up "stand-i
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
 import socket
 import struct
+from collections.abc import Container
 
 from immure.inside.core import handshakes, wire
 from immure.inside.core.wire import Message, Waits
@@ -23,6 +25,7 @@ QUEUE_BYTES = 4 << 20
 
 # Binding port 1 needs a capability, so this takes no port that the workload could use.
 _TPROXY_TO = {socket.AF_INET: (RESOLVER, 1), socket.AF_INET6: ("::1", 1)}
+_WILDCARDS = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
 _TRANSPARENT = {socket.AF_INET: (socket.IPPROTO_IP, 19), socket.AF_INET6: (socket.IPPROTO_IPV6, 75)}
 _SIOCSIFFLAGS, _IFF_UP, _LOOPBACK = 0x8914, 1, 1
 _REQUEST, _ACKNOWLEDGE, _CREATE, _APPEND = 1, 4, 0x400, 0x800
@@ -40,30 +43,51 @@ def start() -> dict[str, int]:
     return {"dns": datagrams.detach(), "dns-stream": _listen(RESOLVER, 53), **handshakes.open_sockets()}
 
 
-def open_listeners(plan: Message) -> dict[str, int]:
-    """Open the listeners that receive the workload's connections to the destinations in the plan."""
+def open_listeners(plan: Message, existing: Container[str] = ()) -> dict[str, int]:
+    """Open the listeners that receive the workload's connections to the destinations in the plan.
+
+    For a running sandbox, `existing` has the names of those that are open already.
+    """
     listeners = {}
     local, ports = plan["local"], plan["ports"]
     if ports:
         _route(plan["routes"])
         has_ipv6 = any(":" in address for address, _ in plan["routes"])
-        families = [socket.AF_INET, socket.AF_INET6] if has_ipv6 else [socket.AF_INET]
+        wanted = [socket.AF_INET, socket.AF_INET6] if has_ipv6 else [socket.AF_INET]
+        families = [each for each in wanted if f"outbound-any-{each:d}" not in existing]
         try:
-            _divert(families)
+            if families:
+                _divert(families)
             listeners = {f"outbound-any-{each:d}": _listen(*_TPROXY_TO[each], transparent=True) for each in families}
         except OSError:  # No nf_tables or no tproxy. Listen on each granted port, which the workload then cannot bind.
-            wildcards = ["0.0.0.0", "::"][: len(families)]
-            if len(ports) * len(wildcards) + len(local) > _MAX_LISTENERS:
+            if len(ports) * len(families) + len(local) > _MAX_LISTENERS:
                 raise OSError(errno.EMFILE, "too many ports are granted for a kernel without nf_tables") from None
-            listeners = {f"outbound-port-{port}-{each}": _listen(each, port) for port in ports for each in wildcards}
-            local = [(each, port) for each, port in local if port not in ports or _family(each) not in families]
+            places = {_on_every_address(port, each): (_WILDCARDS[each], port) for port in ports for each in families}
+            listeners = {name: _listen(*place) for name, place in places.items() if name not in existing}
     for address, port in local:
+        name = f"outbound-local-{port}-{address}"
+        if any(each in existing or each in listeners for each in (name, _on_every_address(port, _family(address)))):
+            continue
         try:
-            listeners[f"outbound-local-{port}-{address}"] = _listen(address, port)
+            listeners[name] = _listen(address, port)
         except OSError as error:
             if ":" not in address or error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
                 raise  # Only a lack of IPv6 on the host is tolerated.
     return listeners
+
+
+def _on_every_address(port: int, family: socket.AddressFamily) -> str:
+    """Return the name of the listener that takes a whole port, on a kernel without tproxy."""
+    return f"outbound-port-{port}-{_WILDCARDS[family]}"
+
+
+def send_namespaces(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    """Send the supervisor the namespaces that `reconfigure` joins."""
+    names = ["net", "mnt"]
+    for name in names:
+        descriptors.append(os.open(f"/proc/self/ns/{name}", os.O_RDONLY))
+    wire.send(channel, {"kind": "ready", "handles": names}, descriptors)
+    return iter(())
 
 
 def send_socket(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
@@ -94,8 +118,9 @@ def _listen(address: str, port: int, *, transparent: bool = False) -> int:
     with socket.socket(_family(address)) as listener:
         if transparent:
             listener.setsockopt(*_TRANSPARENT[listener.family], 1)
-            # An accepted connection occupies the port that was dialled. Let a server inside bind that port anyway.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # An accepted connection occupies the port that was dialled, even after its end. That must stop neither a server
+        # inside from binding the port, nor this from binding one that such a server has left.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if listener.family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         # If the host's default were BBR, it would pace this loopback connection for nothing. Every kernel has Reno.
@@ -122,7 +147,8 @@ def _route(routes: list[tuple[str, int]]) -> None:
             _message(new_route, head + _attribute(1, _packed(address)) + _attribute(4, struct.pack("I", _LOOPBACK)))
         )
     for message in messages:
-        _exchange(socket.NETLINK_ROUTE, message, 1)
+        with contextlib.suppress(FileExistsError):  # A running sandbox may have it already.
+            _exchange(socket.NETLINK_ROUTE, message, 1)
 
 
 def _divert(families: list[socket.AddressFamily]) -> None:

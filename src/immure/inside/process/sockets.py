@@ -79,10 +79,9 @@ class Sockets:
         self._writable: list[str] = [*self._private, *plan["process"]["brokered"]]
         #: The file broker, which makes the names of sockets in host folders.
         self.broker: Broker | None = None
-        listeners = plan["listeners"]
-        self._local = {(address, port) for address, port in listeners["local"]}
-        routes = [(OWN_ADDRESS, STAND_IN_PREFIX), *listeners["routes"]] if listeners["ports"] else []
-        self._routes = [(_as_integer(address), 32 - prefix) for address, prefix in routes if ":" not in address]
+        self._local: set[tuple[str, int]] = set()
+        self._routes: set[tuple[int, int]] = set()
+        self._steer(plan["listeners"])
         self._copies: dict[int, socket.socket] = {}
         #: A socket bound to each of the workload's ports, which keeps servers on the host from taking that port.
         self._ports: dict[tuple[str, int], socket.socket] = {}
@@ -95,6 +94,28 @@ class Sockets:
         self._granted = {_identity(os.open(path, os.O_PATH | os.O_NOFOLLOW)) for path in plan["process"]["sockets"]}
         self._relay: socket.socket | None = None
         self._handover_channels: dict[str, socket.socket] = {}
+
+    def _steer(self, listeners: Message) -> None:
+        """Send connections to these destinations to the supervisor, from now on."""
+        self._local |= {(address, port) for address, port in listeners["local"]}
+        routes = [(OWN_ADDRESS, STAND_IN_PREFIX), *listeners["routes"]] if listeners["ports"] else []
+        self._routes |= {(_as_integer(address), 32 - prefix) for address, prefix in routes if ":" not in address}
+
+    def reconfigure(self, request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+        """Add destinations and replaced files, unless a server inside listens on a port that would be taken."""
+        ports = {port for _, port in request["listeners"]["local"]}
+        for (address, port), holder in self._ports.items():
+            if port in ports:
+                with socket.socket() as probe, _reusing_address(holder, probe):
+                    try:
+                        probe.bind((address, port))
+                    except OSError as error:
+                        raise OSError(error.errno, f"cannot listen inside on port {port}: {error.strerror}") from None
+        if not request["is_trial"]:
+            self._steer(request["listeners"])
+            self._view.replace_files(request["replaced"])
+        wire.send(channel, {"kind": "ready", "handles": []})
+        return iter(())
 
     def open_handover_channels(self) -> dict[str, int]:
         """Make the channels on which the supervisor receives each connection's far end, and the address dialled."""

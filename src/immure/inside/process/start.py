@@ -45,6 +45,7 @@ def main(control: socket.socket, user: int, group: int) -> None:
     runner = ConfinedCommands(plan, confinement.oom_score, view)
     server = init.Init(control, plan, runner)
     server.handlers |= {"socket": network.send_socket, "listen": network.send_listener}
+    server.handlers["reconfigure"] = network.reconfigure
     handlers = network.handlers() | attributes.Attributes(plan["process"]["writable"]).handlers()
     handlers |= neighbours.handlers()
     network.datagrams.begin = server.begin

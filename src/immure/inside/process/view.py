@@ -50,6 +50,12 @@ class View:
         #: Returns the path of a file's shadow, if any: the private copy that the file broker shows in its place.
         self.shadow_of: Callable[[str], str | None] = lambda _: None
 
+    def replace_files(self, files: dict[str, str]) -> None:
+        """Show other files at some more paths. Each of them is a file of the system's, outside any replaced folder."""
+        self._replaced |= files
+        self._inward |= files
+        self._special_names.update(map(os.path.basename, files))
+
     def to_host(self, path: str) -> str:
         """Return the host's name for a path of the workload's. No link is followed."""
         return _rebased(path, self._inward)

@@ -17,7 +17,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from immure.inside.core import confine, linux, wire
+from immure.inside.core import confine, linux, reconfigure, wire
 from immure.inside.core.wire import Message
 from immure.inside.vm import fuse, guest_init, ids
 from immure.inside.vm.guest_end import GuestEnd
@@ -53,7 +53,7 @@ def main() -> None:
     os.write(mounted_writer, bytes(len(pumps)))
     _map_ids(init, request["ids"], request["id_count"])
     wire.send(control, {"ids": request["ids"]})
-    bridge = GuestEnd(stream, control.detach(), _counts_reader(init))
+    bridge = GuestEnd(stream, control.detach(), _counts_reader(init), lambda channel: _reconfigure(channel, init))
     for pump in pumps:
         bridge.multiplexer.watch(linux.pidfd_open(pump), select.EPOLLIN, sys.exit)
     bridge.run()
@@ -103,6 +103,10 @@ def _fork(work: Callable[[], None], namespaces: int = 0, kept: int | None = None
         work()
     finally:
         os._exit(1)
+
+
+def _reconfigure(channel: int, init: int) -> None:
+    _fork(lambda: reconfigure.main_in_guest(wire.adopt(channel), init), kept=channel)
 
 
 def _once_mounted(mounted: int, pump: Callable[[int, int], None], device: int, stream: int) -> Callable[[], None]:

@@ -126,9 +126,13 @@ class Bridge:
                 joined.append(self.join(number, *kept))
         if channel:
             _order_channels(channel, joined)
-            channel.queue(body, descriptors)
+            self.deliver(channel, body, descriptors)
         else:
             wire.close_all(descriptors)
+
+    def deliver(self, channel: Channel, body: bytes, descriptors: list[int]) -> None:
+        """Pass on a packet from the other side, and take over its descriptors."""
+        channel.queue(body, descriptors)
 
     def _receive_frame(self, kind: int, number: int, body: bytes) -> None:
         channel = self._channels.get(number)

@@ -14,14 +14,18 @@ from immure.inside.vm import channels
 from immure.inside.vm.bridge import Bridge
 
 _MAX_QUERIES = 128
-_FINISHED = b'{"kind":"finished"}'
+_FINISHED, _RECONFIGURE = b'{"kind":"finished"}', b'{"op":"reconfigure"}'
 
 
 class GuestEnd(Bridge):
     is_guest = True
 
-    def __init__(self, stream: int, control: int, counts: Callable[[], bytes]) -> None:
+    def __init__(
+        self, stream: int, control: int, counts: Callable[[], bytes], reconfigure: Callable[[int], object]
+    ) -> None:
+        """`reconfigure` starts the process that serves a request to change the network, given its channel."""
         super().__init__(stream, control)
+        self._reconfigure = reconfigure
         self._counts, self._sent_counts = counts, b""
         self._queries: deque[socket.socket] = deque()
         self._listeners: list[socket.socket] = []
@@ -38,6 +42,13 @@ class GuestEnd(Bridge):
                 self._accept(listener)
             self.multiplexer.send(channels.FINISH, 0)
         super().send_packet(channel, body, descriptors)
+
+    def deliver(self, channel: channels.Channel, body: bytes, descriptors: list[int]) -> None:
+        if channel is self.control and body == _RECONFIGURE:  # init has given up the capabilities for this one.
+            self._reconfigure(descriptors[0])
+            wire.close_all(descriptors)
+        else:
+            super().deliver(channel, body, descriptors)
 
     def forget(self, channel: channels.Channel) -> None:
         super().forget(channel)

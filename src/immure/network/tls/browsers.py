@@ -28,9 +28,7 @@ def with_trust(plan: Plan, kept_home: str | None) -> Plan:
     if plan.process:
         home = plan.process.replaced.get(os.path.realpath(home), home)
     if on_host := kept_home or (home if home in plan.written_in_place else None):
-        # A workload can spoil its own HOME, and its browser then only fails to trust the task.
-        with contextlib.suppress(OSError):
-            _register(on_host, database)
+        register(on_host, database)
         return plan
     place = _place_in(plan, home)
     if place is None:
@@ -60,13 +58,16 @@ def _entry(database: str) -> str:
     return f"library=libsoftokn3.so\nname=immure {database}\nparameters={parameters}\n\n"
 
 
-def _register(home: str, database: str) -> None:
-    """Add the entry to a HOME's list, and drop those whose sandbox has gone. No link is followed."""
+def register(home: str, database: str) -> None:
+    """Add the entry to a HOME's list, and drop those whose sandbox has gone. No link beneath HOME is followed.
+
+    A workload can spoil its own HOME, and its browser then only fails to trust the task.
+    """
 
     def if_still_there(entry: re.Match[str]) -> str:
         return entry[0] if entry[1] != database and os.path.isdir(entry[1]) else ""
 
-    with contextlib.ExitStack() as opened:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
         folder = os.open(home, os.O_PATH | os.O_DIRECTORY)
         opened.callback(os.close, folder)
         for name in next((each for each in _FOLDERS if os.path.isdir(f"{home}/{each}")), _FOLDERS[0]).split("/"):

@@ -50,7 +50,7 @@ ACTIONS = {
     "device.token": Action("Client"),
     "image.load": Action("Image"),
     "sandbox.start": Action("Wall"),
-    **dict.fromkeys(("sandbox.checkpoint", "sandbox.rollback", "sandbox.fork"), Action("Wall")),
+    **dict.fromkeys(("sandbox.checkpoint", "sandbox.rollback", "sandbox.fork", "sandbox.save"), Action("Wall")),
     **dict.fromkeys(("command.start", "code.run"), Action("Command", "command", {"command": "String"})),
     **{f"workspace.{name}": Action("File", "path", {"path": "String"}) for name in ("apply", "undo", "discard")},
     **{
@@ -64,6 +64,7 @@ ACTIONS = {
     "ssh.fetch": Action("Host", "host", _AT_A_REPOSITORY),
     "ssh.push": Action("Host", "host", {**_AT_A_REPOSITORY, "ref": "String", "deletes": "Bool"}),
     "task.delegate": Action("Task"),
+    "task.widen": Action("Host"),
 }
 
 

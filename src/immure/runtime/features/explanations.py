@@ -11,7 +11,8 @@ import time
 
 from immure import steps
 from immure.gate import Denial
-from immure.network.terms import QUIET
+from immure.network import terms
+from immure.policy import hosts
 from immure.runtime import explanations
 from immure.runtime.feature import SandboxFeature
 from immure.runtime.sandbox import SandboxRuntime
@@ -69,11 +70,11 @@ class Explanations(SandboxFeature):
             return _USAGE
         denials = self._denials()
         if request:
-            denials = [each for each in denials if each not in self._told and each.rule != QUIET]
+            denials = [each for each in denials if each not in self._told and each.rule != terms.QUIET]
             self._told.update(denials)
         if not denials:
             return "" if request else explanations.NOTHING_REFUSED
-        text = self._sandbox.task.conceal(explanations.report(denials))
+        text = self._sandbox.task.conceal(explanations.report(denials, self._sandbox.task.record.task))
         return (
             json.dumps({"hookSpecificOutput": {"hookEventName": hook[1], "additionalContext": text}}) if hook else text
         )
@@ -82,8 +83,21 @@ class Explanations(SandboxFeature):
         sandbox = self._sandbox
         sandbox.sync()
         found = {each.resource: each for each in [_UNROUTED] if sandbox.wall.unrouted()}
-        told = (explanations.for_workload(each, self._access) for each in sandbox.denials())
+        told = (
+            explanations.for_workload(each, self._access) for each in sandbox.denials() if not self._is_lifted(each)
+        )
         return [*found.values(), *dict.fromkeys(each for each in told if each.resource not in found)]
+
+    def _is_lifted(self, denial: Denial) -> bool:
+        """Return whether a denial was for a host that the user has allowed since."""
+        if denial.rule not in ("network.unlisted", terms.QUIET):
+            return False
+        try:
+            name, port = hosts.split_port(denial.resource)
+        except ValueError:
+            return False
+        grants = [grant for grant in self._sandbox.task.policy.network if grant not in self._sandbox.policy.network]
+        return any(grant.host.covers(name) and port in (None, *grant.ports) for grant in grants)
 
     def stop(self, *, gently: bool) -> None:
         self._is_over = True

@@ -8,9 +8,6 @@ from immure.policy import Policy, hosts
 
 class TlsKeys:
     def __init__(self, policy: Policy, task: str) -> None:
-        granted = [(grant, port) for grant in policy.network for port in grant.ports]
-        opened = [(grant, port) for grant, port in granted if grant.opens_tls(port)] or granted
-        destinations = tuple(hosts.with_port(grant.host, port) for grant, port in opened)
         self._keys = [
             inventory.Listing(
                 inventory.InventoryItem(
@@ -19,13 +16,18 @@ class TlsKeys:
                     name=name,
                     task=task,
                     source="the supervisor's memory",
-                    destinations=destinations,
+                    destinations=_destinations(policy),
                     algorithm="ECDSA-P256-SHA256",
                     created=inventory.timestamp(),
                 )
             )
             for name in ("task's certificate authority", "task's TLS server key")
         ]
+
+    def follow(self, policy: Policy) -> None:
+        """List the destinations of a policy that has been widened."""
+        for key in self._keys:
+            key.update(destinations=tuple(dict.fromkeys((*key.item.destinations, *_destinations(policy)))))
 
     def mark_use(self) -> None:
         now = inventory.timestamp()
@@ -36,3 +38,9 @@ class TlsKeys:
     def close(self) -> None:
         for key in self._keys:
             key.update(state="ended")
+
+
+def _destinations(policy: Policy) -> tuple[str, ...]:
+    granted = [(grant, port) for grant in policy.network for port in grant.ports]
+    opened = [(grant, port) for grant, port in granted if grant.opens_tls(port)] or granted
+    return tuple(hosts.with_port(grant.host, port) for grant, port in opened)

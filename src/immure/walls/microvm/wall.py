@@ -22,7 +22,7 @@ from immure.inside.core import handshakes, wire
 from immure.policy import Limits
 from immure.policy.sections.basic import usual_limits
 from immure.policy.values import Size
-from immure.walls import landlock, visible_limits, weaknesses
+from immure.walls import landlock, reconfiguring, visible_limits, weaknesses
 from immure.walls.base import FileNeeds, SandboxSpec, WallPlan, Weakness
 from immure.walls.container import ContainerWall
 from immure.walls.limits.limits import Limit
@@ -30,11 +30,11 @@ from immure.walls.limits.meter import Metering
 from immure.walls.microvm import snapshots
 from immure.walls.microvm.meter import GuestMeter, GuestReports
 from immure.walls.microvm.qemu import Qemu
-from immure.walls.plan import Bind, Mask, MountStep, Plan, Proc, Scratch, Terminals
+from immure.walls.plan import Bind, Mask, MountStep, NetworkChange, Plan, Proc, Scratch, Terminals
 from immure.walls.rootfs import ids, view
 from immure.walls.rootfs import user as users
 from immure.walls.rootfs.base import RootFileSystem
-from immure.walls.rootfs.system import CPUS
+from immure.walls.rootfs.system import CPUS, LATE_FOLDER
 from immure.walls.sources import Cloned
 
 USUAL_MEMORY, USUAL_CPUS = 2 << 30, 4
@@ -56,6 +56,7 @@ _GUEST_STEPS: tuple[MountStep, ...] = (
 
 class MicroVmWall:
     has_mounts = True
+    late_folder = LATE_FOLDER
     meter: Metering
 
     def __init__(self, root: RootFileSystem) -> None:
@@ -104,6 +105,7 @@ class MicroVmWall:
     def start(self, once_confined: Callable[[], None]) -> None:
         try:
             self._host.start(once_confined)
+            reconfiguring.keep_namespaces(self.init)  # The container's init takes no request once it serves a guest.
             self._start_guest()
         except (HostUnsupported, SandboxGone, OSError):
             if time.monotonic() < self._spec.deadline:
@@ -129,6 +131,7 @@ class MicroVmWall:
             handshakes.HANDLES.keys() & handles.keys() & self.init.handles.keys()
         ):  # Take the guest's sockets for watching TCP handshakes, since the workload uses the guest's loopback.
             self.init.handles[name], handles[name] = handles[name], self.init.handles[name]
+        self._listeners = set(handles)
         wire.close_all(list(handles.values()))
         self.meter = GuestMeter(self._reports, self._host.meter)
         self.meter.wake()
@@ -187,6 +190,14 @@ class MicroVmWall:
     def start_broker(self, request: dict[str, Any], connection: int) -> socket.socket:
         """Start the host container's broker, which treats the guest's file server as it would a workload."""
         return self._host.start_broker(request, connection)
+
+    def reconfigure(self, change: NetworkChange) -> dict[str, int]:
+        """Change the guest, whose agent keeps its listeners, and the container in which it repeats each connection."""
+        request = reconfiguring.as_request(change, self._listeners, is_image=self._root.is_image)
+        in_guest = reconfiguring.outcome(self.init, self.init.ask({"op": "reconfigure"}), request)
+        wire.close_all(list(in_guest.values()))
+        self._listeners.update(in_guest)
+        return self._host.reconfigure(msgspec.structs.replace(change, files={}))
 
     def unrouted(self) -> int:
         return self._reports.read()["unrouted"] if self._reports else 0

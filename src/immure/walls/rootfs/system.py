@@ -12,6 +12,8 @@ from immure.walls.rootfs.user import User
 HOSTNAME = "immure"
 #: All of /sys that is shown.
 CPUS = "/sys/devices/system/cpu"
+#: An empty folder, at which a running sandbox can be given certificates to trust.
+LATE_FOLDER = "/run/immure/trust"
 
 PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 
@@ -81,6 +83,7 @@ def _steps(user: User, *_as_of: int) -> tuple[MountStep, ...]:
         *(File(f"/etc/{name}", content) for name, content in _own_etc(user).items()),
         Link("/etc/mtab", "/proc/self/mounts"),
         Folder("/run"),
+        Folder(LATE_FOLDER),
         Link("/var/run", "/run"),
         *(Bind(f"/dev/{name}", f"/dev/{name}", devices=True) for name in _DEVICES if paths.exists(f"/dev/{name}")),
         *(Link(f"/dev/{name}", to) for name, to in _DEVICE_LINKS.items()),
