@@ -17,8 +17,9 @@ from support.processes import Sleeper, cgroups_of, is_running
 from immure import ImmureError, Policy, cli
 from immure.inside.core import descendants
 from immure.record import tasks
-from immure.runtime import housekeeping, idle, names
+from immure.runtime import idle, names
 from immure.runtime.features.registry import start_sandbox, start_task
+from immure.runtime.pruning import removal
 from immure.walls.limits import hierarchies
 
 EMPTY = ("--workspace", "empty")
@@ -167,8 +168,7 @@ def test_a_name_is_never_the_start_of_an_id_and_is_forgotten_with_its_task():
     names.assign("my-box_1.0", task.record.task)
     names.forget("my-box_1.0")
     assert tasks.find_task("my-box_1.0") == task.record.task
-    housekeeping.prune([task.record.task])
-    names.forget("my-box_1.0")
+    removal.prune([task.record.task])
     assert os.listdir(Path(tasks.name_path("any")).parent) == []
 
 

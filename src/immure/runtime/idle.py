@@ -46,9 +46,9 @@ class IdleTimer:
             if task.is_running:
                 self._sandbox.notify_once(notice)
 
-    def _end(self, saved: str | None) -> None:
+    def _end(self, saved: str) -> None:
         task = self._sandbox.task
         names.assign(self._name, task.record.task, saved=saved)
-        task.note("task.idle", self._name, seconds=self._seconds, **({"saved": saved} if saved else {}))
+        task.note("task.idle", self._name, seconds=self._seconds, saved=saved)
         task.order_stop(StopOrder("stopped", "its idle time"))
         task.kill("stopped")

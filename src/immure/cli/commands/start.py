@@ -11,9 +11,8 @@ from collections.abc import Callable
 import msgspec
 
 from immure import state
-from immure.cli import background
+from immure.cli import background, current_folder
 from immure.cli.amounts import read_amount
-from immure.cli.commands.run import _summarise, current_folder
 from immure.cli.flags import policy_from
 from immure.cli.messages import say
 from immure.cli.report import names_a_stream, report_to
@@ -21,7 +20,8 @@ from immure.errors import Denied, ImmureError, SandboxGone
 from immure.policy import Limits, Policy
 from immure.policy.values import Duration
 from immure.record import tasks
-from immure.runtime import names
+from immure.runtime import names, summary
+from immure.runtime.features.network import SharedNetwork
 from immure.runtime.features.registry import start_sandbox, start_task
 from immure.runtime.idle import IdleTimer
 from immure.runtime.results import Result
@@ -46,16 +46,13 @@ def _supervise(options: argparse.Namespace, idle: float, process: background.Bac
     """Start the sandbox, let the caller go, and stay until the sandbox ends."""
     name = options.name
     with report_to(options.report) as report:
-        with names.reserving(name, functools.cache(lambda: say(f"waiting for another start of {name}"))):
-            earlier = tasks.read_name(name).get("saved")
-            sandbox = _start(options, process)
-            task = sandbox.task
-            with contextlib.ExitStack() as undo:
-                undo.callback(task.close)
+        with contextlib.ExitStack() as stack:
+            with names.reserving(name, functools.cache(lambda: say(f"waiting for another start of {name}"))):
+                earlier = tasks.read_name(name).get("saved")
+                sandbox = _start(options, process)
+                task = stack.enter_context(contextlib.closing(sandbox.task))
                 messages = names.new_messages(name)
                 names.assign(name, task.record.task)
-                undo.pop_all()
-        with contextlib.closing(task):
             printed = len(task.notices)
             _tell_of(task, 0)
             _announce(options, earlier)
@@ -102,6 +99,7 @@ def _start_sandbox(
 ) -> SandboxRuntime:
     try:
         process.leave_session()  # Only now, since a secret's command may have asked for a passphrase on the terminal.
+        task.feature(SharedNetwork).expect_hosts()
         return start()
     except BaseException as error:
         task.close()
@@ -124,7 +122,7 @@ def _tell_of(task: TaskRuntime, printed: int) -> None:
 def _announce(options: argparse.Namespace, earlier: str | None) -> None:
     """Say how the sandbox ends. `earlier` is the saved state of the previous one of its name, if that was idle."""
     name = options.name
-    if earlier and options.saved is None:
+    if earlier not in (None, options.saved):
         fix = f"to have that one back, run `immure stop {name}` and `immure start {name} --from {earlier}`"
         say(f"the previous {name} was idle, so it was saved and ended", fix=fix)
     ends = "" if options.idle == "never" else f", or until it has been idle for {options.idle}"
@@ -155,5 +153,8 @@ def _outcome(sandbox: SandboxRuntime) -> Result:
     result = Result(124 if cause == "time" else 137, cause, limits_hit=limits_hit, denials=denials)
     if cause != "stopped" and not fatal:
         say(sandbox.init.gone().message)
-    _summarise(result, sandbox.limits, sandbox.task.scope.ceilings)
+    # An ordinary stop is no failure, so the denials that are told only after one are left out.
+    told = msgspec.structs.replace(result, exit_code=0) if cause == "stopped" else result
+    for message, fix in summary.remarks(told, sandbox.limits, sandbox.task.scope.ceilings, sandbox.task.record.task):
+        say(message, fix=fix)
     return result
