@@ -15,16 +15,18 @@ if TYPE_CHECKING:
     from immure.record.signing import Signer
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeError, CodeResult, Rich
-    from immure.runtime.results import Chunk, FileInfo, Notice, Result, Usage
+    from immure.runtime.failures import CommandFailed
+    from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result, Usage
     from immure.state.saved import SavedState
     from immure.tools.device_protocol import Outcome
     from immure.workspace.changes import Applied, Change
 
 _HOMES = {
     "api.aio": ("AsyncProcess", "AsyncSandbox", "AsyncTask"),
-    "runtime.results": ("Chunk", "FileInfo", "Notice", "Result", "Usage"),
+    "runtime.results": ("Chunk", "Copied", "FileInfo", "Notice", "Result", "Usage"),
     "api.sync": ("Process", "Sandbox", "Task"),
     "runtime.code": ("CodeError", "CodeResult", "Rich"),
+    "runtime.failures": ("CommandFailed",),
     "api.base": ("prepare_ahead",),
     "runtime.checkpoints": ("Checkpoint",),
     "workspace.changes": ("Applied", "Change"),
@@ -48,7 +50,9 @@ __all__ = [
     "Chunk",
     "CodeError",
     "CodeResult",
+    "CommandFailed",
     "Conflict",
+    "Copied",
     "Denial",
     "Denied",
     "FileInfo",

@@ -22,6 +22,8 @@ SUITES = {
     ],
     # Real programs and terminals on the host's kernel. CI runs all as an ordinary user, and some as root.
     "system": [
+        "api/test_terminal.py",
+        "api/test_transfers.py",
         "cases",
         "cli/terminal",
         "cli/test_start.py",
