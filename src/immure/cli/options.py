@@ -288,6 +288,16 @@ def apply_options(parser: Parser) -> None:
     )
 
 
+def allow_options(parser: Parser) -> None:
+    task_argument(parser)
+    parser.add_argument("host", metavar="HOST[:PORT]", help="as for `run --allow`; by default on ports 80 and 443")
+
+
+def publish_options(parser: Parser) -> None:
+    task_argument(parser)
+    parser.add_argument("port", metavar="[HOST_PORT:]PORT", help="as for `run --publish`")
+
+
 def stop_options(parser: Parser) -> None:
     task_argument(parser)
     before = parser.add_mutually_exclusive_group()

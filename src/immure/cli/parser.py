@@ -81,6 +81,15 @@ GROUPS = {
         "exec": Command(
             "exec:main", "Run a command in a running task's sandbox.", "immure exec dev -- pytest -q", task.exec_options
         ),
+        "allow": Command(
+            "widen:allow", "Let a running task reach another host.", "immure allow last example.com", task.allow_options
+        ),
+        "publish": Command(
+            "widen:publish",
+            "Offer a running task's port on this machine's loopback.",
+            "immure publish last 8080:3000",
+            task.publish_options,
+        ),
         "approvals": Command(
             "approvals:show", "List the questions that are waiting.", "immure approvals", task.json_option
         ),

@@ -38,6 +38,8 @@ _WITHIN = Allow("delegation", "the child has nothing that this task lacks")
 _CALLS = {
     "exec": "immure.runtime.command_service:serve",
     "save": "immure.runtime.saved.saving:on_request",
+    "allow": "immure.runtime.widening:allow",
+    "publish": "immure.runtime.widening:publish_port",
 }
 
 
