@@ -80,6 +80,7 @@ def test_a_sandbox_outlasts_its_commands_and_stop_says_what_run_would_have(wall,
     assert not (project / "file").exists()
 
 
+@pytest.mark.slow
 def test_the_supervisor_keeps_nothing_of_its_callers_and_sigterm_is_an_ordinary_stop(project, command):
     line = shlex.join([*IMMURE, "start", "dev", *EMPTY])
     with subprocess.Popen(
@@ -133,6 +134,7 @@ def test_a_start_that_fails_says_so_as_run_does_and_leaves_the_name_alone(comman
     assert (tasks.find_task("dev"), tasks.running_ids()) == (task, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
@@ -162,7 +164,8 @@ def test_a_name_is_never_the_start_of_an_id_and_is_forgotten_with_its_task():
     task = start_task(Policy(), name="my-box_1.0")
     task.close()
     names.check("my-box_1.0")
-    for length in (1, 8, 16):
+    names.check(task.record.task[:3])
+    for length in (4, 8, 16):
         with pytest.raises(ImmureError, match="mistaken for a task's id"):
             names.check(task.record.task[:length])
     names.assign("my-box_1.0", task.record.task)
@@ -223,10 +226,20 @@ def test_a_sandbox_outlasts_the_folder_that_it_was_started_in(tmp_path, command)
 
 
 @pytest.mark.slow
+def test_a_command_is_told_that_the_workspace_has_been_removed(project, monkeypatch, command):
+    start("dev")
+    monkeypatch.chdir(project.parent)
+    assert shell("dev", "true").returncode == 0
+    shutil.rmtree(project)
+    assert f"{project}: cannot start in this folder" in shell("dev", "true").stderr
+    assert (command("stop", "dev")[0], command("verify", "dev")[0]) == (0, 0)
+
+
+@pytest.mark.slow
 def test_the_supervisor_ends_with_a_sandbox_that_reaches_its_time_limit(tmp_path, command):
     _, pid = start("dev", *EMPTY, "--time", "10s", "--report", tmp_path / "report.json")
     eventually(lambda: not is_running(pid), patience=60)
-    assert "the time limit of 10s" in command("stop", "dev")[2]
+    assert "the sandbox was killed at the time limit of 10s" in command("stop", "dev")[2]
     assert (json.loads((tmp_path / "report.json").read_text())["exit_code"], command("verify", "dev")[0]) == (124, 0)
 
 
@@ -241,7 +254,7 @@ def test_the_supervisor_ends_with_a_sandbox_that_is_lost(wall, command):
     assert command("verify", "dev")[0] == 0
 
 
-@slow_elsewhere
+@pytest.mark.slow
 def test_an_unused_sandbox_ends_by_itself(wall, command):
     task, pid = start("dev", *EMPTY, "--isolation", wall, "--idle", "0.05s")
     eventually(lambda: not is_running(pid))

@@ -19,6 +19,8 @@ from immure.text import clipped
 
 #: This leaves room for a suffix in the name of an idle sandbox's saved state.
 MAX_LENGTH = 48
+#: The first three characters of ids stay the same for 38 hours, so nobody means a task by as few as that.
+_SHORTEST_PREFIX = 4
 
 
 def check(name: str) -> None:
@@ -30,7 +32,7 @@ def check(name: str) -> None:
         )
     if name == "last":
         raise ImmureError("`last` always means the latest task", fix="choose another name")
-    if tasks.read_name(name):
+    if len(name) < _SHORTEST_PREFIX or tasks.read_name(name):
         return
     if is_task_id(name) or any(task.startswith(name) for task in (new_task_id(), *tasks.task_ids())):
         raise ImmureError(f"`{name}` could be mistaken for a task's id", fix=f"choose another name, such as box-{name}")

@@ -155,6 +155,9 @@ def _outcome(sandbox: SandboxRuntime) -> Result:
         say(sandbox.init.gone().message)
     # An ordinary stop is no failure, so the denials that are told only after one are left out.
     told = msgspec.structs.replace(result, exit_code=0) if cause == "stopped" else result
-    for message, fix in summary.remarks(told, sandbox.limits, sandbox.task.scope.ceilings, sandbox.task.record.task):
+    task = sandbox.task
+    for message, fix in summary.remarks(
+        told, sandbox.limits, task.scope.ceilings, task.record.task, subject="the sandbox"
+    ):
         say(message, fix=fix)
     return result

@@ -82,6 +82,7 @@ class Commands:
         os.pwrite(self._oom_score, b"1000", 0)
         try:
             if request["terminal"] is not None:
+                environment.setdefault("TERM", "xterm")
                 execute_command = functools.partial(self._replace_self, argv, environment)
                 kept = (*self._kept_until_exec, *self._further.values())
                 return terminal.start(request["terminal"], channel, streams, execute_command, kept)
