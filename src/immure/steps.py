@@ -33,6 +33,9 @@ class Wait(NamedTuple):
 
 Steps = Generator[Wait, Collection[int], T]
 
+#: The most bytes that are read from a stream at once.
+BLOCK = 1 << 16
+
 _MAX_NAP_SECONDS = 3600.0
 #: Seconds without an event after which background steps give up their thread.
 _IDLE_AFTER = 0.25
@@ -56,6 +59,14 @@ def ready_now(wait: Wait) -> list[int]:
     for descriptor, events in _events(wait).items():
         poll.register(descriptor, events)
     return [each for each, _ in poll.poll(None if wait.until == math.inf else _seconds_until(wait.until) * 1000)]
+
+
+def waiting_in(pipe: int) -> int:
+    """Return how many bytes can be read from a pipe now."""
+    import fcntl
+    import termios
+
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def block_on(steps: Steps[T]) -> T:

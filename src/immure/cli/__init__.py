@@ -5,6 +5,11 @@ import gc
 import io
 import os
 import sys
+import types
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import argparse
 
 REFUSED = 125
 
@@ -16,7 +21,7 @@ def entry() -> int:
     """
     gc.set_threshold(100_000)
     status: list[int] = []
-    if sys.argv[1:2] == ["run"]:
+    if sys.argv[1:2] in (["run"], ["exec"]):
         atexit.register(_exit_at_once, status)  # Registered first, so that it runs last.
     status.append(main())
     gc.freeze()
@@ -41,11 +46,10 @@ def main(argv: list[str] | None = None) -> int:
     if arguments[:1] in (["run"], ["agent"]) and sys.platform == "linux":
         _start_launcher()
 
-    from immure.cli import parser
     from immure.cli.messages import say
     from immure.errors import ImmureError
 
-    options = parser.parse(arguments)
+    options = _parse(arguments)
     module, _, function = options.handler.partition(":")
     try:
         handler = getattr(__import__(f"immure.cli.commands.{module}", fromlist=[function]), function)
@@ -53,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.flush()
     except ImmureError as error:
         say(error.message, fix=error.fix)
-        return REFUSED if options.verb in ("run", "agent", "demo") else 1
+        return REFUSED if options.verb in ("run", "agent", "exec", "start", "demo") else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
@@ -65,6 +69,27 @@ def main(argv: list[str] | None = None) -> int:
         say("that was a fault in immure itself; please report it")
         return REFUSED
     return status
+
+
+def current_folder() -> str | None:
+    """Return the current folder, or None if it has been removed."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _parse(arguments: list[str]) -> "argparse.Namespace | types.SimpleNamespace":
+    """Read the command line. A plain `exec TASK -- COMMAND` is read here, since argparse is slow to load."""
+    match arguments:
+        case ["exec", task, "--", program, *rest] if program and not task.startswith("-"):
+            defaults: dict[str, object] = {"sandbox": None, "cwd": None, "env": [], "fd": [], "report": None}
+            return types.SimpleNamespace(
+                verb="exec", handler="exec:main", task=task, command=[program, *rest], **defaults
+            )
+    from immure.cli import parser
+
+    return parser.parse(arguments)
 
 
 def _fill_standard_streams() -> None:

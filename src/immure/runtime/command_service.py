@@ -2,18 +2,39 @@
 
 import contextlib
 import os
+import posixpath
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from immure.errors import ImmureError, SandboxGone
+from immure import paths
+from immure.errors import ImmureError, PolicyError, SandboxGone
 from immure.inside.core import wire
 from immure.runtime.command import RunningCommand, Streams
 from immure.runtime.connection import Connection, Disconnected
+from immure.runtime.features.workspace import Workspace
 from immure.runtime.launch import Launch
+from immure.runtime.results import Notice, Result
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.supervisor import Caller, Message
 from immure.runtime.task import TaskRuntime
 from immure.steps import Wait, ready_now
+from immure.text import clipped
+
+if TYPE_CHECKING:
+    from immure.gate.approvals.questions import Question
+
+
+class Shell(msgspec.Struct, frozen=True):
+    """What `immure exec` says about where it was typed."""
+
+    #: What the user called the task.
+    name: str
+    folder: str | None
+    #: The variables that describe the user's terminal, and the names of those that `--env NAME` passes in.
+    terminal_env: dict[str, str]
+    passed: list[str]
 
 
 def find_sandbox(task: TaskRuntime, number: int | None = None) -> SandboxRuntime:
@@ -35,8 +56,19 @@ def serve(task: TaskRuntime, caller: Caller, request: Message) -> Message:
     if caller.connection is None:
         raise TypeError("`exec` is a call for `Supervisor.open`")
     order, _ = caller.connection.receive()
-    service = _Service(find_sandbox(task, request["sandbox"]), caller.connection)
-    service.run(_checked(order["launch"]), caller, has_stdin=order["has_stdin"], captures=request["captures"])
+    sandbox, launch = find_sandbox(task, request["sandbox"]), _checked(order["launch"])
+    shell = Shell(**order["shell"]) if order["shell"] else None
+    if shell:
+        launch = _as_typed(launch, shell, sandbox)
+    service, known = _Service(sandbox, caller.connection), len(task.notices)
+    with task.approvals.onlookers.including(service.tell_of):
+        by = caller.using("exec") if shell or caller.client else f"{caller.user}, from Python"
+        command = service.start(launch, by, has_stdin=order["has_stdin"])
+        result = service.follow(command, captures=request["captures"])
+    remarks = list(_remarks(sandbox, result, task.notices[known:], shell.name)) if shell else []
+    report = {"result": result.report(), "start_error": command.start_error.decode(), "remarks": remarks}
+    caller.connection.send({"kind": "report", **report})
+    service.linger(command)
     return {"kind": "end"}
 
 
@@ -49,7 +81,39 @@ def _checked(fields: Message) -> Launch:
     return msgspec.structs.replace(launch, **others | {"descriptors": tuple(fields.get("descriptors", ()))})
 
 
+def _as_typed(launch: Launch, shell: Shell, sandbox: SandboxRuntime) -> Launch:
+    """Give a command what `immure run` would have given it of the user's folder and terminal, within the ceilings."""
+    for ceiling in sandbox.task.scope.ceilings:
+        if refused := [name for name in shell.passed if name not in ceiling.env.from_caller]:
+            raise PolicyError(f"--env: {ceiling.source} does not pass {refused[0]}", fix="add it to `env.pass` there")
+    workspace, cwd = sandbox.feature(Workspace).layout.access.workspace, launch.cwd
+    if workspace and shell.folder and paths.within(shell.folder, workspace):
+        cwd = shell.folder if cwd == "." else posixpath.join(shell.folder, cwd)
+    usual = sandbox.policy.env.set
+    env = {name: value for name, value in shell.terminal_env.items() if name not in usual} | launch.env
+    return msgspec.structs.replace(launch, cwd=cwd, env=env)
+
+
+def _remarks(
+    sandbox: SandboxRuntime, result: Result, notices: list[Notice], name: str
+) -> Iterator[tuple[str, str | None]]:
+    """Yield what `immure run` would say at its end, with the advice that suits a task that is running."""
+    if not (result.denials or result.limits_hit or notices):
+        return
+    from immure.runtime.hints import while_running
+    from immure.runtime.summary import remarks
+
+    for message, fix in remarks(result, sandbox.limits, sandbox.task.scope.ceilings, name):
+        advice = fix and while_running(fix, name)
+        is_a_flag = fix and advice == fix and "--" in fix
+        yield message, f"{fix}, when the sandbox starts" if is_a_flag else advice
+    for notice in notices:
+        yield while_running(str(notice), name), None
+
+
 class _Service:
+    """One command, and the client that drives it."""
+
     def __init__(self, sandbox: SandboxRuntime, connection: Connection) -> None:
         self._sandbox, self._connection = sandbox, connection
         self._has_client = True
@@ -57,16 +121,23 @@ class _Service:
         self._is_pause_unanswered = False
         self._truncated: bool | None = None
 
-    def run(self, launch: Launch, caller: Caller, *, has_stdin: bool, captures: bool) -> None:
-        command = self._start(launch, caller.using("exec"), self._stdin() if has_stdin else b"")
+    def tell_of(self, question: "Question") -> None:
+        if question.task == self._sandbox.task.record.task:
+            what = clipped(f"{question.operation} {question.resource}", 200)
+            fix = f"`immure approvals` shows it all; answer with `immure approve {question.id}` or `immure deny`"
+            self._connection.offer({"kind": "question", "message": f"waiting for approval: {what}", "fix": fix})
+
+    def follow(self, command: RunningCommand, *, captures: bool) -> Result:
+        """Pass on what the command and the client say until the command ends, and record its result."""
         with contextlib.closing(command):
-            self._follow(command)
+            self._relay(command)
             self._connection.send({"kind": "done"})
             while captures and self._has_client and self._truncated is None:
                 self._obey(command)
-            result = command.result(truncated=bool(self._truncated))
-        report = {"result": result.report(), "start_error": command.start_error.decode(), "remarks": []}
-        self._connection.send({"kind": "report", **report})
+            return command.result(truncated=bool(self._truncated))
+
+    def linger(self, command: RunningCommand) -> None:
+        """Wait for the client to leave, since it may yet hand back the outputs of background jobs."""
         while self._has_client:
             self._obey(command)
 
@@ -78,9 +149,9 @@ class _Service:
         text: str = self._connection.receive()[0]["stdin"]
         return text.encode("latin-1")
 
-    def _start(self, launch: Launch, by: str, stdin: bytes) -> RunningCommand:
+    def start(self, launch: Launch, by: str, *, has_stdin: bool) -> RunningCommand:
         """Drive `SandboxRuntime.start`. If the client leaves while a question waits, that is withdrawn."""
-        client = self._connection.fileno()
+        client, stdin = self._connection.fileno(), self._stdin() if has_stdin else b""
         with contextlib.closing(self._sandbox.start(launch, self._streams, stdin, by=by)) as starting:
             try:
                 wait = next(starting)
@@ -97,7 +168,7 @@ class _Service:
         message, descriptors = self._connection.receive()
         return Streams(descriptors, message["terminal"])
 
-    def _follow(self, command: RunningCommand) -> None:
+    def _relay(self, command: RunningCommand) -> None:
         client = self._connection.fileno()
         while not command.done:
             watched = (command.fileno(), client) if self._has_client else (command.fileno(),)

@@ -50,6 +50,11 @@ class Connection:
         with contextlib.suppress(ConnectionError):
             wire.send(self.socket, message, descriptors)
 
+    def offer(self, message: Message) -> None:
+        """Send a short message, unless that would have to wait for the other end."""
+        with contextlib.suppress(OSError):
+            self.socket.send(json.dumps(message).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
     def receive(self) -> tuple[Message, list[int]]:
         """Wait for a message and its descriptors, which the caller must close.
 

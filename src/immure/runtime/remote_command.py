@@ -1,7 +1,7 @@
 """Run a command in a sandbox of another process's. `command_service.py` is the other end."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 
 from immure.errors import ImmureError
 from immure.inside.core import wire
@@ -10,9 +10,8 @@ from immure.runtime.connection import Connection
 from immure.runtime.supervisor import Supervisor
 from immure.steps import Steps, Wait
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from immure.runtime.command import Streams
+#: Makes a command's streams: a `Streams`, or its fields.
+Connect = Callable[[], tuple[Sequence[int], Message | None]]
 
 
 class RemoteCommand:
@@ -30,17 +29,22 @@ class RemoteCommand:
         #: Called with a message and its fix, for each question that waits for approval meanwhile.
         self.on_question: Callable[[str, str], None] = lambda message, fix: None
         #: What the sandbox's policy lets a command send to a terminal. It is known once `start` calls `connect`.
-        self.terminal_grants: Iterable[str] = ()
+        self.terminal_grants: Collection[str] = ()
         self.done = self.paused = False
         self.pid: int | None = None
         self.terminal: int | None = None
         self.start_error = b""
         self._failure: ImmureError | None = None
 
-    def start(self, launch: Message, connect: "Callable[[], Streams]", stdin: bytes | memoryview = b"") -> Steps[None]:
-        """Do what `SandboxRuntime.start` does. `launch` has `argv`, and any other fields of a `Launch`."""
+    def start(
+        self, launch: Message, connect: Connect, stdin: bytes | memoryview = b"", *, shell: Message | None = None
+    ) -> Steps[None]:
+        """Do what `SandboxRuntime.start` does. `launch` has `argv`, and any other fields of a `Launch`.
+
+        `shell` has the fields of a `command_service.Shell`, if the command comes from the command line.
+        """
         try:
-            self.connection.send({"launch": launch, "has_stdin": bool(stdin)})
+            self.connection.send({"launch": launch, "has_stdin": bool(stdin), "shell": shell})
             while (message := (yield from self._next()))["kind"] != "allowed":
                 if message["kind"] == "show_stdin":
                     self.connection.send({"stdin": str(stdin, "latin-1")})
@@ -96,7 +100,7 @@ class RemoteCommand:
     def report(self, *, truncated: bool = False) -> Message:
         """Wait for the outcome, once `done` is set. Raises `SandboxGone` if the sandbox or its supervisor has failed.
 
-        Its `result` is `Result.report()`, and `remarks` has a message and a fix for each thing to tell the user.
+        Its `result` is `Result.report()`, and for a `shell`, `remarks` has each message and fix for the user.
         """
         if self._failure:
             raise self._failure

@@ -108,6 +108,10 @@ class Supervisor:
                 "if its supervisor is suspended, it will stop as soon as that resumes",
                 fix="resume or kill the supervisor: `immure log` gives its pid",
             ) from None
+        self.wait()
+
+    def wait(self) -> None:
+        """Return once the task has ended."""
         while is_running(self._task):  # Revoking leases and copying evidence can take a while.
             time.sleep(0.005)
 
@@ -176,8 +180,7 @@ class Supervisor:
             deadline = time.monotonic() + _HELLO_TIMEOUT
             while not steps.ready_now(steps.Wait([connection.fileno()], until=time.monotonic() + 0.2)):
                 if connection.is_peer_suspended():
-                    fix = f"resume it, with `fg` in its terminal or `kill -CONT {connection.peer()[0]}`"
-                    raise Unanswered(f"task {self._task} is suspended", fix=fix)
+                    raise suspended(self._task, connection)
                 if time.monotonic() > deadline:
                     raise self._unanswered()
             try:
@@ -197,6 +200,11 @@ class Supervisor:
             time.sleep(0.005)
 
 
+def suspended(task: str, connection: "Connection") -> Unanswered:
+    fix = f"resume it, with `fg` in its terminal or `kill -CONT {connection.peer()[0]}`"
+    return Unanswered(f"task {task} is suspended", fix=fix)
+
+
 def _other_version(task: str, which: str) -> ImmureError:
     fix = "use the immure that started it, or end it with `immure stop` and start it again"
     return ImmureError(f"task {task} is run by {which}, which cannot take this call", fix=fix)
@@ -209,10 +217,10 @@ class Endpoint:
         """`handlers` has a function for each request's `op`. More may be added to it later."""
         state.ensure(state.RUNNING)
         self._task, self._path = task, _socket_path(task)
-        #: The thread that serves each connection, and those of the connections whose clients are attached.
+        #: Counts the clients that are attached: those whose calls began with `Supervisor.open`.
+        self._attached = steps.Activity()
+        #: The thread that serves each connection.
         self._threads: dict[Connection, threading.Thread] = {}
-        self._attached: set[Connection] = set()
-        self._last_attached = time.monotonic()
         self._handlers = handlers
         self._bell = steps.Bell()
         self._is_closed = False
@@ -233,7 +241,7 @@ class Endpoint:
     @property
     def idle_since(self) -> float | None:
         """When the last attached client left, or else when the task started, by `time.monotonic`. None if one stays."""
-        return None if self._attached else self._last_attached
+        return self._attached.quiet_since()
 
     def handle(self, caller: Caller, request: Message) -> Message:
         if (handler := self._handlers.get(request["op"])) is None:
@@ -254,13 +262,12 @@ class Endpoint:
         try:
             with connection, contextlib.suppress(OSError):
                 try:
-                    connection.send(self.handle(*self._admit(connection)))
+                    caller, request = self._admit(connection)
+                    with self._attached.during() if caller.connection else contextlib.nullcontext():
+                        connection.send(self.handle(caller, request))
                 except Exception as error:
                     connection.send_error(error)
         finally:
-            if connection in self._attached:
-                self._last_attached = time.monotonic()
-                self._attached.remove(connection)
             del self._threads[connection]
 
     def _admit(self, connection: "Connection") -> tuple[Caller, Message]:
@@ -277,7 +284,6 @@ class Endpoint:
         client = request["by"] if isinstance(request.get("by"), str) else None
         if not request.get("attaches"):
             return Caller(user, client), request
-        self._attached.add(connection)
         connection.socket.settimeout(None)
         return Caller(user, client, connection), request
 

@@ -8,7 +8,8 @@ import shutil
 
 import msgspec
 
-from immure.cli.commands.run import current_folder, run
+from immure.cli import current_folder
+from immure.cli.commands.run import run
 from immure.cli.flags import policy_from
 from immure.cli.project_policy import trusted_project_policy
 from immure.errors import ImmureError, PolicyError

@@ -1,25 +1,31 @@
 """`immure run`."""
 
 import argparse
-import os
+import signal
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from immure import text
+from immure.cli import current_folder
 from immure.cli.flags import policy_from
 from immure.cli.messages import say
 from immure.cli.report import report_to
 from immure.errors import Denied, SandboxGone
-from immure.network.terms import QUIET
 from immure.policy import Policy
 from immure.runtime.features.registry import start_sandbox, start_task
-from immure.runtime.results import Result
+from immure.runtime.launch import Launch
+from immure.runtime.results import Notice, Result
+from immure.steps import block_on
 from immure.walls.diagnosis import require_linux
 from immure.walls.limits.limits import ResolvedLimits
 
-_DENIALS_SHOWN = 10
+if TYPE_CHECKING:
+    from immure.cli.terminal.foreground import Connect
+    from immure.cli.terminal.relay import OutputRelay
+    from immure.runtime.command import RunningCommand
+    from immure.runtime.sandbox import SandboxRuntime
 
 
 def main(options: argparse.Namespace) -> int:
@@ -32,7 +38,6 @@ def run(policy: Policy, command: list[str], options: argparse.Namespace) -> int:
     from immure.cli.terminal.descriptors import Descriptors
     from immure.cli.terminal.foreground import run_in_foreground
     from immure.runtime.features.workspace import Workspace
-    from immure.runtime.launch import Launch
 
     further = Descriptors(command, options.fd, [*options.policy, options.report or ""])
     with report_to(options.report) as report:
@@ -45,11 +50,12 @@ def run(policy: Policy, command: list[str], options: argparse.Namespace) -> int:
             for notice in task.notices:
                 if notice.kind != "installation":
                     say(str(notice))
-            launch = Launch.of(command, None, None, None)
-            result = run_in_foreground(sandbox, launch, policy.terminal.allow, further)
+            target = _OwnSandbox(sandbox, command)
+            run_in_foreground(target, further)
+            result = target.result
             failed = result.exit_code != 0
-            for notice in further.notices():
-                task.tell(notice)
+            for subject, message in further.notices():
+                task.tell(Notice("descriptor", subject, message))
         except (Denied, SandboxGone):
             if task.stopped:
                 result = Result(137, "stopped")
@@ -75,34 +81,48 @@ def run(policy: Policy, command: list[str], options: argparse.Namespace) -> int:
     return result.exit_code
 
 
-def current_folder() -> str | None:
-    """Return the current folder, or None if it has been removed."""
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
-
-
 def _summarise(result: Result, limits: ResolvedLimits, ceilings: Iterable[Policy]) -> None:
-    # A call to one of `quiet_hosts` is worth a word only if it may be why the command failed.
-    denials = [each for each in result.denials if each.rule != QUIET or result.exit_code]
-    for denial in denials[:_DENIALS_SHOWN]:
-        times = f" ({denial.count} times)" if denial.count > 1 else ""
-        say(f"denied {denial.resource}{times}: {denial.reason}", fix=denial.fix)
-    if more := denials[_DENIALS_SHOWN:]:
-        say(f"and {len(more)} more denials, which `immure log last` shows")
-    for name in result.limits_hit:
-        amount = getattr(limits, name).amount
-        if name != "cpus":  # The CPU limit only throttles, so reaching it is not worth reporting.
-            what = "the command was killed at" if result.ended == name else "the command reached"
-            most = {each.source: value for each in ceilings if (value := getattr(each.limits, name))}
-            raised = min([2 * amount, *most.values()])
-            fix = f"raise it with --{name} {_spelt(name, raised)}"
-            if raised <= amount:  # A ceiling (a policy that limits this one) caps it, and no flag can exceed that.
-                fix = f"raise `limits.{name}` in {min(most, key=most.__getitem__)}"
-            say(f"{what} the {name} limit of {_spelt(name, amount)}", fix=fix)
+    if result.denials or result.limits_hit:
+        from immure.runtime.summary import remarks
+
+        for message, fix in remarks(result, limits, ceilings):
+            say(message, fix=fix)
 
 
-def _spelt(limit: str, amount: float) -> str:
-    """Format an amount in the syntax of the limit's flag."""
-    return text.size(amount) if limit in ("memory", "disk") else f"{amount:g}{'s' if limit == 'time' else ''}"
+class _OwnSandbox:
+    """The foreground's `Target` for a sandbox that ends with its one command, so that nothing outlives that."""
+
+    result: Result
+
+    def __init__(self, sandbox: "SandboxRuntime", argv: list[str]) -> None:
+        self._sandbox, self._argv = sandbox, argv
+        self.terminal_grants = sandbox.policy.terminal.allow
+        self.makeflags = sandbox.plan.environment.get("MAKEFLAGS")
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._sandbox.init.cause == "time"
+
+    def begin(self, env: dict[str, str], descriptors: tuple[int, ...], connect: "Connect") -> "RunningCommand":
+        from immure.runtime.command import Streams
+
+        launch = msgspec.structs.replace(Launch.of(self._argv, env, None, None), descriptors=descriptors)
+        self._command = block_on(self._sandbox.start(launch, lambda: Streams(*connect())))
+        return self._command
+
+    def freeze(self) -> None:
+        self._sandbox.init.freeze()
+
+    def thaw(self) -> None:
+        self._sandbox.init.signal_workload(signal.SIGCONT)
+
+    def collect(self) -> None:
+        self.result = self._command.result()
+
+    def release(self, outputs: "list[OutputRelay]") -> None:
+        self._command.close()
+        self._sandbox.close()
+        self._sandbox.task.gate.stop_asking()
+
+    def report_withheld(self, what: str, flags: str) -> None:
+        self._sandbox.task.tell(Notice("terminal", "the terminal", f"was not sent {what}; to allow, add {flags}"))

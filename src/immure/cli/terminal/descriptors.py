@@ -10,7 +10,6 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 
 from immure.errors import ImmureError
-from immure.runtime.results import Notice
 
 #: The ways in which a command line names a descriptor.
 MENTIONS = {
@@ -57,8 +56,8 @@ class Descriptors:
         if len(self.passed) > MAX_COUNT:
             raise ImmureError(f"a command can be passed at most {MAX_COUNT} descriptors", fix="pass files with --read")
 
-    def notices(self) -> Iterator[Notice]:
-        """Report the descriptors that were not passed.
+    def notices(self) -> Iterator[tuple[str, str]]:
+        """Yield a subject and a message about the descriptors that were not passed.
 
         If the command line never mentions one, it is left out when it is high, or a terminal, as after `exec 3>&1`.
         """
@@ -69,14 +68,14 @@ class Descriptors:
                 continue
             if kind := _obstacle(number):
                 fix = _FIXES.get(kind, "pass a pipe, or a file that is open to read")
-                yield Notice("descriptor", f"descriptor {number}", f"was not passed, since it is {kind}; {fix}")
+                yield f"descriptor {number}", f"was not passed, since it is {kind}; {fix}"
             else:
                 unnamed.append(number)
         if unnamed:
             subject = f"descriptor{'s' if unnamed[1:] else ''} {', '.join(map(str, unnamed))}"
             flags = " ".join(f"--fd {number}" for number in unnamed)
             verb = "were" if unnamed[1:] else "was"
-            yield Notice("descriptor", subject, f"{verb} not passed; if the command needs that, add {flags}")
+            yield subject, f"{verb} not passed; if the command needs that, add {flags}"
 
 
 def is_for_reading(number: int) -> bool:

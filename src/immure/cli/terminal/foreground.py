@@ -1,44 +1,88 @@
 """Run a sandboxed command in the foreground, connected to immure's own streams, signals and job control."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import os
 import signal
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
-
-import msgspec
+from collections.abc import Callable, Collection, Iterator
 
 from immure.cli.terminal.descriptors import Descriptors, copied_stream, is_for_reading
 from immure.cli.terminal.relay import InputRelay, KeyRelay, OutputRelay
-from immure.cli.terminal.user_terminal import UserTerminal
 from immure.errors import ImmureError
-from immure.inside.core import wire
 from immure.runtime.approvals.screen import Loan, screen
-from immure.runtime.command import RunningCommand, Streams
-from immure.runtime.launch import Launch
-from immure.runtime.results import Notice, Result
-from immure.runtime.sandbox import SandboxRuntime
-from immure.steps import Wait, block_on, ready_now
+from immure.steps import Wait, ready_now
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any, Protocol
+
     from immure.cli.terminal.display import Display
     from immure.cli.terminal.jobserver import Jobserver
+    from immure.cli.terminal.user_terminal import UserTerminal
+    from immure.runtime.command import RunningCommand
+    from immure.runtime.remote_command import RemoteCommand
 
-_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-_FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+    Command = RunningCommand | RemoteCommand
+    #: Makes the command's streams, as the fields of a `Streams`.
+    Connect = Callable[[], tuple[list[int], dict[str, Any] | None]]
+
+    class Target(Protocol):
+        """The sandbox in which a foreground command runs. It is this process's own, or another's."""
+
+        @property
+        def terminal_grants(self) -> Collection[str]:
+            """The policy's `terminal.allow`, which is not asked for before the gate has allowed the command."""
+
+        @property
+        def makeflags(self) -> str | None:
+            """The MAKEFLAGS that the command would otherwise get."""
+
+        @property
+        def is_out_of_time(self) -> bool: ...
+
+        def begin(self, env: dict[str, str], descriptors: tuple[int, ...], connect: Connect) -> Command:
+            """Start the command, with these variables and these descriptors above 2 added."""
+
+        def freeze(self) -> None: ...
+
+        def thaw(self) -> None: ...
+
+        def collect(self) -> None:
+            """Learn the outcome of the command, which has ended."""
+
+        def release(self, outputs: list[OutputRelay]) -> None:
+            """See that each relay comes to its end, whatever the command has left running."""
+
+        def report_withheld(self, what: str, flags: str) -> None:
+            """Tell the user what was kept from the terminal, and which flags allow it."""
+
+
+ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
 _HANDLED = (*_FORWARDED, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 # A command that stops itself suspends immure too, but only within this many seconds of a key press (such as Ctrl-Z).
 # Otherwise it could suspend its supervisor at will.
 _KEY_WINDOW = 2.0
 
 
-def run_in_foreground(
-    sandbox: SandboxRuntime, launch: Launch, granted: Collection[str], further: Descriptors
-) -> Result:
-    """Run a command, and then close the sandbox, so that nothing outlives it. `granted` is `terminal.allow`."""
+def run_in_foreground(target: Target, further: Descriptors) -> None:
+    """Run the target's command to its end, and pass on all of its output."""
     with contextlib.ExitStack() as stack:
-        return _Foreground(sandbox, granted, stack).run(launch, further)
+        _Foreground(target, stack).run(further)
+
+
+def _user_terminal() -> UserTerminal | None:
+    """Return the user's terminal. Its code is loaded only if there is one."""
+    if not any(map(os.isatty, range(3))):
+        try:
+            os.close(os.open("/dev/tty", os.O_RDWR))
+        except OSError:
+            return None
+    from immure.cli.terminal.user_terminal import UserTerminal
+
+    return UserTerminal.if_any()
 
 
 @contextlib.contextmanager
@@ -54,14 +98,15 @@ def _signals() -> Iterator[int]:
         for number, handler in before.items():
             signal.signal(number, handler)
         signal.set_wakeup_fd(-1)
-        wire.close_all([reader, writer])
+        os.close(reader)
+        os.close(writer)
 
 
 class _Foreground:
     """One command in the foreground. As the screen's `Occupant`, it lends the terminal to approval prompts."""
 
-    def __init__(self, sandbox: SandboxRuntime, granted: Collection[str], cleanup: contextlib.ExitStack) -> None:
-        self._sandbox, self._granted, self._cleanup = sandbox, granted, cleanup
+    def __init__(self, target: Target, cleanup: contextlib.ExitStack) -> None:
+        self._target, self._cleanup = target, cleanup
         self._terminal: UserTerminal | None = None
         self._output_relays: list[OutputRelay] = []
         self._displays: list[Display] = []
@@ -95,42 +140,39 @@ class _Foreground:
 
         return lend(self._terminal, self._own_display, self._key_relay)
 
-    def run(self, launch: Launch, further: Descriptors) -> Result:
-        launch = self._with_descriptors(launch, further)
-        command = block_on(self._sandbox.start(launch, self._connect))
+    def run(self, further: Descriptors) -> None:
+        command = self._target.begin(*self._with_jobserver(further), self._connect)
         try:
             self._supervise(command)
-            result = command.result()
+            self._target.collect()
         finally:
-            command.close()
             self._close()
         if command.start_error:
             os.write(2, command.start_error)
         if error := next((each.error for each in self._output_relays if each.error), None):
             raise ImmureError(f"some of the command's output was lost: {error.strerror}")
-        return result
 
-    def _with_descriptors(self, launch: Launch, further: Descriptors) -> Launch:
-        """Return `launch` with the passed descriptors added, and the jobserver of any `make` that started immure."""
-        self._passed, env = further.passed, launch.env
+    def _with_jobserver(self, further: Descriptors) -> tuple[dict[str, str], tuple[int, ...]]:
+        """Return the command's added variables and descriptors, with those of any `make` that started immure."""
+        self._passed = further.passed
         if "--jobserver-" in (flags := os.environ.get("MAKEFLAGS", "")):
             from immure.cli.terminal.jobserver import Jobserver
 
             self._jobserver = Jobserver.find(flags, further.withheld, further.passed)
-        shared = self._jobserver.numbers if self._jobserver else ()
-        if self._jobserver:
-            env = env | {"MAKEFLAGS": self._jobserver.flags(flags, self._sandbox.plan.environment.get("MAKEFLAGS"))}
-            further.withheld = [number for number in further.withheld if number not in shared]
-        return msgspec.structs.replace(launch, env=env, descriptors=(*self._passed, *shared))
+        if self._jobserver is None:
+            return {}, tuple(self._passed)
+        shared = self._jobserver.numbers
+        further.withheld = [number for number in further.withheld if number not in shared]
+        return {"MAKEFLAGS": self._jobserver.flags(flags, self._target.makeflags)}, (*self._passed, *shared)
 
-    def _connect(self) -> Streams:
+    def _connect(self) -> tuple[list[int], dict[str, Any] | None]:
         """Take over the signals and the terminal, and return the command's streams.
 
         This is called only once the gate has allowed the command, since an approval prompt may need them until then.
         """
         self._signals = self._cleanup.enter_context(_signals())
         self._starting.enter_context(screen.reclaimed())
-        self._terminal = UserTerminal.if_any()
+        self._terminal = _user_terminal()
         descriptors = self._streams()
         if self._jobserver:
             descriptors += self._jobserver.connect()
@@ -138,7 +180,7 @@ class _Foreground:
         screen.occupant = self
         if self._terminal is None:
             self._starting.close()
-        return Streams(descriptors, self._terminal.request() if self._terminal else None)
+        return descriptors, self._terminal.request() if self._terminal else None
 
     def _streams(self) -> list[int]:
         """Return the command's streams, starting a relay for each one that is not on its pseudo-terminal."""
@@ -166,10 +208,10 @@ class _Foreground:
             return self._display(source, sink)
         return OutputRelay(source, sink, self._terminal.follow_command if self._terminal else None)
 
-    def _display(self, source: int, sink: int, terminal: UserTerminal | None = None) -> "Display":
+    def _display(self, source: int, sink: int, terminal: UserTerminal | None = None) -> Display:
         from immure.cli.terminal.display import Display  # Only here, since its filter takes time to load.
 
-        self._displays.append(Display(source, sink, self._granted, terminal))
+        self._displays.append(Display(source, sink, self._target.terminal_grants, terminal))
         return self._displays[-1]
 
     def _attach_terminal(self, terminal: UserTerminal, master: int) -> None:
@@ -187,7 +229,7 @@ class _Foreground:
             self._key_relay = SharedKeyboard(terminal, terminal.keyboard, os.dup(master), display.expect_echo)
         self._starting.close()
 
-    def _supervise(self, command: RunningCommand) -> None:
+    def _supervise(self, command: Command) -> None:
         while not command.done:
             ready = ready_now(Wait((command.fileno(), self._signals), until=command.wake_at))
             command.advance(readable=command.fileno() in ready)
@@ -201,9 +243,9 @@ class _Foreground:
             for number in os.read(self._signals, 256) if self._signals in ready else b"":
                 self._handle_signal(number, command)
 
-    def _handle_signal(self, number: int, command: RunningCommand) -> None:
+    def _handle_signal(self, number: int, command: Command) -> None:
         if number in _FORWARDED:
-            self._got_ending_signal |= number in _ENDING
+            self._got_ending_signal |= number in ENDING
             command.signal(number)
         elif number == signal.SIGTSTP:
             self._suspend(whole_group=False)
@@ -213,8 +255,8 @@ class _Foreground:
                 self._own_display.resized()
 
     def _suspend(self, *, whole_group: bool) -> None:
-        """Stop the sandbox and then immure, until the shell says `fg`."""
-        self._sandbox.init.freeze()
+        """Stop the command and then immure, until the shell says `fg`."""
+        self._target.freeze()
         self._starting.close()
         with screen.reclaimed(), self._terminal.given_back() if self._terminal else contextlib.nullcontext():
             if self._key_relay:  # SIGSTOP may get the command reported as paused, which must not suspend immure again.
@@ -222,13 +264,12 @@ class _Foreground:
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             os.kill(-os.getpgrp() if whole_group else os.getpid(), signal.SIGTSTP)  # As the terminal would have.
             signal.signal(signal.SIGTSTP, handler)
-        self._sandbox.init.signal_workload(signal.SIGCONT)
+        self._target.thaw()
 
     def _close(self) -> None:
         self._starting.close()
         try:
-            self._sandbox.close()
-            self._sandbox.task.gate.stop_asking()
+            self._target.release(self._output_relays)
             with screen.reclaimed():
                 screen.occupant = None
             for relay in (*self._input_relays, self._key_relay):
@@ -247,15 +288,15 @@ class _Foreground:
         if effects := dict.fromkeys(effect for each in self._displays for effect in list(each.filter.withheld)):
             what = ", ".join(effect.description for effect in effects)
             flags = " ".join(dict.fromkeys(f"--terminal-allow {effect.grant}" for effect in effects))
-            self._sandbox.task.tell(Notice("terminal", "the terminal", f"was not sent {what}; to allow, add {flags}"))
+            self._target.report_withheld(what, flags)
 
     def _finish_output(self) -> None:
         """Wait for a slow reader, but not for long once immure has been told to end or its time is up."""
         for relay in self._output_relays:
             while relay.is_alive():
-                must_hurry = self._got_ending_signal or self._sandbox.init.cause == "time"
+                must_hurry = self._got_ending_signal or self._target.is_out_of_time
                 relay.join(2 if must_hurry else 0.1)
                 if must_hurry:
                     break
                 with contextlib.suppress(BlockingIOError):
-                    self._got_ending_signal = any(number in _ENDING for number in os.read(self._signals, 256))
+                    self._got_ending_signal = any(number in ENDING for number in os.read(self._signals, 256))

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from immure.cli.terminal import pty_state
 from immure.cli.terminal.relay import KeyRelay
-from immure.cli.terminal.user_terminal import UserTerminal, in_foreground
-from immure.runtime.approvals.screen import takes_lines
+from immure.cli.terminal.user_terminal import UserTerminal
+from immure.runtime.approvals.screen import in_foreground, takes_lines
 
 # No event announces a change of a terminal's modes, so they are polled at this interval.
 _POLL_INTERVAL = 0.025

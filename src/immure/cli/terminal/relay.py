@@ -11,22 +11,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from immure.cli.terminal.user_terminal import UserTerminal, in_foreground
-from immure.inside.core import linux
-from immure.runtime.approvals.screen import screen
-from immure.runtime.pipes import BLOCK, waiting_in
-from immure.steps import Bell, Wait, ready_now
+from immure.runtime.approvals.screen import in_foreground, screen
+from immure.steps import BLOCK, Bell, Wait, ready_now, waiting_in
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from immure.cli.terminal.user_terminal import UserTerminal
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Input is peeked at (see `InputRelay._peek`) only up to this many bytes. Peeking is slow, and a command that has read
 # this much will probably read it all.
 _MAX_PEEKED = 1 << 20
+# More than a terminal can hold of a command's output.
+_TERMINAL_CAPACITY = 1 << 17
 # Seconds between two looks at whether the command has the keyboard: while it has, and while it has not.
 _LOOK_INTERVAL, _RETRY_INTERVAL = 1.0, 0.05
 
 
 class OutputRelay(threading.Thread):
-    """Copies a command's output until every writer inside has gone. It closes `source`."""
+    """Copies a command's output until every writer inside has gone, or until `finish`. It closes `source`."""
 
     def __init__(self, source: int, sink: int, before_prompt: Callable[[], None] | None = None) -> None:
         """`before_prompt` is called before output that could be a password prompt, so that echo is off in time."""
@@ -34,15 +37,21 @@ class OutputRelay(threading.Thread):
         self._source, self._sink, self._before_prompt = source, sink, before_prompt
         #: The error that lost some output, unless the cause was only that the reader had gone.
         self.error: OSError | None = None
+        self._finishing = Bell()
+        self._hand_over: Callable[[int], None] | None = None
+        #: How many more bytes can be the command's own, once it has ended.
+        self._left: int | None = None
+        os.set_blocking(source, False)
         self.start()
 
     def run(self) -> None:
         try:
-            while data := self._read():
-                screen.may_relay.wait()
-                if self._before_prompt and len(data) < BLOCK:
-                    self._before_prompt()
-                self._pass_on(data)
+            with self._finishing.listening() as finishing:
+                while data := self._read(finishing):
+                    screen.may_relay.wait()
+                    if self._before_prompt and len(data) < BLOCK:
+                        self._before_prompt()
+                    self._pass_on(data)
         except OSError as error:
             self.error = None if error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET) else error
         finally:
@@ -59,12 +68,26 @@ class OutputRelay(threading.Thread):
             except BlockingIOError:
                 ready_now(Wait(write=(self._sink,)))
 
-    def _read(self) -> bytes:
-        while True:
+    def _read(self, finishing: int) -> bytes:
+        while (hand_over := self._hand_over) is None:
             try:
                 return os.read(self._source, BLOCK)
             except BlockingIOError:
-                ready_now(Wait((self._source,)))
+                ready_now(Wait((self._source, finishing)))
+        if self._left is None:
+            self._left = _TERMINAL_CAPACITY if os.isatty(self._source) else waiting_in(self._source)
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(self._source, min(self._left, BLOCK) or 1)
+            if self._left or not data:
+                self._left -= len(data)
+                return data
+        hand_over(self._source)
+        return b""
+
+    def finish(self, hand_over: Callable[[int], None]) -> None:
+        """Copy only what the ended command has left. If a background job can still write, `hand_over` gets `source`."""
+        self._hand_over = hand_over
+        self._finishing.ring()
 
 
 class _Stopped(Exception):
@@ -96,6 +119,8 @@ class InputRelay(threading.Thread):
 
     def _peek(self) -> None:
         """Copy input with `tee` a page at a time, and consume each page only once the command has read it."""
+        from immure.inside.core import linux
+
         usual = fcntl.fcntl(self._sink, fcntl.F_GETPIPE_SZ)
         fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, _PAGE)
         while self._sent < _MAX_PEEKED:
@@ -149,7 +174,7 @@ class InputRelay(threading.Thread):
 class KeyRelay(threading.Thread):
     """Passes every key of the user's terminal to the command's own."""
 
-    def __init__(self, keyboard: int, inner: int, terminal: UserTerminal) -> None:
+    def __init__(self, keyboard: int, inner: int, terminal: "UserTerminal") -> None:
         """The thread closes `inner`, the master end of the command's terminal."""
         super().__init__(daemon=True)
         self._keyboard, self._inner, self._terminal = keyboard, inner, terminal

@@ -6,9 +6,10 @@ can hold no text of the workload's choosing, and nothing private.
 
 import functools
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from immure.policy.sections.basic import TerminalAction
+if TYPE_CHECKING:
+    from immure.policy.sections.basic import TerminalAction
 
 
 class Effect(NamedTuple):
@@ -16,7 +17,7 @@ class Effect(NamedTuple):
 
     description: str
     #: The value of `terminal.allow` that lets it pass.
-    grant: TerminalAction
+    grant: "TerminalAction"
 
 
 UNLISTED = Effect("sequences that are not known to be harmless", "all")

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from immure.cli.terminal import pty_state
-from immure.runtime.approvals.screen import takes_lines
+from immure.runtime.approvals.screen import in_foreground, takes_lines
 
 Modes = list[Any]
 
@@ -202,13 +202,6 @@ def _passthrough_modes(usual: Modes, inner: Modes, *, has_jobs: bool) -> Modes:
     if not inner[tty.OFLAG] & termios.OPOST:
         modes[tty.OFLAG] &= ~termios.OPOST
     return modes
-
-
-def in_foreground(terminal: int) -> bool:
-    try:
-        return os.tcgetpgrp(terminal) == os.getpgrp()
-    except OSError:  # It is not our controlling terminal, so job control does not apply.
-        return os.isatty(terminal)
 
 
 def _is_controlling(terminal: int) -> bool:

@@ -6,6 +6,7 @@ kernel would ignore Ctrl-Z for it.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -62,6 +63,8 @@ def _lead_session(
         os.dup2(slave, stream)
     while os.WIFSTOPPED(status := os.waitpid(command, os.WUNTRACED)[1]):
         wire.send(channel, {"kind": "paused"})
+    with contextlib.suppress(OSError):  # A leader's end hangs up the foreground group, with any jobs that it left.
+        os.tcsetpgrp(slave, os.getpid())
     if os.WIFSIGNALED(status):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {os.WTERMSIG(status)})
         os.kill(os.getpid(), os.WTERMSIG(status))

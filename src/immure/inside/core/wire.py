@@ -9,8 +9,6 @@ import socket
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
-from immure.inside.core import linux
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -52,6 +50,8 @@ def send_body(channel: socket.socket, body: bytes, descriptors: Sequence[int] = 
     if len(body) <= most:
         _send_packet(channel, body, descriptors)
         return
+    from immure.inside.core import linux  # Only here, since ctypes would slow `immure exec`.
+
     with open(linux.memfd_create("immure-order"), "wb") as file:
         file.write(body)
         file.flush()

@@ -1,9 +1,10 @@
 """Set up the channels through which a task tree's questions (its requests for approval) reach whoever can answer."""
 
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from immure.policy import Policy
@@ -14,7 +15,7 @@ from immure.runtime.results import Notice
 if TYPE_CHECKING:
     import asyncio
 
-    from immure.gate.approvals.questions import Approver
+    from immure.gate.approvals.questions import Approver, Question
     from immure.gate.approvals.queue import ApprovalQueue, Channel
     from immure.runtime.approvals.notifications import Notifier
     from immure.runtime.supervisor import Handler
@@ -32,6 +33,38 @@ class RootTask(Protocol):
     def notify(self) -> Callable[[Notice], None]: ...
 
 
+class Onlookers:
+    """The channel that tells the clients of a task's socket what `immure approve` could answer."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: dict[str, Question] = {}
+        self._listeners: list[Callable[[Question], None]] = []
+
+    @contextlib.contextmanager
+    def including(self, tell: "Callable[[Question], None]") -> Iterator[None]:
+        """Call `tell`, which must not block, for each question that waits at any time during the block."""
+        with self._lock:
+            for question in self._waiting.values():
+                tell(question)
+            self._listeners.append(tell)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners.remove(tell)
+
+    def post(self, question: "Question") -> None:
+        with self._lock:
+            self._waiting[question.id] = question
+            for tell in self._listeners:
+                tell(question)
+
+    def remove(self, question: "Question") -> None:
+        with self._lock:
+            self._waiting.pop(question.id, None)
+
+
 class ApprovalChannels:
     """Builds a task tree's approval queue and its channels. Nothing is loaded or opened before the first question."""
 
@@ -47,6 +80,7 @@ class ApprovalChannels:
         self._root, self.approver, self._logs = root, approver, logs
         self._is_listed = policy.approvals is not None or is_detached
         self._notifier = _notifier(policy)
+        self.onlookers = Onlookers()
         self._queue: ApprovalQueue | None = None
         self._lock = threading.Lock()
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -81,7 +115,7 @@ class ApprovalChannels:
 
             pending = PendingApprovals(queue, self._root.record.task)
             self._root.listen("answer", pending.on_answer)
-            channels += [pending, NotificationChannel(self._say, self._notifier, self._notify_failed)]
+            channels += [pending, self.onlookers, NotificationChannel(self._say, self._notifier, self._notify_failed)]
         if self.approver:
             from immure.gate.approvals.callback import Callback
 

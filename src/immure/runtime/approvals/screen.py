@@ -72,9 +72,8 @@ class Screen:
             return False
         import termios
 
-        with contextlib.suppress(OSError):  # If it is not our controlling terminal, job control does not apply.
-            if os.tcgetpgrp(terminal) != os.getpgrp():
-                return False
+        if not in_foreground(terminal):
+            return False
         if (occupant := self.occupant) and occupant.has_keyboard():
             return True
         try:
@@ -104,6 +103,13 @@ class Screen:
         with self.turn:
             self.is_wanted_back = False
             yield
+
+
+def in_foreground(terminal: int) -> bool:
+    try:
+        return os.tcgetpgrp(terminal) == os.getpgrp()
+    except OSError:  # It is not our controlling terminal, so job control does not apply.
+        return os.isatty(terminal)
 
 
 def takes_lines(terminal: int) -> bool:
