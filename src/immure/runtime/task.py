@@ -40,6 +40,10 @@ _CALLS = {
     "save": "immure.runtime.saved.saving:on_request",
     "allow": "immure.runtime.widening:allow",
     "publish": "immure.runtime.widening:publish_port",
+    "connect": "immure.runtime.connected.service:hold",
+    "operate": "immure.runtime.connected.service:operate",
+    "status": "immure.runtime.connected.service:status",
+    "policy": "immure.runtime.connected.service:policy",
 }
 
 
