@@ -17,9 +17,10 @@ from support.servers import Http, Tcp
 from immure import AsyncTask, Sandbox, SandboxGone, Task
 from immure.record import keys, verify
 from immure.record.tasks import is_running
-from immure.runtime import housekeeping, quarantine
+from immure.runtime import quarantine
 from immure.runtime.features.credentials import TaskCredentials
 from immure.runtime.features.workspace import Workspace
+from immure.runtime.pruning import removal
 
 PAY = {"tools": {"pay": {"operation": "write"}}}
 KEPT = {"files": {"home": "kept"}}
@@ -240,7 +241,7 @@ def test_what_is_too_deep_to_copy_is_said_to_be_missed_and_can_be_pruned(bait, p
         task.stop(quarantine=True)
     assert (sum(each["missed"] for each in entries(task, "evidence")), ending(task)) == (1, "quarantined")
     assert (folder_of(task) / "evidence/home-kept/original/home/link").is_symlink() == bool(policy)
-    housekeeping.prune([task.id])
+    removal.prune([task.id])
     assert not folder_of(task).exists()
 
 

@@ -41,8 +41,8 @@ def test_tasks_are_listed_oldest_first_with_their_last_command():
         (third.id, "running", None, None),
     ]
     rows = [row.split() for row in immure("tasks").stdout.splitlines()]
-    assert [rows[1][0], *rows[1][3:]] == [first, "bot", "ended", "3", "exit", "3"]
-    assert rows[2][5:7] == ["143", "(signal)"]
+    assert [rows[1][0], *rows[1][4:]] == [first, "bot", "failed", "(exit", "3)", "exit", "3"]
+    assert rows[2][5:8] == ["killed", "by", "SIGTERM"]
 
 
 def test_log_takes_an_id_a_unique_prefix_or_last():

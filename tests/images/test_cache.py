@@ -42,7 +42,7 @@ def test_an_image_is_not_pruned_from_under_its_task(named):
         with task.sandbox() as box:
             assert "it is in use" in immure("image", "prune").stderr
             assert box.run("cat /etc/motd").text == "from the image\n"
-        assert [is_gone for _, is_gone in cache.prune(0)] == [False]
+        assert [kept_for for _, kept_for in cache.prune(0)] == ["it is in use"]
     assert "removed" in immure("image", "prune").stderr
     assert not listed()
 

@@ -11,6 +11,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from immure.errors import ImmureError
 
+#: Wrapping and colouring a row takes about a millisecond, so a longer table is printed plainly.
+_MOST_WRAPPED_ROWS = 500
+
 
 def say(message: str, *, fix: str | None = None) -> None:
     """Print a message of immure's own on standard error."""
@@ -43,6 +46,9 @@ def print_json(*values: object) -> None:
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], styles: dict[str, str] | None = None) -> None:
     """Print a table in which only the last column wraps. `styles` maps a cell's first word to its colour."""
+    if not sys.stdout.isatty() or len(rows) > _MOST_WRAPPED_ROWS:
+        _print_plain_table([[escape_controls(cell) for cell in row] for row in (headings, *rows)])
+        return
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -52,8 +58,14 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], styles: 
         table.add_column(heading, no_wrap=heading != headings[-1], overflow="fold")
     for row in rows:
         table.add_row(*(Text(escape_controls(cell), (styles or {}).get(cell.partition(" ")[0], "")) for cell in row))
-    # When the output is not a terminal, each row stays on one line.
-    out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
+    out = Console(markup=False, highlight=False, emoji=False)
     with out.capture() as captured:
         out.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _print_plain_table(rows: list[list[str]]) -> None:
+    """Print each row on one line."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

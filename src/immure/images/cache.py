@@ -17,7 +17,7 @@ import msgspec
 from immure import state
 from immure.images.formats import Digest, OwnerChanges, Owners, Ownership, Settings
 from immure.inside.core import linux
-from immure.state import locks, store
+from immure.state import locks, saved, store
 
 #: A release that unpacks differently uses another folder, and leaves this one alone.
 FORMAT = "v1"
@@ -155,31 +155,41 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: entry.last_used)
 
 
-def prune(size: int) -> Iterator[tuple[Entry, bool]]:
+def prune(size: int) -> Iterator[tuple[Entry, str | None]]:
     """Remove the least recently used images until the rest fit in `size` bytes.
 
-    Yields each image that was tried, and whether it was removed. An image that is in use is not.
+    Yields each image that was tried, and why it was kept, if it was.
     """
-    for image in {name.removesuffix(_PARTIAL) for name in os.listdir(_path("trees"))}:
-        with contextlib.suppress(BlockingIOError), _locked(image):
-            _remove(_path("trees", image) + _PARTIAL)  # Left by a crashed unpack.
-            if not metadata_of(image):
-                _discard(image)
+    remove_remains()
     present = entries()
     total = sum(entry.size for entry in present)
     for entry in present:
         if total > size or not size:
-            is_gone = _evict(entry)
-            if is_gone:
+            if not (kept_for := evict(entry)):
                 total -= entry.size
-            yield entry, is_gone
+            yield entry, kept_for
 
 
-def _evict(entry: Entry) -> bool:
+def remove_remains() -> None:
+    """Remove what a killed process left of an image that it was unpacking or removing."""
+    for image in {name.removesuffix(_PARTIAL) for name in os.listdir(_path("trees"))}:
+        with contextlib.suppress(BlockingIOError), _locked(image):
+            _remove(_path("trees", image) + _PARTIAL)
+            if not metadata_of(image):
+                _discard(image)
+
+
+def evict(entry: Entry) -> str | None:
+    """Remove an image, or else say why it stays."""
     with contextlib.suppress(BlockingIOError), _locked(entry.id):
+        if name := saved.images().get(entry.id):
+            return f"the saved state `{name}` needs it"
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.getmtime(_path("trees", entry.id)) != entry.last_used:
+                return "it has just been used"
         _discard(entry.id)
-        for name in entry.names:
-            if load_name(name.name) == name:
-                os.unlink(_name_path(name.name))
-        return True
-    return False
+        for each in entry.names:
+            if load_name(each.name) == each:
+                os.unlink(_name_path(each.name))
+        return None
+    return "it is in use"

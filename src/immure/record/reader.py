@@ -9,13 +9,18 @@ from typing import IO, Any, Literal
 import msgspec
 
 from immure.errors import ImmureError
+from immure.record import outcomes
 from immure.record.tasks import is_locked, is_running, log_path
 from immure.record.writer import FORMAT_VERSION, LAST_OPERATION
+from immure.text import clipped
 
 Entry = dict[str, Any]
 State = Literal["running", "ended", "stopped", "quarantined", "crashed", "unreadable"]
 
 _TAIL_BYTES = 1 << 16
+#: How far into each end of a log, and through how many commands, a summary looks for the latest command.
+_SEARCHED_BYTES, _SEARCHED_COMMANDS = 1 << 20, 200
+_COMMAND_OPERATIONS = ("command.start", "command.end")
 _REQUIRED_FIELDS = {"seq": int, "time": str, "task": str, "agent": str, "operation": str, "resource": str}
 
 
@@ -28,6 +33,11 @@ class Summary(msgspec.Struct, frozen=True):
     command: str | None = None
     exit_code: int | None = None
     ended: str | None = None
+    #: The name that `immure start` gave it.
+    name: str | None = None
+    #: How it ended, in words for a person.
+    outcome: str = ""
+    purpose: str = ""
 
 
 def entries(task: str, *, follows: bool = False, start: int = 0) -> Iterator[Entry]:
@@ -77,21 +87,31 @@ def _parse(line: bytes, place: str) -> Entry:
 
 def summarise(task: str) -> Summary:
     """Summarise a task from the two ends of its log, so that a long log costs no more than a short one."""
+    path = log_path(task)
     try:
-        state: State = "running" if is_locked(log_path(task)) else "crashed"
+        state: State = "running" if is_locked(path) else "crashed"
         head = next(entries(task), None)
-        tail = _tail(log_path(task))
+        tail = [_parse(line, path) for line in _lines(path, -_TAIL_BYTES)]
+        if tail and tail[-1]["operation"] == LAST_OPERATION:
+            state = _ending(tail[-1])
+        last = _latest_command(path, tail, is_running=state == "running")
     except (ImmureError, OSError):
-        return Summary(task, "", "", "unreadable")
+        return Summary(task, "", "", "unreadable", outcome="unreadable")
     if not head:
-        return Summary(task, "", "", state)
-    last = next((entry for entry in reversed(tail) if entry["operation"] in ("command.start", "command.end")), {})
-    if tail and tail[-1]["operation"] == LAST_OPERATION:
-        state = _ending(tail[-1])
-    command = last.get("resource")
-    exit_code = last.get("exit_code")
-    ended = last.get("ended")
-    return Summary(task, head["time"], head["agent"], state, command, exit_code, ended)
+        return Summary(task, "", "", state, outcome=state)
+    policy, name = head.get("policy"), head.get("name")
+    return Summary(
+        task,
+        head["time"],
+        head["agent"],
+        state,
+        command=last.get("resource"),
+        exit_code=last.get("exit_code"),
+        ended=last.get("ended"),
+        name=name if isinstance(name, str) else None,
+        outcome=outcomes.describe(state, tail, last),
+        purpose=clipped(str(policy.get("purpose", "")) if isinstance(policy, dict) else head["resource"], 500),
+    )
 
 
 def _ending(last: Entry) -> State:
@@ -100,8 +120,29 @@ def _ending(last: Entry) -> State:
     return state
 
 
-def _tail(path: str) -> list[Entry]:
+def _latest_command(path: str, tail: list[Entry], *, is_running: bool) -> Entry:
+    """Return the latest start or end of a command. In a running task, a command that still runs comes first."""
+    found = [entry for entry in tail if entry["operation"] in _COMMAND_OPERATIONS]
+    if tail and tail[0]["seq"] and (is_running or not found):
+        # The programs and files of one long command can fill the end of a log.
+        found = _commands_in(path, -_SEARCHED_BYTES)
+        if not found:
+            found = [entry for entry in _commands_in(path, _SEARCHED_BYTES)[-1:] if "ended" not in entry]
+    if is_running:
+        latest = {f"{entry.get('sandbox')}.{entry.get('command')}": entry for entry in found}
+        found = [entry for entry in latest.values() if entry.get("decision") == "allow"] or found
+    return found[-1] if found else {}
+
+
+def _commands_in(path: str, count: int) -> list[Entry]:
+    likely = [line for line in _lines(path, count) if b'"operation":"command.' in line]
+    parsed = (_parse(line, path) for line in likely[-_SEARCHED_COMMANDS:])
+    return [entry for entry in parsed if entry["operation"] in _COMMAND_OPERATIONS]
+
+
+def _lines(path: str, count: int) -> list[bytes]:
+    """Return the whole lines within a file's first `count` bytes, or within its last bytes if `count` is negative."""
     with open(path, "rb") as file:
-        start = file.seek(max(os.path.getsize(path) - _TAIL_BYTES, 0))
-        lines = file.read().split(b"\n")
-    return [_parse(line, path) for line in lines[1 if start else 0 : -1]]
+        start = file.seek(max(os.path.getsize(path) + count, 0) if count < 0 else 0)
+        lines = file.read(abs(count)).split(b"\n")
+    return lines[1 if start else 0 : -1]

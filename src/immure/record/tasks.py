@@ -95,11 +95,11 @@ def read_name(name: str) -> dict[str, str]:
 
 
 def _can_be_last(task: str) -> bool:
-    """Return whether `last` may mean this task: it has a first line, and is not an MCP server's."""
+    """Return whether `last` may mean this task: it has a first line, and immure did not start it by itself."""
     try:
         with open(os.open(log_path(task), os.O_RDONLY | os.O_NONBLOCK), "rb") as log:
             line = log.readline(4 << 20)
-        return bool(line) and json.loads(line).get("is_server") is not True
+        return bool(line) and True not in map(json.loads(line).get, ("is_server", "automatic"))
     except FileNotFoundError:
         return False
     except (OSError, ValueError, AttributeError, RecursionError):

@@ -28,6 +28,7 @@ LAST_OPERATION = "task.end"
 ATTESTATION = "attestation"
 
 _DIGITS = "0123456789abcdefghjkmnpqrstvwxyz"
+_AS_BASE_32 = str.maketrans(_DIGITS, "0123456789abcdefghijklmnopqrstuv")
 # ASCII only, so that whatever text a workload supplies stays on one inert line.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _sync = getattr(os, "fdatasync", os.fsync)
@@ -38,6 +39,11 @@ def new_task_id() -> str:
     """Make an id from the time in microseconds and random bits, so that ids sort by age."""
     number = time.time_ns() // 1000 << 28 | int.from_bytes(os.urandom(4)) >> 4
     return "".join(_DIGITS[number >> shift & 31] for shift in range(75, -1, -5))
+
+
+def started_at(task: str) -> float:
+    """Return the time at which an id was made, in seconds since the epoch."""
+    return (int(task.translate(_AS_BASE_32), 32) >> 28) / 1e6
 
 
 def is_task_id(name: str) -> bool:

@@ -1,22 +1,17 @@
-"""Clear up after tasks that crashed, and remove old ones."""
+"""Clear up after tasks that crashed, and see that old ones are pruned."""
 
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from immure import state
 from immure.errors import ImmureError
-from immure.record import reader
-from immure.record.tasks import is_running, log_path, task_ids
-from immure.record.writer import Record
-from immure.state import store
-from immure.version import __version__
+from immure.record.tasks import is_running, log_path
 
-#: The resource of `task.start` in the record that `immure prune` writes. Such a record is never pruned.
-PRUNING = "immure prune"
+#: The state's subfolder for pruning, and the seconds between two of its automatic rounds.
+PRUNING_FOLDER, PRUNING_INTERVAL = "pruning", 86400
 
 _RECOVERY_INTERVAL = 10.0
 _last_recovery: tuple[str, float] = ("", 0.0)
@@ -39,6 +34,10 @@ def recover(*, at_once: bool = False) -> Iterator[str]:
         for name in _names_in(notes):
             if name.partition("-")[0] in crashed:
                 _remove_private(os.path.join(notes, name))
+        if state.has_any("saved"):
+            from immure.runtime.saved import folders
+
+            folders.clear_remains()
     for task in crashed:
         with contextlib.suppress(OSError):  # Another starting task has already cleared up after this one.
             os.unlink(os.path.join(folder, task))
@@ -131,87 +130,44 @@ def _remove_own(kind: str, task: str) -> None:
                 remove_tree(f"{folder}/{name}")
 
 
-class Old(NamedTuple):
-    task: str
-    #: Why the task is kept despite its age, or None if it can be removed.
-    kept_for: str | None
+def mark_forwarded(task: str) -> None:
+    """Note that every `forward` command took a task's whole record. Without this, it is never pruned unasked."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(_forwarded_mark(task), os.O_CREAT | os.O_WRONLY, 0o600))
 
 
-def old_tasks(seconds: float, *, with_evidence: bool) -> Iterator[Old]:
-    """Yield the ended tasks that have written nothing for this many seconds."""
-    for task in task_ids():
-        folder = os.path.dirname(log := log_path(task))
+def was_forwarded(task: str) -> bool:
+    return os.path.exists(_forwarded_mark(task))
+
+
+def _forwarded_mark(task: str) -> str:
+    return os.path.join(os.path.dirname(log_path(task)), "forwarded")
+
+
+def pruning_news() -> str:
+    """Return the file with what automatic pruning has to say. Its modification time is that of the latest round."""
+    return os.path.join(state.folder(), PRUNING_FOLDER, "news-1")
+
+
+def is_pruning_due(latest: float) -> bool:
+    return abs(time.time() - latest) >= PRUNING_INTERVAL  # A round must also see a clock that was set back.
+
+
+def attend_to_pruning(tell: Callable[[str], None]) -> None:
+    """Pass on the news of automatic pruning, and start a round if one is due. Usually this is one `stat`."""
+    if os.name != "posix":
+        return
+    with contextlib.suppress(ImmureError, OSError, ImportError, RuntimeError):  # No task may fail for this.
         try:
-            is_old = time.time() - os.path.getmtime(log if os.path.exists(log) else folder) >= seconds
-            first = _first_entry(task)
-            if not is_old or is_running(task) or (first.get("resource") == PRUNING and "policy" not in first):
-                continue
+            status = os.stat(pruning_news())
         except FileNotFoundError:
-            continue
-        if not first and time.time() - os.path.getmtime(folder) < 2:  # It may be just starting.
-            continue
-        if os.path.isdir(f"{folder}/evidence"):
-            yield Old(task, None if with_evidence else "it holds evidence, which `--evidence` removes too")
-        else:
-            yield Old(task, "it holds changes; apply or discard them first" if _holds_changes(task) else None)
+            state.ensure(PRUNING_FOLDER)
+            os.close(os.open(pruning_news(), os.O_CREAT | os.O_WRONLY, 0o600))
+            return
+        if status.st_size or is_pruning_due(status.st_mtime):
+            from immure.runtime.pruning import trigger
 
-
-def _holds_changes(task: str) -> bool:
-    if not has_changes(task):
-        return False
-    from immure.workspace import held
-    from immure.workspace.review import review
-    from immure.workspace.review.repositories import MOVED_ON
-
-    try:
-        return any(
-            review.is_interrupted(each) or any(change.left_out != MOVED_ON for change in review.Review(each).held)
-            for each in held.Held.of(task)
-        )
-    except ImmureError:
-        return True
-
-
-def _first_entry(task: str) -> reader.Entry:
-    try:
-        return next(reader.entries(task), {})
-    except ImmureError:
-        return {}
-
-
-def prune(tasks: list[str]) -> str:
-    """Remove tasks, after naming each with its record's state and root in a new record. Returns that record's id."""
-    from immure.record import keys, verify
-
-    trusted = [key for path in keys.public_files() for key in keys.read_public(path)]
-    record = Record("immure")
-    try:
-        record.begin(PRUNING, immure=__version__)
-        for task in tasks:
-            folder = os.path.dirname(log_path(task))
-            try:
-                found = verify.verify(folder, trusted)
-                facts = {"state": found.state, "entries": found.entries, "root": found.root}
-            except ImmureError:
-                facts = {"state": "unreadable"}
-            record.append("task.prune", task, **facts)
-        record.checkpoint()
-        for task in tasks:
-            remove_tree(os.path.join(state.folder(), state.HELD, task))
-            remove_tree(os.path.dirname(log_path(task)))
-        _forget_leases(set(tasks))
-    finally:
-        record.seal(ended="closed")
-    return record.task
-
-
-def _forget_leases(tasks: set[str]) -> None:
-    from immure.credentials import inventory
-
-    for item in inventory.items([]):
-        if item.task in tasks and item.state != "owed":
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(store.path_of(inventory.FOLDER, item.id))
+            trigger.attend(tell)
 
 
 def remove_tree(path: str) -> None:

@@ -11,7 +11,7 @@ from immure.gate import Scope
 from immure.record.redaction import RedactedRecord, Redactor
 from immure.record.signing import Signer
 from immure.record.writer import Record
-from immure.runtime import delegation
+from immure.runtime import delegation, housekeeping
 from immure.runtime.results import Notice
 from immure.text import escape_controls
 from immure.version import __version__
@@ -129,14 +129,17 @@ class TaskRecord:
         except ImmureError as error:
             self._complain(f"is not sealed: {error.message}")
         finally:
-            self._end_copies()
+            if self._end_copies():
+                housekeeping.mark_forwarded(self.record.task)
 
-    def _end_copies(self) -> None:
-        if not self._is_root:
-            return
-        for forwarder in self.forwarders:
-            if problem := forwarder.close():
-                self._complain(f"may have an incomplete copy: {problem}")
+    def _end_copies(self) -> bool:
+        """End the tree's `forward` commands, if this is its root. Returns whether it had any, and all went well."""
+        if not (self._is_root and self.forwarders):
+            return False
+        problems = [problem for forwarder in self.forwarders if (problem := forwarder.close())]
+        for problem in problems:
+            self._complain(f"may have an incomplete copy: {problem}")
+        return not problems
 
 
 def _layers(isolation: str) -> dict[str, object] | None:

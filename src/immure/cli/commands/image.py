@@ -51,12 +51,12 @@ def prune(options: argparse.Namespace) -> None:
     from immure.images import cache
 
     size = 0 if options.size.strip() == "0" else read_amount("--size", Size, options.size)
-    for entry, is_removed in cache.prune(size):
+    for entry, kept_for in cache.prune(size):
         known_as = ", ".join(each.name for each in entry.names) or _short(entry.id)
         if options.json:
-            print_json({"id": entry.id, "size": entry.size, "removed": is_removed})
+            print_json({"id": entry.id, "size": entry.size, "removed": not kept_for})
         else:
-            say(f"removed {known_as}, {text.size(entry.size)}" if is_removed else f"kept {known_as}: it is in use")
+            say(f"kept {known_as}: {kept_for}" if kept_for else f"removed {known_as}, {text.size(entry.size)}")
 
 
 def guest(options: argparse.Namespace) -> None:

@@ -2,13 +2,17 @@
 
 import argparse
 import json
+import os
 import shlex
+from collections.abc import Iterable, Iterator
 
 from immure import text
 from immure.cli.messages import print_json, print_table, say
 from immure.record import reader
-from immure.record.tasks import find_task, task_ids
+from immure.record.tasks import find_task, log_path, running_ids, task_ids
 
+#: How many ended tasks are listed without `--all`.
+_LATEST = 10
 _STYLES = {"running": "green", "crashed": "red", "unreadable": "red", "quarantined": "bold red", "stopped": "yellow"}
 #: The fields that a line of the log has in columns of their own, or that are too long for it. `--json` has them.
 _LEFT_OUT = {"seq", "time", "task", "agent", "operation", "resource", "decision", "rule", "reason", "message", "usage"}
@@ -17,20 +21,39 @@ _LEFT_OUT |= {"key_ceiling", "rules", "plan", "keys"}
 
 
 def tasks(options: argparse.Namespace) -> None:
-    summaries = map(reader.summarise, task_ids())
+    known = running_ids() if options.running else task_ids()
     if options.json:
-        print_json(*summaries)
-    elif rows := [_row(summary) for summary in summaries]:
-        print_table(("TASK", "STARTED (UTC)", "AGENT", "STATE", "EXIT", "COMMAND"), rows, _STYLES)
-    else:
-        say("no task has been recorded yet")
+        for summary in _summaries(known):
+            print_json(summary)
+        return
+    shown = list(_summaries(known)) if options.all or options.running else _running_and_latest(known)
+    if not shown:
+        say("no task is running" if options.running else "no task has been recorded yet")
+        return
+    print_table(("TASK", "NAME", "STARTED (UTC)", "AGENT", "OUTCOME", "COMMAND"), list(map(_row, shown)), _STYLES)
+    if not (options.all or options.running) and (more := len(known) - len(shown)) > 0:
+        say(f"and {more:,} earlier task{'s' if more > 1 else ''}, which `immure tasks --all` lists")
+
+
+def _summaries(ids: Iterable[str]) -> Iterator[reader.Summary]:
+    for task in ids:
+        summary = reader.summarise(task)
+        if summary.state != "unreadable" or os.path.isdir(os.path.dirname(log_path(task))):  # It was just pruned.
+            yield summary
+
+
+def _running_and_latest(known: list[str]) -> list[reader.Summary]:
+    running = running_ids()
+    latest = sorted(set(known[-_LATEST - len(running) :]).difference(running))[-_LATEST:]
+    return sorted(_summaries([*running, *latest]), key=lambda task: task.state != "running")
 
 
 def _row(task: reader.Summary) -> tuple[str, ...]:
-    status = "" if task.exit_code is None else str(task.exit_code)
-    status += "" if task.ended in (None, "exited") else f" ({task.ended})"
-    started = task.started[:19].replace("T", " ")
-    return task.id, started, task.agent, task.state, status, text.clipped(task.command or "", 80)
+    started = task.started[:16].replace("T", " ")
+    command = text.clipped(task.command or task.purpose, 80)
+    if task.state == "running" and task.ended:
+        command = f"(last: {command})"
+    return task.id, task.name or "-", started, task.agent, task.outcome, command
 
 
 def log(options: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -43,8 +43,7 @@ def subject(name: str) -> str:
     that could not start, and an apply, undo or discard that was refused.
     """
     found = find_task(name)
-    candidates = [each for each in reversed(task_ids()) if each <= found] if name == "last" else [found]
-    for task in candidates:
+    for task in _from_newest(found) if name == "last" else [found]:
         if housekeeping.has_changes(task):
             return task
         with contextlib.suppress(ImmureError):
@@ -54,6 +53,12 @@ def subject(name: str) -> str:
                 is_apply = purpose.startswith(later_review.PURPOSE)
                 return find_task(purpose.removeprefix(later_review.PURPOSE)) if is_apply else task
     return found
+
+
+def _from_newest(newest: str) -> Iterator[str]:
+    """Yield a task, and then the earlier ones, which are listed only if they are wanted."""
+    yield newest
+    yield from (each for each in reversed(task_ids()) if each < newest)
 
 
 def _has_worked(early: Sequence[reader.Entry]) -> bool:

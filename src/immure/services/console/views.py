@@ -14,7 +14,7 @@ from immure.policy import Policy
 from immure.radius import hazards, model, report
 from immure.record import keys, reader, tasks, verify
 from immure.runtime.approvals import pending
-from immure.text import clipped, escape_controls
+from immure.text import escape_controls
 from immure.workspace.changes import Change
 from immure.workspace.held import Held
 from immure.workspace.review import review
@@ -28,7 +28,6 @@ TaskId = Annotated[str, msgspec.Meta(pattern="^[0-9a-hjkmnp-tv-z]{16}$", max_len
 
 
 class Task(reader.Summary, frozen=True):
-    purpose: str = ""
     #: The name of the API key for which the task runs, if a server started it.
     key: str | None = None
     parent: str | None = None
@@ -103,8 +102,7 @@ def listing(wanted: TaskQuery) -> Tasks:
 def described(task: str) -> Task:
     summary = reader.summarise(task)
     first = {} if summary.state == "unreadable" else next(reader.entries(task), {})
-    purpose = clipped(str(first.get("policy", {}).get("purpose", "")), 500)
-    return Task(**msgspec.structs.asdict(summary), purpose=purpose, key=first.get("key"), parent=first.get("parent"))
+    return Task(**msgspec.structs.asdict(summary), key=first.get("key"), parent=first.get("parent"))
 
 
 def entries(task: str, wanted: EntryQuery) -> Entries:

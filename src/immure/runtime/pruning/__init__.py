@@ -1,0 +1,1 @@
+"""Remove old tasks and unused images: on request, and once a day by the rule of automatic pruning."""
