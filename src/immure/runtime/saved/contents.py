@@ -28,7 +28,7 @@ _SEALED = "contents"
 
 
 class SavedPolicy(msgspec.Struct):
-    """One layer of a task's policy. No file is read for it again: a workload may have changed one since."""
+    """One layer of a task's policy. Its files are not read again, since a workload may have changed them."""
 
     data: dict[str, Any]
     #: The text of each file of Cedar rules, by its path.
@@ -40,7 +40,8 @@ class SavedPolicy(msgspec.Struct):
     @classmethod
     def of(cls, policy: Policy, workspace: str | None) -> Self:
         """`workspace` is the folder that "the current project" has meant."""
-        data = policy.to_dict() | {"isolation": str(policy.isolation)}
+        data = policy.to_dict()
+        data["isolation"] = policy.isolation
         data.pop("rules", None)
         if workspace and "workspace" in data:
             data["workspace"].setdefault("path", workspace)

@@ -41,18 +41,20 @@ class CredentialFiles:
         """`on_host` has the format of each of the host's credential files, by its path."""
         self._folder, self._seal = folder, seal
         self.saved: list[CredentialFile] = []
-        salt = os.path.basename(folder).encode()
-        self._markers = {
-            secret: _MARK + hmac.digest(salt, secret, "sha256")[:12].hex().encode()
-            for path, kind in on_host.items()
-            for secret in _secrets_in(path, kind)
-            if len(secret) >= _SHORTEST
-        }
+        self._markers: dict[bytes, bytes] = {}
+        for path, kind in on_host.items():
+            self._learn(path, kind)
+
+    def _learn(self, path: str, kind: str) -> None:
+        salt = os.path.basename(self._folder).encode()
+        for secret in (each for each in _secrets_in(path, kind) if len(each) >= _SHORTEST):
+            self._markers[secret] = _MARK + hmac.digest(salt, secret, "sha256")[:12].hex().encode()
 
     def _place(self, number: int) -> str:
         return f"{self._folder}/credentials-{number}"
 
     def save(self, path: str, kind: str, version: Version) -> None:
+        self._learn(path, kind)  # The host may have got this file after the sandbox started.
         sealed = self._seal.close(_replaced(version.content or b"", self._markers), os.fsencode(path))
         store.write(self._place(len(self.saved)), sealed, durable=False)
         self.saved.append(CredentialFile(path, kind, version.mode, version.modified))

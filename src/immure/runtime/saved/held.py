@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from immure import paths
 from immure.credentials.sealing import Seal
 from immure.errors import ImmureError
 from immure.inside.files.rules import Target
@@ -68,7 +69,7 @@ def save(workspace: Workspace, folder: str, seal: Seal) -> SavedChanges | None:
 
 def restore(saved: SavedChanges, folder: str, seal: Seal, held: Held, layout: Layout) -> list[str]:
     """Fill a new sandbox's store from the folder of a save. Returns the files with a secret that the host has lost."""
-    earlier, fresh = saved.notes, held.read()
+    earlier, fresh, protection = saved.notes, held.read(), layout.protection
     # Judged against the earlier baseline from the first, so that a crash here hides no conflict.
     notes = msgspec.structs.replace(
         fresh, began=earlier.began, seen=earlier.seen, applied=earlier.applied, staged=earlier.staged
@@ -80,14 +81,15 @@ def restore(saved: SavedChanges, folder: str, seal: Seal, held: Held, layout: La
             name = f"upper-{_position(earlier.roots[index], earlier, notes)}"
             trees.Copier(target).copy_one(source, f"upper-{index}", f"next-{name}")
             os.rename(f"next-{name}", name, src_dir_fd=target, dst_dir_fd=target)
-    files, layer, lacking = CredentialFiles(folder, seal, layout.protection.credentials), HeldLayer(held), []
+    files, layer, lacking = CredentialFiles(folder, seal, protection.credentials), HeldLayer(held), []
     for number, file in enumerate(saved.credentials):
         with layer.place(file.path) as place:
             if place:
                 versions.replace(place, version := files.load(number, file))
                 lacking += [file.path] if lacks_a_secret(version) else []
-        if layout.access.holds(file.path) and file.path not in layout.protection.shown:
-            layout.protection.credentials.setdefault(file.path, file.kind)  # A search of the real folder may miss it.
+        is_masked = file.path not in protection.shown and not paths.enclosing(file.path, protection.hidden)
+        if is_masked and layout.access.holds(file.path):
+            protection.credentials.setdefault(file.path, file.kind)  # A search of the real folder may miss it.
     _move_baseline(held, notes, fresh.began)
     return lacking
 
