@@ -72,7 +72,7 @@ def _read(path: str) -> _File:
         raise PolicyError(f"cannot tell whether there is a {path}: {error.strerror}") from None
     data = document.parse(document.read_text(path, "pruning rule"), path)
     if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise PolicyError(f"{path}: version: this release reads version {FORMAT_VERSION}, not {version}")
+        raise PolicyError(f"{path}: version: this release reads version {FORMAT_VERSION}, not {version!r}")
     found = schema.convert(data, _File, base="/", origin=path)
     if found.older_than and found.older_than < DAY:  # "90" would be seconds, and "6m" minutes.
         raise PolicyError(f"{path}: older_than: it is less than a day", fix='write it in days, like "90d"')
