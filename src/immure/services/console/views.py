@@ -12,7 +12,7 @@ from immure.errors import ImmureError, PolicyError
 from immure.gate.approvals import questions
 from immure.policy import Policy
 from immure.radius import hazards, model, report
-from immure.record import keys, reader, tasks, verify
+from immure.record import keys, reader, tasks, verify, widenings
 from immure.runtime.approvals import pending
 from immure.text import escape_controls
 from immure.workspace.changes import Change
@@ -157,8 +157,9 @@ def radius(task: str) -> Radius:
 def _policy_of(task: str) -> Policy:
     """Rebuild a task's policy from its record, which has the names of set variables but not their values."""
     early = list(itertools.islice(reader.entries(task), 100))
-    if not early or not isinstance(data := early[0].get("policy"), dict):
+    if not early or not isinstance(early[0].get("policy"), dict):
         raise ImmureError(f"the record of task {task} has no policy")
+    data = widenings.widest_policy(task)
     for part in (data, *data.get("mcp", {}).values()):
         if isinstance(part.get("env", {}).get("set"), list):
             part["env"]["set"] = dict.fromkeys(part["env"]["set"], "")
