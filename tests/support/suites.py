@@ -35,6 +35,7 @@ SUITES = {
         "images/test_wall.py",
         "network/test_network.py",
         "runtime/approvals/test_prompt.py",
+        "runtime/saved",
         "runtime/test_project_cache.py",
         "runtime/test_supervisor.py",
         "walls/rootfs/test_toolchains.py",
