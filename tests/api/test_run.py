@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import random
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -110,8 +111,19 @@ def test_a_timeout_is_a_result_with_the_output_so_far(box):
 def test_each_stream_is_cut_at_the_output_limit(count, truncated):
     with Sandbox({"limits": {"output": "1K"}}) as box:
         result = box.run(f"head -c {count} /dev/zero; echo err >&2")
-    assert (result.stdout, result.stderr, result.exit_code) == (bytes(1024), b"err\n", 0)
+    assert (len(result.stdout), result.stderr, result.exit_code) == (1024, b"err\n", 0)
+    assert (b" bytes left out]" in result.stdout) == truncated
     assert (result.truncated, "output" in result.limits_hit) == (truncated, truncated)
+
+
+def test_cut_output_keeps_its_end_in_a_result_and_in_a_late_stream():
+    command = "echo first; head -c 1000000 /dev/zero; echo last"
+    with Sandbox({"limits": {"output": "1K"}}) as box:
+        process = box.spawn(command)
+        outputs = [box.run(command).stdout, process.wait().stdout, b"".join(process.stream())]
+    for output in outputs:
+        start, count, end = re.split(rb"\n\[immure: (\d+) bytes left out\]\n", output)
+        assert start + bytes(int(count)) + end == b"first\n" + bytes(1000000) + b"last\n"
 
 
 def test_usage_counts_what_the_command_used(box):

@@ -248,10 +248,12 @@ def test_output_and_replies_are_cut_at_the_limit_and_the_state_is_kept():
     with Sandbox({"limits": {"output": "64K"}}) as box:
         limit = len(box.run("yes | head -c 1M").stdout)
         assert not box.run_code("kept = 1; print('x' * 1000); 'x' * 1000").truncated
-        printed = box.run_code("print('x' * 5_000_000); 5")
-        assert (printed.stdout, printed.value, printed.truncated) == ("x" * limit, "5", True)
+        printed = box.run_code("print('start', 'x' * 5_000_000, 'end'); 5")
+        assert (len(printed.stdout), printed.value, printed.truncated) == (limit, "5", True)
+        assert printed.stdout.startswith("start x") and printed.stdout.endswith("x end\n")
         valued = box.run_code("'\\U0001f600' * 1_000_000")
         assert valued.truncated and 100 < len(valued.value) < limit
+        assert valued.value[0] == valued.value[-1] == "'" and "bytes left out" in valued.value
         raised = box.run_code("raise ValueError('start' + '\\0' * 1_000_000)")
         assert raised.truncated and raised.error.message.startswith("start")
         shown = box.run_code("display(1, 'x' * 1_000_000, 2)")

@@ -21,7 +21,17 @@ from support.filters import NO_USER_NAMESPACES
 from support.processes import Sleeper, finish
 from support.profiles import write_profile
 
-from immure import Approval, Conflict, Denied, HostUnsupported, ImmureError, PolicyError, Sandbox, SandboxGone
+from immure import (
+    Approval,
+    CommandFailed,
+    Conflict,
+    Denied,
+    HostUnsupported,
+    ImmureError,
+    PolicyError,
+    Sandbox,
+    SandboxGone,
+)
 from immure.cluster import Cluster, ItemsFailed
 from immure.record import keys, verify
 from immure.runtime.code import CodeError, Rich
@@ -131,6 +141,31 @@ def test_a_process_streams_and_takes_input_and_signals(box):
     assert process.poll() is None
     process.signal(signal.SIGUSR1)
     assert process.wait().exit_code == 128 + signal.SIGUSR1
+
+
+def test_a_checked_failure_arrives_with_its_result(box):
+    with pytest.raises(CommandFailed, match=r"exited with 3\n.*\n.*why") as failure:
+        box.run("echo why >&2; exit 3", check=True)
+    assert failure.value.result.stderr == b"why\n"
+
+
+def test_a_process_has_a_pid_and_a_terminal(box):
+    process = box.spawn("cat >/dev/null; echo $$; stty size", pty=True, size=(10, 20))
+    process.resize(30, 40)
+    process.close_stdin()
+    assert process.wait(20).text.split() == [str(process.pid), "30", "40"]
+
+
+def test_folders_travel_between_the_driver_and_a_node(box, tmp_path):
+    (tmp_path / "in/empty").mkdir(parents=True)
+    (tmp_path / "in/big").write_bytes(data := os.urandom(3 << 20))
+    assert box.files.upload(tmp_path / "in", "there").size == len(data)
+    with pytest.raises(OSError, match="larger than `limit`"):
+        box.files.download("there", tmp_path / "out", limit=1 << 20)
+    with pytest.raises(NotADirectoryError):
+        box.files.upload(tmp_path / "in", "there/big")
+    assert box.files.download("there", tmp_path / "out").entries == 3
+    assert (tmp_path / "out/big").read_bytes() == data
 
 
 def test_a_stream_that_is_left_no_longer_holds_its_command_back(box):

@@ -254,7 +254,8 @@ def test_each_stream_is_cut_at_the_output_limit(sandbox, stream, other):
     box = sandbox(limits={"output": 1000})
     program = "import sys; sys.{}.write('x' * {}); sys.{}.write('whole')"
     result = box.run(python(program.format(stream, 4 * MIB, other)))
-    assert (getattr(result, stream), getattr(result, other)) == (b"x" * 1000, b"whole")
+    assert (len(getattr(result, stream)), getattr(result, other)) == (1000, b"whole")
+    assert getattr(result, stream).strip(b"x") == b"\n[immure: %d bytes left out]\n" % (4 * MIB - 1000 + 34)
     assert (result.exit_code, result.truncated, result.limits_hit) == (0, True, ("output",))
     exact = box.run(python(program.format(stream, 1000, other)))
     assert (exact.truncated, exact.limits_hit) == (False, ())

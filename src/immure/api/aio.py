@@ -7,10 +7,11 @@ import signal as signals
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from immure.api.base import MAX_READ, TaskHandle, operations_of
+from immure.api.base import MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES, MAX_READ, TaskHandle, operations_of, terminal_size
 from immure.errors import SandboxGone
 from immure.policy import PolicySource
-from immure.runtime.results import Chunk, FileInfo, Notice, Result
+from immure.runtime.failures import checked
+from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result
 from immure.steps import await_on
 
 if TYPE_CHECKING:
@@ -121,13 +122,22 @@ class AsyncSandbox:
         stdin: Data | None = b"",
         env: Variables = None,
         cwd: StrPath | None = ".",
+        check: bool = False,
     ) -> Result:
-        return await await_on((await self._started()).run(command, timeout, stdin, env, cwd))
+        return checked(await await_on((await self._started()).run(command, timeout, stdin, env, cwd)), check=check)
 
     async def spawn(
-        self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
+        self,
+        command: Command,
+        *,
+        timeout: float | None = None,
+        env: Variables = None,
+        cwd: StrPath | None = ".",
+        pty: bool = False,
+        size: tuple[int, int] | None = None,
     ) -> AsyncProcess:
-        return AsyncProcess(await await_on((await self._started()).spawn(command, timeout, env, cwd)), self.task)
+        starting = (await self._started()).spawn(command, timeout, env, cwd, terminal_size(size, pty=pty))
+        return AsyncProcess(await await_on(starting), self.task)
 
     async def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
         return await await_on((await self._started()).run_code(code, timeout))
@@ -196,6 +206,8 @@ class AsyncProcess:
 
     def __init__(self, spawned: Spawned, task: AsyncTask) -> None:
         self._spawned = spawned
+        #: The pid inside the sandbox, or None if the command could not start.
+        self.pid = spawned.pid
         self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 
     async def stream(self) -> AsyncIterator[Chunk]:
@@ -208,6 +220,9 @@ class AsyncProcess:
 
     async def close_stdin(self) -> None:
         await await_on(self._spawned.write(b"", then_close=True))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        self._spawned.resize(rows, columns)
 
     async def signal(self, number: int = signals.SIGTERM) -> None:
         self._spawned.signal(number)
@@ -239,6 +254,27 @@ class AsyncFiles:
 
     async def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
         await await_on((await self._started()).write(path, data, mode))
+
+    async def upload(self, host_path: StrPath, path: StrPath) -> Copied:
+        from immure.runtime import transfers
+
+        return await await_on(transfers.upload(await self._started(), host_path, path))
+
+    async def download(
+        self,
+        path: StrPath,
+        host_path: StrPath,
+        *,
+        limit: int = MAX_DOWNLOAD,
+        max_entries: int = MAX_DOWNLOAD_ENTRIES,
+        guarded: bool = False,
+    ) -> Copied:
+        from immure.runtime import transfers
+
+        files = await self._started()
+        return await await_on(
+            transfers.download(files, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+        )
 
     async def stat(self, path: StrPath) -> FileInfo:
         return await await_on((await self._started()).stat(path))

@@ -20,11 +20,14 @@ if TYPE_CHECKING:
     from immure.gate.approvals.questions import Approver
     from immure.record.signing import Signer
     from immure.runtime.operations import SandboxOperations
+    from immure.runtime.pipes import Size
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: The most that `files.read` returns unless it is given another `limit`.
 MAX_READ = 256 << 20
+#: The most bytes and entries that `files.download` takes unless it is given other limits.
+MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES = 4 << 30, 200_000
 
 _with_sandboxes: "weakref.WeakSet[TaskRuntime]" = weakref.WeakSet()
 
@@ -130,6 +133,15 @@ def prepare_ahead(count: int = 2) -> contextlib.AbstractContextManager[None]:
     if type(count) is not int or not 1 <= count <= pool.MAX_COUNT:
         raise ValueError(f"`count` is a whole number from 1 to {pool.MAX_COUNT}")
     return pool.keeping(count)
+
+
+def terminal_size(size: Sequence[int] | None, *, pty: bool) -> "Size | None":
+    """Return the size of the terminal that the arguments of `spawn` ask for, or None for pipes."""
+    from immure.runtime.pipes import Size
+
+    if size is not None and not pty:
+        raise ValueError("`size` is for a terminal; pass `pty=True` with it")
+    return Size.of((24, 80) if size is None else size) if pty else None
 
 
 def operations_of(task: TaskRuntime) -> "SandboxOperations":

@@ -40,10 +40,18 @@ class AnySandbox(Protocol[C]):
         stdin: Data | None = b"",
         env: Variables = None,
         cwd: StrPath | None = ".",
+        check: bool = False,
     ) -> Returns[Result]: ...
 
     def spawn(
-        self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
+        self,
+        command: Command,
+        *,
+        timeout: float | None = None,
+        env: Variables = None,
+        cwd: StrPath | None = ".",
+        pty: bool = False,
+        size: tuple[int, int] | None = None,
     ) -> Returns[object]: ...
 
     def run_code(self, code: str, *, timeout: float | None = None) -> Returns[CodeResult]: ...

@@ -10,9 +10,10 @@ import signal as signals
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
-from immure.api.base import MAX_READ, TaskHandle, operations_of
+from immure.api.base import MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES, MAX_READ, TaskHandle, operations_of, terminal_size
 from immure.policy import PolicySource
-from immure.runtime.results import Chunk, FileInfo, Notice, Result
+from immure.runtime.failures import checked
+from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result
 from immure.steps import block_on
 
 if TYPE_CHECKING:
@@ -100,15 +101,27 @@ class Sandbox:
         stdin: Data | None = b"",
         env: Variables = None,
         cwd: StrPath | None = ".",
+        check: bool = False,
     ) -> Result:
-        """Run a command to its end. A str goes to /bin/sh. A time-out kills all that the command started."""
-        return block_on(self._operations.run(command, timeout, stdin, env, cwd))
+        """Run a command to its end. A str goes to /bin/sh. A time-out kills all that the command started.
+
+        With `check`, an exit code other than 0 raises `CommandFailed`.
+        """
+        return checked(block_on(self._operations.run(command, timeout, stdin, env, cwd)), check=check)
 
     def spawn(
-        self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
+        self,
+        command: Command,
+        *,
+        timeout: float | None = None,
+        env: Variables = None,
+        cwd: StrPath | None = ".",
+        pty: bool = False,
+        size: tuple[int, int] | None = None,
     ) -> Process:
-        """Start a command and return at once."""
-        return Process(block_on(self._operations.spawn(command, timeout, env, cwd)), self.task)
+        """Start a command and return while it runs. With `pty` it gets a terminal, whose `size` is (rows, columns)."""
+        starting = self._operations.spawn(command, timeout, env, cwd, terminal_size(size, pty=pty))
+        return Process(block_on(starting), self.task)
 
     def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
         """Run a Python cell, with the variables of earlier cells. A time-out interrupts it, and they survive."""
@@ -179,6 +192,8 @@ class Process:
 
     def __init__(self, spawned: Spawned, task: Task) -> None:
         self._spawned = spawned
+        #: The pid inside the sandbox, or None if the command could not start.
+        self.pid = spawned.pid
         self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 
     def stream(self) -> Iterator[Chunk]:
@@ -192,7 +207,12 @@ class Process:
         block_on(self._spawned.write(data))
 
     def close_stdin(self) -> None:
+        """End the command's input. On a terminal, this presses Ctrl-D for each program that goes on reading."""
         block_on(self._spawned.write(b"", then_close=True))
+
+    def resize(self, rows: int, columns: int) -> None:
+        """Change the size of the command's terminal."""
+        self._spawned.resize(rows, columns)
 
     def signal(self, number: int = signals.SIGTERM) -> None:
         """Send a signal to the command's process group."""
@@ -226,6 +246,31 @@ class Files:
     def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
         """Create or replace a file, and any missing folders above it."""
         block_on(self._operations.write(path, data, mode))
+
+    def upload(self, host_path: StrPath, path: StrPath) -> Copied:
+        """Copy a file, folder or link of the host's to `path`. Folders merge, and other entries are replaced."""
+        from immure.runtime import transfers
+
+        return block_on(transfers.upload(self._operations, host_path, path))
+
+    def download(
+        self,
+        path: StrPath,
+        host_path: StrPath,
+        *,
+        limit: int = MAX_DOWNLOAD,
+        max_entries: int = MAX_DOWNLOAD_ENTRIES,
+        guarded: bool = False,
+    ) -> Copied:
+        """Copy a file, folder or link to `host_path`, as `upload` does the other way. A failure changes no file.
+
+        `limit` is in bytes. Paths that the host runs or trusts, such as git hooks, are left out unless `guarded`.
+        """
+        from immure.runtime import transfers
+
+        return block_on(
+            transfers.download(self._operations, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+        )
 
     def stat(self, path: StrPath) -> FileInfo:
         return block_on(self._operations.stat(path))

@@ -27,7 +27,7 @@ class Handle:
     def use(self, member: str, /, *arguments: object, **options: object) -> Any:
         return self.link.call("use", self.key, member, *arguments, **options)
 
-    def make(self, member: str, /, *arguments: object, **options: object) -> tuple[Handle, str]:
+    def make(self, member: str, /, *arguments: object, **options: object) -> tuple[Handle, Any]:
         new = self.child()
         return new, self.link.call("make", new.key, self.key, member, *arguments, **options)
 

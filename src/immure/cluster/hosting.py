@@ -21,12 +21,15 @@ from immure.errors import Denied, HostUnsupported, PolicyError, SandboxGone
 from immure.gate.approvals.questions import Approval, Approver
 from immure.policy import Policy
 from immure.record import keys
+from immure.runtime.files import Download, Upload
 from immure.runtime.results import Chunk, Notice
+from immure.steps import await_on
 from immure.version import __version__
 
 #: Seconds for which a wall that could not be built is not tried again.
 _PROBE_INTERVAL = 60.0
 _POLL_TIMEOUT = 1.0
+_BATCH = 1 << 20
 
 #: A task's labels and notices.
 TaskStatus = tuple[frozenset[str], tuple[Notice, ...]]
@@ -87,10 +90,24 @@ class NodeHost:
         result = operator.attrgetter(member)(self._object(key))(*arguments, **options)
         return await result if inspect.isawaitable(result) else result
 
-    async def make(self, new: str, key: str, member: str, /, *arguments: object, **options: object) -> str | None:
-        """Do what `use` does, but keep the result here under the key `new`. Returns its id, if it has one."""
-        self._objects[new] = await self.use(key, member, *arguments, **options)
-        return getattr(self._objects[new], "id", None)
+    async def make(self, new: str, key: str, member: str, /, *arguments: object, **options: object) -> object:
+        """Do what `use` does, but keep the result here under the key `new`. Returns its id or pid, if it has one."""
+        made = self._objects[new] = await self.use(key, member, *arguments, **options)
+        return getattr(made, "id", getattr(made, "pid", None))
+
+    async def open_transfer(self, new: str, key: str, path: str, *, is_upload: bool) -> None:
+        files = await self._object(key)._started()
+        self._objects[new] = await await_on(files.open_upload(path) if is_upload else files.open_download(path))
+
+    async def write_block(self, key: str, block: bytes) -> None:
+        await await_on(self._object(key).write(block))
+
+    async def read_block(self, key: str) -> bytes:
+        """Return about `_BATCH` bytes of a download, since each call costs far more than each byte."""
+        batch = bytearray()
+        while len(batch) < _BATCH and (block := await await_on(self._object(key).read())):
+            batch += block
+        return bytes(batch)
 
     async def rollback(self, key: str, checkpoint: str) -> None:
         await self.use(key, "rollback", self._object(checkpoint))
@@ -125,6 +142,8 @@ class NodeHost:
         try:
             if inspect.isasyncgen(stream := self._objects.get(key)):
                 await stream.aclose()
+            elif isinstance(stream, Upload | Download):
+                stream.close()
             else:
                 await self.end(key)
         finally:

@@ -8,13 +8,16 @@ import signal as signals
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self, cast
 
-from immure.api.base import MAX_READ
+from immure.api.base import MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES, MAX_READ
 from immure.cluster.capacity import Room
 from immure.cluster.fleet import NodePool, Placement
 from immure.cluster.handles import Handle, RemoteTask
+from immure.cluster.trees import RemoteTrees
 from immure.errors import ImmureError, SandboxGone
 from immure.policy import Policy
-from immure.runtime.results import Chunk, FileInfo, Notice, Result
+from immure.runtime import transfers
+from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result
+from immure.steps import block_on
 
 if TYPE_CHECKING:
     from immure.gate.approvals.questions import Approver
@@ -59,15 +62,23 @@ class RemoteSandbox:
         stdin: Data | None = b"",
         env: Variables = None,
         cwd: StrPath | None = ".",
+        check: bool = False,
     ) -> Result:
         options = {"timeout": timeout, "stdin": _plain(stdin), "env": dict(env or {}), "cwd": _plain(cwd)}
-        return cast(Result, self._handle.use("run", _plain(command), **options))
+        return cast(Result, self._handle.use("run", _plain(command), check=check, **options))
 
     def spawn(
-        self, command: Command, *, timeout: float | None = None, env: Variables = None, cwd: StrPath | None = "."
+        self,
+        command: Command,
+        *,
+        timeout: float | None = None,
+        env: Variables = None,
+        cwd: StrPath | None = ".",
+        pty: bool = False,
+        size: tuple[int, int] | None = None,
     ) -> RemoteProcess:
-        handle, _ = self._handle.make("spawn", _plain(command), timeout=timeout, env=dict(env or {}), cwd=_plain(cwd))
-        return RemoteProcess(handle)
+        options = {"timeout": timeout, "env": dict(env or {}), "cwd": _plain(cwd), "pty": pty, "size": _plain(size)}
+        return RemoteProcess(*self._handle.make("spawn", _plain(command), **options))
 
     def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
         return cast("CodeResult", self._handle.use("run_code", code, timeout=timeout))
@@ -136,8 +147,8 @@ class RemoteSandbox:
 class RemoteProcess:
     """A command running on a node. It has the methods of `immure.Process`."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, pid: int | None) -> None:
+        self._handle, self.pid = handle, pid
 
     def stream(self) -> Iterator[Chunk]:
         stream, _ = self._handle.make("stream")
@@ -152,6 +163,9 @@ class RemoteProcess:
 
     def close_stdin(self) -> None:
         self._handle.use("close_stdin")
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._handle.use("resize", rows, columns)
 
     def signal(self, number: int = signals.SIGTERM) -> None:
         self._handle.use("signal", number)
@@ -177,6 +191,25 @@ class RemoteFiles:
 
     def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
         self._handle.use("files.write", _plain(path), _plain(data), mode=mode)
+
+    def upload(self, host_path: StrPath, path: StrPath) -> Copied:
+        """`host_path` is on the driver's machine."""
+        return block_on(transfers.upload(RemoteTrees(self._handle), host_path, path))
+
+    def download(
+        self,
+        path: StrPath,
+        host_path: StrPath,
+        *,
+        limit: int = MAX_DOWNLOAD,
+        max_entries: int = MAX_DOWNLOAD_ENTRIES,
+        guarded: bool = False,
+    ) -> Copied:
+        """`host_path` is on the driver's machine."""
+        files = RemoteTrees(self._handle)
+        return block_on(
+            transfers.download(files, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+        )
 
     def stat(self, path: StrPath) -> FileInfo:
         return cast(FileInfo, self._handle.use("files.stat", _plain(path)))

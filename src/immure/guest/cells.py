@@ -243,6 +243,14 @@ def _encoded(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode(errors="replace")
 
 
+def _abridged(text: str, most: int) -> str:
+    """Keep about `most` characters of a text, from its start and its end, with the same mark as for cut output."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]}\n[immure: {len(text[half:-half].encode(errors='replace'))} bytes left out]\n{text[-half:]}"
+
+
 def _encode_within(reply: dict[str, Any], limit: int) -> bytes:
     """Encode a reply in at most `limit` bytes, by shortening its texts and leaving out results."""
     line = _encoded(reply)
@@ -250,11 +258,11 @@ def _encode_within(reply: dict[str, Any], limit: int) -> bytes:
         return line
     results, reply = reply["results"][:MAX_RESULTS], {**reply, "results": [], "truncated": True}
     if len(_encoded(reply)) > limit // 2:
-        most = limit // 50  # Four texts, at up to six bytes a character, then fit in half of `limit`.
+        most = limit // 52  # Four texts, at up to six bytes a character, then fit in half of `limit`.
         if "value" in reply:
-            reply["value"] = reply["value"][:most]
+            reply["value"] = _abridged(reply["value"], most)
         error = reply.get("error", {})
-        error.update({key: text[-most:] if key == "traceback" else text[:most] for key, text in error.items()})
+        error.update({key: _abridged(text, most) for key, text in error.items()})
     limit -= len(_encoded(reply))
     for result in results:
         size = len(_encoded(result)) + len(", ")

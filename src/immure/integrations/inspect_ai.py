@@ -28,6 +28,7 @@ from pydantic import BaseModel, ConfigDict
 
 from immure import AsyncSandbox, Denied, Policy, PolicyError, Result, SandboxGone
 from immure.integrations.remarks import with_remarks
+from immure.runtime.capture import abridged
 
 __all__ = ["ImmureSandboxEnvironment", "sandbox_spec"]
 
@@ -95,7 +96,8 @@ def _require_whole_output(result: Result) -> None:
     longest = max(len(result.stdout), len(result.stderr))
     if longest > limit or result.truncated:
         named = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR if longest > limit else f"{longest} bytes"
-        raise OutputLimitExceededError(named, (result.stdout[:limit] + result.stderr[:limit]).decode(errors="replace"))
+        streams = result.text, result.stderr.decode(errors="replace")
+        raise OutputLimitExceededError(named, "".join(abridged(each, limit) for each in streams))
 
 
 def _could_not_be_executed(program: str, result: Result) -> bool:
@@ -173,7 +175,7 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
             result = await self.box.run(cmd, timeout=timeout, stdin=input or b"", env=env, cwd=cwd or ".")
         errors = with_remarks(result.stderr.decode(errors="replace"), result)
         if result.ended == "time":
-            output = (result.text + errors)[: SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE]
+            output = abridged(result.text + errors, SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE)
             raise SandboxTimeoutError(f"{cmd[0]} timed out", output, reason="command")
         _require_whole_output(result)
         if _could_not_be_executed(cmd[0], result):

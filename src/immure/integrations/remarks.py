@@ -1,14 +1,9 @@
 """What a model should be told about a failed command, since frameworks pass on only its output and status."""
 
 from immure import Result
+from immure.runtime.failures import ENDINGS
 
-_ENDINGS = {
-    "time": "timed out",
-    "stopped": "was stopped, because its sandbox has ended",
-    "memory": "was killed at the memory limit",
-    "disk": "was killed at the disk limit",
-    "processes": "was killed at the limit on processes",
-}
+_ENDINGS = ENDINGS | {"stopped": "was stopped, because its sandbox has ended"}
 
 
 def with_remarks(output: str, result: Result) -> str:

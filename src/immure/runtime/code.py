@@ -19,12 +19,13 @@ from immure import guest, steps
 from immure.errors import HostUnsupported
 from immure.gate import Denial
 from immure.guest.cells import MAX_RESULTS
+from immure.runtime.capture import Capture
 from immure.runtime.launch import MAX_COMMAND_BYTES, Launch
-from immure.runtime.pipes import BLOCK, Capture, Listener, Pipes, waiting_in
+from immure.runtime.pipes import Listener, Pipes
 from immure.runtime.results import Notice, Result
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.task_record import redactor_of
-from immure.steps import Steps, Wait
+from immure.steps import BLOCK, Steps, Wait, waiting_in
 from immure.text import clipped, escape_controls
 
 #: Seconds that an interrupted cell has to stop in, before its interpreter is killed.
@@ -342,7 +343,7 @@ class Interpreter:
                 "TimeoutError", said, f"{(error or '').rpartition('KeyboardInterrupt')[0]}TimeoutError: {said}"
             )
         state_lost, self._has_lost_state = self._has_lost_state, False
-        stdout, stderr = (each.decode(errors="replace") for each in capture.streams())
+        stdout, stderr = (each.decode(errors="replace") for each in capture.finish())
         return CodeResult(
             value=reply.value if reply else None,
             stdout=stdout,
@@ -409,7 +410,7 @@ class Interpreter:
         self._process = None
         if sandbox.init.cause:
             raise sandbox.init.gone()
-        said = (capture.streams()[1] + result.stderr).decode(errors="replace").strip().rpartition("\n")[2]
+        said = (capture.finish()[1] + result.stderr).decode(errors="replace").strip().rpartition("\n")[2]
         why = (
             escape_controls(clipped(said.removeprefix("immure: "), 300))
             or f"it ended with {result.exit_code} ({result.ended})"

@@ -7,16 +7,18 @@ import contextlib
 import errno
 import os
 import socket
+import stat
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from immure.inside.core import wire
+from immure.inside.core import tree_stream, wire
 from immure.runtime.launch import StrPath, as_text
-from immure.runtime.pipes import BLOCK, Data, as_bytes
+from immure.runtime.pipes import Data, as_bytes
 from immure.runtime.results import FileInfo
 from immure.runtime.sandbox import SandboxRuntime
-from immure.steps import Steps, Wait
+from immure.steps import BLOCK, Steps, Wait
+from immure.text import clipped, escape_controls
 from immure.walls import replies
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 MAX_ENTRIES = 1_000_000
 
 _TIMEOUT = 60.0
+#: How many entries of a transfer are judged before an event loop gets its turn.
+_ENTRIES_PER_TURN = 100
 _MEANINGS = {
     **{(op, code): "Not a regular file" for op in ("read", "write") for code in (errno.EINVAL, errno.ENXIO)},
     ("read", errno.EFBIG): "File is larger than `limit`",
@@ -64,11 +68,7 @@ class FileOperations:
         request = yield from self._permitted("write", path, data, mode=mode)
         with _pipe(ours=1) as (reader, writer), _FileRequest(self._sandbox, request, reader) as sent:
             with contextlib.suppress(BrokenPipeError):  # init has refused, and its reply says why.
-                while data:
-                    self._sandbox.meter.wake()
-                    yield from sent.wait(Wait((), writer))
-                    with contextlib.suppress(BlockingIOError):
-                        data = data[os.write(writer[0], data[: 16 * BLOCK]) :]
+                yield from sent.feed(writer[0], data)
             os.close(writer.pop())
             yield from sent.finish()
 
@@ -129,14 +129,104 @@ class FileOperations:
             raise
         return watch
 
+    def open_upload(self, path: str) -> "Steps[Upload]":
+        """Begin an upload. Nothing happens until an entry is sent, and the gate judges each as a write."""
+        yield from ()
+        return Upload(self._sandbox, path)
+
+    def open_download(self, path: str) -> "Steps[Download]":
+        """Begin a download. The gate judges it as a `stat`, and then each folder as a listing and the rest as reads."""
+        yield from self._permitted("stat", path)
+        return Download(self._sandbox, path)
+
     def _permitted(
         self, op: str, path: StrPath, data: bytes | memoryview = b"", **options: object
     ) -> Steps[dict[str, Any]]:
         """Ask the gate, and return the request for init."""
-        if len(text := as_text(path)) > 4096:
-            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+        text = _within_length(as_text(path))
         yield from self._sandbox.permit_file(op, text, options, data)
         return {"op": op, "path": text, **options}
+
+
+def _within_length(path: str) -> str:
+    if len(path) > 4096:
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+    return path
+
+
+class _Transfer:
+    """A `tree_stream` on its way to or from init. No entry passes until the gate has allowed it."""
+
+    def __init__(self, sandbox: SandboxRuntime, op: str, path: str) -> None:
+        self._sandbox, self._path = sandbox, _within_length(path)
+        self._parser = tree_stream.Parser()
+        self._entries = 0
+        with contextlib.ExitStack() as stack:
+            reader, writer = stack.enter_context(_pipe(ours=int(op == "upload")))
+            self._pipe, theirs = (writer, reader) if op == "upload" else (reader, writer)
+            self._request = stack.enter_context(_FileRequest(sandbox, {"op": op, "path": path}, theirs))
+            self._cleanup = stack.pop_all()
+
+    def _judged(self, block: bytes) -> Steps[bytes]:
+        """Return the items that this block completes."""
+        passed = []
+        for item in self._parser.feed(block):
+            if isinstance(item, tree_stream.Entry) and not item.is_special:
+                path = _within_length(self._path.rstrip("/") + item.path if item.depth else self._path)
+                yield from self._permit(path, item)
+                self._entries += 1
+                if self._entries % _ENTRIES_PER_TURN == 0:
+                    yield Wait(until=0)
+            passed.append(tree_stream.encode(item))
+        return b"".join(passed)
+
+    def _permit(self, path: str, entry: tree_stream.Entry) -> Steps[None]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+class Upload(_Transfer):
+    def __init__(self, sandbox: SandboxRuntime, path: str) -> None:
+        super().__init__(sandbox, "upload", path)
+
+    def _permit(self, path: str, entry: tree_stream.Entry) -> Steps[None]:
+        shown: dict[str, object] = {"mode": entry.mode, "modified_ns": entry.times[1]}
+        if entry.kind != stat.S_IFDIR:
+            shown |= {"link_to": entry.target} if entry.target else {"content_bytes": entry.size}
+        return self._sandbox.permit_file("write", path, shown, b"")
+
+    def write(self, block: bytes) -> Steps[None]:
+        """Send the next bytes. An empty block ends the upload, and raises if init has not put all of it in place."""
+        if not self._pipe:
+            raise BrokenPipeError(errno.EPIPE, "The upload has ended")
+        if block:
+            data = memoryview((yield from self._judged(block)))
+            with contextlib.suppress(BrokenPipeError):  # init has failed, and its reply says why.
+                yield from self._request.feed(self._pipe[0], data)
+                return
+        os.close(self._pipe.pop())
+        yield from self._request.finish()
+
+
+class Download(_Transfer):
+    def __init__(self, sandbox: SandboxRuntime, path: str) -> None:
+        super().__init__(sandbox, "download", path)
+
+    def _permit(self, path: str, entry: tree_stream.Entry) -> Steps[None]:
+        return self._sandbox.permit_file("list" if entry.kind == stat.S_IFDIR else "read", path, {}, b"")
+
+    def read(self) -> Steps[bytes]:
+        """Return the next bytes, or none at the end."""
+        while self._pipe:
+            yield from self._request.wait(Wait(self._pipe))
+            if not (block := os.read(self._pipe[0], 16 * BLOCK)):
+                os.close(self._pipe.pop())
+                yield from self._request.finish()
+            elif passed := (yield from self._judged(block)):
+                return passed
+        return b""
 
 
 @contextlib.contextmanager
@@ -156,6 +246,7 @@ class _FileRequest(contextlib.AbstractContextManager["_FileRequest"]):
 
     def __init__(self, sandbox: SandboxRuntime, request: dict[str, Any], end: list[int] | None = None) -> None:
         self._init, self._op, self._path = sandbox.init, request["op"], request["path"]
+        self._meter = sandbox.meter
         self._channel: socket.socket = self._init.ask(request, end or ())
         if end:
             os.close(end.pop())
@@ -169,6 +260,13 @@ class _FileRequest(contextlib.AbstractContextManager["_FileRequest"]):
             if time.monotonic() >= deadline:
                 raise self._init.fail("lost")
 
+    def feed(self, pipe: int, data: memoryview) -> Steps[None]:
+        while data:
+            self._meter.wake()
+            yield from self.wait(Wait((), (pipe,)))
+            with contextlib.suppress(BlockingIOError):
+                data = data[os.write(pipe, data[: 16 * BLOCK]) :]
+
     def finish(self, most: int | None = None) -> Steps[list[FileInfo]]:
         most = most or MAX_ENTRIES
         entries: list[FileInfo] = []
@@ -178,6 +276,9 @@ class _FileRequest(contextlib.AbstractContextManager["_FileRequest"]):
             wire.close_all(descriptors)
             if isinstance(reply, replies.Done):
                 return entries
+            if isinstance(reply, replies.Failed) and self._op in ("upload", "download"):
+                path, _, reason = reply.detail.rpartition(": ")  # Only init knows which entry it was.
+                raise OSError(reply.errno, escape_controls(clipped(reason, 200)), path or self._path)
             if isinstance(reply, replies.Failed):
                 raise self.error(reply.errno)
             if not isinstance(reply, replies.Entries):

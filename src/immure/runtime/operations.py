@@ -16,7 +16,7 @@ from immure.runtime.features.registry import start_sandbox
 from immure.runtime.features.workspace import Workspace
 from immure.runtime.files import FileOperations
 from immure.runtime.launch import Command, Launch, StrPath, as_text
-from immure.runtime.pipes import Data, Pipes, as_bytes
+from immure.runtime.pipes import Data, Size, as_bytes
 from immure.runtime.results import Notice, Result
 from immure.runtime.sandbox import SandboxRuntime
 from immure.steps import Steps, block_on
@@ -49,11 +49,9 @@ class SandboxOperations(FileOperations):
         return running.run(self._sandbox, Launch.of(command, env, cwd, timeout), data)
 
     def spawn(
-        self, command: Command, timeout: float | None, env: Variables, cwd: StrPath | None
+        self, command: Command, timeout: float | None, env: Variables, cwd: StrPath | None, size: Size | None
     ) -> Steps[running.Spawned]:
-        sandbox = self._sandbox
-        pipes = yield from Pipes.start(sandbox, Launch.of(command, env, cwd, timeout))
-        return running.Spawned(sandbox, pipes)
+        return running.Spawned.start(self._sandbox, Launch.of(command, env, cwd, timeout), size)
 
     @property
     def _workspace(self) -> Workspace:

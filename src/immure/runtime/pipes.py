@@ -2,12 +2,10 @@
 
 import contextlib
 import errno
-import fcntl
 import os
-import struct
 import termios
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from immure.errors import SandboxGone
@@ -15,13 +13,11 @@ from immure.inside.core import wire
 from immure.runtime.command import RunningCommand, Streams
 from immure.runtime.launch import Launch
 from immure.runtime.sandbox import SandboxRuntime
-from immure.steps import Steps
+from immure.steps import BLOCK, Steps, waiting_in
 
 Source = Literal["stdout", "stderr"]
 Data = bytes | bytearray | memoryview | str
 Listener = Callable[[Source, bytes], None]
-
-BLOCK = 1 << 16
 
 _open_pipes: "weakref.WeakSet[Pipes]" = weakref.WeakSet()
 
@@ -30,11 +26,12 @@ class Size(NamedTuple):
     rows: int
     columns: int
 
-
-def waiting_in(pipe: int) -> int:
-    """Return how many bytes can be read from a pipe now."""
-    count: int = struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))[0]
-    return count
+    @classmethod
+    def of(cls, size: Sequence[int]) -> "Size":
+        """Check the size that a caller gave for a terminal."""
+        if len(size) != 2 or not all(type(each) is int and 0 < each < 1 << 16 for each in size):
+            raise ValueError("a terminal's size is its rows and its columns, each a whole number from 1 to 65535")
+        return cls(*size)
 
 
 def as_bytes(data: Data) -> memoryview:
@@ -61,6 +58,7 @@ class Pipes:
     def __init__(self, sandbox: SandboxRuntime) -> None:
         self._sandbox = sandbox
         self._terminal: int | None = None
+        self.has_terminal = False
         self.stdin: int | None = None
         self.outputs: dict[int, Source] = {}
         _open_pipes.add(self)
@@ -80,6 +78,7 @@ class Pipes:
         The command gets a copy of `channel` as its descriptor 3. With a `size`, it runs on a terminal.
         """
         pipes = cls(sandbox)
+        pipes.has_terminal = size is not None
         try:
             pipes.job = yield from sandbox.start(launch, lambda: pipes._connect(channel, size), stdin)
         except BaseException:
@@ -121,6 +120,12 @@ class Pipes:
         if self._terminal is not None and self._terminal in self.outputs:
             termios.tcsetwinsize(self._terminal, size)
 
+    def type_end_of_file(self) -> None:
+        """Press Ctrl-D on the terminal, unless its input is full or it has closed."""
+        if self._terminal is not None and self._terminal in self.outputs:
+            with contextlib.suppress(OSError, termios.error):
+                os.write(self._terminal, termios.tcgetattr(self._terminal)[-1][termios.VEOF])
+
     def feed(self, data: memoryview) -> memoryview:
         """Write what fits, and return the rest. Raises BrokenPipeError once nothing reads it."""
         if self.stdin is None:
@@ -129,6 +134,10 @@ class Pipes:
             return data[os.write(self.stdin, data[: 16 * BLOCK]) :]
         except BlockingIOError:
             return data
+        except OSError as error:
+            if error.errno == errno.EIO:
+                raise BrokenPipeError("the command's terminal has closed") from None
+            raise
 
     def read(self, pipe: int) -> tuple[Source, bytes]:
         source = self.outputs[pipe]
@@ -175,24 +184,3 @@ def _close_after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_close_after_fork)
-
-
-class Capture:
-    """Collects a command's stdout and stderr, each up to the output limit."""
-
-    def __init__(self, limit: float, listener: Listener | None = None) -> None:
-        """`listener` is given each piece that is kept, as it comes."""
-        self._limit = int(limit)
-        self._listener = listener
-        self._kept: dict[Source, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
-        self.truncated = False
-
-    def add(self, source: Source, data: bytes) -> None:
-        room = self._limit - len(self._kept[source])
-        self._kept[source] += data[:room]
-        self.truncated |= len(data) > room
-        if self._listener and data and room:
-            self._listener(source, data[:room])
-
-    def streams(self) -> tuple[bytes, bytes]:
-        return bytes(self._kept["stdout"]), bytes(self._kept["stderr"])

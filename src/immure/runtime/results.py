@@ -93,6 +93,16 @@ class FileInfo(msgspec.Struct, frozen=True):
         return self.kind == "folder"
 
 
+class Copied(msgspec.Struct, frozen=True):
+    """What an upload or a download copied."""
+
+    #: How many files, folders and links, and the bytes in those files.
+    entries: int
+    size: int
+    #: The host's paths of the first 1,000 entries that were left out: special files, and a download's guarded paths.
+    skipped: tuple[str, ...] = ()
+
+
 _KINDS: dict[int, Literal["file", "folder", "link"]] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "folder",

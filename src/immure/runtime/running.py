@@ -1,6 +1,5 @@
 """Run a command to its end, or leave it running in the background."""
 
-import collections
 import contextlib
 import errno
 import functools
@@ -13,14 +12,17 @@ import msgspec
 
 from immure import steps
 from immure.errors import OutOfDescriptors
+from immure.runtime.capture import Backlog, Capture
 from immure.runtime.launch import Launch
-from immure.runtime.pipes import BLOCK, Capture, Data, Pipes, Size, Source, as_bytes
+from immure.runtime.pipes import Data, Pipes, Size, Source, as_bytes
 from immure.runtime.results import Chunk, Result
 from immure.runtime.sandbox import SandboxRuntime
-from immure.steps import Steps, Wait
+from immure.steps import BLOCK, Steps, Wait
 
 #: The bytes of unread output at which a command has to wait for the reader of its stream.
 _STREAM_WINDOW = 16 * BLOCK
+#: The first and the longest pause, in seconds, before Ctrl-D is pressed again on a terminal whose input is closed.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
 def run(sandbox: SandboxRuntime, launch: Launch, stdin: memoryview) -> Steps[Result]:
@@ -47,7 +49,7 @@ def run(sandbox: SandboxRuntime, launch: Launch, stdin: memoryview) -> Steps[Res
             raise
         for piece in pipes.rest():
             capture.add(*piece)
-        result = functools.partial(job.result, *capture.streams(), truncated=capture.truncated)
+        result = functools.partial(job.result, *capture.finish(), truncated=capture.truncated)
         return (yield from steps.aside(result)) if job.is_slow_to_finish else result()
     finally:
         pipes.close_stdin()
@@ -69,14 +71,30 @@ def _feed(pipes: Pipes, data: memoryview) -> memoryview:
 class Spawned:
     """A command whose output is collected in the background, so that it never blocks for want of a reader."""
 
-    def __init__(self, sandbox: SandboxRuntime, pipes: Pipes, *, captures: bool = True) -> None:
-        """Without `captures`, the output is only streamed, and the result holds none of it."""
+    @classmethod
+    def start(
+        cls, sandbox: SandboxRuntime, launch: Launch, size: Size | None, *, captures: bool = True
+    ) -> Steps["Spawned"]:
+        """Start a command, and wait until it has its pid and, with a `size`, its terminal.
+
+        Without `captures`, the output is only streamed, and the result holds none of it.
+        """
+        pipes = yield from Pipes.start(sandbox, msgspec.structs.replace(launch, tells_pid=True), size=size)
+        spawned = cls(sandbox, pipes, captures=captures)
+        try:
+            yield from spawned._until(lambda: spawned.pid or spawned._outcome)
+        except BaseException:
+            spawned.kill()
+            raise
+        return spawned
+
+    def __init__(self, sandbox: SandboxRuntime, pipes: Pipes, *, captures: bool) -> None:
         self._sandbox, self._pipes, self._captures = sandbox, pipes, captures
-        self._limit = sandbox.limits.output.amount
-        self._capture = Capture(self._limit)
+        limit = int(sandbox.limits.output.amount)
+        self._capture, self._unread = Capture(limit), Backlog(2 * limit)
         self._lock = threading.RLock()
-        self._unread: collections.deque[tuple[Source, bytes]] = collections.deque()
-        self._unread_bytes = 0
+        #: When Ctrl-D is next pressed, and the pause after that.
+        self._end_input_at, self._pause = math.inf, _FIRST_PAUSE
         self._readers = 0
         self._writing = False
         self._outcome: Result | Exception | None = None
@@ -90,8 +108,9 @@ class Spawned:
         try:
             with self._nudge.listening() as nudge:
                 while not job.done:
-                    held_back = self._readers and self._unread_bytes >= _STREAM_WINDOW
-                    ready = yield Wait((job.fileno(), nudge, *(() if held_back else pipes.outputs)), (), job.wake_at)
+                    held_back = self._readers and self._unread.size >= _STREAM_WINDOW
+                    outputs = () if held_back else pipes.outputs
+                    ready = yield Wait((job.fileno(), nudge, *outputs), (), min(job.wake_at, self._end_input_at))
                     if nudge in ready:
                         self._nudge.hush(nudge)
                     with self._lock:
@@ -99,12 +118,14 @@ class Spawned:
                             self._keep(*pipes.read(pipe))
                         job.advance(readable=job.fileno() in ready)
                         pipes.join_terminal()
+                        if time.monotonic() >= self._end_input_at:
+                            self._end_terminal_input()
                     if job.pid and job.fileno() in ready:
                         self._news.ring()
             with self._lock:
                 for piece in pipes.rest():
                     self._keep(*piece)
-            outcome = job.result(*self._capture.streams(), truncated=self._capture.truncated)
+            outcome = job.result(*self._capture.finish(), truncated=self._capture.truncated)
         except Exception as error:
             number = getattr(error, "errno", 0)
             outcome = OutOfDescriptors(number) if number in (errno.EMFILE, errno.ENFILE) else error
@@ -116,14 +137,22 @@ class Spawned:
                 pipes.close_stdin()
         self._news.ring()
 
+    def _end_terminal_input(self) -> None:
+        """Press Ctrl-D, now and then until the command ends.
+
+        One press is not enough: it only completes an unfinished line, ends only the program that reads it, and is lost
+        if a line editor starts before it is read.
+        """
+        self._pipes.type_end_of_file()
+        self._end_input_at = time.monotonic() + self._pause
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
     def _keep(self, source: Source, data: bytes) -> None:
         self._capture.add(source, data if self._captures else b"")
-        if data and (self._readers or self._unread_bytes < 2 * self._limit):
-            if self._unread and self._unread[-1][0] == source and len(self._unread[-1][1]) < 4096:
-                self._unread[-1] = source, self._unread[-1][1] + data
-            else:
-                self._unread.append((source, data))
-            self._unread_bytes += len(data)
+        if data:
+            self._unread.add(source, data)
+            if not self._readers:
+                self._unread.trim()
             self._news.ring()
 
     def _require_ours(self) -> None:
@@ -156,23 +185,26 @@ class Spawned:
 
     def next_chunk(self) -> Steps[Chunk | None]:
         while True:
-            yield from self._until(lambda: self._unread or self._outcome)
+            yield from self._until(lambda: self._unread.size or self._outcome)
             with self._lock:
-                if self._unread:
-                    source, data = self._unread.popleft()
-                    self._unread_bytes -= len(data)
-                    if self._unread_bytes < _STREAM_WINDOW <= self._unread_bytes + len(data):
+                if before := self._unread.size:
+                    source, data = self._unread.take()
+                    if self._unread.size < _STREAM_WINDOW <= before:
                         self._nudge.ring()
                     return Chunk.of(source, data)
             if self.poll():
                 return None
 
-    def pid(self) -> Steps[int | None]:
-        """Return the pid inside, for a launch that `tells_pid`. It is None if the command could not start."""
-        yield from self._until(lambda: self._pipes.job.pid or self._outcome)
+    @property
+    def pid(self) -> int | None:
+        """The pid inside. It is None if the command could not start."""
         return self._pipes.job.pid
 
-    def resize(self, size: Size) -> None:
+    def resize(self, rows: int, columns: int) -> None:
+        size = Size.of((rows, columns))
+        self._require_ours()
+        if not self._pipes.has_terminal:
+            raise ValueError("the command has no terminal; spawn it with `pty=True`")
         with self._lock:
             self._pipes.resize(size)
 
@@ -209,6 +241,9 @@ class Spawned:
                 self._writing = False
                 if then_close or self._outcome:
                     self._pipes.close_stdin()
+                if then_close and self._pipes.has_terminal and self._end_input_at == math.inf:
+                    self._end_input_at = 0
+                    self._nudge.ring()
             self._news.ring()
 
     def _claim_input(self) -> bool:

@@ -4,6 +4,7 @@
 or trust, such as a git hook.
 """
 
+import errno
 import os
 from collections.abc import Iterable, Sequence
 
@@ -23,33 +24,47 @@ _MAX_CREDENTIAL_FILE_BYTES = 4 << 20
 class GuardedFolder:
     """The guarded paths in one `beneath` folder. As with a grant, the folder that is named is not itself guarded."""
 
-    def __init__(self, top: str) -> None:
-        """Search the whole tree once, for the links and settings that cause other paths to be guarded."""
+    def __init__(self, top: str, *, judges_itself: bool = False) -> None:
+        """Search the whole tree once, for the links and settings that cause other paths to be guarded.
+
+        With `judges_itself`, the folder has no exemption, and a guard on a folder above it counts too.
+        """
         self._top = top
+        self._exempt = [] if judges_itself else [top]
         self._home = os.path.realpath(user.current().home)
         self._hooks_path = gitconfig.last(UserConfig(self._home, None, []).settings, "core.hookspath")
         tree = scan.scan(top, ())
-        by_name = guards.Guards.standard([top])
+        by_name = guards.Guards.standard(self._exempt)
         links = [link for link in tree.links if by_name.role(link, paths.exists, is_link=True)]
         self._whole = self._survey({*paths.lineage(top), *tree.repositories}, links)
 
     def _survey(self, folders: Iterable[str], links: Iterable[str] = ()) -> Survey:
-        survey = Survey(lambda path: paths.within(path, self._top), self._home, self._hooks_path)
+        def matters(path: str) -> bool:
+            return paths.within(path, self._top) or (not self._exempt and paths.within(self._top, path))
+
+        survey = Survey(matters, self._home, self._hooks_path)
         return survey.look([folder for folder in folders if folder != "/"], links)
 
-    def objection(self, path: str, *, is_removed: bool) -> str | None:
-        """Say why a tool may not change a real path, or return None. The repositories above it are read anew."""
+    def rules(self, path: str) -> guards.Guards:
+        """Return the guards, with the repositories above `path` read anew. Raises if a mode may hide some."""
         near = self._survey(folder for folder in paths.lineage(path) if paths.exists(f"{folder}/.git"))
         if closed := near.closed | self._whole.closed:
-            return f"may be guarded: the mode of {min(closed)} keeps immure from looking"
-        named = (near.guarded | self._whole.guarded) - {self._top}
+            raise PermissionError(errno.EACCES, "Its mode keeps immure from looking for guarded paths", min(closed))
+        named = (near.guarded | self._whole.guarded).difference(self._exempt)
         found = {
             "guarded": named,
             "links": near.links | self._whole.links,
             "hook_folders": sorted(near.hook_folders | self._whole.hook_folders),
             "lifted": [],
         }
-        rules = guards.Guards([self._top], found)
+        return guards.Guards(self._exempt, found)
+
+    def objection(self, path: str, *, is_removed: bool) -> str | None:
+        """Say why a tool may not change a real path, or return None."""
+        try:
+            rules = self.rules(path)
+        except PermissionError as error:
+            return f"may be guarded: the mode of {error.filename} keeps immure from looking"
         if os.path.isdir(path):
             is_guarded = self._is_guarded_folder(rules, path)
             if is_removed and not is_guarded and self._holds_guarded(rules, path):

@@ -118,12 +118,12 @@ def test_a_gigabyte_streams_through_the_api_exactly_and_in_flat_memory(flood_che
 
 
 @pytest.mark.parametrize("call", ["box.run(command)", "box.spawn(command).wait()"])
-def test_a_flood_that_is_not_streamed_keeps_its_start_in_flat_memory(call):
+def test_a_flood_that_is_not_streamed_keeps_its_start_and_end_in_flat_memory(call):
     printed, peak = supervise(
         f"command = 'yes | head -c 500M'\nresult = {call}\n"
-        "print(result.exit_code, result.truncated, len(result.stdout), result.stdout.count(b'y\\n'))"
+        "print(result.exit_code, result.truncated, len(result.stdout), result.stdout.count(b'left out'))"
     )
-    assert printed == ["0", "True", str(16 << 20), str(8 << 20)]
+    assert printed == ["0", "True", str(16 << 20), "1"]
     assert peak < FLAT
 
 

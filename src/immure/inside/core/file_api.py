@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import select
 import socket
 import stat
+from collections.abc import Iterator
 
-from immure.inside.core import wire
+from immure.inside.core import tree_stream, wire
 from immure.inside.core.wire import Message, Waits
 
 _BLOCK = 65536
@@ -30,8 +32,17 @@ def read(request: Message, channel: socket.socket, descriptors: list[int]) -> Wa
     file = _open_regular(request["path"], os.O_RDONLY, descriptors)
     if os.fstat(file).st_size > request["limit"]:
         raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    yield from _send_blocks(iter(lambda: os.read(file, _BLOCK), b""), pipe, channel)
+
+
+def download(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    with contextlib.closing(tree_stream.pack(request["path"], require_allowed)) as blocks:
+        yield from _send_blocks(blocks, descriptors[0], channel)
+
+
+def _send_blocks(blocks: Iterator[bytes], pipe: int, channel: socket.socket) -> Waits:
     os.set_blocking(pipe, False)
-    while block := os.read(file, _BLOCK):
+    for block in blocks:
         while block:
             yield pipe, select.POLLOUT
             block = block[os.write(pipe, block) :]
@@ -54,6 +65,74 @@ def write(request: Message, channel: socket.socket, descriptors: list[int]) -> W
     # Before the reply: a file that is open for writing cannot be executed.
     os.close(descriptors.pop())
     wire.send(channel, {"kind": "done"})
+
+
+def upload(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    with contextlib.closing(_Unpacker(request["path"])) as unpacker:
+        parser = tree_stream.Parser()
+        while not parser.has_ended:
+            yield descriptors[0], select.POLLIN
+            if not (block := os.read(descriptors[0], _BLOCK)):
+                raise OSError(errno.EPROTO, "The stream of files was cut short")
+            for item in parser.feed(block):
+                unpacker.add(item)
+    wire.send(channel, {"kind": "done"})
+
+
+class _Unpacker:
+    """Writes an upload. A file replaces another only once it is whole, and an unfinished one is removed."""
+
+    def __init__(self, path: str) -> None:
+        self._named = self._latest = path.rstrip("/")
+        self._top = path
+        self._folders = tree_stream.Folders(None, self._top)
+        self._file: tree_stream.NewFile | None = None
+        self._replaced: str | None = None
+
+    def add(self, item: tree_stream.Entry | bytes | None) -> None:
+        with tree_stream.naming(self._latest):
+            if isinstance(item, bytes):
+                if self._file:
+                    self._file.write(item)
+                return
+            self._complete_file()
+            self._folders.complete(item.depth if item else 0)
+        if item and not item.is_special:
+            self._latest = self._named + item.path
+            with tree_stream.naming(self._latest):
+                self._begin(item)
+
+    def _begin(self, entry: tree_stream.Entry) -> None:
+        if entry.kind != stat.S_IFDIR and not entry.depth and self._top.endswith("/"):
+            raise OSError(errno.EISDIR, tree_stream.IS_A_FOLDER)
+        if not entry.depth:
+            _make_parents(self._top.rstrip("/"))
+        if entry.kind == stat.S_IFDIR:
+            self._folders.enter(entry)
+            return
+        folder, name = self._folders.place_of(entry)
+        try:
+            if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+                raise OSError(errno.EISDIR, tree_stream.IS_A_FOLDER)
+            self._replaced = name
+            name = os.path.join(os.path.dirname(name), tree_stream.TEMPORARY + os.urandom(8).hex())
+        except FileNotFoundError:
+            self._replaced = None
+        self._file = tree_stream.NewFile(entry, folder, name)
+
+    def _complete_file(self) -> None:
+        if file := self._file:
+            file.complete()
+            if self._replaced:
+                os.rename(file.name, self._replaced, src_dir_fd=file.folder, dst_dir_fd=file.folder)
+            self._file = None
+
+    def close(self) -> None:
+        with contextlib.closing(self._folders), contextlib.suppress(OSError):
+            if self._file:
+                os.unlink(self._file.name, dir_fd=self._file.folder)
+        if self._file:
+            self._file.close()
 
 
 def _make_parents(path: str) -> None:
@@ -171,11 +250,13 @@ def _entry(name: str, status: os.stat_result) -> tuple[str, int, int, float]:
 
 
 #: The requests that write, and whose system calls must therefore go through the file broker.
-WRITING = ("write", "mkdir", "move", "remove")
+WRITING = ("write", "upload", "mkdir", "move", "remove")
 
 HANDLERS = {
     "read": read,
     "write": write,
+    "upload": upload,
+    "download": download,
     "stat": describe,
     "follow": follow,
     "list": list_folder,

@@ -157,8 +157,8 @@ async def _list(hosted: HostedSandbox, asked: msgspec.Struct) -> object:
 
 
 async def _update(hosted: HostedSandbox, asked: _Update) -> None:
-    if asked.pty:
-        asked.command(hosted).spawned.resize(asked.pty.as_size())
+    if asked.pty and (command := asked.command(hosted)).has_terminal:
+        command.spawned.resize(*asked.pty.as_size())
 
 
 async def _signal(hosted: HostedSandbox, asked: _Signal) -> None:

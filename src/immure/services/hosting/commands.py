@@ -5,10 +5,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-import msgspec
-
 from immure.runtime.launch import Launch
-from immure.runtime.pipes import Pipes, Size
+from immure.runtime.pipes import Size
 from immure.runtime.results import Chunk, Result
 from immure.runtime.running import Spawned
 from immure.runtime.sandbox import SandboxRuntime
@@ -72,21 +70,15 @@ class Commands:
     async def start(self, launch: Launch, size: Size | None, config: object, tag: str | None) -> Command:
         """Start a command. The caller must subscribe to it before its next await, or the first output is lost."""
         sandbox = self._sandbox
-        launch = msgspec.structs.replace(launch, tells_pid=True)
         if len(self._relays) + self._starting >= MAX_RUNNING:
             raise Refusal(429, f"a sandbox may have {MAX_RUNNING} commands running at once")
         self._starting += 1
         try:
             async with self._starts:
-                spawned = Spawned(sandbox, await await_on(Pipes.start(sandbox, launch, size=size)), captures=False)
-                try:
-                    pid = await await_on(spawned.pid())
-                except BaseException:
-                    spawned.kill()
-                    raise
+                spawned = await await_on(Spawned.start(sandbox, launch, size, captures=False))
         finally:
             self._starting -= 1
-        if pid is None:
+        if (pid := spawned.pid) is None:
             stderr = (await await_on(spawned.wait(None))).stderr
             raise sandbox.init.gone() if sandbox.init.cause else Refusal(400, os.fsdecode(stderr).strip())
         command = Command(spawned, pid, config, tag, has_terminal=size is not None)

@@ -13,6 +13,7 @@ from immure.api.base import operations_of
 from immure.api.memory import access_of
 from immure.errors import SandboxGone
 from immure.gate import Denial
+from immure.runtime.capture import abridged
 from immure.runtime.task import TaskRuntime
 from immure.services.mcp.rpc import Message, text_result
 from immure.steps import await_on
@@ -157,13 +158,6 @@ def _described(name: str, run: Callable[..., Awaitable[Message]], namespaces: li
 def _report(
     streams: Mapping[str, str | None], notes: list[str], denials: tuple[Denial, ...], *, is_error: bool
 ) -> Message:
-    parts = [title + _abridged(text) for title, text in streams.items() if text]
+    parts = [title + abridged(text, MAX_SHOWN) for title, text in streams.items() if text]
     parts += [*notes, *(f"[the policy denied {each.resource}: {each.reason}]" for each in denials[:10])]
     return text_result("\n".join(parts), is_error=is_error)
-
-
-def _abridged(text: str) -> str:
-    if len(text) <= MAX_SHOWN:
-        return text
-    half = MAX_SHOWN // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"

@@ -1,0 +1,41 @@
+"""Carry the stream of an upload or a download between the driver and a node.
+
+The driver's API blocks, so these `Steps` make their calls at once and wait for nothing.
+"""
+
+from typing import cast
+
+from immure.cluster.handles import Handle
+from immure.steps import Steps
+
+
+class RemoteTransfer:
+    def __init__(self, sandbox: Handle, path: str, *, is_upload: bool) -> None:
+        self._handle = sandbox.child()
+        sandbox.link.call("open_transfer", self._handle.key, sandbox.key, path, is_upload=is_upload)
+
+    def write(self, block: bytes) -> Steps[None]:
+        yield from ()
+        self._handle.link.call("write_block", self._handle.key, block)
+
+    def read(self) -> Steps[bytes]:
+        yield from ()
+        return cast(bytes, self._handle.link.call("read_block", self._handle.key))
+
+    def close(self) -> None:
+        self._handle.link.send("forget", self._handle.key)
+
+
+class RemoteTrees:
+    """`transfers.TreeAccess` for a sandbox on a node."""
+
+    def __init__(self, sandbox: Handle) -> None:
+        self._sandbox = sandbox
+
+    def open_upload(self, path: str) -> Steps[RemoteTransfer]:
+        yield from ()
+        return RemoteTransfer(self._sandbox, path, is_upload=True)
+
+    def open_download(self, path: str) -> Steps[RemoteTransfer]:
+        yield from ()
+        return RemoteTransfer(self._sandbox, path, is_upload=False)
