@@ -222,6 +222,18 @@ def test_a_download_into_a_project_leaves_out_what_the_host_runs_or_trusts(box, 
     assert planted() == [*guarded, *ordinary]
 
 
+def test_a_download_replaces_neither_the_policy_nor_what_a_guarded_link_leads_to(project):
+    (project / ".vscode").mkdir()
+    (project / ".vscode/tasks.json").symlink_to("../settings/tasks.json")
+    (project / "settings").mkdir()
+    (policy := project / "settings/policy.toml").write_text('agent = "mine"')
+    with Sandbox(policy) as box:
+        box.run("mkdir /tmp/out; cd /tmp/out; touch policy.toml tasks.json other.toml", check=True)
+        skipped = box.files.download("/tmp/out", "settings").skipped
+    assert skipped == (str(policy), f"{project}/settings/tasks.json")
+    assert (names(policy.parent), policy.read_text()) == (["other.toml", "policy.toml"], 'agent = "mine"')
+
+
 def test_two_downloads_cannot_assemble_a_git_folder(box, tmp_path):
     box.run("mkdir -p one two/objects two/refs; echo hostile > one/config; touch two/HEAD")
     assert not box.files.download("one", out := tmp_path / "out").skipped

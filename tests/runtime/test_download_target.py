@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from immure import Policy
 from immure.inside.core.tree_stream import Entry, Parser, encode
 from immure.runtime.download_target import DownloadTarget
 
@@ -29,9 +30,9 @@ TOP = folder(0, "")
 
 
 def receive(path, *items):
-    with contextlib.closing(DownloadTarget(str(path), 1000, 1000, guarded=False)) as target:
+    with contextlib.closing(DownloadTarget(str(path), 1000, 1000)) as target:
         target.stage(b"".join(map(encode, items)))
-        return target.install()
+        return target.install(Policy(), guarded=False)
 
 
 @pytest.fixture

@@ -247,7 +247,7 @@ class AsyncFiles:
     """`Files` for asyncio."""
 
     def __init__(self, box: AsyncSandbox) -> None:
-        self._started = box._started
+        self._box, self._started = box, box._started
 
     async def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
         return await await_on((await self._started()).read(path, limit))
@@ -273,7 +273,9 @@ class AsyncFiles:
 
         files = await self._started()
         return await await_on(
-            transfers.download(files, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+            transfers.download(
+                files, self._box.task.policy, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded
+            )
         )
 
     async def stat(self, path: StrPath) -> FileInfo:

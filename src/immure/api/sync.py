@@ -269,7 +269,15 @@ class Files:
         from immure.runtime import transfers
 
         return block_on(
-            transfers.download(self._operations, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+            transfers.download(
+                self._operations,
+                self._task.policy,
+                path,
+                host_path,
+                limit=limit,
+                max_entries=max_entries,
+                guarded=guarded,
+            )
         )
 
     def stat(self, path: StrPath) -> FileInfo:

@@ -48,7 +48,7 @@ class RemoteSandbox:
         self._handle, self._need, self.task = handle, need, task
         #: The id of its node.
         self.node = handle.link.node
-        self.files = RemoteFiles(handle)
+        self.files = RemoteFiles(handle, task.policy)
 
     @property
     def notices(self) -> tuple[Notice, ...]:
@@ -183,8 +183,8 @@ class RemoteProcess:
 class RemoteFiles:
     """A remote sandbox's files, with the methods of `Sandbox.files`."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, policy: Policy) -> None:
+        self._handle, self._policy = handle, policy
 
     def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
         return cast(bytes, self._handle.use("files.read", _plain(path), limit=limit))
@@ -208,7 +208,9 @@ class RemoteFiles:
         """`host_path` is on the driver's machine."""
         files = RemoteTrees(self._handle)
         return block_on(
-            transfers.download(files, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+            transfers.download(
+                files, self._policy, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded
+            )
         )
 
     def stat(self, path: StrPath) -> FileInfo:

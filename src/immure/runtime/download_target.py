@@ -16,6 +16,7 @@ from immure.errors import Denied
 from immure.inside.core import linux, tree_stream
 from immure.inside.core.tree_stream import Entry, NewFile
 from immure.inside.files.guards import GIT_SHAPE
+from immure.policy import Policy
 from immure.runtime.download_guards import DownloadGuards
 from immure.text import escape_controls
 from immure.walls.rootfs import user
@@ -40,9 +41,9 @@ class Tally:
 
 
 class DownloadTarget:
-    def __init__(self, host_path: str, limit: int, max_entries: int, *, guarded: bool) -> None:
+    def __init__(self, host_path: str, limit: int, max_entries: int) -> None:
         self._path, self._must_be_folder = _resolved(host_path), host_path.endswith("/")
-        self._limit, self._max_entries, self._takes_guarded = limit, max_entries, guarded
+        self._limit, self._max_entries = limit, max_entries
         self._parser = tree_stream.Parser()
         self._entries = self._size = 0
         self._file: NewFile | None = None
@@ -105,12 +106,12 @@ class DownloadTarget:
         blocks = iter(lambda: self._listing.read(tree_stream.BLOCK), b"")
         return enumerate(item for block in blocks for item in parser.feed(block) if isinstance(item, Entry))
 
-    def install(self) -> Tally:
+    def install(self, policy: Policy, *, guarded: bool) -> Tally:
         """Check the whole download, and move it into place. If that fails, every original is put back."""
         if not self._parser.has_ended:
             raise OSError(errno.EPROTO, "The stream of files was cut short", self._path)
         tally = Tally(self._path)
-        chosen = self._choose(tally)
+        chosen = self._choose(None if guarded else DownloadGuards(self._path, policy, self._exists_afterwards), tally)
         try:
             self._place(chosen)
         except BaseException:
@@ -120,21 +121,22 @@ class DownloadTarget:
             raise
         return tally
 
-    def _choose(self, tally: Tally) -> bytearray:
+    def _choose(self, guards: DownloadGuards | None, tally: Tally) -> bytearray:
         """Return a flag for each entry that says whether to copy it. Raises if one cannot take its place."""
-        guards = None if self._takes_guarded else DownloadGuards(self._path, self._exists_afterwards)
         chosen = bytearray(self._entries)
         skips_beneath = tree_stream.MAX_DEPTH
         for number, entry in self._listed():
-            if entry.depth <= skips_beneath:
-                path = self._path + entry.path
-                chosen[number] = not (entry.is_special or (guards and guards.covers(path, entry.kind)))
-                skips_beneath = tree_stream.MAX_DEPTH if chosen[number] else entry.depth
-                tally.count(entry.path, is_skipped=not chosen[number])
-            if chosen[number]:
+            if entry.depth > skips_beneath:
+                continue
+            path = self._path + entry.path
+            is_skipped = entry.is_special or bool(guards and guards.covers(path, entry.kind))
+            tally.count(entry.path, is_skipped=is_skipped)
+            skips_beneath = entry.depth if is_skipped else tree_stream.MAX_DEPTH
+            if not is_skipped:
                 _require_same_sort(path, entry)
-            if entry.kind == stat.S_IFREG and chosen[number]:
-                tally.size += os.lstat(str(number), dir_fd=self._staging).st_size
+                chosen[number] = True
+                if entry.kind == stat.S_IFREG:
+                    tally.size += os.lstat(str(number), dir_fd=self._staging).st_size
         if not chosen[0]:
             reason = "it is guarded: programs on this machine run or trust it"
             fix = "download it under another name and read it, or pass `guarded=True`"

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from immure.errors import ImmureError
 from immure.inside.core import tree_stream
+from immure.policy import Policy
 from immure.runtime.download_target import DownloadTarget, Tally
 from immure.runtime.launch import StrPath, as_text
 from immure.runtime.results import Copied
@@ -56,17 +57,18 @@ def upload(files: TreeAccess, host_path: StrPath, path: StrPath) -> Steps[Copied
 
 
 def download(
-    files: TreeAccess, path: StrPath, host_path: StrPath, *, limit: int, max_entries: int, guarded: bool
+    files: TreeAccess, policy: Policy, path: StrPath, host_path: StrPath, *, limit: int, max_entries: int, guarded: bool
 ) -> Steps[Copied]:
+    """Copy to the host. The files that `policy` was read from are guarded, besides the usual paths."""
     if not all(type(each) is int and each >= 0 for each in (limit, max_entries)):
         raise ValueError("`limit` is a number of bytes, and `max_entries` a number of files, folders and links")
     source = _given(path, "path")
-    target = DownloadTarget(_given(host_path, "host_path"), limit, max_entries, guarded=guarded)
+    target = DownloadTarget(_given(host_path, "host_path"), limit, max_entries)
     try:
         with contextlib.closing((yield from files.open_download(source))) as receiving:
             while block := (yield from receiving.read()):
                 yield from aside(functools.partial(target.stage, block))
-        tally = yield from aside(target.install)
+        tally = yield from aside(lambda: target.install(policy, guarded=guarded))
     except GeneratorExit:
         target.close()
         raise
