@@ -1,6 +1,7 @@
 """What the real agents pass on to their model: the user's instructions and skills, immure's note, and new denials."""
 
 import json
+import re
 
 import pytest
 from support import immure
@@ -53,7 +54,7 @@ def test_the_model_gets_the_users_text_the_note_and_each_denial_once(agent, proj
     heard = latest_request(model)
     for text in ("Always rhyme.", "sweep-floors", "You are in an immure sandbox"):
         assert text in heard
-    assert heard.count("--allow absent.test") == heard.count(f"--write {project}/shown") == 1
+    assert len(re.findall(r"immure allow \w+ absent.test", heard)) == heard.count(f"--write {project}/shown") == 1
     assert (home / folder / instructions).read_text() == "Always rhyme.\n"
 
 

@@ -22,7 +22,7 @@ def test_a_refused_name_and_write_are_explained_with_their_fixes(project, tmp_pa
         assert box.run(f"echo $IMMURE_SANDBOX; touch fine; {WHY}").text == f"{wall}\n{explanations.NOTHING_REFUSED}\n"
         told = box.run(f"getent hosts absent.test; touch {shown}/new; {WHY}").text
         assert "You are in an immure sandbox" in box.run("cat ~/.agent/NOTES.md").text
-    assert "`absent.test` (network.unlisted): no grant lists this host. The user can allow it with: --allow abs" in told
+    assert "`absent.test` (network.unlisted): no grant lists this host. The user can allow it with: immure all" in told
     assert f"`{shown}/new` (files.read_only)" in told
     assert f"--write {shown}\n" in told
 
@@ -34,7 +34,7 @@ def test_a_hook_gets_each_denial_once_and_only_its_own_sandboxs():
         assert box.run(f"getent hosts telemetry.test; {hook}").text == ""
         output = json.loads(box.run(f"getent hosts one.test; {hook}").text)["hookSpecificOutput"]
         assert output["hookEventName"] == "AfterTool"
-        assert "--allow one.test" in output["additionalContext"]
+        assert f"immure allow {task.id} one.test" in output["additionalContext"]
         new = box.run(f"getent hosts one.test two.test; {WHY} --new").text
         assert ("one.test" in new, "two.test" in new) == (False, True)
         assert "one.test" in box.run(WHY).text
@@ -47,7 +47,7 @@ def test_either_interpreter_will_do(interpreter):
         only = (
             f"mkdir /tmp/bin; ln -s {need(interpreter)} /tmp/bin; PATH=/tmp/bin {shutil.which('sh', path=SYSTEM_PATH)}"
         )
-        assert "--allow absent.test" in box.run(f'getent hosts absent.test; {only} "$IMMURE_WHY" --new').text
+        assert "`absent.test`" in box.run(f'getent hosts absent.test; {only} "$IMMURE_WHY" --new').text
 
 
 def test_nonsense_and_clients_that_hang_up_do_not_end_the_service():

@@ -87,7 +87,7 @@ def _fix_for_write(path: str, access: Access) -> str | None:
     return None if is_too_much or credentials.is_for_keys(path) else f"--write {shlex.quote(folder)}"
 
 
-def report(denials: list[Denial], task: str) -> str:
+def report(denials: list[Denial], task: str = "TASK") -> str:
     """Describe a task's latest denials. The workload chose their resources, so each is kept to one short line."""
     lines = ["The immure sandbox refused:"]
     for each in denials[-_MAX_LISTED:]:

@@ -106,12 +106,8 @@ class _Widening:
         #: The task's own layers, from the newest.
         self.own = [layer for layer in layers if not layer.is_ceiling and layer not in inherited]
         self._others = [layer for layer in layers if layer not in self.own]
-        more = {layer: additions(layer.policy) for layer in self.own}
-        self.added = more[self.own[0]]
-        self._fields = {
-            layer: {"network": layer.policy.network + each.network, "publish": layer.policy.publish + each.publish}
-            for layer, each in more.items()
-        }
+        self._additions = {layer: additions(layer.policy) for layer in self.own}
+        self.added = self._additions[self.own[0]]
         self._policies: dict[Layer, Policy] = {}
 
     @property
@@ -128,15 +124,16 @@ class _Widening:
         if self._task.root is self._task and attester_of(self._task):
             raise self.refusal("it is attested, and its evidence vouches for the policy that it started with", _RESTART)
         self.require_within_others(self.added)
-        for layer, fields in self._fields.items():
+        for layer, more in self._additions.items():
+            network, published = layer.policy.network + more.network, layer.policy.publish + more.publish
             try:
-                check_claims(fields["network"], fields["publish"])
+                check_claims(network, published)
             except ValueError as error:
                 raise self.refusal(str(error)) from None
             for grant in self.added.network:
-                if not all(deciding(fields["network"], grant.host, port) for port in grant.ports):
+                if not all(deciding(network, grant.host, port) for port in grant.ports):
                     raise self.refusal(f"an earlier policy of its own has rules for {grant.host}", "name a port")
-            self._policies[layer] = msgspec.structs.replace(layer.policy, **fields)
+            self._policies[layer] = msgspec.structs.replace(layer.policy, network=network, publish=published)
 
     def require_within_others(self, entries: Policy) -> None:
         for layer in self._others:

@@ -215,6 +215,8 @@ class ProcessWall:
             "listeners": msgspec.to_builtins(change.listeners),
             "is_trial": change.is_trial,
             "replaced": {os.path.realpath(path): f"{self.late_folder}/{name}" for path, name in shown.items()},
+            # A system links to its bundle under the names that others use, as OpenSSL's own `cert.pem` does.
+            "link_names": [os.path.basename(path) for path in change.replaced],
         }
         wire.close_all(list(reconfiguring.outcome(self.init, self.init.ask(request)).values()))
         reconfiguring.set_variables(self.init, change)

@@ -113,7 +113,7 @@ class Sockets:
                         raise OSError(error.errno, f"cannot listen inside on port {port}: {error.strerror}") from None
         if not request["is_trial"]:
             self._steer(request["listeners"])
-            self._view.replace_files(request["replaced"])
+            self._view.replace_files(request["replaced"], request["link_names"])
         wire.send(channel, {"kind": "ready", "handles": []})
         return iter(())
 

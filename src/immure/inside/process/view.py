@@ -50,11 +50,11 @@ class View:
         #: Returns the path of a file's shadow, if any: the private copy that the file broker shows in its place.
         self.shadow_of: Callable[[str], str | None] = lambda _: None
 
-    def replace_files(self, files: dict[str, str]) -> None:
-        """Show other files at some more paths. Each of them is a file of the system's, outside any replaced folder."""
+    def replace_files(self, files: dict[str, str], link_names: list[str]) -> None:
+        """Show other files in place of some of the system's, also through any link that has one of `link_names`."""
         self._replaced |= files
         self._inward |= files
-        self._special_names.update(map(os.path.basename, files))
+        self._special_names.update(link_names, map(os.path.basename, files))
 
     def to_host(self, path: str) -> str:
         """Return the host's name for a path of the workload's. No link is followed."""
