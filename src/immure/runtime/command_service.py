@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -19,11 +20,14 @@ from immure.runtime.results import Notice, Result
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.supervisor import Caller, Message
 from immure.runtime.task import TaskRuntime
-from immure.steps import Wait, ready_now
+from immure.steps import BLOCK, Steps, Wait, in_background, ready_now
 from immure.text import clipped
 
 if TYPE_CHECKING:
     from immure.gate.approvals.questions import Question
+
+#: Seconds between two reads of a terminal that only background jobs write to. It bounds what a flood costs.
+_DISCARD_INTERVAL = 0.01
 
 
 class Shell(msgspec.Struct, frozen=True):
@@ -45,7 +49,8 @@ def find_sandbox(task: TaskRuntime, number: int | None = None) -> SandboxRuntime
     if not running:
         raise ImmureError(f"{name} has no sandbox now", fix="`immure start NAME` makes one that stays")
     if number is None and len(running) > 1:
-        raise ImmureError(f"{name} has the sandboxes {numbers}", fix=f"choose one, as with --sandbox {min(running)}")
+        fix = f"choose one, as with --sandbox {min(running)}, or `sandbox={min(running)}` in Python"
+        raise ImmureError(f"{name} has the sandboxes {numbers}", fix=fix)
     if number is not None and number not in running:
         raise ImmureError(f"{name} has no sandbox {number}", fix=f"choose from {numbers}")
     return running[min(running) if number is None else number]
@@ -62,7 +67,7 @@ def serve(task: TaskRuntime, caller: Caller, request: Message) -> Message:
         launch = _as_typed(launch, shell, sandbox)
     service, known = _Service(sandbox, caller.connection), len(task.notices)
     with task.approvals.onlookers.including(service.tell_of):
-        by = caller.using("exec") if shell or caller.client else f"{caller.user}, from Python"
+        by = caller._replace(from_python=shell is None).using("exec")
         command = service.start(launch, by, has_stdin=order["has_stdin"])
         result = service.follow(command, captures=request["captures"])
     remarks = list(_remarks(sandbox, result, task.notices[known:], shell.name)) if shell else []
@@ -109,6 +114,21 @@ def _remarks(
         yield message, f"{fix}, when the sandbox starts" if is_a_flag else advice
     for notice in notices:
         yield while_running(str(notice), name), None
+
+
+def _discarding(master: int) -> Steps[None]:
+    """Read a terminal until nothing inside has it open. init drains pipes, but a guest's init takes no terminal."""
+    try:
+        while True:
+            yield Wait((master,))
+            with contextlib.suppress(BlockingIOError):
+                if not os.read(master, BLOCK):
+                    return
+            yield Wait(until=time.monotonic() + _DISCARD_INTERVAL)
+    except OSError:  # A terminal gives EIO in place of an end of file.
+        return
+    finally:
+        os.close(master)
 
 
 class _Service:
@@ -160,7 +180,6 @@ class _Service:
             except StopIteration as started:
                 command: RunningCommand = started.value
                 return command
-        self._sandbox.task.require_running()
         raise Disconnected("the client has ended")
 
     def _streams(self) -> Streams:
@@ -195,7 +214,9 @@ class _Service:
         except Disconnected:
             self._has_client = False
             message, descriptors = {"op": "kill"}, []
-        if message["op"] == "drain":
+        if message["op"] == "drain" and os.isatty(descriptors[0]):
+            in_background(_discarding(descriptors.pop()))
+        elif message["op"] == "drain":
             with contextlib.suppress(SandboxGone):
                 self._sandbox.init.ask({"op": "drain"}, descriptors).close()
         elif message["op"] == "report":

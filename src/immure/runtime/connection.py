@@ -69,7 +69,9 @@ class Connection:
 
     def receive_first(self) -> Message:
         """Wait for one short message from a caller that is not trusted yet. Its descriptors are dropped."""
-        message: Message = json.loads(self.socket.recv(wire.MAX_PACKET))
+        if not (body := self.socket.recv(wire.MAX_PACKET)):
+            raise Disconnected(f"{self._peer_name} has ended")
+        message: Message = json.loads(body)
         return message
 
     def send_error(self, error: Exception) -> None:

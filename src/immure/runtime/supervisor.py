@@ -38,12 +38,14 @@ class Caller(NamedTuple):
     client: str | None = None
     #: The connection, if the call was made with `Supervisor.open`. It is the handler's until that returns.
     connection: "Connection | None" = None
+    #: Whether the caller is a Python program, and not the command line.
+    from_python: bool = False
 
     def using(self, command: str) -> str:
-        """Describe the caller for the record: as a server's client, or else as the user of `immure COMMAND`."""
+        """Describe the caller for the record: a server's client, a program, or the user of `immure COMMAND`."""
         if self.client is not None:
             return f"{self.client}, through the server of {self.user}"
-        return f"{self.user}, with `immure {command}`"
+        return f"{self.user}, from Python" if self.from_python else f"{self.user}, with `immure {command}`"
 
 
 Handler = Callable[[Caller, Message], Message]
@@ -78,23 +80,25 @@ def user_name(number: int | None = None) -> str:
 class Supervisor:
     """A client for the supervisor of one task, which may be this process or another."""
 
-    def __init__(self, task: str, *, client: str | None = None) -> None:
+    def __init__(self, task: str, *, client: str | None = None, from_python: bool = False) -> None:
         """A server gives the `client` for whom it speaks."""
-        self._task, self._client = task, client
+        self._task = task
+        #: What every request says about its caller.
+        self._about: Message = {"by": client, "from_python": from_python}
 
     def call(self, op: str, **fields: object) -> Message:
         """Make a call, and return its reply. Raises what its handler raised, or `SandboxGone` if the task has ended."""
         request = {"op": op, **fields}
         if endpoint := _endpoints.get(_socket_path(self._task)):
-            return endpoint.handle(Caller(user_name(), self._client), request)
+            return endpoint.handle(_caller(user_name(), self._about), request)
         with self._greeted() as connection:
-            connection.send(request | {"by": self._client})
+            connection.send(request | self._about)
             return connection.receive()[0]
 
     def open(self, op: str, **fields: object) -> "Connection":
         """Begin a call whose handler keeps the connection. The task counts the caller as attached until that closes."""
         connection = self._greeted()
-        connection.send({"op": op, **fields, "by": self._client, "attaches": True})
+        connection.send({"op": op, **fields, **self._about, "attaches": True})
         return connection
 
     def stop(self, *, quarantine: bool) -> None:
@@ -134,13 +138,15 @@ class Supervisor:
 
     def _call(self, request: Message, timeout: float = _TIMEOUT) -> Message | None:
         if endpoint := _endpoints.get(_socket_path(self._task)):
-            return endpoint.handle(Caller(user_name(), self._client), request)
+            return endpoint.handle(_caller(user_name(), self._about), request)
         return self._over_socket(request, timeout)
 
     def _over_socket(self, request: Message, timeout: float) -> Message | None:
+        if not is_running(self._task):
+            return None
         try:
             with self._connect(timeout) as connection:
-                connection.send(request | {"by": self._client})
+                connection.send(request | self._about)
                 return connection.receive()[0]
         except (OSError, SandboxGone):
             if not is_running(self._task):
@@ -198,6 +204,11 @@ class Supervisor:
         deadline = time.monotonic() + 1
         while not os.path.exists(_socket_path(self._task)) and is_running(self._task) and time.monotonic() < deadline:
             time.sleep(0.005)
+
+
+def _caller(user: str, about: Message, connection: "Connection | None" = None) -> Caller:
+    client = about["by"] if isinstance(about.get("by"), str) else None
+    return Caller(user, client, connection, about.get("from_python") is True)
 
 
 def suspended(task: str, connection: "Connection") -> Unanswered:
@@ -258,6 +269,8 @@ class Endpoint:
         thread.start()
 
     def _serve(self, connection: "Connection") -> None:
+        from immure.runtime.connection import Disconnected
+
         self._threads[connection] = threading.current_thread()
         try:
             with connection, contextlib.suppress(OSError):
@@ -265,6 +278,8 @@ class Endpoint:
                     caller, request = self._admit(connection)
                     with self._attached.during() if caller.connection else contextlib.nullcontext():
                         connection.send(self.handle(caller, request))
+                except Disconnected:  # The client has left, or the task is closing, which hanging up tells it.
+                    return
                 except Exception as error:
                     connection.send_error(error)
         finally:
@@ -281,11 +296,10 @@ class Endpoint:
                 raise _other_version(self._task, f"immure {__version__}, with protocol {PROTOCOL}")
             connection.send({"protocol": PROTOCOL})
             request, _ = connection.receive()
-        client = request["by"] if isinstance(request.get("by"), str) else None
         if not request.get("attaches"):
-            return Caller(user, client), request
+            return _caller(user, request), request
         connection.socket.settimeout(None)
-        return Caller(user, client, connection), request
+        return _caller(user, request, connection), request
 
     def close(self) -> None:
         """Stop listening, and give each call that is under way a moment to send its last reply."""
