@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import re
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -110,7 +111,7 @@ def _remarks(
 
     for message, fix in remarks(result, sandbox.limits, sandbox.task.scope.ceilings, name):
         advice = fix and while_running(fix, name)
-        is_a_flag = fix and advice == fix and "--" in fix
+        is_a_flag = fix and advice == fix and re.search(r"(?:^|\b(?:add|use|with) `?)--", fix)
         yield message, f"{fix}, when the sandbox starts" if is_a_flag else advice
     for notice in notices:
         yield while_running(str(notice), name), None
