@@ -13,7 +13,8 @@ from pathlib import Path
 
 from bench import bubblewrap, peers, table, timing
 from bench.timing import Action, Contender
-from immure import Sandbox
+from immure import Sandbox, Task
+from immure.runtime.features.registry import start_sandbox
 
 PEERS = (peers.SIMPLEJSON,)
 
@@ -31,8 +32,8 @@ def measure(folder: Path, effort: float) -> Iterator[str]:
 
 def _crowd(steps: list[int]) -> str:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], hard))
-    with Sandbox() as box:
-        mounts = box._operations._sandbox.plan.mounts
+    with Task() as task:
+        mounts = start_sandbox(task._runtime).plan.mounts
     rows = list(_grow("immure", _open_sandbox, steps, has_targets=True))
     with contextlib.suppress(timing.Unavailable):
         rows += _grow(f"{peers.BUBBLEWRAP}, the same mounts", bubblewrap.kept_open(mounts), steps, has_targets=False)

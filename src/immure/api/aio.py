@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import signal as signals
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Generator
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from immure.api.base import MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES, MAX_READ, TaskHandle, operations_of, terminal_size
+from immure.api.base import MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES, MAX_READ, Operations, TaskHandle, terminal_size
+from immure.api.connected import ConnectedHandle
 from immure.errors import SandboxGone
 from immure.policy import PolicySource
 from immure.runtime.failures import checked
@@ -21,9 +22,10 @@ if TYPE_CHECKING:
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeResult
     from immure.runtime.launch import Command, StrPath
-    from immure.runtime.operations import Paths, SandboxOperations, Variables
+    from immure.runtime.operations import Paths, Variables
     from immure.runtime.pipes import Data
     from immure.runtime.running import Spawned
+    from immure.state.saved import SavedState
     from immure.workspace.changes import Applied, Change
 
 T = TypeVar("T")
@@ -64,19 +66,35 @@ class AsyncTask(TaskHandle):
 
         return Devices(self._runtime, self, AsyncThing)
 
+    async def allow(self, host: str) -> None:
+        await _run_to_completion(lambda: self._allow(host))
+
+    async def publish(self, port: int | str, *, host_port: int | None = None) -> str:
+        return await _run_to_completion(lambda: self._publish(port, host_port))
+
     async def close(self) -> None:
-        await _run_to_completion(self._runtime.close)
+        await _run_to_completion(self._close)
 
     async def stop(self, *, quarantine: bool = False) -> None:
         self._order_stop(quarantine=quarantine)
         await self.close()
 
     async def __aenter__(self) -> Self:
-        self._runtime.approvals.adopt_loop()
+        self._adopt_loop()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class AsyncConnectedTask(ConnectedHandle, AsyncTask):
+    """The `task` of a sandbox from `AsyncSandbox.connect`."""
+
+    def sandbox(self) -> AsyncSandbox:
+        raise self._not_ours()
+
+    async def stop(self, *, quarantine: bool = False) -> None:
+        await _run_to_completion(lambda: self._stop(quarantine=quarantine))
 
 
 class AsyncSandbox:
@@ -87,10 +105,35 @@ class AsyncSandbox:
     def __init__(self, policy: PolicySource = None, *, approver: Approver | None = None) -> None:
         self._belong_to(AsyncTask(policy, approver=approver), owns_task=True)
 
+    @staticmethod
+    def connect(name: str, *, sandbox: int | None = None) -> ConnectingSandbox:
+        """Return a handle on a running sandbox. It attaches on `async with`, on `await`, or on first use."""
+        box = ConnectingSandbox.__new__(ConnectingSandbox)
+        box._belong_to(AsyncConnectedTask(name, sandbox), owns_task=True)
+        return box
+
+    @classmethod
+    async def resume(cls, name: str, policy: PolicySource = None, *, approver: Approver | None = None) -> Self:
+        box = cls.__new__(cls)
+
+        def start() -> None:
+            task, operations = AsyncTask._resume(name, policy, approver)
+            box._belong_to(task, owns_task=True)
+            box._operations = operations
+
+        try:
+            await _run_to_completion(start)
+        except BaseException:
+            if hasattr(box, "task"):
+                await box.close()
+            raise
+        box.task._adopt_loop()
+        return box
+
     def _belong_to(self, task: AsyncTask, *, owns_task: bool) -> None:
         self.task = task
         self._owns_task = owns_task
-        self._operations: SandboxOperations | None = None
+        self._operations: Operations | None = None
         self._closed = False
         self._starting = asyncio.Lock()
 
@@ -102,8 +145,8 @@ class AsyncSandbox:
     def notices(self) -> tuple[Notice, ...]:
         return self.task.notices
 
-    async def _started(self) -> SandboxOperations:
-        self.task._runtime.approvals.adopt_loop()
+    async def _started(self) -> Operations:
+        self.task._adopt_loop()
         async with self._starting:
             if self._operations is None and not self._closed:
                 await _run_to_completion(self._start)
@@ -112,7 +155,7 @@ class AsyncSandbox:
         return self._operations
 
     def _start(self) -> None:
-        self._operations = operations_of(self.task._runtime)
+        self._operations = self.task._open_sandbox()
 
     async def run(
         self,
@@ -142,7 +185,7 @@ class AsyncSandbox:
     async def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
         return await await_on((await self._started()).run_code(code, timeout))
 
-    async def _in_thread(self, work: Callable[[SandboxOperations], T]) -> T:
+    async def _in_thread(self, work: Callable[[Operations], T]) -> T:
         operations = await self._started()
         return await _run_to_completion(lambda: work(operations))
 
@@ -153,7 +196,8 @@ class AsyncSandbox:
         await self._in_thread(lambda box: box.rollback(checkpoint))
 
     async def fork(self, checkpoint: Checkpoint | None = None) -> AsyncSandbox:
-        twin = self.task.sandbox()
+        twin = AsyncSandbox.__new__(AsyncSandbox)
+        twin._belong_to(self.task, owns_task=False)
         try:
             await self._in_thread(lambda box: setattr(twin, "_operations", box.fork(checkpoint)))
         except BaseException:
@@ -178,6 +222,18 @@ class AsyncSandbox:
     async def discard(self) -> None:
         await self._in_thread(lambda box: box.discard())
 
+    async def save(self, name: str, *, replace: bool = False) -> SavedState:
+        return await self._in_thread(lambda box: box.save(name, replace=replace))
+
+    async def allow(self, host: str) -> None:
+        await self.task.allow(host)
+
+    async def publish(self, port: int | str, *, host_port: int | None = None) -> str:
+        return await self.task.publish(port, host_port=host_port)
+
+    async def stop(self, *, quarantine: bool = False) -> None:
+        await self.task.stop(quarantine=quarantine)
+
     async def close(self) -> None:
         self._closed = True
         async with self._starting:
@@ -199,6 +255,13 @@ class AsyncSandbox:
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox of task {self.task.id}>"
+
+
+class ConnectingSandbox(AsyncSandbox):
+    """What `AsyncSandbox.connect` returns. It may be awaited, as the `connect` of most async libraries is."""
+
+    def __await__(self) -> Generator[object, None, Self]:
+        return self.__aenter__().__await__()
 
 
 class AsyncProcess:
@@ -272,10 +335,9 @@ class AsyncFiles:
         from immure.runtime import transfers
 
         files = await self._started()
+        policy = await _run_to_completion(lambda: self._box.task.policy)  # A connected task asks its supervisor.
         return await await_on(
-            transfers.download(
-                files, self._box.task.policy, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded
-            )
+            transfers.download(files, policy, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
         )
 
     async def stat(self, path: StrPath) -> FileInfo:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, overload
 
 from immure.errors import name_shortage
 from immure.policy.model import Policy, PolicySource, as_policy
@@ -13,16 +13,20 @@ from immure.runtime.delegation import with_default_wall
 from immure.runtime.feature import CallersPython
 from immure.runtime.features.registry import start_sandbox, start_task
 from immure.runtime.results import Notice
+from immure.runtime.supervisor import Supervisor
 from immure.runtime.task import StopOrder, TaskRuntime
 from immure.walls.diagnosis import require_linux
 
 if TYPE_CHECKING:
     from immure.gate.approvals.questions import Approver
     from immure.record.signing import Signer
+    from immure.runtime.connected.operations import ConnectedOperations
     from immure.runtime.operations import SandboxOperations
     from immure.runtime.pipes import Size
 
 F = TypeVar("F", bound=Callable[..., Any])
+#: What is beneath a sandbox object, whether this process supervises the sandbox or another does.
+Operations: TypeAlias = "SandboxOperations | ConnectedOperations"
 
 #: The most that `files.read` returns unless it is given another `limit`.
 MAX_READ = 256 << 20
@@ -47,6 +51,22 @@ class TaskHandle:
         """
         self._hold(start_task(with_default_wall(as_policy(policy)), approver=approver, signers=signers), None)
         self._runtime.feature(CallersPython)
+
+    @classmethod
+    def _resume(cls, name: str, policy: PolicySource, approver: "Approver | None") -> "tuple[Self, SandboxOperations]":
+        """Start a task and its sandbox from a saved state."""
+        require_linux()
+        from immure.runtime.operations import SandboxOperations
+        from immure.runtime.saved.resuming import resume
+
+        def prepare(runtime: TaskRuntime) -> None:
+            task._hold(runtime, None)
+            runtime.feature(CallersPython)
+            _close_at_exit(runtime)
+
+        task = cls.__new__(cls)
+        sandbox = resume(name, None if policy is None else as_policy(policy), approver=approver, prepare=prepare)
+        return task, SandboxOperations(sandbox)
 
     def _hold(self, runtime: TaskRuntime, parent: Self | None) -> None:
         self._runtime = runtime
@@ -100,6 +120,35 @@ class TaskHandle:
         self._runtime.require_running()
         narrow(self._runtime, policy, drop_tools, drop_hosts, drop_secrets)
 
+    def _open_sandbox(self) -> Operations:
+        return operations_of(self._runtime)
+
+    def _adopt_loop(self) -> None:
+        self._runtime.approvals.adopt_loop()
+
+    def _supervisor(self) -> Supervisor:
+        self._runtime.require_running()
+        return Supervisor(self.id, from_python=True)
+
+    def _allow(self, host: str) -> None:
+        if not isinstance(host, str):
+            raise TypeError("`host` is a str, such as example.com or example.com:22")
+        if advice := self._supervisor().call("allow", host=host)["advice"]:
+            import logging
+
+            logging.getLogger("immure").info("immure: %s", advice)
+
+    def _publish(self, port: int | str, host_port: int | None) -> str:
+        ports = str(port) if host_port is None else f"{host_port}:{port}"
+        return str(self._supervisor().call("publish", port=ports)["address"])
+
+    def _close(self) -> None:
+        self._runtime.close()
+
+    def _stop(self, *, quarantine: bool) -> None:
+        self._order_stop(quarantine=quarantine)
+        self._close()
+
     def _order_stop(self, *, quarantine: bool) -> None:
         self._runtime.order_stop(StopOrder("quarantined" if quarantine else "stopped", "its caller"))
 
@@ -149,13 +198,17 @@ def operations_of(task: TaskRuntime) -> "SandboxOperations":
     require_linux()
     from immure.runtime.operations import SandboxOperations
 
-    _close_before_the_launcher()
-    _with_sandboxes.add(task)
+    _close_at_exit(task)
     try:
         return SandboxOperations(start_sandbox(task))
     except OSError as error:
         name_shortage(error)
         raise
+
+
+def _close_at_exit(task: TaskRuntime) -> None:
+    _close_before_the_launcher()
+    _with_sandboxes.add(task)
 
 
 @functools.cache

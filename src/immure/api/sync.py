@@ -10,7 +10,8 @@ import signal as signals
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
-from immure.api.base import MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES, MAX_READ, TaskHandle, operations_of, terminal_size
+from immure.api.base import MAX_DOWNLOAD, MAX_DOWNLOAD_ENTRIES, MAX_READ, Operations, TaskHandle, terminal_size
+from immure.api.connected import ConnectedHandle
 from immure.policy import PolicySource
 from immure.runtime.failures import checked
 from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result
@@ -23,9 +24,10 @@ if TYPE_CHECKING:
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeResult
     from immure.runtime.launch import Command, StrPath
-    from immure.runtime.operations import Paths, SandboxOperations, Variables
+    from immure.runtime.operations import Paths, Variables
     from immure.runtime.pipes import Data
     from immure.runtime.running import Spawned
+    from immure.state.saved import SavedState
     from immure.workspace.changes import Applied, Change
 
 
@@ -34,7 +36,7 @@ class Task(TaskHandle):
 
     def sandbox(self) -> Sandbox:
         box = Sandbox.__new__(Sandbox)
-        box._attach(self, operations_of(self._runtime), owns_task=False)
+        box._attach(self, self._open_sandbox(), owns_task=False)
         return box
 
     @property
@@ -51,19 +53,33 @@ class Task(TaskHandle):
 
         return Devices(self._runtime, self, Thing)
 
+    def allow(self, host: str) -> None:
+        """Let the running task reach HOST or HOST:PORT, as `immure allow` does. Raises `PolicyError` if it may not."""
+        self._allow(host)
+
+    def publish(self, port: int | str, *, host_port: int | None = None) -> str:
+        """Publish a port of the running task's, as `immure publish` does, and return its address on the host."""
+        return self._publish(port, host_port)
+
     def close(self) -> None:
-        self._runtime.close()
+        self._close()
 
     def stop(self, *, quarantine: bool = False) -> None:
         """Close the task and record that it was stopped, as `immure stop` does."""
-        self._order_stop(quarantine=quarantine)
-        self.close()
+        self._stop(quarantine=quarantine)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class ConnectedTask(ConnectedHandle, Task):
+    """The `task` of a sandbox from `Sandbox.connect`."""
+
+    def sandbox(self) -> Sandbox:
+        raise self._not_ours()
 
 
 class Sandbox:
@@ -78,12 +94,29 @@ class Sandbox:
     def __init__(self, policy: PolicySource = None, *, approver: Approver | None = None) -> None:
         task = Task(policy, approver=approver)
         try:
-            self._attach(task, operations_of(task._runtime), owns_task=True)
+            self._attach(task, task._open_sandbox(), owns_task=True)
         except BaseException:
             task.close()
             raise
 
-    def _attach(self, task: Task, operations: SandboxOperations, *, owns_task: bool) -> None:
+    @classmethod
+    def connect(cls, name: str, *, sandbox: int | None = None) -> Self:
+        """Return a handle on a running sandbox, by its name or its task's id. Closing the handle leaves it running.
+
+        `sandbox` is a number, for a task that has several.
+        """
+        box, task = cls.__new__(cls), ConnectedTask(name, sandbox)
+        box._attach(task, task._open_sandbox(), owns_task=True)
+        return box
+
+    @classmethod
+    def resume(cls, name: str, policy: PolicySource = None, *, approver: Approver | None = None) -> Self:
+        """Start a new task with the files, policy and labels that `save` stored. A `policy` replaces the saved one."""
+        box = cls.__new__(cls)
+        box._attach(*Task._resume(name, policy, approver), owns_task=True)
+        return box
+
+    def _attach(self, task: Task, operations: Operations, *, owns_task: bool) -> None:
         self.task = task
         self._owns_task = owns_task
         self._operations = operations
@@ -170,8 +203,27 @@ class Sandbox:
         """Drop the held changes."""
         self._operations.discard()
 
+    def save(self, name: str, *, replace: bool = False) -> SavedState:
+        """Store the sandbox's files, policy and labels, for `resume`. Another sandbox's name needs `replace`."""
+        return self._operations.save(name, replace=replace)
+
+    def allow(self, host: str) -> None:
+        """The same as `task.allow`."""
+        self.task.allow(host)
+
+    def publish(self, port: int | str, *, host_port: int | None = None) -> str:
+        """The same as `task.publish`. A port never leads to a fork."""
+        return self.task.publish(port, host_port=host_port)
+
+    def stop(self, *, quarantine: bool = False) -> None:
+        """The same as `task.stop`: it ends the whole task, even one that another process supervises."""
+        self.task.stop(quarantine=quarantine)
+
     def close(self) -> None:
-        """End every process, discard the private files, and record what has changed."""
+        """End every process, discard the private files, and record what has changed.
+
+        A handle from `connect` ends only its own commands and cells that are still running.
+        """
         if self._owns_task:
             self.task.close()
         else:
@@ -236,7 +288,7 @@ class Files:
     Paths are relative to the workspace, and failures raise OSError.
     """
 
-    def __init__(self, operations: SandboxOperations, task: Task) -> None:
+    def __init__(self, operations: Operations, task: Task) -> None:
         self._operations = operations
         self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 

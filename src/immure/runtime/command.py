@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from immure import steps
+from immure.errors import SandboxGone
 from immure.gate import Denial
 from immure.inside.core import wire
 from immure.runtime.launch import Launch
@@ -79,6 +80,7 @@ class RunningCommand:
     def __init__(self, sandbox: Sandbox, launch: Launch, number: int, streams: Streams) -> None:
         self._sandbox, self._init, self._number = sandbox, sandbox.init, number
         self._line = launch.line
+        self.output_limit = int(sandbox.limits.output.amount)
         self._before = sandbox.meter.read()
         self._denied_before = sandbox.denials()
         self._began = time.monotonic()
@@ -191,6 +193,11 @@ class RunningCommand:
             self.advance(readable=bool(steps.ready_now(wait._replace(until=0))))
         with contextlib.suppress(Exception):
             self.result()
+
+    def drain(self, output: int) -> None:
+        """Have init discard what the finished command's background jobs write to one of its outputs."""
+        with contextlib.suppress(SandboxGone):
+            self._init.ask({"op": "drain"}, [output]).close()
 
     def close(self) -> None:
         with self._lock:

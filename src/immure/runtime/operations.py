@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from immure.gate import Gate
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeResult, Interpreter
+    from immure.state.saved import SavedState
     from immure.workspace.changes import Applied, Change
     from immure.workspace.held import Held
 
@@ -32,6 +33,10 @@ T = TypeVar("T")
 
 Variables = Mapping[str, str] | None
 Paths = StrPath | Iterable[StrPath] | None
+
+#: The operations of each open sandbox. Its connected handles use the same, and so share its interpreter and its locks.
+_in_use: "dict[SandboxRuntime, SandboxOperations]" = {}
+_finding = threading.Lock()
 
 
 class SandboxOperations(FileOperations):
@@ -41,6 +46,20 @@ class SandboxOperations(FileOperations):
         self._interpreter: tuple[SandboxRuntime, Interpreter] | None = None
         self._making = threading.Lock()
         self._changing = threading.RLock()
+        self._take_charge(sandbox)
+
+    @staticmethod
+    def of(sandbox: SandboxRuntime) -> "SandboxOperations":
+        """Return the operations that a sandbox has already, or else new ones."""
+        with _finding:
+            return _in_use.get(sandbox) or SandboxOperations(sandbox)
+
+    def _take_charge(self, sandbox: SandboxRuntime) -> None:
+        def forget() -> None:
+            _in_use.pop(sandbox, None)
+
+        self._sandbox, _in_use[sandbox] = sandbox, self
+        sandbox.at_close(forget)
 
     def run(
         self, command: Command, timeout: float | None, stdin: Data | None, env: Variables, cwd: StrPath | None
@@ -115,6 +134,12 @@ class SandboxOperations(FileOperations):
             )
             return SandboxOperations(start_sandbox(sandbox.task, origin=origin), is_fork=True)
 
+    def save(self, name: str, *, replace: bool) -> "SavedState":
+        from immure.runtime.saved import saving
+
+        with self._changing:
+            return saving.save(self._sandbox, name, replace=replace)
+
     def _take_checkpoint(self, operation: str | None, *, with_held: bool = True) -> "Checkpoint":
         from immure.runtime import checkpoints
 
@@ -148,7 +173,8 @@ class SandboxOperations(FileOperations):
             return meanwhile()
         finally:
             try:
-                self._sandbox = start_sandbox(old.task, origin=Origin(old, checkpoint, folder, self._is_fork, changes))
+                origin = Origin(old, checkpoint, folder, self._is_fork, changes)
+                self._take_charge(start_sandbox(old.task, origin=origin))
             except BaseException:
                 if changes:
                     changes.release()
@@ -169,7 +195,7 @@ class SandboxOperations(FileOperations):
         from immure.workspace.review.review import Review
 
         with self._changing, self._sandbox.wall.paused():
-            return Review(held).changes(_listed(paths)) if (held := self._held()).exists else []
+            return Review(held).changes(path_list(paths)) if (held := self._held()).exists else []
 
     def diff(self, paths: Paths, *, raw: bool) -> str:
         from immure.workspace.review import review
@@ -177,7 +203,7 @@ class SandboxOperations(FileOperations):
         with self._changing, self._sandbox.wall.paused():
             if not (held := self._held()).exists:
                 return ""
-            lines = review.Review(held).diff(_listed(paths), raw=raw)
+            lines = review.Review(held).diff(path_list(paths), raw=raw)
             with contextlib.closing(lines):
                 text, is_whole = review.join_lines(lines, review.MAX_DIFF_LENGTH)
             if not is_whole:
@@ -188,7 +214,7 @@ class SandboxOperations(FileOperations):
         from immure.workspace.changes import Applied
         from immure.workspace.review.review import Review
 
-        chosen = _listed(paths)
+        chosen = path_list(paths)
         by = "the caller" if guarded else None
         if not self._settled().exists:
             return Applied()
@@ -202,7 +228,7 @@ class SandboxOperations(FileOperations):
 
         if not (self._settled().exists and review.can_undo(self._held())):
             raise review.nothing_to_undo(self._held().task)
-        chosen = _listed(paths)
+        chosen = path_list(paths)
         with reserve.spent(self._held()):
             return self._settle(lambda held, gate: review.Review(held).undo(gate, chosen, overwrite=overwrite))
 
@@ -256,7 +282,7 @@ class SandboxOperations(FileOperations):
             self._sandbox.close()
 
 
-def _listed(paths: Paths) -> list[str] | None:
+def path_list(paths: Paths) -> list[str] | None:
     if paths is None:
         return None
     return [as_text(paths)] if isinstance(paths, str | os.PathLike) else [as_text(each) for each in paths]

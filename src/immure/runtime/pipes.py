@@ -1,4 +1,4 @@
-"""A command's three pipes, from the supervisor's side."""
+"""A command's three pipes, from its caller's side."""
 
 import contextlib
 import errno
@@ -6,13 +6,12 @@ import os
 import termios
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from immure.errors import SandboxGone
 from immure.inside.core import wire
-from immure.runtime.command import RunningCommand, Streams
+from immure.runtime.command import Streams
 from immure.runtime.launch import Launch
-from immure.runtime.sandbox import SandboxRuntime
+from immure.runtime.results import Result
 from immure.steps import BLOCK, Steps, waiting_in
 
 Source = Literal["stdout", "stderr"]
@@ -41,22 +40,58 @@ def as_bytes(data: Data) -> memoryview:
     return view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
 
 
-def last_of(pipe: int, sandbox: SandboxRuntime) -> Iterator[bytes]:
+class Job(Protocol):
+    """A command that has started, under this process's supervision or another's. `RunningCommand` describes each."""
+
+    done: bool
+    wake_at: float
+    pid: int | None
+    terminal: int | None
+    output_limit: int
+    start_error: bytes
+
+    @property
+    def is_slow_to_finish(self) -> bool: ...
+
+    def fileno(self) -> int: ...
+
+    def advance(self, *, readable: bool) -> None: ...
+
+    def keep_time(self) -> Steps[None]: ...
+
+    def signal(self, number: int) -> None: ...
+
+    def kill(self, cause: str) -> None: ...
+
+    def stop(self) -> Steps[None]: ...
+
+    def drain(self, output: int) -> None: ...
+
+    def result(self, stdout: bytes = b"", stderr: bytes = b"", *, truncated: bool = False) -> Result: ...
+
+    def close(self) -> None: ...
+
+
+class Starter(Protocol):
+    """A `SandboxRuntime`, or what stands for one in another process."""
+
+    def start(self, launch: Launch, connect: Callable[[], Streams], stdin: bytes | memoryview = b"") -> Steps[Job]: ...
+
+
+def _last_of(pipe: int, job: Job) -> Iterator[bytes]:
     """Yield what a finished command left in a pipe. init takes the pipe over if a background job can still write."""
     with contextlib.suppress(BlockingIOError):
         if count := waiting_in(pipe):
             yield os.read(pipe, count)
         if not os.read(pipe, 1):
             return
-    with contextlib.suppress(SandboxGone):
-        sandbox.init.ask({"op": "drain"}, [pipe]).close()
+    job.drain(pipe)
 
 
 class Pipes:
-    job: RunningCommand
+    job: Job
 
-    def __init__(self, sandbox: SandboxRuntime) -> None:
-        self._sandbox = sandbox
+    def __init__(self) -> None:
         self._terminal: int | None = None
         self.has_terminal = False
         self.stdin: int | None = None
@@ -66,7 +101,7 @@ class Pipes:
     @classmethod
     def start(
         cls,
-        sandbox: SandboxRuntime,
+        sandbox: Starter,
         launch: Launch,
         *,
         stdin: bytes | memoryview = b"",
@@ -77,7 +112,7 @@ class Pipes:
 
         The command gets a copy of `channel` as its descriptor 3. With a `size`, it runs on a terminal.
         """
-        pipes = cls(sandbox)
+        pipes = cls()
         pipes.has_terminal = size is not None
         try:
             pipes.job = yield from sandbox.start(launch, lambda: pipes._connect(channel, size), stdin)
@@ -157,7 +192,7 @@ class Pipes:
     def rest(self) -> Iterator[tuple[Source, bytes]]:
         """Yield the output that is still unread when the command has ended."""
         for pipe, source in list(self.outputs.items()):
-            for data in self._last_on_screen(pipe) if pipe == self._terminal else last_of(pipe, self._sandbox):
+            for data in self._last_on_screen(pipe) if pipe == self._terminal else _last_of(pipe, self.job):
                 yield source, data
 
     def _last_on_screen(self, master: int) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +12,11 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from immure import steps
-from immure.errors import OutOfDescriptors
+from immure.errors import OutOfDescriptors, SandboxGone
 from immure.runtime.capture import Backlog, Capture
 from immure.runtime.launch import Launch
-from immure.runtime.pipes import Data, Pipes, Size, Source, as_bytes
+from immure.runtime.pipes import Data, Pipes, Size, Source, Starter, as_bytes
 from immure.runtime.results import Chunk, Result
-from immure.runtime.sandbox import SandboxRuntime
 from immure.steps import BLOCK, Steps, Wait
 
 #: The bytes of unread output at which a command has to wait for the reader of its stream.
@@ -25,12 +25,12 @@ _STREAM_WINDOW = 16 * BLOCK
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
-def run(sandbox: SandboxRuntime, launch: Launch, stdin: memoryview) -> Steps[Result]:
+def run(sandbox: Starter, launch: Launch, stdin: memoryview) -> Steps[Result]:
     """Run a command to its end. If the caller is interrupted, the command is killed first."""
     launch = msgspec.structs.replace(launch, has_no_input=not stdin)
     pipes = yield from Pipes.start(sandbox, launch, stdin=stdin)
     job = pipes.job
-    capture = Capture(sandbox.limits.output.amount)
+    capture = Capture(job.output_limit)
     try:
         try:
             if launch.timeout != math.inf and not steps.is_blocking():
@@ -72,15 +72,13 @@ class Spawned:
     """A command whose output is collected in the background, so that it never blocks for want of a reader."""
 
     @classmethod
-    def start(
-        cls, sandbox: SandboxRuntime, launch: Launch, size: Size | None, *, captures: bool = True
-    ) -> Steps["Spawned"]:
+    def start(cls, sandbox: Starter, launch: Launch, size: Size | None, *, captures: bool = True) -> Steps["Spawned"]:
         """Start a command, and wait until it has its pid and, with a `size`, its terminal.
 
         Without `captures`, the output is only streamed, and the result holds none of it.
         """
         pipes = yield from Pipes.start(sandbox, msgspec.structs.replace(launch, tells_pid=True), size=size)
-        spawned = cls(sandbox, pipes, captures=captures)
+        spawned = cls(pipes, captures=captures)
         try:
             yield from spawned._until(lambda: spawned.pid or spawned._outcome)
         except BaseException:
@@ -88,9 +86,9 @@ class Spawned:
             raise
         return spawned
 
-    def __init__(self, sandbox: SandboxRuntime, pipes: Pipes, *, captures: bool) -> None:
-        self._sandbox, self._pipes, self._captures = sandbox, pipes, captures
-        limit = int(sandbox.limits.output.amount)
+    def __init__(self, pipes: Pipes, *, captures: bool) -> None:
+        self._pipes, self._captures, self._owner = pipes, captures, os.getpid()
+        limit = pipes.job.output_limit
         self._capture, self._unread = Capture(limit), Backlog(2 * limit)
         self._lock = threading.RLock()
         #: When Ctrl-D is next pressed, and the pause after that.
@@ -156,8 +154,8 @@ class Spawned:
             self._news.ring()
 
     def _require_ours(self) -> None:
-        if not self._sandbox.task.is_ours:
-            raise self._sandbox.init.gone()
+        if os.getpid() != self._owner:
+            raise SandboxGone("the command belongs to the process that this one was forked from")
 
     def _until(self, condition: Callable[[], object], deadline: float = math.inf) -> Steps[None]:
         self._require_ours()
@@ -252,13 +250,13 @@ class Spawned:
             return claimed
 
     def signal(self, number: int) -> None:
-        if self._sandbox.task.is_ours:  # Before the lock, which a fork may have copied while it was held.
+        if os.getpid() == self._owner:  # Before the lock, which a fork may have copied while it was held.
             with self._lock:
                 if not self._outcome:
                     self._pipes.job.signal(number)
 
     def kill(self) -> None:
-        if self._sandbox.task.is_ours:
+        if os.getpid() == self._owner:
             with self._lock:
                 if not self._outcome:
                     self._pipes.job.kill("stopped")
