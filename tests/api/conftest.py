@@ -14,7 +14,7 @@ ALSO_CONNECTED = [
 
 
 def pytest_generate_tests(metafunc):
-    if "box" in metafunc.fixturenames and metafunc.definition.path.name in ALSO_CONNECTED:
+    if "handle" in metafunc.fixturenames and metafunc.definition.path.name in ALSO_CONNECTED:
         metafunc.parametrize("handle", ["local", pytest.param("connected", marks=pytest.mark.slow)], indirect=True)
 
 
