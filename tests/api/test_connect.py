@@ -129,7 +129,7 @@ def test_closing_a_handle_ends_only_its_own_commands_and_cells(box):
         sleeper.started()
         first.close()
         assert not sleeper.pids()
-        assert (ended.wait(60).ended, type(cell.exception(60))) == ("stopped", SandboxGone)
+        assert (ended.wait(60).ended, cell.result(60).ended) == ("stopped", "stopped")
         spared.write("still here")
         spared.close_stdin()
         assert spared.wait(60).text == "still here"
@@ -185,6 +185,8 @@ def test_every_call_raises_once_the_supervisor_is_killed(start):
         for call in (lambda: box.run("true"), lambda: box.files.read("x"), lambda: box.allow("example.com"), box.diff):
             with pytest.raises(SandboxGone):
                 call()
+        with pytest.raises(SandboxGone):
+            assert not box.task.labels
 
 
 def test_the_owner_closing_ends_a_handles_work_as_it_does_its_own(box):

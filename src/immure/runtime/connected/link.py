@@ -36,8 +36,8 @@ C = TypeVar("C", bound=Call)
 
 
 class Status(msgspec.Struct, frozen=True):
-    labels: frozenset[str] = frozenset()
-    notices: tuple[Notice, ...] = ()
+    labels: frozenset[str]
+    notices: tuple[Notice, ...]
 
 
 class Link:
@@ -56,9 +56,9 @@ class Link:
         self._lock, self._holding = threading.RLock(), threading.RLock()
         self._calls: set[Connection] = set()
         self._held: Connection | None = None
-        self._status = Status()
+        self._last_status: Status | None = None
         #: Why the handle can no longer be used, once that is so.
-        self._ended: str | None = None
+        self.ended: str | None = None
         _links.add(self)
 
     def open(self) -> None:
@@ -71,10 +71,8 @@ class Link:
             undo.pop_all()
 
     def require_open(self) -> None:
-        if self._ended:
-            raise SandboxGone(
-                self._ended, fix=f'`Sandbox.connect("{self.task}")` gives another, if the task still runs'
-            )
+        if self.ended:
+            raise SandboxGone(self.ended, fix=f'`Sandbox.connect("{self.task}")` gives another, if the task still runs')
 
     def begin(self, dial: Callable[[], C]) -> Steps[C]:
         """Make a call's connection, away from any event loop. Pass it to `release` when the call is over."""
@@ -104,13 +102,15 @@ class Link:
         return msgspec.convert(self.supervisor.call("policy")["policy"], SavedPolicy).policy(self.task)
 
     def status(self) -> Status:
-        """Ask for the task's labels and notices. Once it has ended, these are the last that it sent."""
+        """Ask for the task's labels and notices. Once it has ended, these are the last that it sent, if it sent any."""
         try:
-            self._status = msgspec.convert(self.supervisor.call("status"), Status)
+            return msgspec.convert(self.supervisor.call("status"), Status)
         except SandboxGone:
             with self._holding:
                 self._take_last_status(CLEANUP_TIMEOUT)
-        return self._status
+            if self._last_status is None:
+                raise
+            return self._last_status
 
     def _take_last_status(self, patience: float) -> None:
         """Close the held connection, once the supervisor has sent its last reply there or has died."""
@@ -119,18 +119,19 @@ class Link:
         self._held = None
         with held, contextlib.suppress(ImmureError):
             if steps.ready_now(Wait((held.fileno(),), until=time.monotonic() + patience)):
-                self._status = msgspec.convert(held.receive()[0], Status)
+                self._last_status = msgspec.convert(held.receive()[0], Status)
 
     def close(self, patience: float = CLEANUP_TIMEOUT) -> None:
         """Hang up, which ends the handle's commands and cells, and wait up to `patience` seconds for that."""
         deadline = time.monotonic() + patience
         with contextlib.ExitStack() as stack:
             with self._lock:
-                self._ended = self._ended or f"this handle on task {self.task} was closed"
+                self.ended = self.ended or f"this handle on task {self.task} was closed"
+                channels = [each.socket for each in list(self._calls)]
+                for channel in channels:
+                    channel.shutdown(socket.SHUT_WR)
                 # Each call's own thread reads its last reply and closes it, so only copies can be waited for.
-                copies = [stack.enter_context(each.socket.dup()) for each in list(self._calls)]
-            for copy in copies:
-                copy.shutdown(socket.SHUT_WR)
+                copies = [stack.enter_context(channel.dup()) for channel in channels]
             for copy in copies:
                 closing = select.poll()
                 closing.register(copy, select.POLLHUP)
@@ -143,7 +144,7 @@ class Link:
     def forget_after_fork(self) -> None:
         """Drop a forked child's copies of the connections, which would hide its parent's end from the supervisor."""
         self._lock, self._holding = threading.RLock(), threading.RLock()
-        self._ended = "the handle belongs to the process that this one was forked from"
+        self.ended = "the handle belongs to the process that this one was forked from"
         for connection in filter(None, (self._held, *self._calls)):
             connection.close()
         self._held, self._calls = None, set()

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import msgspec
 
 from immure import steps
-from immure.errors import ImmureError
+from immure.errors import ImmureError, SandboxGone
 from immure.runtime import running
-from immure.runtime.code import CodeResult
+from immure.runtime.code import CodeError, CodeResult
 from immure.runtime.command import Streams
 from immure.runtime.connected import messages
 from immure.runtime.connected.link import CLEANUP_TIMEOUT, Link
@@ -55,7 +55,14 @@ class ConnectedOperations:
     def run_code(self, code: str, timeout: float | None) -> Steps[CodeResult]:
         if not isinstance(code, str):
             raise TypeError("code is a str")
-        return messages.decode_cell((yield from self._ask("run_code", code, timeout)))
+        with contextlib.closing((yield from self._dial())) as call:
+            try:
+                reply, _ = yield from call.exchange({"call": ["run_code", code, timeout]})
+            except SandboxGone:
+                if not self._link.ended:
+                    raise
+                return CodeResult(error=CodeError.of("Stopped", "the handle was closed"), ended="stopped")
+        return messages.decode_cell(reply["result"])
 
     def read(self, path: StrPath, limit: int) -> Steps[bytes]:
         with contextlib.closing((yield from self._dial())) as call:
@@ -156,7 +163,7 @@ class _Call:
                 self.connection.send(message)
             while not (yield Wait((self.connection.fileno(),))):
                 pass
-        except (GeneratorExit, TypeError):  # The arguments were not plain data, so nothing was sent.
+        except GeneratorExit:
             raise
         except BaseException:
             self.connection.socket.shutdown(socket.SHUT_WR)
@@ -164,7 +171,7 @@ class _Call:
             raise
         try:
             return messages.receive(self.connection)
-        except ImmureError:
+        except SandboxGone:
             self._link.require_open()
             raise
 
