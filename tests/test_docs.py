@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import need
+from support import IMMURE, need
 from support.processes import finish
 
 from immure import Policy
@@ -70,9 +70,10 @@ def test_python_examples_print_what_they_say(page, reader):
         is_refused = "raises Denied" in example
         source = start + example + "await asyncio.sleep(0)"
         program = f"import asyncio; asyncio.run(eval(compile({source!r}, 'example', 'exec', {WITH_AWAIT})))"
-        done = finish(
-            need("unshare"), *["--map-root-user"] * bool(os.geteuid()), "--net", sys.executable, "-c", program
-        )
+        apart = [need("unshare"), *["--map-root-user"] * bool(os.geteuid()), "--net"]
+        if 'connect("dev")' in example:
+            assert finish(*apart, *IMMURE, "start", "dev", "--idle", "1m").returncode == 0
+        done = finish(*apart, sys.executable, "-c", program)
         assert (done.returncode, "errors.Denied" in done.stderr) == (is_refused, is_refused), done.stderr
         assert [each for each in promised(example) if each not in done.stdout] == [], done.stdout
 
