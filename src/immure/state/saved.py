@@ -71,7 +71,7 @@ def entries(errors: list[ImmureError]) -> list[SavedState]:
     found = []
     for name in names_in():
         try:
-            if each := load(name):
+            if os.path.isdir(path_of(name)) and (each := load(name)):
                 found.append(each)
         except ImmureError as error:
             errors.append(error)
