@@ -21,7 +21,7 @@ from immure.runtime.results import Notice, Result
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.supervisor import Caller, Message
 from immure.runtime.task import TaskRuntime
-from immure.steps import BLOCK, Steps, Wait, in_background, ready_now
+from immure.steps import BLOCK, Steps, Wait, block_on, in_background, ready_now
 from immure.text import clipped
 
 if TYPE_CHECKING:
@@ -171,12 +171,16 @@ class _Service:
         return text.encode("latin-1")
 
     def start(self, launch: Launch, by: str, *, has_stdin: bool) -> RunningCommand:
-        """Drive `SandboxRuntime.start`. If the client leaves while a question waits, that is withdrawn."""
-        client, stdin = self._connection.fileno(), self._stdin() if has_stdin else b""
-        with contextlib.closing(self._sandbox.start(launch, self._streams, stdin, by=by)) as starting:
+        stdin = self._stdin() if has_stdin else b""
+        return block_on(self._while_attended(self._sandbox.start(launch, self._streams, stdin, by=by)))
+
+    def _while_attended(self, starting: Steps[RunningCommand]) -> Steps[RunningCommand]:
+        """Give up the start if the client leaves, which withdraws any question that it waits for."""
+        client = self._connection.fileno()
+        with contextlib.closing(starting):
             try:
                 wait = next(starting)
-                while client not in (ready := ready_now(wait._replace(read=(*wait.read, client)))):
+                while client not in (ready := (yield wait._replace(read=(*wait.read, client)))):
                     wait = starting.send(ready)
             except StopIteration as started:
                 command: RunningCommand = started.value
