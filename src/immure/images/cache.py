@@ -161,6 +161,10 @@ def prune(size: int) -> Iterator[tuple[Entry, str | None]]:
     Yields each image that was tried, and why it was kept, if it was.
     """
     remove_remains()
+    for image in os.listdir(_path("trees")):
+        with contextlib.suppress(BlockingIOError), _locked(image.removesuffix(_PARTIAL)):
+            if not metadata_of(image):  # It is damaged.
+                _discard(image)
     present = entries()
     total = sum(entry.size for entry in present)
     for entry in present:
@@ -172,11 +176,10 @@ def prune(size: int) -> Iterator[tuple[Entry, str | None]]:
 
 def remove_remains() -> None:
     """Remove what a killed process left of an image that it was unpacking or removing."""
-    for image in {name.removesuffix(_PARTIAL) for name in os.listdir(_path("trees"))}:
-        with contextlib.suppress(BlockingIOError), _locked(image):
-            _remove(_path("trees", image) + _PARTIAL)
-            if not metadata_of(image):
-                _discard(image)
+    for name in os.listdir(_path("trees")):
+        if name.endswith(_PARTIAL):
+            with contextlib.suppress(BlockingIOError), _locked(name.removesuffix(_PARTIAL)):
+                _remove(_path("trees", name))
 
 
 def evict(entry: Entry) -> str | None:

@@ -72,7 +72,10 @@ def delegate(folder: str) -> set[str]:
         return enabled
     for pid in read(f"{folder}/cgroup.procs").split():
         os.makedirs(f"{folder}/{LEAF}", exist_ok=True)
-        write(f"{folder}/{LEAF}/cgroup.procs", pid)
+        try:
+            write(f"{folder}/{LEAF}/cgroup.procs", pid)
+        except ProcessLookupError:  # A companion has ended meanwhile.
+            continue
     write(f"{folder}/cgroup.subtree_control", " ".join(f"+{name}" for name in sorted(missing)))
     return enabled | missing
 
