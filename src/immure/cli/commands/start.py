@@ -27,6 +27,7 @@ from immure.runtime.idle import IdleTimer
 from immure.runtime.results import Result
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.task import StopOrder, TaskRuntime
+from immure.state import saved
 from immure.steps import Wait, ready_now
 from immure.walls.diagnosis import require_linux
 
@@ -125,6 +126,9 @@ def _announce(options: argparse.Namespace, earlier: str | None) -> None:
     if earlier not in (None, options.saved):
         fix = f"to have that one back, run `immure stop {name}` and `immure start {name} --from {earlier}`"
         say(f"the previous {name} was idle, so it was saved and ended", fix=fix)
+    elif options.saved is None and os.path.exists(saved.path_of(name, saved.MANIFEST)):
+        fix = f"to have that one instead, run `immure stop {name}` and `immure start {name} --from {name}`"
+        say(f"this {name} is new, and there is also a saved state of that name", fix=fix)
     ends = "" if options.idle == "never" else f", or until it has been idle for {options.idle}"
     say(f"{name} runs until `immure stop {name}`{ends}; use it with `immure exec {name} -- COMMAND`")
 

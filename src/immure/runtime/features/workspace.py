@@ -37,6 +37,8 @@ class Workspace(SandboxFeature):
         self._began = time.time_ns()
         self._broker: FileBroker | None = None
         self._is_handed_over = False
+        #: Whether the sandbox was saved as it ended, so that no work in its private folders needs rescuing.
+        self.ended_saved = False
         #: The store of the sandbox's changes, locked while the sandbox runs. None without a writable grant.
         self.changes = origin.takes_over if origin else None
         #: The location of those changes, which stays set after the sandbox has ended.
@@ -128,7 +130,7 @@ class Workspace(SandboxFeature):
         sandbox, workspace = self._sandbox, self.layout.access.workspace
         self.changes.account(sandbox.number)
         is_ordinary = not (sandbox.task.tenant or sandbox.plan.image or sandbox.task.stopped == "quarantined")
-        if workspace and is_ordinary and not self._is_handed_over:
+        if workspace and is_ordinary and not (self._is_handed_over or self.ended_saved):
             self.changes.keep_leftovers(sandbox, workspace)
 
     def close(self) -> None:

@@ -131,6 +131,13 @@ def save_idle(sandbox: SandboxRuntime, name: str) -> str:
     return save(sandbox, free, by="its idle time").name
 
 
+def stop_saved(sandbox: SandboxRuntime, by: str) -> None:
+    """Kill the task of a sandbox that has been saved, and has stayed paused since."""
+    sandbox.feature(Workspace).ended_saved = True
+    sandbox.task.order_stop(StopOrder("stopped", by))
+    sandbox.task.kill("stopped")
+
+
 def on_request(task: TaskRuntime, caller: Caller, request: Message) -> Message:
     """Handle the call `save`. With `stop`, the workload stays paused until it is killed, so no write is lost."""
     sandbox, stops = find_sandbox(task, request.get("sandbox")), request.get("stop") is True
@@ -141,8 +148,7 @@ def on_request(task: TaskRuntime, caller: Caller, request: Message) -> Message:
     with sandbox.wall.paused() if stops else contextlib.nullcontext():
         state = save(sandbox, name, by=by, replace=request.get("replace") is True)
         if stops:
-            task.order_stop(StopOrder("stopped", by))
-            task.kill("stopped")
+            stop_saved(sandbox, by)
     if stops:
         task.abandon()
     reply: Message = msgspec.to_builtins(state)
