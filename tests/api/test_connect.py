@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import IMMURE, PYTHON, eventually, immure, record, slow_elsewhere
 from support.leaks import require_no_leak
+from support.machines import as_toml
 from support.processes import Sleeper, is_running
 from support.servers import Http, free_port
 
@@ -50,7 +51,8 @@ def is_idle(box):
 
 @slow_elsewhere
 def test_a_named_sandbox_keeps_its_files_jobs_and_variables_between_handles(wall, start, project, tmp_path):
-    start("--isolation", wall)
+    (tmp_path / "wall.toml").write_text(as_toml(wall))
+    start("-p", tmp_path / "wall.toml", "--workspace", "live")
     with Sandbox.connect("dev") as box:
         box.files.write("new", "written\n")
         box.run("(until test -e ~/go; do sleep 0.01; done; echo printed && touch ~/done) &", check=True)

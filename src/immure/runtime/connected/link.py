@@ -14,6 +14,7 @@ import msgspec
 
 from immure import steps
 from immure.errors import ImmureError, SandboxGone
+from immure.inside.core import wire
 from immure.policy import Policy
 from immure.record.tasks import find_running
 from immure.runtime.command import KILL_TIMEOUT
@@ -124,18 +125,21 @@ class Link:
     def close(self, patience: float = CLEANUP_TIMEOUT) -> None:
         """Hang up, which ends the handle's commands and cells, and wait up to `patience` seconds for that."""
         deadline = time.monotonic() + patience
-        with contextlib.ExitStack() as stack:
+        copies: list[int] = []
+        try:
             with self._lock:
                 self.ended = self.ended or f"this handle on task {self.task} was closed"
-                channels = [each.socket for each in list(self._calls)]
-                for channel in channels:
-                    channel.shutdown(socket.SHUT_WR)
-                # Each call's own thread reads its last reply and closes it, so only copies can be waited for.
-                copies = [stack.enter_context(channel.dup()) for channel in channels]
+                calls = list(self._calls)
+                for call in calls:
+                    call.socket.shutdown(socket.SHUT_WR)
+                for call in calls:  # Its own thread reads its last reply and closes it, so wait on a copy.
+                    copies.append(os.dup(call.fileno()))
             for copy in copies:
                 closing = select.poll()
                 closing.register(copy, select.POLLHUP)
                 closing.poll(max(deadline - time.monotonic(), 0) * 1000)
+        finally:
+            wire.close_all(copies)
         with self._holding:
             if self._held:
                 self._held.socket.shutdown(socket.SHUT_WR)
