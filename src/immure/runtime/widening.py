@@ -138,7 +138,7 @@ class _Widening:
     def require_within_others(self, entries: Policy) -> None:
         for layer in self._others:
             name = f"the ceiling {layer.policy.source or 'of its key'}" if layer.is_ceiling else "a task above it"
-            outer = Policy(network=layer.policy.network, publish=layer.policy.publish)
+            outer = Policy(network=layer.policy.network, secrets=layer.policy.secrets, publish=layer.policy.publish)
             try:
                 compare.require_within(entries, outer, name, is_ceiling=layer.is_ceiling)
             except PolicyError as error:
