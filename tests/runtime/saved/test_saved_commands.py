@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from support import IMMURE, eventually, immure, record, slow_elsewhere
+from support.machines import as_toml
 from support.processes import is_running
 from support.servers import Http
 from support.terminal import Terminal
@@ -38,10 +39,12 @@ def done(*arguments, **options):
 @slow_elsewhere
 def test_a_sandbox_is_stopped_saved_and_started_again_from_any_folder(wall, project, command, home):
     (project / "src").mkdir()
-    first = done("start", "dev", "--isolation", wall, "--processes", "99", cwd=project / "src")
+    (policy := home / "policy.toml").write_text(as_toml(wall))
+    first = done("start", "dev", "-p", policy, "--processes", "99", cwd=project / "src")
     done("exec", "dev", "--", "sh", "-c", "echo kept > ~/note")
     status, _, said = command("stop", "--save", "dev")
     assert status == 0 and "`immure start dev --from dev`" in said and not tasks.is_running(first)
+    assert "lay outside the project" not in said
     operations = [each["operation"] for each in record(first)]
     assert operations.index("sandbox.save") < operations.index("sandbox.saved") < operations.index("task.stop")
     listed = json.loads(command("saved", "--json")[1])

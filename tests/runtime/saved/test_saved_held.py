@@ -2,6 +2,7 @@
 
 import pytest
 from support import git, with_namespaces
+from support.machines import behind
 
 from immure import Conflict, ImmureError, Sandbox
 from immure.workspace.held import Held
@@ -17,7 +18,7 @@ def changed(box):
 @with_namespaces
 def test_each_task_holds_its_own_copy(wall, project, save_after, sh):
     (project / "old").write_text("old\n")
-    first = save_after("echo more >> README; rm old; echo new > new", {**REVIEW, "isolation": wall})
+    first = save_after("echo more >> README; rm old; echo new > new", {**REVIEW, **behind(wall)})
     both = {"README": ("modified", False), "old": ("deleted", False), "new": ("added", False)}
     with Sandbox.resume("kept") as again:
         assert sh(again, "cat README new; test ! -e old; echo later > later") == "hello\nmore\nnew\n"
@@ -28,7 +29,9 @@ def test_each_task_holds_its_own_copy(wall, project, save_after, sh):
     assert sorted(path.name for path in project.iterdir()) == [".git", "README", "later", "new"]
 
 
-@pytest.mark.parametrize("when", [pytest.param("before the save", marks=pytest.mark.slow), "while saved", "after"])
+@pytest.mark.parametrize(
+    "when", ["while saved", *(pytest.param(each, marks=pytest.mark.slow) for each in ("before the save", "after"))]
+)
 def test_what_changed_outside_is_a_conflict(project, sh, when):
     def change_outside():
         (project / "README").write_text("the user's\n")
@@ -38,11 +41,14 @@ def test_what_changed_outside_is_a_conflict(project, sh, when):
     (project / "gone").write_text("old\n")
     with Sandbox(REVIEW) as box:
         sh(box, "echo more >> README; echo more > .next; mv .next gone; echo new > new; echo fine > fine")
-        when == "before the save" and change_outside()
+        if when == "before the save":
+            change_outside()
         box.save("kept")
-    when == "while saved" and change_outside()
+    if when == "while saved":
+        change_outside()
     with Sandbox.resume("kept") as again:
-        when == "after" and change_outside()
+        if when == "after":
+            change_outside()
         again.save("kept")
     with Sandbox.resume("kept") as third:
         pass
@@ -69,7 +75,7 @@ def test_work_goes_on_without_conflict_after_the_earlier_task_was_applied(projec
 
 @pytest.mark.parametrize("wall", ["container", pytest.param("process", marks=pytest.mark.slow)])
 def test_a_guarded_file_of_a_live_workspace_stays_held(wall, project, save_after):
-    save_after("echo 'run this' > .envrc", {"workspace": {}, "isolation": wall}).discard()
+    save_after("echo 'run this' > .envrc", {"workspace": {}, **behind(wall)}).discard()
     with Sandbox.resume("kept") as again:
         pass
     assert [(each.path, each.guarded) for each in again.changes()] == [(".envrc", True)]

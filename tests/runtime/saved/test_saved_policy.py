@@ -57,6 +57,7 @@ def test_a_narrowed_task_stays_so():
         assert [refusal(echo(again.task, name)) is None for name in TOOLS] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_child_keeps_the_rules_of_its_parent(tmp_path):
     (rules := tmp_path / "rules.cedar").write_text('@id("no") forbid(principal, action, resource == Tool::"two");')
     with Task({"tools": TOOLS, "rules": [str(rules)]}) as task:
@@ -65,6 +66,7 @@ def test_a_child_keeps_the_rules_of_its_parent(tmp_path):
         assert [refusal(echo(again.task, name)) for name in ("one", "two")] == [None, "rules.no"]
 
 
+@pytest.mark.slow
 def test_a_rule_can_forbid_saving(tmp_path, store):
     (rules := tmp_path / "rules.cedar").write_text('forbid(principal, action == Action::"sandbox.save", resource);')
     with Sandbox({"rules": [str(rules)]}) as box, pytest.raises(Denied):
@@ -105,6 +107,7 @@ def test_todays_ceiling_holds_and_a_new_policy_is_the_way_out(save_after, sh, tm
         assert sh(again, "cat note") == "kept\n" and again.task._runtime.limits.processes == 50
 
 
+@pytest.mark.slow
 def test_a_new_policy_must_have_a_place_for_every_saved_file(save_after):
     save_after("echo kept > ~/note")
     with pytest.raises(PolicyError, match="has files in HOME"):
@@ -113,6 +116,7 @@ def test_a_new_policy_must_have_a_place_for_every_saved_file(save_after):
         Sandbox.resume("kept", {"image": "registry.example.com/python"})
 
 
+@pytest.mark.slow
 def test_a_tenants_state_has_metadata_and_is_only_for_that_tenant():
     task = start_task(Policy(), tenant=Tenant("alice"))
     try:

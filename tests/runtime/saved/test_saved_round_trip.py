@@ -7,6 +7,7 @@ import stat
 
 import pytest
 from support import eventually, images, immure, record, slow_elsewhere
+from support.machines import behind
 from support.processes import Sleeper
 
 from immure import AsyncSandbox, HostUnsupported, ImmureError, PolicyError, Sandbox, state
@@ -23,7 +24,7 @@ cat twin closed/file unreadable; chmod 0 closed unreadable); done"""
 @slow_elsewhere
 def test_private_files_come_back_as_they_were_and_processes_do_not(wall, sh):
     sleeper = Sleeper()
-    with Sandbox({"isolation": wall}) as box:
+    with Sandbox(behind(wall)) as box:
         sh(box, f"{FURNISH}; {sleeper.daemon} >&- 2>&-")
         before, saved = sh(box, SURVEY), box.save("kept")
         sh(box, "echo later > later")
@@ -55,7 +56,7 @@ def test_the_async_sandbox_saves_and_resumes():
 
 @slow_elsewhere
 def test_a_live_workspace_and_a_kept_home_are_used_where_they_are(wall, project, save_after, sh, monkeypatch):
-    policy = {"isolation": wall, "workspace": {}, "files": {"home": "own"}}
+    policy = {**behind(wall), "workspace": {}, "files": {"home": "own"}}
     save_after('echo one > first; echo home > ~/note; echo tmp > "${TMPDIR:-/tmp}/note"', policy)
     (project / "first").write_text("edited\n")
     monkeypatch.chdir(project.parent)
@@ -72,6 +73,7 @@ def test_a_read_only_workspace_stays_so(project, save_after, sh):
         assert sh(again, "cat README ~/note; ! touch new") == "hello\nkept\n"
 
 
+@pytest.mark.slow
 def test_a_workspace_that_a_link_has_replaced_is_refused(project, save_after, tmp_path):
     save_after("true", {"workspace": {}})
     project.rename(tmp_path / "moved")
@@ -81,6 +83,7 @@ def test_a_workspace_that_a_link_has_replaced_is_refused(project, save_after, tm
     Sandbox.resume("kept", {"workspace": {"path": str(tmp_path / "moved")}}).close()
 
 
+@pytest.mark.slow
 def test_a_hostile_tree_leads_nowhere(sh, store, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     (outside / "file").write_text("the host's")
@@ -105,10 +108,10 @@ def test_no_workload_reaches_a_saved_state(wall, save_after, store, tmp_path, mo
     monkeypatch.setenv("IMMURE_HOME", str(shared / "state"))
     if wall == "microvm":
         request.getfixturevalue("give_guest")()
-    save_after("echo private > note", {"isolation": wall})
+    save_after("echo private > note", behind(wall))
     manifest = f"{state.folder()}/saved/kept/state.json"
     try:
-        box = Sandbox({"isolation": wall, "files": {"write": [str(shared)]}})
+        box = Sandbox({**behind(wall), "files": {"write": [str(shared)]}})
     except HostUnsupported:
         assert wall == "process"  # It cannot hide a folder within a grant, so it does not start.
         return
@@ -127,7 +130,7 @@ def test_a_layer_comes_back_on_the_very_image_that_it_had(wall, save_after, sh, 
     name = _image(tmp_path / "layout", "old\n")
     owned = "mkdir -m 700 /closed; echo own > /closed/file; chown -R app:app /closed"
     survey = "cat /version /added /closed/file; stat -c %u /closed/file; test ! -e /etc/motd"
-    with Sandbox({"image": name, "isolation": wall}) as box:
+    with Sandbox({"image": name, **behind(wall)}) as box:
         before = sh(box, f"echo new > /added; rm /etc/motd; {owned}; {survey}")
         box.save("kept")
     assert _image(tmp_path / "layout", "newer\n") == name

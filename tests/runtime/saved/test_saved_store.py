@@ -107,6 +107,7 @@ def test_a_full_disk_leaves_the_last_state_and_the_sandbox_whole():
     assert failure.endswith("No space left on device / make room, and try again") and rest == ["2 old", "new"]
 
 
+@pytest.mark.slow
 def test_a_sandbox_that_ends_during_a_save_replaces_nothing(sh, monkeypatch):
     take = checkpoints.take
     with Sandbox() as box:
@@ -165,7 +166,8 @@ def test_a_newer_or_damaged_state_is_refused_and_can_be_removed(store, spoil, me
 @pytest.mark.slow
 def test_a_newer_state_is_neither_replaced_nor_hides_the_others(store):
     with Sandbox() as box:
-        box.save("kept"), box.save("newer")
+        box.save("kept")
+        box.save("newer")
         _rewrite(format=2)(store / "newer/state.json", None)
         with pytest.raises(ImmureError, match="not this sandbox's own"):
             box.save("newer")
