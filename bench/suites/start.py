@@ -37,6 +37,7 @@ def measure(folder: Path, effort: float) -> Iterator[str]:
     yield _process_wall(300 * effort)
     yield _open_sandbox(1000 * effort)
     yield _command_line(folder, 40 * effort)
+    yield _exec(folder, 40 * effort)
     yield _large_workspace(folder, 200 * effort)
 
 
@@ -117,6 +118,22 @@ def _command_line(folder: Path, rounds: float) -> str:
     }
     timing.interleave([ours, *others], rounds)
     return table.comparison("The command line, in a git repository", ours, others)
+
+
+def _exec(folder: Path, rounds: float) -> str:
+    project, immure, python = _repository(folder / "named"), peers.IMMURE.path("immure"), peers.IMMURE.path("python")
+    line = [immure, "exec", "bench", "--", "true"]
+    ours = Contender("`immure exec bench -- true`", lambda: partial(timing.run, line, cwd=project))
+    others = {
+        _peer(str(peers.SRT), partial(_srt, folder, project)): 0.12,
+        Contender("`python -c pass`, unconfined", lambda: partial(timing.run, [python, "-c", "pass"])): None,
+    }
+    timing.run([immure, "start", "bench"], cwd=project)
+    try:
+        timing.interleave([ours, *others], rounds)
+    finally:
+        timing.run([immure, "stop", "bench"])
+    return table.comparison("The command line, in a sandbox that is running", ours, others)
 
 
 def _large_workspace(folder: Path, rounds: float) -> str:

@@ -4,6 +4,8 @@ A `Steps` generator yields what it waits for and is sent the descriptors that be
 interrupts the wait (Ctrl-C, a cancelled await) is thrown into it, and it may go on waiting in order to clean up.
 """
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import heapq
@@ -15,23 +17,26 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from immure.errors import name_shortage
 
+
+class Wait(collections.namedtuple("Wait", ("read", "write", "until"), defaults=((), (), math.inf))):
+    read: Collection[int]
+    write: Collection[int]
+    until: float
+
+
+# `typing` is not loaded, since it would take a tenth of the time of `immure exec`.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     import socket
+    from typing import TypeVar
 
-T = TypeVar("T")
-
-
-class Wait(NamedTuple):
-    read: Collection[int] = ()
-    write: Collection[int] = ()
-    until: float = math.inf
-
-
-Steps = Generator[Wait, Collection[int], T]
+    T = TypeVar("T")
+    Steps = Generator[Wait, Collection[int], T]
+else:
+    Steps = Generator
 
 #: The most bytes that are read from a stream at once.
 BLOCK = 1 << 16
@@ -237,7 +242,7 @@ class Activity:
 
 
 def accepting(
-    listener: "socket.socket", bell: Bell, is_over: Callable[[], bool], take: "Callable[[socket.socket], None]"
+    listener: socket.socket, bell: Bell, is_over: Callable[[], bool], take: Callable[[socket.socket], None]
 ) -> Steps[None]:
     """Pass each new connection to `take`, until `bell` rings with `is_over` true. Then close the listener."""
     listener.setblocking(False)

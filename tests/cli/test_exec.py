@@ -247,5 +247,6 @@ def test_a_plain_exec_imports_almost_nothing(box):
     options = {"stdin": subprocess.DEVNULL, "env": environment, "start_new_session": True, "text": True}
     loaded = set(subprocess.check_output([sys.executable, "-S", "-c", source], **options).split())
     assert "immure.cli.terminal.foreground" in loaded
-    assert not loaded & {"argparse", "ctypes", "msgspec", "immure.policy", "immure.cli.terminal.user_terminal"}
+    assert not loaded & {"argparse", "ctypes", "msgspec", "socket", "typing"}
+    assert not loaded & {"immure.policy", "immure.cli.terminal.user_terminal"}
     assert len([name for name in loaded if name.startswith("immure")]) <= 30

@@ -68,8 +68,7 @@ def serve(task: TaskRuntime, caller: Caller, request: Message) -> Message:
         launch = _as_typed(launch, shell, sandbox)
     service, known = _Service(sandbox, caller.connection), len(task.notices)
     with task.approvals.onlookers.including(service.tell_of):
-        by = caller._replace(from_python=shell is None).using("exec")
-        command = service.start(launch, by, has_stdin=order["has_stdin"])
+        command = service.start(launch, caller.using("exec"), has_stdin=order["has_stdin"])
         result = service.follow(command, captures=request["captures"])
     remarks = list(_remarks(sandbox, result, task.notices[known:], shell.name)) if shell else []
     report = {"result": result.report(), "start_error": command.start_error.decode(), "remarks": remarks}

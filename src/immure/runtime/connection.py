@@ -1,9 +1,9 @@
 """A connection on a task's socket, from either end: JSON messages, each with any descriptors, and errors."""
 
+import _socket
 import builtins
 import contextlib
 import json
-import socket
 import struct
 
 from immure import errors
@@ -22,7 +22,7 @@ class Disconnected(SandboxGone):
 class Connection:
     """Any thread may send, and one at a time may receive. A message may have any length."""
 
-    def __init__(self, channel: socket.socket, peer_name: str) -> None:
+    def __init__(self, channel: _socket.socket, peer_name: str) -> None:
         """`peer_name` is what an error calls the other end, such as "task 1234"."""
         self.socket, self._peer_name = channel, peer_name
 
@@ -37,7 +37,7 @@ class Connection:
 
     def peer(self) -> tuple[int, int]:
         """Return the pid and the user of the other end, as the kernel has them."""
-        pid, user, _ = struct.unpack("iII", self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid, user, _ = struct.unpack("iII", self.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
         return pid, user
 
     def is_peer_suspended(self) -> bool:
@@ -53,7 +53,7 @@ class Connection:
     def offer(self, message: Message) -> None:
         """Send a short message, unless that would have to wait for the other end."""
         with contextlib.suppress(OSError):
-            self.socket.send(json.dumps(message).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self.socket.send(json.dumps(message).encode(), _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL)
 
     def receive(self) -> tuple[Message, list[int]]:
         """Wait for a message and its descriptors, which the caller must close.
@@ -80,7 +80,7 @@ class Connection:
     def stop_receiving(self) -> None:
         """Make `receive` raise `Disconnected`, in any thread, once it has given what was sent before."""
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RD)
+            self.socket.shutdown(_socket.SHUT_RD)
 
     def close(self) -> None:
         self.socket.close()

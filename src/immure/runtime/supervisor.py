@@ -1,26 +1,30 @@
 """Control a running task from outside: stop it, answer its approval requests, revoke its leases, and so on.
 
 A task's supervisor is the process that runs it. A call is made directly within that process, and otherwise over a
-socket in the state folder, which only its owner can use. `immure stop` needs this module, so it imports little.
+socket in the state folder, which only its owner can use. `immure exec` needs this module, so it imports little:
+it takes `_socket`, since `socket` spends milliseconds on wrapping the constants.
 """
 
+import _socket
 import contextlib
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from immure import state, steps
 from immure.errors import ImmureError, SandboxGone, name_shortage
 from immure.record.tasks import is_running
 from immure.version import __version__
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import socket
+    from typing import Any
+
     from immure.runtime.connection import Connection
 
-Message = dict[str, Any]
+Message = dict[str, "Any"]
 
 #: The version of the calls. Raise it when a call changes in a way that the other end could misread.
 PROTOCOL = 1
@@ -29,17 +33,18 @@ _RELEASED_CALLS = ("stop", "answer", "revoke", "attest", "label")
 _TIMEOUT, _STOP_TIMEOUT, _HELLO_TIMEOUT, _CLOSE_TIMEOUT = 120.0, 5.0, 30.0, 2.0
 
 
-class Caller(NamedTuple):
+class Caller:
     """Who is asking, for the record."""
 
-    #: The user of the calling process. Over the socket, the kernel says who that is.
-    user: str
-    #: The client for whom that process speaks, if it is a server.
-    client: str | None = None
-    #: The connection, if the call was made with `Supervisor.open`. It is the handler's until that returns.
-    connection: "Connection | None" = None
-    #: Whether the caller is a Python program, and not the command line.
-    from_python: bool = False
+    def __init__(self, user: str, request: Message, connection: "Connection | None" = None) -> None:
+        #: The user of the calling process. Over the socket, the kernel says who that is.
+        self.user = user
+        #: The client for whom that process speaks, if it is a server.
+        self.client: str | None = request["by"] if isinstance(request.get("by"), str) else None
+        #: Whether the caller is a Python program, and not the command line.
+        self.from_python = request.get("from_python") is True
+        #: The connection, if the call was made with `Supervisor.open`. It is the handler's until that returns.
+        self.connection = connection
 
     def using(self, command: str) -> str:
         """Describe the caller for the record: a server's client, a program, or the user of `immure COMMAND`."""
@@ -90,7 +95,7 @@ class Supervisor:
         """Make a call, and return its reply. Raises what its handler raised, or `SandboxGone` if the task has ended."""
         request = {"op": op, **fields}
         if endpoint := _endpoints.get(_socket_path(self._task)):
-            return endpoint.handle(_caller(user_name(), self._about), request)
+            return endpoint.handle(Caller(user_name(), self._about), request)
         with self._greeted() as connection:
             connection.send(request | self._about)
             return connection.receive()[0]
@@ -138,7 +143,7 @@ class Supervisor:
 
     def _call(self, request: Message, timeout: float = _TIMEOUT) -> Message | None:
         if endpoint := _endpoints.get(_socket_path(self._task)):
-            return endpoint.handle(_caller(user_name(), self._about), request)
+            return endpoint.handle(Caller(user_name(), self._about), request)
         return self._over_socket(request, timeout)
 
     def _over_socket(self, request: Message, timeout: float) -> Message | None:
@@ -159,7 +164,7 @@ class Supervisor:
     def _connect(self, timeout: float) -> "Connection":
         from immure.runtime.connection import Connection
 
-        channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         try:
             channel.settimeout(timeout)
             with _short_address(self._task) as address:
@@ -206,11 +211,6 @@ class Supervisor:
             time.sleep(0.005)
 
 
-def _caller(user: str, about: Message, connection: "Connection | None" = None) -> Caller:
-    client = about["by"] if isinstance(about.get("by"), str) else None
-    return Caller(user, client, connection, about.get("from_python") is True)
-
-
 def suspended(task: str, connection: "Connection") -> Unanswered:
     fix = f"resume it, with `fg` in its terminal or `kill -CONT {connection.peer()[0]}`"
     return Unanswered(f"task {task} is suspended", fix=fix)
@@ -226,6 +226,8 @@ class Endpoint:
 
     def __init__(self, task: str, handlers: dict[str, Handler]) -> None:
         """`handlers` has a function for each request's `op`. More may be added to it later."""
+        import socket
+
         state.ensure(state.RUNNING)
         self._task, self._path = task, _socket_path(task)
         #: Counts the clients that are attached: those whose calls began with `Supervisor.open`.
@@ -259,7 +261,7 @@ class Endpoint:
             raise ImmureError(f"task {self._task} has nothing that takes the call `{request['op']}`")
         return handler(caller, request)
 
-    def _accept(self, channel: socket.socket) -> None:
+    def _accept(self, channel: "socket.socket") -> None:
         """Serve a call on a thread of its own, since a handler may wait for an issuer, a TPM or a command."""
         from immure.runtime.connection import Connection
 
@@ -297,9 +299,9 @@ class Endpoint:
             connection.send({"protocol": PROTOCOL})
             request, _ = connection.receive()
         if not request.get("attaches"):
-            return _caller(user, request), request
+            return Caller(user, request), request
         connection.socket.settimeout(None)
-        return _caller(user, request, connection), request
+        return Caller(user, request, connection), request
 
     def close(self) -> None:
         """Stop listening, and give each call that is under way a moment to send its last reply."""

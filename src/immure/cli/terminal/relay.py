@@ -119,12 +119,14 @@ class InputRelay(threading.Thread):
 
     def _peek(self) -> None:
         """Copy input with `tee` a page at a time, and consume each page only once the command has read it."""
-        from immure.inside.core import linux
-
         usual = fcntl.fcntl(self._sink, fcntl.F_GETPIPE_SZ)
         fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, _PAGE)
         while self._sent < _MAX_PEEKED:
             self._wait(Wait((self._source,)))
+            if not waiting_in(self._source):  # The input has ended.
+                return
+            from immure.inside.core import linux  # Only now, since it is slow to load and most commands get no input.
+
             try:
                 self._peeked = linux.tee(self._source, self._sink, _PAGE)
             except BlockingIOError:

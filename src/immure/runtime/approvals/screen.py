@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 
 class Loan:
@@ -33,20 +32,24 @@ class Loan:
         return False
 
 
-class Occupant(Protocol):
-    """A command whose streams are relayed to the terminal."""
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Protocol
 
-    def terminal_with_keys(self) -> int | None:
-        """Return a descriptor for the terminal whose keys the command can read. It need not be standard error."""
+    class Occupant(Protocol):
+        """A command whose streams are relayed to the terminal."""
 
-    def has_keyboard(self) -> bool:
-        """Return whether every key goes to the command, so that no program outside is reading any."""
+        def terminal_with_keys(self) -> int | None:
+            """Return a descriptor for the terminal whose keys the command can read. It need not be standard error."""
 
-    def last_key_time(self) -> float:
-        """Return when the command last got a key, by `time.monotonic`."""
+        def has_keyboard(self) -> bool:
+            """Return whether every key goes to the command, so that no program outside is reading any."""
 
-    def lend_terminal(self) -> contextlib.AbstractContextManager[Loan]:
-        """Keep the command from drawing and from reading keys during the block."""
+        def last_key_time(self) -> float:
+            """Return when the command last got a key, by `time.monotonic`."""
+
+        def lend_terminal(self) -> contextlib.AbstractContextManager[Loan]:
+            """Keep the command from drawing and from reading keys during the block."""
 
 
 class Screen:

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 import msgspec
 
@@ -16,8 +17,10 @@ from immure.services.hosting.accounts import Account, Quota
 from immure.services.hosting.commands import Commands
 from immure.services.hosting.contexts import DEFAULT_CONTEXT, Context
 from immure.services.web import Refusal, unsupported
-from immure.steps import Steps, T, await_on
+from immure.steps import Steps, await_on
 from immure.walls.rootfs.user import TENANTS_HOME
+
+T = TypeVar("T")
 
 MAX_WATCHES = 16
 
