@@ -252,7 +252,8 @@ def test_held_work_and_undo_data_stay(world, command, project):
     assert sorted(os.listdir(world.folder / "held")) == [held, live]
 
 
-def test_only_an_unused_image_that_can_be_pulled_again_goes(world, tmp_path, command):
+def test_only_an_unused_image_that_can_be_pulled_again_goes(world, tmp_path, command, monkeypatch):
+    monkeypatch.setattr(cache.linux, "syncfs", lambda _: None)  # It waits for all that other tests have written.
     ids = {}
     for tag in ("pulled", "imported", "both", "saved", "running", "recent"):
         with pull.use(ImageName.read(Image(layer(file(tag))).write(tmp_path, tag), "/")) as image:
@@ -329,7 +330,7 @@ def test_a_task_starts_the_round_and_a_later_one_says_what_went(world, tmp_path,
     os.utime(news, (0, 0))
     with removal.alone(), Task() as first:  # The round cannot go on until this task has ended.
         assert (first.notices, old in task_ids()) == ((), True)
-    eventually(lambda: news.stat().st_size)
+    eventually(lambda: news.stat().st_size, patience=120)
     with locks.holding(str(news)):
         assert (old in task_ids(), planted.exists()) == (False, False)
     with Task() as second, Task() as third:

@@ -12,7 +12,14 @@ from immure import state
 from immure.runtime import housekeeping
 from immure.state import locks
 
-_PROGRAM = "import sys; sys.path += sys.argv[1:]; from immure.runtime.pruning.automatic import main; main()"
+# Not the lowest priority: a busy machine would then starve the round, while `immure prune` waits for its lock.
+_PROGRAM = """
+import os, sys
+os.nice(5)
+sys.path += sys.argv[1:]
+from immure.runtime.pruning.automatic import main
+main()
+"""
 
 
 def attend(tell: Callable[[str], None]) -> None:
@@ -49,4 +56,3 @@ def _start_round() -> None:
 
         hierarchies.companions.add(child.pid)  # As a stranger in our cgroup, it would cost sandboxes theirs.
     threading.Thread(target=child.wait, name="immure-prune", daemon=True).start()
-    os.setpriority(os.PRIO_PROCESS, child.pid, 19)
