@@ -17,8 +17,9 @@ from immure.gate import Denial
 from immure.network import terms
 from immure.radius import model, report
 from immure.record import widenings
-from immure.runtime import delegation, hints, late_network
+from immure.runtime import delegation, hints
 from immure.runtime.delegation import Tenant
+from immure.runtime.features import late_network
 from immure.runtime.features.registry import start_task
 from immure.runtime.supervisor import Supervisor, user_name
 from immure.services.console import views

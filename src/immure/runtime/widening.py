@@ -16,7 +16,7 @@ from immure.network.decisions import narrowed
 from immure.policy import NetworkGrant, Policy, compare, hosts
 from immure.policy.sections.network import check_claims, deciding
 from immure.record import widenings
-from immure.runtime import late_network
+from immure.runtime.features import late_network
 from immure.runtime.features.attestation import attester_of
 from immure.runtime.features.network import SharedNetwork
 from immure.runtime.supervisor import Caller, Message

@@ -109,7 +109,7 @@ class Network(SandboxFeature):
         with self._of_task.lock:
             self._of_task.running.append(self)
             if self._widenings != self._of_task.widenings:
-                from immure.runtime import late_network
+                from immure.runtime.features import late_network
 
                 late_network.catch_up(self)
         if self._git_keys:
