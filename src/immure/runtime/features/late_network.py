@@ -5,34 +5,43 @@ Nothing here grants anything. A connection that the wall steers to the superviso
 
 import os
 import shlex
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import msgspec
 
 from immure import system_trust
 from immure.network import publish
-from immure.network.task_network import listeners_for
+from immure.network.task_network import SandboxNetwork, TaskNetwork, listeners_for
 from immure.network.terms import opens_tls
 from immure.network.tls import browsers, trust
 from immure.policy import Policy
+from immure.runtime.sandbox import SandboxRuntime
 from immure.walls import planning
 from immure.walls.plan import Listeners, NetworkChange
 from immure.walls.rootfs.view import OWN_FOLDER
-
-if TYPE_CHECKING:
-    from immure.runtime.features.network import Network
 
 #: The script with which a shell that is already running sets the variables that later commands start with.
 _SCRIPT = "variables.sh"
 
 
-def require_free_ports(network: "Network", policy: Policy) -> None:
+class RunningNetwork(Protocol):
+    """What this module uses of a sandbox's `Network` feature."""
+
+    sandbox: SandboxRuntime
+    shared: TaskNetwork
+    own: SandboxNetwork
+    files: dict[str, str]
+    kept_home: str | None
+    publishes: bool
+
+
+def require_free_ports(network: RunningNetwork, policy: Policy) -> None:
     """Raise if a program inside listens on a loopback port that the policy would lead to the host's."""
     if local := listeners_for(policy).local:
         network.sandbox.wall.reconfigure(NetworkChange(Listeners(local=local), is_trial=True))
 
 
-def reach_hosts(network: "Network", policy: Policy) -> str | None:
+def reach_hosts(network: RunningNetwork, policy: Policy) -> str | None:
     """Steer a sandbox's connections to the policy's hosts, and have it trust whatever they need.
 
     Returns the path of a script inside, if there are new variables, which running programs lack.
@@ -57,7 +66,7 @@ def reach_hosts(network: "Network", policy: Policy) -> str | None:
 
 
 def _with_trust(
-    change: NetworkChange, network: "Network", files: dict[str, str], variables: dict[str, str]
+    change: NetworkChange, network: RunningNetwork, files: dict[str, str], variables: dict[str, str]
 ) -> NetworkChange:
     """Add the files and variables that a sandbox would have started with, moved to its wall's folder for late files."""
     sandbox = network.sandbox
@@ -72,7 +81,7 @@ def _with_trust(
     return msgspec.structs.replace(change, files=contents, replaced=replaced, variables=variables)
 
 
-def catch_up(network: "Network") -> None:
+def catch_up(network: RunningNetwork) -> None:
     """Give a sandbox that has just started what its task gained while it was starting."""
     policy = network.sandbox.task.policy
     if policy.network:
