@@ -138,6 +138,7 @@ def test_the_plain_form_is_read_as_the_parser_reads_it():
     assert vars(cli._parse(line)) == vars(parser.parse(line))
 
 
+@pytest.mark.slow
 def test_a_long_command_line_arrives_whole_and_a_longer_one_is_refused(box, refusal):
     words = ["é" * 50_000] * 15
     assert execute("sh", "-c", 'printf %s "$@" | wc -c', "sh", *words).stdout == "1500000\n"
