@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 import msgspec
 
 from immure import steps
-from immure.errors import PolicyError, SandboxGone, name_shortage
+from immure.errors import ImmureError, PolicyError, SandboxGone, name_shortage
 from immure.gate import Allow, Gate, Request, Scope
 from immure.policy import Limits, Policy, PolicySource
 from immure.record.writer import Record, new_task_id
@@ -155,7 +155,7 @@ class TaskRuntime:
             feature.open()
         if self.root is self:
             self._recover_crashed_tasks()
-            housekeeping.attend_to_pruning(lambda news: self.notify(Notice("pruning", "automatic pruning", news)))
+            self._attend_to_pruning()
         self.take_file_labels()
 
     def _recover_crashed_tasks(self) -> None:
@@ -164,6 +164,13 @@ class TaskRuntime:
             if housekeeping.has_changes(crashed):
                 message = f"was killed before it could say what it changed; see `immure diff {crashed}`"
                 self.notify(Notice("crashed", f"task {crashed}", message))
+
+    def _attend_to_pruning(self) -> None:
+        with contextlib.suppress(ImmureError, OSError, RuntimeError):  # No task may fail for this.
+            if housekeeping.pruning_wants_attention():
+                from immure.runtime.pruning import trigger
+
+                trigger.attend(lambda news: self.notify(Notice("pruning", "automatic pruning", news)))
 
     def take_file_labels(self) -> None:
         """Give the task tree the labels that its policies put on the files that this task may read."""
