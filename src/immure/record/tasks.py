@@ -1,7 +1,9 @@
 """Find tasks in the state folder. `immure stop` needs this, so it imports little."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 
 from immure import state
 from immure.errors import ImmureError, SandboxGone
@@ -13,17 +15,41 @@ NAMES = "names"
 NAMES_FORMAT = 1
 MAX_NAME_LENGTH = 64
 
+_FIRST_FEW = 50
+
 
 def task_ids() -> list[str]:
     """Return the ids of all tasks, oldest first."""
+    with _reading() as path, contextlib.suppress(FileNotFoundError), os.scandir(path) as found:
+        return sorted(each.name for each in found if each.is_dir())
+    return []
+
+
+def listed() -> list[str]:
+    """Return the names in the folder of tasks, in no order. For many tasks, this takes half as long as `task_ids`."""
+    with _reading() as path, contextlib.suppress(FileNotFoundError):
+        return os.listdir(path)
+    return []
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[str]:
     path = os.path.join(state.folder(), "tasks")
     try:
-        with os.scandir(path) as found:
-            return sorted(each.name for each in found if each.is_dir())
-    except FileNotFoundError:
-        return []
+        yield path
     except OSError as error:
         raise ImmureError(f"cannot read {path}: {error.strerror}") from None
+
+
+def newest_first(names: list[str]) -> Iterator[str]:
+    """Yield those of the `listed` names that are tasks. All are sorted only if more than the first few are taken."""
+    import heapq
+
+    def in_order() -> Iterator[str]:
+        yield from heapq.nlargest(_FIRST_FEW, names)
+        yield from sorted(names, reverse=True)[_FIRST_FEW:]
+
+    return (name for name in in_order() if os.path.isdir(os.path.dirname(log_path(name))))
 
 
 def running_ids() -> list[str]:
@@ -41,10 +67,10 @@ def find_task(name: str) -> str:
         return name
     if task := read_name(name).get("task"):
         return task
-    known = task_ids()
-    matches = [task for task in known if name and task.startswith(name)]
     if name == "last":
-        matches = next(([task] for task in reversed(known) if _can_be_last(task)), [])
+        matches = next(([task] for task in newest_first(listed()) if _can_be_last(task)), [])
+    else:
+        matches = sorted(newest_first([task for task in listed() if name and task.startswith(name)]))
     if not matches:
         raise ImmureError(f"no task matches `{name}` in {state.folder()}", fix="`immure tasks` lists them")
     if len(matches) > 1:

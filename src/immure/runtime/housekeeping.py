@@ -1,10 +1,11 @@
 """Clear up after tasks that crashed, and see that old ones are pruned."""
 
 import contextlib
+import importlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from immure import state
 from immure.errors import ImmureError
@@ -34,10 +35,8 @@ def recover(*, at_once: bool = False) -> Iterator[str]:
         for name in _names_in(notes):
             if name.partition("-")[0] in crashed:
                 _remove_private(os.path.join(notes, name))
-        if state.has_any("saved"):
-            from immure.runtime.saved import folders
-
-            folders.clear_remains()
+        if state.has_any("saved"):  # That package is built on this module, so it is called by name.
+            importlib.import_module("immure.runtime.saved.folders").clear_remains()
     for task in crashed:
         with contextlib.suppress(OSError):  # Another starting task has already cleared up after this one.
             os.unlink(os.path.join(folder, task))
@@ -153,21 +152,15 @@ def is_pruning_due(latest: float) -> bool:
     return abs(time.time() - latest) >= PRUNING_INTERVAL  # A round must also see a clock that was set back.
 
 
-def attend_to_pruning(tell: Callable[[str], None]) -> None:
-    """Pass on the news of automatic pruning, and start a round if one is due. Usually this is one `stat`."""
-    if os.name != "posix":
-        return
-    with contextlib.suppress(ImmureError, OSError, ImportError, RuntimeError):  # No task may fail for this.
-        try:
-            status = os.stat(pruning_news())
-        except FileNotFoundError:
-            state.ensure(PRUNING_FOLDER)
-            os.close(os.open(pruning_news(), os.O_CREAT | os.O_WRONLY, 0o600))
-            return
-        if status.st_size or is_pruning_due(status.st_mtime):
-            from immure.runtime.pruning import trigger
-
-            trigger.attend(tell)
+def pruning_wants_attention() -> bool:
+    """Return whether automatic pruning has news, or is due for a round. Every task asks, so this is one `stat`."""
+    try:
+        status = os.stat(pruning_news())
+    except FileNotFoundError:
+        state.ensure(PRUNING_FOLDER)
+        os.close(os.open(pruning_news(), os.O_CREAT | os.O_WRONLY, 0o600))
+        return False
+    return os.name == "posix" and (status.st_size > 0 or is_pruning_due(status.st_mtime))
 
 
 def remove_tree(path: str) -> None:

@@ -1,6 +1,7 @@
 """`immure tasks` and `immure log`."""
 
 import argparse
+import itertools
 import json
 import os
 import shlex
@@ -9,10 +10,11 @@ from collections.abc import Iterable, Iterator
 from immure import text
 from immure.cli.messages import print_json, print_table, say
 from immure.record import reader
-from immure.record.tasks import find_task, log_path, running_ids, task_ids
+from immure.record.tasks import find_task, listed, log_path, newest_first, running_ids, task_ids
 
 #: How many ended tasks are listed without `--all`.
 _LATEST = 10
+_NO_TASKS = "no task has been recorded yet"
 _STYLES = {"running": "green", "crashed": "red", "unreadable": "red", "quarantined": "bold red", "stopped": "yellow"}
 #: The fields that a line of the log has in columns of their own, or that are too long for it. `--json` has them.
 _LEFT_OUT = {"seq", "time", "task", "agent", "operation", "resource", "decision", "rule", "reason", "message", "usage"}
@@ -21,18 +23,31 @@ _LEFT_OUT |= {"key_ceiling", "rules", "plan", "keys"}
 
 
 def tasks(options: argparse.Namespace) -> None:
-    known = running_ids() if options.running else task_ids()
+    if not (options.running or options.all or options.json):
+        _show_running_and_latest()
+        return
+    summaries = _summaries(running_ids() if options.running else task_ids())
     if options.json:
-        for summary in _summaries(known):
+        for summary in summaries:
             print_json(summary)
-        return
-    shown = list(_summaries(known)) if options.all or options.running else _running_and_latest(known)
-    if not shown:
-        say("no task is running" if options.running else "no task has been recorded yet")
-        return
-    print_table(("TASK", "NAME", "STARTED (UTC)", "AGENT", "OUTCOME", "COMMAND"), list(map(_row, shown)), _STYLES)
-    if not (options.all or options.running) and (more := len(known) - len(shown)) > 0:
+    else:
+        _show(list(summaries), otherwise="no task is running" if options.running else _NO_TASKS)
+
+
+def _show_running_and_latest() -> None:
+    running, known = running_ids(), listed()
+    latest = sorted(itertools.islice((task for task in newest_first(known) if task not in running), _LATEST))
+    shown = sorted(_summaries([*running, *latest]), key=lambda task: task.state != "running")
+    _show(shown, otherwise=_NO_TASKS)
+    if len(latest) == _LATEST and (more := len(known) - len(shown)) > 0:
         say(f"and {more:,} earlier task{'s' if more > 1 else ''}, which `immure tasks --all` lists")
+
+
+def _show(shown: list[reader.Summary], *, otherwise: str) -> None:
+    if shown:
+        print_table(("TASK", "NAME", "STARTED (UTC)", "AGENT", "OUTCOME", "COMMAND"), list(map(_row, shown)), _STYLES)
+    else:
+        say(otherwise)
 
 
 def _summaries(ids: Iterable[str]) -> Iterator[reader.Summary]:
@@ -40,12 +55,6 @@ def _summaries(ids: Iterable[str]) -> Iterator[reader.Summary]:
         summary = reader.summarise(task)
         if summary.state != "unreadable" or os.path.isdir(os.path.dirname(log_path(task))):  # It was just pruned.
             yield summary
-
-
-def _running_and_latest(known: list[str]) -> list[reader.Summary]:
-    running = running_ids()
-    latest = sorted(set(known[-_LATEST - len(running) :]).difference(running))[-_LATEST:]
-    return sorted(_summaries([*running, *latest]), key=lambda task: task.state != "running")
 
 
 def _row(task: reader.Summary) -> tuple[str, ...]:

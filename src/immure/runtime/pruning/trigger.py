@@ -7,8 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-import immure
-from immure import state
+from immure import state, version
 from immure.runtime import housekeeping
 from immure.state import locks
 
@@ -39,7 +38,7 @@ def attend(tell: Callable[[str], None]) -> None:
 
 def _start_round() -> None:
     # The current folder and the caller's own import path may be a workload's to write, so neither is used.
-    root = os.path.dirname(os.path.dirname(os.path.abspath(immure.__file__)))
+    root = os.path.dirname(os.path.dirname(os.path.abspath(version.__file__)))
     libraries = [path for path in sys.path if path == root or path.endswith(("/site-packages", "/dist-packages"))]
     environment = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH") if name in os.environ}
     child = subprocess.Popen(
