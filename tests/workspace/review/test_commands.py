@@ -65,7 +65,7 @@ def test_the_offer_asks_again_about_guarded_paths(folder):
     with Terminal([*IMMURE, *RUN, "echo new > a; echo planted > .envrc"]) as terminal:
         terminal.expect(OFFER)
         terminal.type("a\n")
-        terminal.expect(r"(?s)planted.*Allow\?")
+        terminal.expect(r"(?s)planted.*\[n\]: ")
         terminal.type("n\n")
         terminal.expect("not applied")
         assert terminal.wait() == 0
