@@ -12,8 +12,8 @@ PATIENCE = 60
 
 
 @pytest.fixture
-def box(wall):
-    with Sandbox(behind(wall)) as box:
+def box(wall, handle):
+    with Sandbox(behind(wall)) as own, handle(own) as box:
         yield box
 
 

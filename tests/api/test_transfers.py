@@ -291,9 +291,9 @@ def test_awaited_transfers_work_and_a_cancelled_one_leaves_nothing(tree, tmp_pat
 @pytest.mark.slow
 def test_a_large_file_takes_no_memory(caller, tmp_path):
     source = f"""
-        import os, re, immure
+        import os, pathlib, re, immure
         def peak():
-            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+            return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) >> 10
         os.chdir({str(tmp_path)!r})
         open("big", "wb").close()
         os.truncate("big", 300 << 20)

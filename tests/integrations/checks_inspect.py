@@ -151,8 +151,9 @@ def test_refusals_are_errors_that_inspect_shows_to_the_model(tmp_path):
     async def act(environment):
         with pytest.raises(PermissionError, match="not that"):
             await environment.exec(["env"])
-        with pytest.raises(OutputLimitExceededError, match="4096 bytes"):
-            await environment.exec(["head", "-c", "5000", "/dev/zero"])
+        with pytest.raises(OutputLimitExceededError, match="4096 bytes") as too_long:
+            await environment.exec(["sh", "-c", "head -c 5000 /dev/zero; echo summary"])
+        assert too_long.value.truncated_output.endswith("summary\n")
         assert (await environment.exec(["sh", "-c", "/etc/passwd"])).returncode == 126
         assert (await environment.exec(["true"], user=str(os.getuid()))).success
         with pytest.raises(SandboxUserUnsupportedError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -40,6 +41,9 @@ async def test_they_work_in_one_sandbox_and_none_leads_out_of_it(era, tmp_path):
             assert "denied closed.test" in await call(client, "run_command", command="curl -s closed.test")
             assert (await call(client, "run_command", command="true", shell="sh")).startswith("!Bad arguments")
             assert "time limit" in await call(client, "run_command", command="sleep 60", timeout=0.2)
+            shown = await call(client, "run_command", command="echo first; yes | head -c 20000000; echo last")
+            start, count, end = re.split(r"\n\[immure: (\d+) bytes left out\]\n", shown.partition("\n[it reached")[0])
+            assert (start[:6], len(start) + int(count) + len(end), end[-5:]) == ("first\n", 20_000_011, "last\n")
     assert immure("verify", "last").returncode == 0
 
 

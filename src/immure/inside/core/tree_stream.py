@@ -210,7 +210,8 @@ class Folders:
 
 def set_attributes(file: int, entry: Entry) -> None:
     os.utime(file, ns=entry.times)
-    os.fchmod(file, entry.mode)
+    if stat.S_IMODE(os.fstat(file).st_mode) != entry.mode:  # In a host folder, each change is a call to the broker.
+        os.fchmod(file, entry.mode)
 
 
 class NewFile:
@@ -222,7 +223,7 @@ class NewFile:
         if entry.kind == stat.S_IFLNK:
             os.symlink(entry.target, name, dir_fd=folder)
         else:
-            self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, entry.mode, dir_fd=folder)
 
     def write(self, content: bytes) -> None:
         while content and self._file is not None:
