@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import IMMURE, eventually, immure, record, slow_elsewhere
+from support import IMMURE, eventually, immure, machines, record, slow_elsewhere
 from support.processes import Sleeper, cgroups_of, is_running
 
 from immure import ImmureError, Policy, cli
@@ -40,6 +40,13 @@ def command(capsys):
     return lambda *words: (cli.main(list(words)), *capsys.readouterr())
 
 
+@pytest.fixture
+def behind_wall(wall, home):
+    """The flags that choose the wall."""
+    (policy := home / "wall.toml").write_text(machines.as_toml(wall))
+    return "-p", policy
+
+
 def start(*arguments, **options):
     """Start a sandbox, and return its task's id and its supervisor's pid."""
     done = immure("start", *arguments, **options)
@@ -57,10 +64,11 @@ def operations(task):
 
 
 @slow_elsewhere
-def test_a_sandbox_outlasts_its_commands_and_stop_says_what_run_would_have(wall, project, command):
-    done = immure("start", "dev", "--isolation", wall, "--report", project.parent / "report.json")
+def test_a_sandbox_outlasts_its_commands_and_stop_says_what_run_would_have(wall, behind_wall, project, command):
+    done = immure("start", "dev", *behind_wall, "--report", project.parent / "report.json")
+    assert done.returncode == 0, done.stderr
     task, sleeper = done.stdout.strip(), Sleeper()
-    assert (done.returncode, record(task)[0]["name"], tasks.find_task("dev")) == (0, "dev", task)
+    assert (record(task)[0]["name"], tasks.find_task("dev")) == ("dev", task)
     assert "until it has been idle for 1h" in done.stderr
     shell(
         "dev", f"echo kept > ~/note; echo new > file; echo x > .envrc; curl -s refused.test; {sleeper.daemon} >&- 2>&-"
@@ -99,8 +107,8 @@ def test_the_supervisor_keeps_nothing_of_its_callers_and_sigterm_is_an_ordinary_
 
 
 @slow_elsewhere
-def test_nothing_outlives_a_killed_supervisor_and_its_name_is_free(wall, command):
-    task, pid = start("dev", *EMPTY, "--isolation", wall)
+def test_nothing_outlives_a_killed_supervisor_and_its_name_is_free(wall, behind_wall, command):
+    task, pid = start("dev", *EMPTY, *behind_wall)
     sleeper = Sleeper()
     shell("dev", f"{sleeper.daemon} >&- 2>&-")
     groups = set() if wall == "microvm" else cgroups_of(sleeper.started())
@@ -109,7 +117,7 @@ def test_nothing_outlives_a_killed_supervisor_and_its_name_is_free(wall, command
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: not (any(map(is_running, family)) or sleeper.pids() or any(map(Path.exists, groups))))
     assert "its supervisor was killed" in command("stop", "dev")[2]
-    assert start("dev", *EMPTY, "--isolation", wall)[0] == tasks.find_task("dev") != task
+    assert start("dev", *EMPTY, *behind_wall)[0] == tasks.find_task("dev") != task
     assert command("stop", "dev")[0] == 0
 
 
@@ -197,7 +205,7 @@ def test_an_interrupted_start_leaves_nothing_running(tmp_path):
     sleeper = Sleeper()
     policy = tmp_path / "policy.toml"
     policy.write_text(
-        f"[secrets.TOKEN.from]\ncommand = {json.dumps(sleeper.command.split())}\n"
+        f"[secrets.TOKEN.from]\ncommand = {json.dumps(['sh', '-c', 'exec ' + sleeper.command])}\n"
         '[[network]]\nhost = "api.test"\nsecret = "TOKEN"\n'
     )
     with subprocess.Popen([*IMMURE, "start", "dev", *EMPTY, "-p", policy]) as caller:
@@ -244,8 +252,8 @@ def test_the_supervisor_ends_with_a_sandbox_that_reaches_its_time_limit(tmp_path
 
 
 @pytest.mark.slow
-def test_the_supervisor_ends_with_a_sandbox_that_is_lost(wall, command):
-    _, pid = start("dev", *EMPTY, "--isolation", wall)
+def test_the_supervisor_ends_with_a_sandbox_that_is_lost(behind_wall, command):
+    _, pid = start("dev", *EMPTY, *behind_wall)
     for each in descendants.descendants(pid):
         with contextlib.suppress(ProcessLookupError):
             os.kill(each, signal.SIGKILL)
@@ -255,8 +263,8 @@ def test_the_supervisor_ends_with_a_sandbox_that_is_lost(wall, command):
 
 
 @pytest.mark.slow
-def test_an_unused_sandbox_ends_by_itself(wall, command):
-    task, pid = start("dev", *EMPTY, "--isolation", wall, "--idle", "0.05s")
+def test_an_unused_sandbox_ends_by_itself(behind_wall, command):
+    task, pid = start("dev", *EMPTY, *behind_wall, "--idle", "0.05s")
     eventually(lambda: not is_running(pid))
     assert (operations(task)["task.idle"]["seconds"], command("verify", "dev")[0]) == (0.05, 0)
     assert "was stopped by its idle time" in command("stop", "dev")[2]

@@ -6,7 +6,6 @@ from immure.errors import ImmureError
 from immure.runtime import names
 from immure.runtime.results import Notice
 from immure.runtime.sandbox import SandboxRuntime
-from immure.runtime.task import StopOrder
 
 
 class IdleTimer:
@@ -33,22 +32,17 @@ class IdleTimer:
         since, task = self._idle_since(), self._sandbox.task
         if since is None or time.monotonic() < since + self._seconds:
             return
-        from immure.runtime.saved.saving import save_idle
+        from immure.runtime.saved.saving import save_idle, stop_saved
 
         try:
             with self._sandbox.wall.paused():  # Nothing may be written between the save and the end.
                 saved = save_idle(self._sandbox, self._name)
                 if self._idle_since() == since and task.is_running:
-                    self._end(saved)
+                    names.assign(self._name, task.record.task, saved=saved)
+                    task.note("task.idle", self._name, seconds=self._seconds, saved=saved)
+                    stop_saved(self._sandbox, "its idle time")
         except ImmureError as error:
             self._restarted = time.monotonic()
             notice = Notice("idle", self._name, f"was idle, but kept running since it was not saved: {error.message}")
             if task.is_running:
                 self._sandbox.notify_once(notice)
-
-    def _end(self, saved: str) -> None:
-        task = self._sandbox.task
-        names.assign(self._name, task.record.task, saved=saved)
-        task.note("task.idle", self._name, seconds=self._seconds, saved=saved)
-        task.order_stop(StopOrder("stopped", "its idle time"))
-        task.kill("stopped")

@@ -74,9 +74,10 @@ class Commands:
         """Start the command. Returns the pid of init's child, and the command's process group."""
         try:
             os.chdir(request["cwd"])
+            folder = os.getcwd()  # This fails if the host has removed it.
         except OSError as error:
             raise OSError(errno.ENOTDIR, f"cannot start in this folder: {error.strerror}", request["cwd"]) from None
-        environment = {**self.environment, "PWD": os.getcwd(), **request["env"]}
+        environment = {**self.environment, "PWD": folder, **request["env"]}
         argv: list[str] = request["argv"]
         # Children inherit the score, so the kernel picks any of them before init when memory runs out.
         os.pwrite(self._oom_score, b"1000", 0)
