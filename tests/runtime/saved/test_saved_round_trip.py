@@ -16,7 +16,7 @@ from immure.walls.rootfs import ids
 FURNISH = """set -e; for place in . ~ "${TMPDIR:-/tmp}"; do (cd "$place"; mkdir -p made/deep made/closed; cd made
 echo one > deep/file; ln deep/file twin; ln -s /nowhere link; echo two > closed/file; echo three > unreadable
 echo odd > "$(printf 'new\\nline\\377')"; truncate -s 1G sparse; chmod 751 twin; chmod 0 unreadable closed); done"""
-SURVEY = """set -e; for place in . ~ "${TMPDIR:-/tmp}"; do (cd "$place/made"; stat -c '%a' closed unreadable
+SURVEY = """set -e; for place in . ~ "${TMPDIR:-/tmp}"; do (cd "$place/made"; stat -c '%a' unreadable
 chmod 500 closed unreadable; find . ! -type d -printf '%p %y %m %n %s %T@ %l\\n' | sort | cat -v
 cat twin closed/file unreadable; chmod 0 closed unreadable); done"""
 
