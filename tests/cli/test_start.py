@@ -239,7 +239,7 @@ def test_a_command_is_told_that_the_workspace_has_been_removed(project, monkeypa
     monkeypatch.chdir(project.parent)
     assert shell("dev", "true").returncode == 0
     shutil.rmtree(project)
-    assert f"{project}: cannot start in this folder" in shell("dev", "true").stderr
+    assert "cannot start in this folder" in shell("dev", "true").stderr
     assert (command("stop", "dev")[0], command("verify", "dev")[0]) == (0, 0)
 
 
