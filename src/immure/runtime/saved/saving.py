@@ -1,7 +1,6 @@
 """Save a running sandbox under a name."""
 
 import contextlib
-import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -126,8 +125,9 @@ def _keep_image(sandbox: SandboxRuntime, folder: str) -> cache.Name | None:
 
 def save_idle(sandbox: SandboxRuntime, name: str) -> str:
     """Save an idle sandbox as NAME-idle, or as NAME-idle-2 and so on where that is another's. Returns that name."""
-    names = itertools.chain([f"{name}-idle"], (f"{name}-idle-{number}" for number in itertools.count(2)))
-    free = next(each for each in names if folders.is_free(each, _own_saves(sandbox)))
+    names = [f"{name}-idle", *(f"{name}-idle-{number}" for number in range(2, 1000))]
+    # If none is free, as when the folder of states cannot be read, `save` refuses the first.
+    free = next((each for each in names if folders.is_free(each, _own_saves(sandbox))), names[0])
     return save(sandbox, free, by="its idle time").name
 
 
