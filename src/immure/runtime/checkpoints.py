@@ -3,7 +3,8 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from immure import state
 from immure.errors import ImmureError
@@ -13,6 +14,11 @@ from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.task import TaskRuntime
 from immure.walls.plan import Scratch
 from immure.workspace import subordinate_ids, trees
+
+if TYPE_CHECKING:
+    from immure.workspace.grants.layout import Layout
+    from immure.workspace.held import Held
+    from immure.workspace.held_credentials import HeldCredentials
 
 FOLDER = "checkpoints"
 #: The name of the folder that holds what a sandbox has written on top of its image.
@@ -31,6 +37,7 @@ class Checkpoint:
         self._roots: tuple[str, ...] = ()
         #: Whether its files may belong to subordinate ids.
         self._has_owners = has_owners
+        self._credentials: HeldCredentials | None = None
 
     def discard(self) -> None:
         """Delete the checkpoint's files, to free their disk space."""
@@ -73,7 +80,13 @@ def copying(what: str) -> Iterator[None]:
         raise ImmureError(f"cannot {what}: {place}{error.strerror}", fix=fix) from None
 
 
-def take(checkpoint: Checkpoint, sandbox: SandboxRuntime, *, with_held: bool = True) -> int:
+def take(
+    checkpoint: Checkpoint,
+    sandbox: SandboxRuntime,
+    credentials: "Callable[[], HeldCredentials] | None" = None,
+    *,
+    with_held: bool = True,
+) -> int:
     """Copy a sandbox's files into an empty checkpoint, and return their size. The workload is paused meanwhile."""
     overlays = sandbox.plan.overlays if with_held else ()
     checkpoint._roots = tuple(overlay.real for overlay in overlays)
@@ -86,6 +99,9 @@ def take(checkpoint: Checkpoint, sandbox: SandboxRuntime, *, with_held: bool = T
     ):
         if scratch is None:
             raise sandbox.init.gone()
+        if credentials:
+            found = credentials()
+            checkpoint._credentials = found if with_held else found._replace(files=())
         os.mkdir(checkpoint._folder, 0o700)
         undo.callback(checkpoint.discard)
         with trees.open_real(checkpoint._folder) as target:
@@ -118,6 +134,12 @@ def restore_held(checkpoint: Checkpoint, folder: str, prefix: str) -> None:
     ):
         for index in range(len(checkpoint._roots)):
             trees.Copier(target).copy_one(source, f"upper-{index}", f"{prefix}upper-{index}")
+
+
+def restore_credentials(checkpoint: Checkpoint, held: "Held", layout: "Layout") -> None:
+    if checkpoint._credentials:
+        with copying("restore the held changes"):
+            checkpoint._credentials.restore(held, layout)
 
 
 def restore_layer(checkpoint: Checkpoint, folder: str) -> None:

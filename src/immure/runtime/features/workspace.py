@@ -4,7 +4,6 @@ This covers the paths that its policy grants, the store of its changes, and the 
 """
 
 import time
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from immure.runtime.features.held_changes import HeldChanges
     from immure.runtime.features.origin import Origin
     from immure.workspace.held import Held
-    from immure.workspace.versions import Version
+    from immure.workspace.held_credentials import HeldCredentials
 
 
 class Workspace(SandboxFeature):
@@ -77,6 +76,10 @@ class Workspace(SandboxFeature):
 
                 checkpoints.restore_held(origin.checkpoint, self.changes.held.folder, "")
         self.held = self.changes.held
+        if origin:
+            from immure.runtime import checkpoints
+
+            checkpoints.restore_credentials(origin.checkpoint, self.held, self.layout)
         if list(access.held) != self.changes.roots[: len(access.held)]:
             raise PolicyError("the workspace is no longer the one whose changes are held")
         access.overlays = self.held.overlays(list(access.held), sandbox.number)
@@ -104,9 +107,16 @@ class Workspace(SandboxFeature):
         if self._broker:
             self._broker.sync()
 
-    def deferred(self) -> "Iterable[tuple[str, Version]]":
-        """Return the credential files of a review workspace whose new content is not among the held changes yet."""
-        return self._broker.deferred() if self._broker else ()
+    def credentials(self) -> "HeldCredentials":
+        """Return what must go with a copy of the held changes. The workload must be paused until that is made.
+
+        The table of masked files goes on growing while this sandbox runs, so it also covers the changes at its end.
+        """
+        from immure.workspace.held_credentials import HeldCredentials
+
+        self.sync()
+        files = list(self._broker.deferred()) if self._broker else []
+        return HeldCredentials(self.layout.protection.credentials, files)
 
     def hand_over(self) -> "HeldChanges | None":
         """Close the sandbox, and return its changes, which stay locked for the sandbox that follows it."""

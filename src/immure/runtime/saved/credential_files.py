@@ -29,7 +29,6 @@ _SHORTEST = 8
 class CredentialFile(msgspec.Struct):
     #: Its real path.
     path: str
-    kind: str
     mode: int
     modified: int
 
@@ -57,7 +56,7 @@ class CredentialFiles:
         self._learn(path, kind)  # The host may have got this file after the sandbox started.
         sealed = self._seal.close(_replaced(version.content or b"", self._markers), os.fsencode(path))
         store.write(self._place(len(self.saved)), sealed, durable=False)
-        self.saved.append(CredentialFile(path, kind, version.mode, version.modified))
+        self.saved.append(CredentialFile(path, version.mode, version.modified))
 
     def load(self, number: int, file: CredentialFile) -> Version:
         """Return a saved file, with the secrets that the host still has."""

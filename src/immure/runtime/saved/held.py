@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import msgspec
 
-from immure import paths
 from immure.credentials.sealing import Seal
 from immure.errors import ImmureError
 from immure.inside.files.rules import Target
@@ -17,6 +16,7 @@ from immure.workspace import changes, trees, versions
 from immure.workspace.git import index as git_index
 from immure.workspace.grants.layout import Layout
 from immure.workspace.held import Held, Notes
+from immure.workspace.held_credentials import HeldCredentials
 from immure.workspace.journal.held_layer import HeldLayer
 
 
@@ -26,6 +26,8 @@ class SavedChanges(msgspec.Struct):
     #: The positions in `notes.roots` of the folders that have held changes.
     uppers: list[int]
     credentials: list[CredentialFile]
+    #: As in `HeldCredentials`.
+    masked: dict[str, str]
     size: int
 
 
@@ -51,25 +53,26 @@ def save(workspace: Workspace, folder: str, seal: Seal) -> SavedChanges | None:
     """Copy the held changes, if there can be any, into the folder of a save. The workload must be paused."""
     if (store := workspace.changes) is None:
         return None
-    workspace.sync()
+    credentials = workspace.credentials()
     store.note_index()
     held, notes, protection = store.held, store.held.read(), workspace.layout.protection
     uppers = [index for index in range(len(notes.roots)) if os.path.isdir(held.upper(index))]
-    files = CredentialFiles(folder, seal, dict(protection.credentials) if uppers else {})
+    masked = dict(credentials.masked)
+    files = CredentialFiles(folder, seal, masked if uppers else {})
     size = 0
     with trees.open_real(held.folder) as source, trees.open_real(folder) as target:
         for index in uppers:
             copier = _UpperCopier(target, notes.roots[index], protection.format_of, files)
             size += copier.copy_one(source, f"upper-{index}", f"upper-{index}")
-    for path, version in workspace.deferred():
+    for path, version in credentials.files:
         files.save(path, protection.format_of(path) or "dotenv", version)
     notes.seen = changes.standing(notes, changes.differences(held, notes, reads=False))
-    return SavedChanges(notes, uppers, files.saved, size) if uppers else None
+    return SavedChanges(notes, uppers, files.saved, masked, size) if uppers else None
 
 
 def restore(saved: SavedChanges, folder: str, seal: Seal, held: Held, layout: Layout) -> list[str]:
     """Fill a new sandbox's store from the folder of a save. Returns the files with a secret that the host has lost."""
-    earlier, fresh, protection = saved.notes, held.read(), layout.protection
+    earlier, fresh = saved.notes, held.read()
     # Judged against the earlier baseline from the first, so that a crash here hides no conflict.
     notes = msgspec.structs.replace(
         fresh, began=earlier.began, seen=earlier.seen, applied=earlier.applied, staged=earlier.staged
@@ -81,17 +84,11 @@ def restore(saved: SavedChanges, folder: str, seal: Seal, held: Held, layout: La
             name = f"upper-{_position(earlier.roots[index], earlier, notes)}"
             trees.Copier(target).copy_one(source, f"upper-{index}", f"next-{name}")
             os.rename(f"next-{name}", name, src_dir_fd=target, dst_dir_fd=target)
-    files, layer, lacking = CredentialFiles(folder, seal, protection.credentials), HeldLayer(held), []
-    for number, file in enumerate(saved.credentials):
-        with layer.place(file.path) as place:
-            if place:
-                versions.replace(place, version := files.load(number, file))
-                lacking += [file.path] if lacks_a_secret(version) else []
-        is_masked = file.path not in protection.shown and not paths.enclosing(file.path, protection.hidden)
-        if is_masked and layout.access.holds(file.path):
-            protection.credentials.setdefault(file.path, file.kind)  # A search of the real folder may miss it.
+    sealed = CredentialFiles(folder, seal, layout.protection.credentials)
+    files = [(file.path, sealed.load(number, file)) for number, file in enumerate(saved.credentials)]
+    HeldCredentials(saved.masked, files).restore(held, layout)
     _move_baseline(held, notes, fresh.began)
-    return lacking
+    return [path for path, version in files if lacks_a_secret(version)]
 
 
 def _position(root: str, earlier: Notes, notes: Notes) -> int:

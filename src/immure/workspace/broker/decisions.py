@@ -88,6 +88,11 @@ class GuardDecider:
     def format_of(self, path: str, role: str | None = None) -> str | None:
         return GIT_FORMAT if role in _CONFIG_ROLES else self._protection.format_of(path)
 
+    def keep_masked(self, path: str, role: str | None) -> None:
+        """Note that a file has secrets which the workload has not seen, for any sandbox that takes the file over."""
+        if kind := self.format_of(path, role):
+            self._protection.credentials.setdefault(path, kind)
+
     def masked(self, path: str, version: Version, role: str | None = None) -> bytes | None:
         """Return a file's content with stand-ins for its secrets, or None if it has none."""
         kind = self.format_of(path, role)

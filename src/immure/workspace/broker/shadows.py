@@ -166,6 +166,8 @@ class ShadowStore:
         if view and (view is not version or (shadow and shadow.settings)):
             if view is not version and shadow is None:
                 self.masked.append(path)
+            if view is not version and not host.root.is_live:
+                self._decider.keep_masked(path, shadow.role if shadow else None)
             shadow = self._show(host, self._store_new(view))
             shadow.host, shadow.seen = stamp, self._config_text_seen(path, shadow, view)
             return
@@ -255,7 +257,9 @@ class ShadowStore:
         shadow.seen = self._config_text_seen(host.path, shadow, draft)
         if verdict.allowed is None and case.host is None and earlier:
             # git and editors remove a file before they write it. The host keeps its own until the new one is allowed.
-            return msgspec.structs.replace(verdict, allowed=earlier[0])
+            verdict = msgspec.structs.replace(verdict, allowed=earlier[0])
+        if not host.root.is_live and verdict.allowed and verdict.allowed.content != draft.content:
+            self._decider.keep_masked(host.path, shadow.role)
         return verdict
 
     def _is_secret(self, host: Target, shadow: Shadow, version: Version | None) -> bool:
