@@ -217,9 +217,9 @@ class SandboxRuntime:
         yield from self._permit(Request(f"files.{op}", path, {"sandbox": self.number}, None, arguments, facts))
 
     def permit_wall(self, operation: str, **details: object) -> Steps[None]:
-        """Ask the gate for a checkpoint, a fork or a rollback. A sandbox that ended at a limit may still roll back."""
+        """Ask the gate for a checkpoint, fork, rollback or save. The last two outlast the sandbox's processes."""
         request = Request(operation, self.task.policy.isolation, {"sandbox": self.number, **details})
-        if operation == "sandbox.rollback" and not self._is_closed:
+        if operation in ("sandbox.rollback", "sandbox.save") and not self._is_closed:
             self.task.require_running()
             self.task.gate.require(request, _CONFINED)
         else:
