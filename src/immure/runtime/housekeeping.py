@@ -1,7 +1,6 @@
 """Clear up after tasks that crashed, and see that old ones are pruned."""
 
 import contextlib
-import importlib
 import os
 import sys
 import time
@@ -29,14 +28,14 @@ def recover(*, at_once: bool = False) -> Iterator[str]:
     crashed = [task for task in _names_in(folder) if not is_running(task)]
     if crashed:
         from immure.runtime.approvals import pending
+        from immure.state import saved
 
         pending.waiting([])
         notes = os.path.join(state.folder(), state.PRIVATE)
         for name in _names_in(notes):
             if name.partition("-")[0] in crashed:
                 _remove_private(os.path.join(notes, name))
-        if state.has_any("saved"):  # That package is built on this module, so it is called by name.
-            importlib.import_module("immure.runtime.saved.folders").clear_remains()
+        saved.clear_remains(remove_tree)
     for task in crashed:
         with contextlib.suppress(OSError):  # Another starting task has already cleared up after this one.
             os.unlink(os.path.join(folder, task))

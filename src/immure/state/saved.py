@@ -5,14 +5,16 @@ saved/NAME/ID/           the folder of one save, of which `state.json` names the
 saved/NAME/ID/image-HEX  an empty file that keeps an image in the cache
 """
 
+import contextlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from immure import state
 from immure.errors import ImmureError
-from immure.state import store
+from immure.state import locks, store
 
 FOLDER, MANIFEST, IMAGE_MARK = "saved", "state.json", "image-"
 FORMAT_VERSION = 1
@@ -90,3 +92,36 @@ def images() -> dict[str, str]:
         for file in names_in(name, save)
         if file.startswith(IMAGE_MARK)
     }
+
+
+def locked() -> contextlib.AbstractContextManager[int]:
+    """Hold the lock that orders the changes to all manifests."""
+    return locks.holding(state.ensure(FOLDER))
+
+
+def clear_remains(remove_tree: Callable[[str], None], only: str | None = None) -> None:
+    """Remove what is left of saves that were replaced, removed or cut short. What fails now is tried again later."""
+    for name in [only] if only else names_in():
+        present = names_in(name)
+        if len(present) != 2 or MANIFEST not in present:
+            with contextlib.suppress(ImmureError, OSError):
+                clear(name, remove_tree)
+
+
+def clear(name: str, remove_tree: Callable[[str], None]) -> None:
+    """Remove each save of a state that is neither its current one nor locked by a reader or a writer."""
+    with contextlib.ExitStack() as stack:
+        unused = []
+        with locked():
+            current = load(name)
+            for each in set(names_in(name)) - {MANIFEST, current and current.id}:
+                if not os.path.isdir(path := path_of(name, each)):
+                    os.unlink(path)  # The draft of a manifest.
+                    continue
+                with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                    stack.enter_context(locks.holding(path, wait=False))
+                    unused.append(path)
+        for path in unused:
+            remove_tree(path)
+    with locked(), contextlib.suppress(OSError):
+        os.rmdir(path_of(name))

@@ -13,14 +13,10 @@ from immure import state
 from immure.errors import ImmureError
 from immure.inside.core import linux
 from immure.record.tasks import MAX_NAME_LENGTH, is_plain
-from immure.runtime import housekeeping
+from immure.runtime.housekeeping import remove_tree
 from immure.state import locks, saved, store
 from immure.state.saved import SavedState
 from immure.text import clipped, did_you_mean
-
-
-def _locked() -> contextlib.AbstractContextManager[int]:
-    return locks.holding(state.ensure(saved.FOLDER))
 
 
 def require_name(name: str) -> None:
@@ -63,10 +59,10 @@ def require_free(name: str, own: Collection[str]) -> None:
 @contextlib.contextmanager
 def new_save(name: str) -> Iterator[str]:
     """Provide the empty folder of a new save. Unless it is committed within the block, it is removed again."""
-    clear_remains()
+    saved.clear_remains(remove_tree)
     with contextlib.ExitStack() as stack:
-        stack.callback(clear_remains, name)
-        with _locked():
+        stack.callback(saved.clear_remains, remove_tree, name)
+        with saved.locked():
             folder = os.path.realpath(state.ensure(saved.FOLDER, name, os.urandom(6).hex()))
             stack.enter_context(locks.holding(folder))
         yield folder
@@ -76,7 +72,7 @@ def commit(new: SavedState, own: Collection[str] | None) -> None:
     """Make a save the current state of its name. It may replace only an `own` state, or with None any."""
     with locks.holding(saved.path_of(new.name), shared=True) as folder:
         linux.syncfs(folder)  # One call covers every file, even those that subordinate ids own.
-    with _locked():
+    with saved.locked():
         if own is not None:
             require_free(new.name, own)
         store.save(saved.path_of(new.name, saved.MANIFEST), new, durable=True)
@@ -90,7 +86,7 @@ def opened(name: str) -> Iterator[SavedState]:
     """
     with contextlib.ExitStack() as stack:
         found, wanted = None, find(name)
-        stack.callback(clear_remains, name)
+        stack.callback(saved.clear_remains, remove_tree, name)
         while found != wanted:
             found = wanted
             with contextlib.suppress(FileNotFoundError):  # It has just been replaced, or else it is damaged.
@@ -102,7 +98,7 @@ def opened(name: str) -> Iterator[SavedState]:
 def remove(name: str) -> None:
     """Remove a state, even one that is damaged or of a later format. A sandbox that started from it is not affected."""
     require_name(name)
-    with _locked():
+    with saved.locked():
         try:
             os.unlink(saved.path_of(name, saved.MANIFEST))
             with locks.holding(saved.path_of(name), shared=True) as folder:
@@ -111,31 +107,4 @@ def remove(name: str) -> None:
             raise _missing(name) from None
         except OSError as error:
             raise ImmureError(f"cannot remove {saved.path_of(name)}: {error.strerror}") from None
-    _clear(name)
-
-
-def clear_remains(only: str | None = None) -> None:
-    """Remove what is left of saves that were replaced, removed or cut short. What fails now is tried again later."""
-    for name in [only] if only else saved.names_in():
-        present = saved.names_in(name)
-        if len(present) != 2 or saved.MANIFEST not in present:
-            with contextlib.suppress(ImmureError, OSError):
-                _clear(name)
-
-
-def _clear(name: str) -> None:
-    with contextlib.ExitStack() as stack:
-        unused = []
-        with _locked():
-            current = saved.load(name)
-            for each in set(saved.names_in(name)) - {saved.MANIFEST, current and current.id}:
-                if not os.path.isdir(path := saved.path_of(name, each)):
-                    os.unlink(path)  # The draft of a manifest.
-                    continue
-                with contextlib.suppress(BlockingIOError, FileNotFoundError):
-                    stack.enter_context(locks.holding(path, wait=False))
-                    unused.append(path)
-        for path in unused:
-            housekeeping.remove_tree(path)
-    with _locked(), contextlib.suppress(OSError):
-        os.rmdir(saved.path_of(name))
+    saved.clear(name, remove_tree)
