@@ -177,9 +177,7 @@ class SandboxRuntime:
         number = next(self._command_numbers)
         line = self._concealed(launch.line, launch.env)
         resource = clipped(line, RECORDED_LENGTH)
-        details: dict[str, object] = {"sandbox": self.number, "command": number, "cwd": launch.cwd}
-        if by:
-            details["by"] = by
+        details = self._details(by, command=number, cwd=launch.cwd)
         if launch.descriptors:
             details["descriptors"] = launch.descriptors
         arguments = {"command": line, "cwd": launch.cwd, "env": launch.env, **self._shown("stdin", stdin)}
@@ -198,23 +196,28 @@ class SandboxRuntime:
         finally:
             wire.close_all(list(set(streams.descriptors)))
 
-    def permit_code(self, code: str, number: int, env: Mapping[str, str]) -> Steps[str]:
+    def permit_code(self, code: str, number: int, env: Mapping[str, str], by: str = "") -> Steps[str]:
         """Ask the gate for a cell of code, and return the cell as the record has it."""
         concealed = self._concealed(code, env)
         resource = clipped(concealed, RECORDED_LENGTH)
-        details = {"sandbox": self.number, "cell": number}
+        details = self._details(by, cell=number)
         arguments = {"code": concealed, **({"env": env} if env else {})}
         yield from self._permit(Request("code.run", resource, details, None, arguments, lambda: [{"command": code}]))
         return resource
 
-    def permit_file(self, op: str, path: str, options: Mapping[str, object], data: bytes | memoryview) -> Steps[None]:
+    def permit_file(
+        self, op: str, path: str, options: Mapping[str, object], data: bytes | memoryview, by: str = ""
+    ) -> Steps[None]:
         """Ask the gate for an operation of the files API."""
 
         def facts() -> list[dict[str, object]]:
             return [{"path": "/" + posixpath.normpath(posixpath.join(self.folder, path)).lstrip("/")}]
 
         arguments = {**options, **self._shown("content", data)}
-        yield from self._permit(Request(f"files.{op}", path, {"sandbox": self.number}, None, arguments, facts))
+        yield from self._permit(Request(f"files.{op}", path, self._details(by), None, arguments, facts))
+
+    def _details(self, by: str, **others: object) -> dict[str, object]:
+        return {"sandbox": self.number, **others, **({"by": by} if by else {})}
 
     def permit_wall(self, operation: str, **details: object) -> Steps[None]:
         """Ask the gate for a checkpoint, fork, rollback or save. The last two outlast the sandbox's processes."""
