@@ -239,4 +239,5 @@ def test_an_address_is_quoted_for_a_shell_and_a_metadata_service_is_never_offere
         destination = Destination(gate, host, 80, for_destination(gate.scope, host, 80), None, None, None)
         with pytest.raises(Denied) as denied:
             destination.usable_addresses([host])
-    assert denied.value.fix == fix
+    assert [each.fix for each in gate.denials()] == [fix]
+    assert denied.value.fix == (fix and fix.replace("--allow", f"immure allow {task.id}"))

@@ -105,6 +105,11 @@ def test_it_starts_in_the_callers_folder_within_the_workspace_and_takes_cwd_and_
     assert json.loads((project.parent / "report").read_text())["ended"] == "exited"
 
 
+@pytest.mark.parametrize("flag", ["AWS_*", "A,B", "a b=1"])
+def test_env_takes_only_a_variables_name(box, refusal, flag):
+    assert "is not a variable's name" in refusal("last", "--env", flag, "--", "true")
+
+
 def test_a_ceiling_bounds_what_is_passed_in(refusal, tmp_path, monkeypatch):
     monkeypatch.setattr(delegation, "CEILING", str(ceiling := tmp_path / "ceiling.toml"))
     ceiling.write_text('env.pass = ["LISTED"]')

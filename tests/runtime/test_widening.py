@@ -15,9 +15,10 @@ from immure.cli import flags, parser
 from immure.cli.commands import suggest
 from immure.gate import Denial
 from immure.network import terms
+from immure.policy import hosts
 from immure.radius import model, report
 from immure.record import widenings
-from immure.runtime import delegation, hints
+from immure.runtime import delegation
 from immure.runtime.delegation import Tenant
 from immure.runtime.features import late_network
 from immure.runtime.features.registry import start_task
@@ -67,7 +68,8 @@ def test_an_argument_means_what_the_flag_does(flag, text, tmp_path):
         (allow, "localhost", "needs a port"),
         (allow, "example.com:0", "from 1 to 65535"),
         (allow, "", "not a host name"),
-        (publish, "web", "publish: "),
+        (publish, "web", "'web' is not a port"),
+        (publish, "0.0.0.0:8080:3000", "is not a port"),
         (publish, "70000", "65535"),
         (publish, "8000", "both published and granted"),
     ],
@@ -292,4 +294,4 @@ def test_advice_for_a_running_task_needs_no_restart_and_ends_once_it_is_taken(ca
     ],
 )
 def test_only_advice_to_allow_a_host_is_reworded(advice, reworded):
-    assert hints.while_running(advice, "dev") == reworded
+    assert hosts.while_running(advice, "dev") == reworded

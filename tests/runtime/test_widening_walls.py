@@ -52,6 +52,13 @@ def test_a_running_process_reaches_a_service_once_it_is_allowed(wall):
         assert [client.get(each.url("localhost")) for each in (server, other)] == ["hello", "hello"]
 
 
+def test_a_403_advises_the_command_and_the_result_keeps_the_flag():
+    with Http() as server, Task({"network": [server.grant("a.test")]}) as task:
+        result = task.sandbox().run([need("curl"), "-s", "http://a.test/"])
+    assert f"fix: immure allow {task.id} a.test:80\n" in result.text
+    assert [each.fix for each in result.denials] == ["--allow a.test:80"]
+
+
 @slow_elsewhere
 @on_an_island
 def test_a_task_with_no_network_gains_a_host_whose_tls_is_opened(wall, tmp_path, monkeypatch):

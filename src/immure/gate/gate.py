@@ -70,6 +70,11 @@ class Gate:
         self._task_approvals: dict[bytes, dict[str, object]] = {}
         self._queue: ApprovalQueue | None = None
 
+    @property
+    def task(self) -> str:
+        """The id of the task."""
+        return self._record.task
+
     def decide(
         self, request: Request, grant: Grant, charge: Charge | None = None, gone: Callable[[], object] = _never
     ) -> Allow | Denial:

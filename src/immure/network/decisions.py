@@ -215,7 +215,9 @@ class NetworkGate:
         with self._lock:
             is_kept = denial in self._denials or len(self._denials) < _MAX_KEPT
             self._denials[denial if is_kept else Denial("(others)", denial.rule, "see the record")] += 1
-        return denial.exception()
+        denied = denial.exception()
+        denied.fix = denial.fix and hosts.while_running(denial.fix, self._gate.task)  # The workload reads this one.
+        return denied
 
     def refusal(self, operation: str, resource: str, rule: str, reason: str, fix: str | None = None) -> Denied:
         """Record a denial, and return it to be raised."""

@@ -3,6 +3,7 @@
 `immure allow` and `immure publish` read theirs here too. `flag` is what an error calls the argument.
 """
 
+import re
 from typing import Any
 
 from immure.errors import PolicyError
@@ -88,8 +89,10 @@ def _is_public(host: str) -> bool:
 
 def published_of(flag: str, text: str) -> Published:
     """Read [HOST_PORT:]PORT."""
-    outside, _, inside = text.rpartition(":")
-    table = {"port": _number(inside), **({"host_port": _number(outside)} if outside else {})}
+    if not (found := re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", text.strip())):
+        fix = "write PORT or HOST_PORT:PORT, as in 8080:3000; it is always TCP, on 127.0.0.1"
+        raise PolicyError(f"{flag}: {text!r} is not a port", fix=fix)
+    table = {"port": int(found[2]), **({"host_port": int(found[1])} if found[1] else {})}
     return _check(flag, {"publish": [table]}).publish[0]
 
 
@@ -103,14 +106,6 @@ def new_ports(policy: Policy, flag: str, published: list[str]) -> list[Table]:
         if all(each.ports != wanted.ports for each in same):
             tables.append({**table, "labels": sorted({label for each in same for label in each.labels})})
     return tables
-
-
-def _number(text: str) -> int | str:
-    """Return text as a number, or else unchanged for the policy to refuse."""
-    try:
-        return int(text)
-    except ValueError:
-        return text
 
 
 def _check(flag: str, data: Table) -> Policy:

@@ -85,6 +85,11 @@ def as_flag(flag: str, host: str, port: int) -> str:
     return f"{flag} {shlex.quote(with_port(host, port))}"
 
 
+def while_running(advice: str, task: str) -> str:
+    """Reword a fix or a notice for a task that is still running, which needs no restart to be allowed a host."""
+    return re.sub(r"(^|to allow, )(?:add )?--allow (?=\S)", rf"\g<1>immure allow {task} ", advice)
+
+
 class HostPattern(str):
     """A name, an address, `*.name` for everything beneath a name, or `*` for every public host."""
 

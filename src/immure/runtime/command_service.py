@@ -13,6 +13,8 @@ import msgspec
 from immure import paths
 from immure.errors import ImmureError, PolicyError, SandboxGone
 from immure.inside.core import wire
+from immure.policy.hosts import while_running
+from immure.policy.values import VariableName
 from immure.runtime.command import RunningCommand, Streams
 from immure.runtime.connection import Connection, Disconnected
 from immure.runtime.features.workspace import Workspace
@@ -88,6 +90,11 @@ def _checked(fields: Message) -> Launch:
 
 def _as_typed(launch: Launch, shell: Shell, sandbox: SandboxRuntime) -> Launch:
     """Give a command what `immure run` would have given it of the user's folder and terminal, within the ceilings."""
+    try:
+        for name in (*shell.passed, *launch.env):
+            VariableName.read(name)
+    except ValueError as error:
+        raise PolicyError(f"--env: {error}") from None
     for ceiling in sandbox.task.scope.ceilings:
         if refused := [name for name in shell.passed if name not in ceiling.env.from_caller]:
             raise PolicyError(f"--env: {ceiling.source} does not pass {refused[0]}", fix="add it to `env.pass` there")
@@ -105,7 +112,6 @@ def _remarks(
     """Yield what `immure run` would say at its end, with the advice that suits a task that is running."""
     if not (result.denials or result.limits_hit or notices):
         return
-    from immure.runtime.hints import while_running
     from immure.runtime.summary import remarks
 
     for message, fix in remarks(result, sandbox.limits, sandbox.task.scope.ceilings, name):

@@ -12,7 +12,7 @@ from immure.gate import Denial
 from immure.inside.files import credentials
 from immure.network.terms import QUIET
 from immure.policy import Policy
-from immure.runtime.hints import while_running
+from immure.policy.hosts import while_running
 from immure.text import clipped, escape_controls
 from immure.walls.rootfs.view import Access
 

@@ -1,6 +1,4 @@
-"""Adjust the flag that a denial suggests: to the port or the use of SSH that a command line implies, or to a task that
-is still running.
-"""
+"""Adjust the flag that a denial suggests to the port, or the use of SSH, that a command line implies."""
 
 import re
 
@@ -21,11 +19,6 @@ PORTS = {
 #: The names of hosts that probably serve git.
 _GIT_HOST = re.compile(r"(?:(?:alt)?ssh|git|gitea|github|gitlab|bitbucket|codeberg|forgejo|gerrit)\..+")
 _PORT_OF = {name: port for names, port in PORTS.items() for name in names.split()} | {"ssh://": 22}
-
-
-def while_running(advice: str, task: str) -> str:
-    """Reword a fix or a notice for a task that is still running, which needs no restart to be allowed a host."""
-    return re.sub(r"(^|to allow, )(?:add )?--allow (?=\S)", rf"\g<1>immure allow {task} ", advice)
 
 
 def with_port(denial: Denial, line: str) -> Denial:
