@@ -86,6 +86,33 @@ def test_a_supervisor_of_the_first_release_is_stopped_and_is_named_for_what_it_l
     assert (requests[0]["op"], requests[1].items() >= RELEASED_STOP.items()) == ("hello", True)
 
 
+def test_a_supervisor_that_dies_during_the_greeting_is_gone_and_not_old(monkeypatch):
+    """Its lock outlasts its sockets: here, until the client has seen it held."""
+    dying = Record("dying")
+    socket_of(dying.task).parent.mkdir()
+    is_running, has_hung_up = supervisor.is_running, threading.Event()
+
+    def running_once_more(task):
+        answer = is_running(task)
+        if answer and has_hung_up.is_set():
+            dying.close()
+        return answer
+
+    def hang_up():
+        with listener.accept()[0] as channel:
+            channel.recv(65536)
+            has_hung_up.set()
+
+    monkeypatch.setattr(supervisor, "is_running", running_once_more)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with contextlib.chdir(socket_of(dying.task).parent):
+            listener.bind(dying.task)
+        listener.listen()
+        threading.Thread(target=hang_up, daemon=True).start()
+        with pytest.raises(SandboxGone):
+            Supervisor(dying.task).open("exec")
+
+
 @pytest.mark.parametrize("request_", [{"op": "hello", "protocol": supervisor.PROTOCOL + 1}, {"op": "mark"}])
 def test_a_client_of_another_version_is_refused_before_its_call(task, request_):
     marks = []

@@ -174,7 +174,7 @@ class Supervisor:
             name_shortage(error)
             if isinstance(error, PermissionError):
                 raise ImmureError(f"task {self._task} belongs to another user") from None
-            if not is_running(self._task):
+            if self._ends_soon():
                 raise SandboxGone(f"task {self._task} has ended") from None
             raise self._unanswered() from None
         return Connection(channel, f"task {self._task}")
@@ -197,12 +197,21 @@ class Supervisor:
             try:
                 connection.receive()
             except Disconnected:  # The first release hangs up on a call that it does not know.
-                if os.path.exists(_socket_path(self._task)) and is_running(self._task):
+                if os.path.exists(_socket_path(self._task)) and not self._ends_soon():
                     raise _other_version(self._task, "an older immure") from None
                 raise
             connection.socket.settimeout(None)
             undo.pop_all()
         return connection
+
+    def _ends_soon(self) -> bool:
+        """Return whether the task ends within a moment. A killed supervisor loses its sockets before its lock."""
+        deadline = time.monotonic() + 1
+        while is_running(self._task):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
 
     def _await_socket(self) -> None:
         """Give a task that is just starting, or just ending, a moment to finish that."""
