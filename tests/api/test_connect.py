@@ -191,6 +191,21 @@ def test_every_call_raises_once_the_supervisor_is_killed(start):
             assert not box.task.labels
 
 
+def test_the_record_tells_a_handles_work_from_the_owners(box, tmp_path):
+    def work(user):
+        begun = len(record(box.task.id))
+        user.files.write("file", "text")
+        user.files.download("file", tmp_path / "file")
+        user.files.upload(tmp_path / "file", "copy")
+        user.run_code("1")
+        asked = ("files.write", "files.stat", "files.read", "code.run")
+        return [each.get("by") for each in record(box.task.id)[begun:] if each["operation"] in asked]
+
+    with Sandbox.connect(box.task.id) as handle:
+        assert work(handle) == [f"{user_name()}, from Python"] * 5
+    assert work(box) == [None] * 5
+
+
 def test_the_owner_closing_ends_a_handles_work_as_it_does_its_own(box):
     with Sandbox.connect(box.task.id) as handle, ThreadPoolExecutor() as pool:
         process, cell = handle.spawn("sleep 600"), pool.submit(handle.run_code, WAITS)

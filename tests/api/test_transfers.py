@@ -12,9 +12,10 @@ import pytest
 from support import git, record
 from support.machines import behind
 
-from immure import AsyncSandbox, Copied, Denied, Sandbox
+from immure import AsyncSandbox, Copied, Denied, Sandbox, Task, state
 
 BIG = random.Random(5).randbytes(700_000)
+SECRET = "API_KEY=dummy-0123456789abcdef\n"
 HOOK = "#!/bin/sh\necho planted\n"
 
 
@@ -32,9 +33,9 @@ def tree(tmp_path):
     files = {"big": BIG, "nothing": b"", "closed/kept": b"kept", "sub/run": b"exit 0", "odd \n\udcff: name": b"odd"}
     for name, content in files.items():
         (top / name).write_bytes(content)
-    for name, target in {"to-big": "big", "to-sub": "sub", "dangling": "/no/such/file"}.items():
+    for name, target in {"to-big": "big", "to-sub": "sub", "dangling": "no/such/file"}.items():
         (top / name).symlink_to(target)
-    for name, mode in {"sub/run": 0o751, "nothing": 0o400, "closed": 0o555, "empty": 0o770}.items():
+    for name, mode in {"sub/run": 0o751, "nothing": 0o400, "closed": 0o700, "empty": 0o770}.items():
         (top / name).chmod(mode)
     for number, path in enumerate((top, *top.rglob("*"))):
         os.utime(path, ns=(0, 1_500_000_000_123_456_789 + number), follow_symlinks=False)
@@ -195,7 +196,7 @@ def test_rules_hold_for_each_entry_and_each_is_recorded(tree, tmp_path):
 def test_a_download_into_a_project_leaves_out_what_the_host_runs_or_trusts(box, project, home):
     git(project, "config", "core.hooksPath", "tools/hooks")
     (project / ".git/hooks/pre-push").symlink_to("../../scripts/check")
-    (project / ".env").write_text("API_KEY=dummy-0123456789abcdef\n")
+    (project / ".env").write_text(SECRET)
     guarded = [".env", ".envrc", ".git/config", ".git/hooks/pre-commit", ".vscode/tasks.json", "bare/config"]
     guarded += ["scripts/check", "sub/.ENVRC", "tools/hooks/pre-commit"]
     ordinary = ["README", "bare/HEAD", "bare/objects/x", "bare/refs/x", "config", "scripts/other"]
@@ -234,6 +235,107 @@ def test_a_download_replaces_neither_the_policy_nor_what_a_guarded_link_leads_to
     assert (names(policy.parent), policy.read_text()) == (["other.toml", "policy.toml"], 'agent = "mine"')
 
 
+@pytest.fixture
+def secrets(project):
+    """Puts `SECRET` in the project under each kind of name that is withheld. Gives those, and the policy."""
+    hidden = ["private/notes", "sub/data.db", "token"]
+    named = [".env", "sub/.env.local", "settings/linked", *hidden]
+    for name in named:
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(SECRET)
+    (project / ".env.production").symlink_to("settings/linked")
+    for number, name in enumerate((".env", "sub/data.db")):
+        os.link(project / name, project / f"twin{number}")
+    git(project, "config", "include.path", "../included")
+    for config in (".git/config", "included"):
+        git(project, "config", "--file", config, "github.token", SECRET.strip())
+    policy = {
+        "files": {"hide": [str(project / "private"), "*.db"]},
+        "secrets": {"TOKEN": {"from": "file:token"}},
+        "network": [{"host": "api.test", "secret": "TOKEN"}],
+    }
+    return sorted([*named, "twin0", "twin1", ".git/config", "included"]), policy
+
+
+def test_an_upload_leaves_out_secrets_and_hidden_files(handle, project, secrets):
+    withheld, policy = secrets
+    (project / ".env.test").write_text("PORT=3000\n")
+    with Sandbox(policy) as own, handle(own) as box:
+
+        def leaked(folder):
+            return sorted(box.run("grep -rl dummy-0123", cwd=folder).text.split())
+
+        for number, source in enumerate((".", f"{project}//", "sub/..")):
+            assert len(box.files.upload(source, str(number)).skipped) == len(withheld)
+            assert not leaked(str(number))
+        box.run("cd 0; git log && cat README .env.test", check=True)
+        assert box.files.upload("settings", "part").skipped == ("settings/linked",)
+        for name in withheld:
+            with pytest.raises(Denied, match="secrets=True"):
+                box.files.upload(name, "single")
+        assert box.files.upload(".", "all", secrets=True).skipped == ()
+        assert leaked("all") == withheld
+
+
+def test_an_upload_keeps_to_what_a_parent_hides_and_takes_none_of_immures_state(project):
+    (project / "answers").write_text("42")
+    with Task({"files": {"hide": ["answers*"]}}) as task:
+        box = task.delegate({}).sandbox()
+        assert box.files.upload(".", "copy").skipped == ("./answers",)
+        with pytest.raises(Denied):
+            box.files.upload(state.folder(), "state")
+
+
+def test_an_upload_follows_no_link_that_leads_out_of_a_project(box, project, tree):
+    (project / "data").symlink_to(tree)
+    for source in ("data/", "data/big"):
+        with pytest.raises(OSError, match="leads out"):
+            box.files.upload(source, "copy")
+    assert box.files.upload("data", "link") == Copied(1, 0)
+    assert box.files.upload(tree / "big", "copy").size == len(BIG)
+
+
+def test_a_download_replaces_no_secret_or_hidden_file(handle, project, secrets):
+    withheld, policy = secrets
+
+    def lost():
+        return [name for name in withheld if SECRET not in (project / name).read_text()]
+
+    with Task(policy) as task, handle(task.sandbox()) as box:
+        for name in withheld:
+            box.files.write(name, "stand-in")
+        box.files.download(".", project)
+        assert box.files.download("settings", "settings").skipped == (f"{project}/settings/linked",)
+        assert box.files.download("settings", "private/results").entries == 2
+        assert not lost()
+        box.files.download(".", project, guarded=True)
+        assert lost() == withheld
+
+
+def test_a_download_leaves_out_links_that_lead_out_of_it(box, tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    inward = {"sub/up": "..", "sub/side": "../file", "here": "./sub/side"}
+    outward = {"absolute": f"{tmp_path}/mine", "chained": "sub/up/../mine", "sub/far": "../../mine", "up": "../mine"}
+    box.files.write("out/file", "theirs")
+    box.run("mkdir sub;" + ";".join(f"ln -s {to} {name}" for name, to in (inward | outward).items()), cwd="out")
+    out = tmp_path / "out"
+    assert box.files.download("out", out).skipped == tuple(f"{out}/{name}" for name in outward)
+    assert (out / "here").read_text() == "theirs" and not any(os.path.lexists(out / name) for name in outward)
+    with pytest.raises(Denied, match="guarded=True"):
+        box.files.download("out/absolute", tmp_path / "report")
+    box.files.download("out", out, guarded=True)
+    assert {(out / name).read_text() for name in outward} == {"mine"}
+
+
+def test_a_read_only_folder_can_be_copied_twice(box, tree, tmp_path):
+    (tree / "closed").chmod(0o555)
+    box.run("mkdir -p cache/module; touch cache/module/file; chmod -R a-w cache", check=True)
+    for _ in range(2):
+        box.files.upload(tree, "copy")
+        box.files.download("cache", tmp_path / "cache")
+    assert box.files.stat("copy/closed").mode == stat.S_IMODE((tmp_path / "cache").stat().st_mode) == 0o755
+
+
 def test_two_downloads_cannot_assemble_a_git_folder(box, tmp_path):
     box.run("mkdir -p one two/objects two/refs; echo hostile > one/config; touch two/HEAD")
     assert not box.files.download("one", out := tmp_path / "out").skipped
@@ -242,7 +344,7 @@ def test_two_downloads_cannot_assemble_a_git_folder(box, tmp_path):
 
 
 def test_the_broker_guards_an_upload_and_a_download_gets_stand_ins(sandbox, project, tmp_path):
-    (project / ".env").write_text("API_KEY=dummy-0123456789abcdef\n")
+    (project / ".env").write_text(SECRET)
     (source := tmp_path / "source").mkdir()
     for name in (".envrc", "README"):
         (source / name).write_text(HOOK)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from immure import Policy
 from immure.inside.core.tree_stream import Entry, Parser, encode
 from immure.runtime.download_target import DownloadTarget
+from immure.runtime.withheld import PolicyPaths
 
 
 def folder(depth, name):
@@ -32,7 +32,7 @@ TOP = folder(0, "")
 def receive(path, *items):
     with contextlib.closing(DownloadTarget(str(path), 1000, 1000)) as target:
         target.stage(b"".join(map(encode, items)))
-        return target.install(Policy(), guarded=False)
+        return target.install(PolicyPaths.of([]), guarded=False)
 
 
 @pytest.fixture

@@ -318,10 +318,10 @@ class AsyncFiles:
     async def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
         await await_on((await self._started()).write(path, data, mode))
 
-    async def upload(self, host_path: StrPath, path: StrPath) -> Copied:
+    async def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False) -> Copied:
         from immure.runtime import transfers
 
-        return await await_on(transfers.upload(await self._started(), host_path, path))
+        return await await_on(transfers.upload(await self._started(), host_path, path, secrets=secrets))
 
     async def download(
         self,
@@ -335,9 +335,8 @@ class AsyncFiles:
         from immure.runtime import transfers
 
         files = await self._started()
-        policy = await _run_to_completion(lambda: self._box.task.policy)  # A connected task asks its supervisor.
         return await await_on(
-            transfers.download(files, policy, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+            transfers.download(files, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
         )
 
     async def stat(self, path: StrPath) -> FileInfo:

@@ -299,11 +299,14 @@ class Files:
         """Create or replace a file, and any missing folders above it."""
         block_on(self._operations.write(path, data, mode))
 
-    def upload(self, host_path: StrPath, path: StrPath) -> Copied:
-        """Copy a file, folder or link of the host's to `path`. Folders merge, and other entries are replaced."""
+    def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False) -> Copied:
+        """Copy a file, folder or link of the host's to `path`. Folders merge, and other entries are replaced.
+
+        What the policy hides, and credential files such as `.env`, are left out unless `secrets`.
+        """
         from immure.runtime import transfers
 
-        return block_on(transfers.upload(self._operations, host_path, path))
+        return block_on(transfers.upload(self._operations, host_path, path, secrets=secrets))
 
     def download(
         self,
@@ -316,20 +319,13 @@ class Files:
     ) -> Copied:
         """Copy a file, folder or link to `host_path`, as `upload` does the other way. A failure changes no file.
 
-        `limit` is in bytes. Paths that the host runs or trusts, such as git hooks, are left out unless `guarded`.
+        `limit` is in bytes. Paths that the host runs or trusts, such as git hooks, and links that lead out of the copy
+        are left out unless `guarded`.
         """
         from immure.runtime import transfers
 
         return block_on(
-            transfers.download(
-                self._operations,
-                self._task.policy,
-                path,
-                host_path,
-                limit=limit,
-                max_entries=max_entries,
-                guarded=guarded,
-            )
+            transfers.download(self._operations, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
         )
 
     def stat(self, path: StrPath) -> FileInfo:

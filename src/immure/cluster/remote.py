@@ -184,7 +184,7 @@ class RemoteFiles:
     """A remote sandbox's files, with the methods of `Sandbox.files`."""
 
     def __init__(self, handle: Handle, policy: Policy) -> None:
-        self._handle, self._policy = handle, policy
+        self._handle, self._trees = handle, RemoteTrees(handle, policy)
 
     def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
         return cast(bytes, self._handle.use("files.read", _plain(path), limit=limit))
@@ -192,9 +192,9 @@ class RemoteFiles:
     def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
         self._handle.use("files.write", _plain(path), _plain(data), mode=mode)
 
-    def upload(self, host_path: StrPath, path: StrPath) -> Copied:
+    def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False) -> Copied:
         """`host_path` is on the driver's machine."""
-        return block_on(transfers.upload(RemoteTrees(self._handle), host_path, path))
+        return block_on(transfers.upload(self._trees, host_path, path, secrets=secrets))
 
     def download(
         self,
@@ -206,11 +206,8 @@ class RemoteFiles:
         guarded: bool = False,
     ) -> Copied:
         """`host_path` is on the driver's machine."""
-        files = RemoteTrees(self._handle)
         return block_on(
-            transfers.download(
-                files, self._policy, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded
-            )
+            transfers.download(self._trees, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
         )
 
     def stat(self, path: StrPath) -> FileInfo:

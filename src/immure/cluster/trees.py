@@ -6,6 +6,8 @@ The driver's API blocks, so these `Steps` make their calls at once and wait for 
 from typing import cast
 
 from immure.cluster.handles import Handle
+from immure.policy import Policy
+from immure.runtime.withheld import PolicyPaths
 from immure.steps import Steps
 
 
@@ -29,8 +31,12 @@ class RemoteTransfer:
 class RemoteTrees:
     """`transfers.TreeAccess` for a sandbox on a node."""
 
-    def __init__(self, sandbox: Handle) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandbox: Handle, policy: Policy) -> None:
+        self._sandbox, self._policy = sandbox, policy
+
+    def policy_paths(self) -> Steps[PolicyPaths]:
+        yield from ()
+        return PolicyPaths.of([self._policy])
 
     def open_upload(self, path: str) -> Steps[RemoteTransfer]:
         yield from ()

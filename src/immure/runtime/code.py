@@ -268,9 +268,17 @@ class Interpreter:
         self._bell.ring()
 
     def run(
-        self, code: str, timeout: float | None, env: dict[str, str] | None = None, listener: Listener | None = None
+        self,
+        code: str,
+        timeout: float | None,
+        env: dict[str, str] | None = None,
+        listener: Listener | None = None,
+        by: str = "",
     ) -> Steps[CodeResult]:
-        """Run a cell. `env` applies to this cell alone, and `listener` is given its output as it comes."""
+        """Run a cell. `env` applies to this cell alone, and `listener` is given its output as it comes.
+
+        `by` names a caller from another process, for the record.
+        """
         if not isinstance(code, str):
             raise TypeError("code is a str")
         if len(code) > MAX_LENGTH:
@@ -285,15 +293,17 @@ class Interpreter:
                     self._bell.hush(rung)
         try:
             self._count += 1
-            return (yield from self._recorded(code, timeout or math.inf, env or {}, listener))
+            return (yield from self._recorded(code, timeout or math.inf, env or {}, listener, by))
         finally:
             self._pass_turn()
             if self._sandbox.init.cause:  # After releasing the lock: a `close_if_idle` during the cell did nothing.
                 self.close_if_idle()
 
-    def _recorded(self, code: str, timeout: float, env: dict[str, str], listener: Listener | None) -> Steps[CodeResult]:
+    def _recorded(
+        self, code: str, timeout: float, env: dict[str, str], listener: Listener | None, by: str
+    ) -> Steps[CodeResult]:
         sandbox = self._sandbox
-        resource = yield from sandbox.permit_code(code, self._count, env)
+        resource = yield from sandbox.permit_code(code, self._count, env, by)
         outcome = {"ended": "stopped"}
         try:
             result = yield from self._run(code, timeout, env, listener)

@@ -1,25 +1,28 @@
-"""Decide which paths of a download are guarded: what the host or immure runs or trusts, and credential files."""
+"""Decide which paths of a download are guarded: what the host runs or trusts, secrets, and links that lead out."""
 
 import os
 import stat
 from collections.abc import Callable
 
 from immure import paths, state
+from immure.inside.core.tree_stream import Entry
 from immure.inside.files import guards
-from immure.policy import Policy
+from immure.runtime import withheld
 from immure.tools.guarded_folder import GuardedFolder, holds_secrets
-from immure.walls.rootfs import user
 
 
 class DownloadGuards:
-    def __init__(self, top: str, policy: Policy, exists_afterwards: Callable[[str], bool]) -> None:
+    def __init__(self, top: str, named: withheld.PolicyPaths, exists_afterwards: Callable[[str], bool]) -> None:
         """`top` is the download's real path. Unlike a grant, it is judged too, with the folders above it."""
         self._exists = exists_afterwards
-        self._rules = GuardedFolder(_project_of(top), judges_itself=True).rules(top)
-        self._rules.add(map(os.path.realpath, (state.folder(), *policy.loaded_files(), *policy.dotenv_files())))
+        self._rules = GuardedFolder(withheld.project_of(top), judges_itself=True).rules(top)
+        # A caller may hide a folder from the sandbox in order to keep results there, and then names it as the target.
+        kept_out = [path for path in withheld.find(top, named) if not (paths.within(top, path) and os.path.isdir(path))]
+        self._rules.add((os.path.realpath(state.folder()), *named.loaded, *kept_out))
 
-    def covers(self, path: str, kind: int) -> bool:
-        if self._activates_git(path):
+    def covers(self, path: str, entry: Entry) -> bool:
+        kind = entry.kind
+        if self._activates_git(path) or (kind == stat.S_IFLNK and _may_lead_out(entry)):
             return True
         if kind == stat.S_IFDIR:
             return bool(self._rules.role(f"{path}/anything", self._exists))
@@ -37,8 +40,11 @@ class DownloadGuards:
         )
 
 
-def _project_of(path: str) -> str:
-    """Return the work tree that holds a path, or else the path. A guarded link anywhere in that tree may lead to it."""
-    home = os.path.realpath(user.current().home)
-    beneath_home = (folder for folder in paths.lineage(path) if not paths.within(home, folder))
-    return next((folder for folder in beneath_home if paths.exists(f"{folder}/.git")), path)
+def _may_lead_out(link: Entry) -> bool:
+    """Return whether a link may point out of the download, where the caller would read or write a file of its own.
+
+    A `..` after a name counts, since that name may be another link.
+    """
+    names = [name for name in link.target.split("/") if name not in ("", ".")]
+    ups = names.count("..")
+    return link.target.startswith("/") or ups >= link.depth or ".." in names[ups:]

@@ -16,8 +16,8 @@ from immure.errors import Denied
 from immure.inside.core import linux, tree_stream
 from immure.inside.core.tree_stream import Entry, NewFile
 from immure.inside.files.guards import GIT_SHAPE
-from immure.policy import Policy
 from immure.runtime.download_guards import DownloadGuards
+from immure.runtime.withheld import PolicyPaths
 from immure.text import escape_controls
 from immure.walls.rootfs import user
 from immure.workspace import trees
@@ -106,12 +106,12 @@ class DownloadTarget:
         blocks = iter(lambda: self._listing.read(tree_stream.BLOCK), b"")
         return enumerate(item for block in blocks for item in parser.feed(block) if isinstance(item, Entry))
 
-    def install(self, policy: Policy, *, guarded: bool) -> Tally:
+    def install(self, named: PolicyPaths, *, guarded: bool) -> Tally:
         """Check the whole download, and move it into place. If that fails, every original is put back."""
         if not self._parser.has_ended:
             raise OSError(errno.EPROTO, "The stream of files was cut short", self._path)
         tally = Tally(self._path)
-        chosen = self._choose(None if guarded else DownloadGuards(self._path, policy, self._exists_afterwards), tally)
+        chosen = self._choose(None if guarded else DownloadGuards(self._path, named, self._exists_afterwards), tally)
         try:
             self._place(chosen)
         except BaseException:
@@ -129,7 +129,7 @@ class DownloadTarget:
             if entry.depth > skips_beneath:
                 continue
             path = self._path + entry.path
-            is_skipped = entry.is_special or bool(guards and guards.covers(path, entry.kind))
+            is_skipped = entry.is_special or bool(guards and guards.covers(path, entry))
             tally.count(entry.path, is_skipped=is_skipped)
             skips_beneath = entry.depth if is_skipped else tree_stream.MAX_DEPTH
             if not is_skipped:
@@ -138,8 +138,8 @@ class DownloadTarget:
                 if entry.kind == stat.S_IFREG:
                     tally.size += os.lstat(str(number), dir_fd=self._staging).st_size
         if not chosen[0]:
-            reason = "it is guarded: programs on this machine run or trust it"
-            fix = "download it under another name and read it, or pass `guarded=True`"
+            reason = "programs on this machine run or trust it, or it has secrets, or the copy would be a link"
+            fix = "download a file or a folder under another name and read it, or pass `guarded=True`"
             raise Denied(reason, resource=escape_controls(self._path), rule="files.guarded", fix=fix)
         return chosen
 

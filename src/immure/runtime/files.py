@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from immure.inside.core import tree_stream, wire
+from immure.runtime.features.workspace import Workspace
 from immure.runtime.launch import StrPath, as_text
 from immure.runtime.pipes import Data, as_bytes
 from immure.runtime.results import FileInfo
@@ -23,6 +24,7 @@ from immure.walls import replies
 
 if TYPE_CHECKING:
     from immure.runtime.file_watch import Watch
+    from immure.runtime.withheld import PolicyPaths
 
 MAX_ENTRIES = 1_000_000
 
@@ -37,8 +39,9 @@ _MEANINGS = {
 
 
 class FileOperations:
-    def __init__(self, sandbox: SandboxRuntime) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandbox: SandboxRuntime, by: str = "") -> None:
+        """`by` names a caller from another process, for the record."""
+        self._sandbox, self._by = sandbox, by
 
     def read(self, path: StrPath, limit: int) -> Steps[bytes]:
         content = bytearray()
@@ -129,22 +132,29 @@ class FileOperations:
             raise
         return watch
 
+    def policy_paths(self) -> "Steps[PolicyPaths]":
+        from immure.runtime.withheld import PolicyPaths
+
+        yield from ()
+        scope, access = self._sandbox.task.scope, self._sandbox.feature(Workspace).layout.access
+        return PolicyPaths.of(scope.policies, scope.ceilings, access.workspace)
+
     def open_upload(self, path: str) -> "Steps[Upload]":
         """Begin an upload. Nothing happens until an entry is sent, and the gate judges each as a write."""
         yield from ()
-        return Upload(self._sandbox, path)
+        return Upload(self._sandbox, path, self._by)
 
     def open_download(self, path: str) -> "Steps[Download]":
         """Begin a download. The gate judges it as a `stat`, and then each folder as a listing and the rest as reads."""
         yield from self._permitted("stat", path)
-        return Download(self._sandbox, path)
+        return Download(self._sandbox, path, self._by)
 
     def _permitted(
         self, op: str, path: StrPath, data: bytes | memoryview = b"", **options: object
     ) -> Steps[dict[str, Any]]:
         """Ask the gate, and return the request for init."""
         text = _within_length(as_text(path))
-        yield from self._sandbox.permit_file(op, text, options, data)
+        yield from self._sandbox.permit_file(op, text, options, data, self._by)
         return {"op": op, "path": text, **options}
 
 
@@ -157,8 +167,8 @@ def _within_length(path: str) -> str:
 class _Transfer:
     """A `tree_stream` on its way to or from init. No entry passes until the gate has allowed it."""
 
-    def __init__(self, sandbox: SandboxRuntime, op: str, path: str) -> None:
-        self._sandbox, self._path = sandbox, _within_length(path)
+    def __init__(self, sandbox: SandboxRuntime, op: str, path: str, by: str) -> None:
+        self._sandbox, self._path, self._by = sandbox, _within_length(path), by
         self._parser = tree_stream.Parser()
         self._entries = 0
         with contextlib.ExitStack() as stack:
@@ -188,14 +198,14 @@ class _Transfer:
 
 
 class Upload(_Transfer):
-    def __init__(self, sandbox: SandboxRuntime, path: str) -> None:
-        super().__init__(sandbox, "upload", path)
+    def __init__(self, sandbox: SandboxRuntime, path: str, by: str) -> None:
+        super().__init__(sandbox, "upload", path, by)
 
     def _permit(self, path: str, entry: tree_stream.Entry) -> Steps[None]:
         shown: dict[str, object] = {"mode": entry.mode, "modified_ns": entry.times[1]}
         if entry.kind != stat.S_IFDIR:
             shown |= {"link_to": entry.target} if entry.target else {"content_bytes": entry.size}
-        return self._sandbox.permit_file("write", path, shown, b"")
+        return self._sandbox.permit_file("write", path, shown, b"", self._by)
 
     def write(self, block: bytes) -> Steps[None]:
         """Send the next bytes. An empty block ends the upload, and raises if init has not put all of it in place."""
@@ -211,11 +221,11 @@ class Upload(_Transfer):
 
 
 class Download(_Transfer):
-    def __init__(self, sandbox: SandboxRuntime, path: str) -> None:
-        super().__init__(sandbox, "download", path)
+    def __init__(self, sandbox: SandboxRuntime, path: str, by: str) -> None:
+        super().__init__(sandbox, "download", path, by)
 
     def _permit(self, path: str, entry: tree_stream.Entry) -> Steps[None]:
-        return self._sandbox.permit_file("list" if entry.kind == stat.S_IFDIR else "read", path, {}, b"")
+        return self._sandbox.permit_file("list" if entry.kind == stat.S_IFDIR else "read", path, {}, b"", self._by)
 
     def read(self) -> Steps[bytes]:
         """Return the next bytes, or none at the end."""

@@ -76,13 +76,13 @@ class SandboxOperations(FileOperations):
     def _workspace(self) -> Workspace:
         return self._sandbox.feature(Workspace)
 
-    def run_code(self, code: str, timeout: float | None) -> "Steps[CodeResult]":
+    def run_code(self, code: str, timeout: float | None, by: str = "") -> "Steps[CodeResult]":
         with self._making:
             if self._interpreter is None or self._interpreter[0] is not self._sandbox:
                 from immure.runtime.code import Interpreter
 
                 self._interpreter = self._sandbox, Interpreter(self._sandbox, follows_another=bool(self._interpreter))
-            return self._interpreter[1].run(code, timeout)
+            return self._interpreter[1].run(code, timeout, by=by)
 
     def checkpoint(self) -> "Checkpoint":
         with self._changing:

@@ -99,7 +99,7 @@ class Copied(msgspec.Struct, frozen=True):
     #: How many files, folders and links, and the bytes in those files.
     entries: int
     size: int
-    #: The host's paths of the first 1,000 entries that were left out: special files, and a download's guarded paths.
+    #: The host's paths of the first 1,000 entries that were left out: special files, secrets and guarded paths.
     skipped: tuple[str, ...] = ()
 
 

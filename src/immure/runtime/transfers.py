@@ -1,19 +1,24 @@
 """The host's side of `files.upload` and `files.download`. It runs in the caller's process, wherever the sandbox is."""
 
 import contextlib
+import errno
 import functools
 import logging
+import os
+import re
 from collections.abc import Generator
 from typing import Protocol
 
-from immure.errors import ImmureError
+from immure import paths
+from immure.errors import Denied, ImmureError
 from immure.inside.core import tree_stream
-from immure.policy import Policy
+from immure.runtime import withheld
 from immure.runtime.download_target import DownloadTarget, Tally
 from immure.runtime.launch import StrPath, as_text
 from immure.runtime.results import Copied
 from immure.steps import Steps, aside
 from immure.text import escape_controls, listed
+from immure.tools.guarded_folder import planted_link
 
 
 class Upload(Protocol):
@@ -33,15 +38,26 @@ class Download(Protocol):
 class TreeAccess(Protocol):
     """All that a transfer needs of a sandbox. The gate is behind these calls."""
 
+    def policy_paths(self) -> Steps[withheld.PolicyPaths]: ...
+
     def open_upload(self, path: str) -> Steps[Upload]: ...
 
     def open_download(self, path: str) -> Steps[Download]: ...
 
 
-def upload(files: TreeAccess, host_path: StrPath, path: StrPath) -> Steps[Copied]:
-    source, target = _given(host_path, "host_path"), _given(path, "path")
+def upload(files: TreeAccess, host_path: StrPath, path: StrPath, *, secrets: bool) -> Steps[Copied]:
+    source, target = re.sub("/+", "/", _given(host_path, "host_path")), _given(path, "path")
     tally = Tally(source.rstrip("/"))
-    blocks = _counted(tree_stream.pack(source), tally)
+    named = yield from files.policy_paths()
+    _refuse_planted_links(source, named)
+    left_out = set() if secrets else (yield from aside(lambda: _withheld_beneath(source, named)))
+
+    def admits(path: str, _: int) -> bool:
+        if (beneath := path.removeprefix(source.rstrip("/"))) in left_out:
+            tally.count(beneath, is_skipped=True)
+        return beneath not in left_out
+
+    blocks = _counted(tree_stream.pack(source, admits), tally)
     with contextlib.closing(blocks), contextlib.closing((yield from files.open_upload(target))) as sending:
         try:
             while block := (yield from aside(lambda: next(blocks, b""))):
@@ -53,22 +69,42 @@ def upload(files: TreeAccess, host_path: StrPath, path: StrPath) -> Steps[Copied
                 yield from sending.write(b"")
             raise
         yield from sending.write(b"")
-    return _reported(tally, "they are not files, folders or links")
+    return _reported(tally, "special files are never copied, and hidden or credential files only with `secrets=True`")
+
+
+def _refuse_planted_links(source: str, named: withheld.PolicyPaths) -> None:
+    followed = os.path.dirname(source) if os.path.islink(source) else source
+    if link := planted_link(os.path.join(os.getcwd(), followed), named.writable):
+        problem = "This link leads out of a folder that a sandbox may write; if you trust it, name where it leads"
+        raise OSError(errno.ELOOP, problem, link)
+
+
+def _withheld_beneath(source: str, named: withheld.PolicyPaths) -> set[str]:
+    """Return what an upload leaves out, as paths beneath `source` with a leading slash. Raises if that is all of it."""
+    if os.path.islink(source):
+        return set()
+    top = os.path.realpath(source)
+    found = withheld.find(top, named)
+    if paths.enclosing(top, found):
+        reason = "it is hidden from the sandbox, or has secrets"
+        fix = "lend a secret with the policy's `secrets`, or pass `secrets=True` to copy it as it is"
+        raise Denied(reason, resource=escape_controls(source), rule="files.hide", fix=fix)
+    return {path.removeprefix(top.rstrip("/")) for path in found if paths.within(path, top)}
 
 
 def download(
-    files: TreeAccess, policy: Policy, path: StrPath, host_path: StrPath, *, limit: int, max_entries: int, guarded: bool
+    files: TreeAccess, path: StrPath, host_path: StrPath, *, limit: int, max_entries: int, guarded: bool
 ) -> Steps[Copied]:
-    """Copy to the host. The files that `policy` was read from are guarded, besides the usual paths."""
     if not all(type(each) is int and each >= 0 for each in (limit, max_entries)):
         raise ValueError("`limit` is a number of bytes, and `max_entries` a number of files, folders and links")
     source = _given(path, "path")
+    named = yield from files.policy_paths()
     target = DownloadTarget(_given(host_path, "host_path"), limit, max_entries)
     try:
         with contextlib.closing((yield from files.open_download(source))) as receiving:
             while block := (yield from receiving.read()):
                 yield from aside(functools.partial(target.stage, block))
-        tally = yield from aside(lambda: target.install(policy, guarded=guarded))
+        tally = yield from aside(lambda: target.install(named, guarded=guarded))
     except GeneratorExit:
         target.close()
         raise
@@ -76,7 +112,9 @@ def download(
         yield from aside(target.close)
         raise
     yield from aside(target.close)
-    return _reported(tally, "special files are never copied, and guarded paths only with `guarded=True`")
+    return _reported(
+        tally, "special files are never copied, and guarded paths and links that lead out only with `guarded=True`"
+    )
 
 
 def _given(path: StrPath, name: str) -> str:

@@ -148,7 +148,7 @@ class ToolCall:
 
         if os.path.realpath(named) != folder:
             return f"cannot be checked: {named} has been moved"
-        if link := guarded_folder.planted_link(named, self._scope.policies):
+        if link := guarded_folder.planted_link(named, guarded_folder.writable_paths(self._scope.policies)):
             return f"cannot be checked: the link {link} leads out of a writable folder; name {folder} in `beneath`"
         return None
 

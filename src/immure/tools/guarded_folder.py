@@ -6,7 +6,7 @@ or trust, such as a git hook.
 
 import errno
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from immure import paths
 from immure.inside.files import credentials, guards
@@ -16,6 +16,7 @@ from immure.walls.rootfs import user
 from immure.workspace.git import config as gitconfig
 from immure.workspace.git.identity import UserConfig
 from immure.workspace.grants import scan
+from immure.workspace.grants.protection import GIT_FORMAT
 from immure.workspace.grants.survey import Survey
 
 _MAX_CREDENTIAL_FILE_BYTES = 4 << 20
@@ -101,19 +102,24 @@ def _completes_a_git_folder(path: str) -> bool:
     )
 
 
-def holds_secrets(path: str) -> bool:
-    """Return whether a file has secrets, which a sandbox would see replaced by stand-ins."""
+def holds_secrets(path: str, file_format: str | None = None) -> bool:
+    """Return whether a file has secrets, which a sandbox would see replaced by stand-ins.
+
+    Unless `file_format` is given, the file's name decides it.
+    """
     name = os.path.basename(path)
     is_gits = name in ("config", "config.worktree") and guards.is_git_folder(os.path.dirname(path), paths.exists)
-    file_format = credentials.format_of(name)
-    if not (file_format or is_gits) or not os.path.isfile(path):
+    file_format = file_format or (GIT_FORMAT if is_gits else credentials.format_of(name))
+    if not file_format or not os.path.isfile(path):
         return False
     from immure.workspace.git.redaction import without_credentials
     from immure.workspace.secrets import stand_ins
 
     if (text := paths.read_small(path, _MAX_CREDENTIAL_FILE_BYTES)) is None:
         return True
-    return bool(stand_ins.values(os.fsencode(text), file_format)) if file_format else without_credentials(text) != text
+    if file_format == GIT_FORMAT:
+        return without_credentials(text) != text
+    return bool(stand_ins.values(os.fsencode(text), file_format))
 
 
 def is_hidden_by_pattern(policy: Policy, path: str, folder: str, *, with_contents: bool) -> bool:
@@ -133,14 +139,16 @@ def is_hidden_by_pattern(policy: Policy, path: str, folder: str, *, with_content
     )
 
 
-def planted_link(named: str, policies: Sequence[Policy]) -> str | None:
-    """Find a link on the way to a `beneath` folder that leaves a project or a writable grant.
+def writable_paths(policies: Sequence[Policy]) -> set[str]:
+    """Return the real paths of these policies' workspaces and writable grants."""
+    workspaces = [each.workspace.path for each in policies if each.workspace and each.workspace.path]
+    granted = [grant.path for each in policies for grant in each.files.write]
+    return {os.path.realpath(path) for path in (*workspaces, *granted)}
 
-    A workload may have made it.
-    """
+
+def planted_link(named: str, writable: Collection[str]) -> str | None:
+    """Find a link on the way to a path that leaves a project or a `writable` folder. A workload may have made it."""
     traced = paths.trace_if_there(named)
-    writable = {os.path.realpath(grant.path) for policy in policies for grant in policy.files.write}
-    writable |= {os.path.realpath(each.workspace.path) for each in policies if each.workspace and each.workspace.path}
     real, home = os.path.realpath(named), os.path.realpath(user.current().home)
     for link in traced.links if traced else filter(os.path.islink, paths.lineage(named)):
         for folder in paths.lineage(os.path.dirname(link)):

@@ -36,7 +36,11 @@ def read(request: Message, channel: socket.socket, descriptors: list[int]) -> Wa
 
 
 def download(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
-    with contextlib.closing(tree_stream.pack(request["path"], require_allowed)) as blocks:
+    def admits(_: str, file: int) -> bool:
+        require_allowed(file)
+        return True
+
+    with contextlib.closing(tree_stream.pack(request["path"], admits)) as blocks:
         yield from _send_blocks(blocks, descriptors[0], channel)
 
 

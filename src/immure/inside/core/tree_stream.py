@@ -38,8 +38,8 @@ class Entry:
     def __init__(self, depth: int, name: str, mode: int, modified_ns: int, size: int, target: str = "") -> None:
         self.depth, self.name, self.size, self.target = depth, name, size, target
         self.kind = stat.S_IFMT(mode)
-        #: The permission bits. A copy is never set-user-id, set-group-id or sticky.
-        self.mode = mode & 0o777
+        #: The permission bits. A copy is never set-id or sticky, and its owner can always change or empty a folder.
+        self.mode = mode & 0o777 | (0o700 if self.kind == stat.S_IFDIR else 0)
         self.times = (max(-_MAX_TIME, min(modified_ns, _MAX_TIME)),) * 2
         #: The path beneath the top, with a leading slash, or "" for the top. `Parser` sets it.
         self.path = ""
@@ -116,10 +116,13 @@ def _require(condition: object) -> None:
         raise OSError(errno.EPROTO, "The stream of files is malformed")
 
 
-def pack(path: str, check: Callable[[int], object] = lambda _: None) -> Generator[bytes, None, None]:
-    """Yield the stream of what is at `path`, in blocks. No link is followed. `check` sees each file that is opened."""
+def pack(path: str, admits: Callable[[str, int], bool]) -> Generator[bytes, None, None]:
+    """Yield the stream of what is at `path`, in blocks. No link is followed.
+
+    `admits` gets each entry's path and an open descriptor, and says whether to include it.
+    """
     block = bytearray()
-    with contextlib.closing(_walk(None, path, path, 0, check)) as items:
+    with contextlib.closing(_walk(None, path, path, 0, admits)) as items:
         for item in items:
             block += encode(item)
             if len(block) >= BLOCK:
@@ -129,7 +132,7 @@ def pack(path: str, check: Callable[[int], object] = lambda _: None) -> Generato
 
 
 def _walk(
-    parent: int | None, name: str, path: str, depth: int, check: Callable[[int], object]
+    parent: int | None, name: str, path: str, depth: int, admits: Callable[[str, int], bool]
 ) -> Generator[Entry | bytes, None, None]:
     if depth > MAX_DEPTH:
         raise OSError(errno.ENAMETOOLONG, f"It is more than {MAX_DEPTH} folders deep", path)
@@ -144,7 +147,8 @@ def _walk(
                 return
             raise
         stack.callback(os.close, file)
-        check(file)
+        if not admits(path, file):
+            return
         status = os.fstat(file)
         target = os.readlink("", dir_fd=file) if stat.S_ISLNK(status.st_mode) else ""
         entry = Entry(depth, name if depth else "", status.st_mode, status.st_mtime_ns, status.st_size, target)
@@ -155,7 +159,7 @@ def _walk(
             yield content
         for child in sorted(os.listdir(file), key=os.fsencode) if entry.kind == stat.S_IFDIR else ():
             if not child.startswith(TEMPORARY):
-                yield from _walk(file, child, os.path.join(path, child), depth + 1, check)
+                yield from _walk(file, child, os.path.join(path, child), depth + 1, admits)
 
 
 @contextlib.contextmanager
@@ -190,7 +194,7 @@ class Folders:
         try:
             self._open.append((os.open(name, _FOLDER, dir_fd=parent), None))
         except FileNotFoundError:
-            os.mkdir(name, entry.mode | 0o700, dir_fd=parent)
+            os.mkdir(name, entry.mode, dir_fd=parent)
             self._open.append((os.open(name, _FOLDER, dir_fd=parent), entry))
 
     def complete(self, depth: int = 0) -> None:

@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
@@ -29,6 +29,9 @@ from immure.runtime.supervisor import Message
 from immure.state.saved import SavedState
 from immure.steps import Steps, Wait, block_on
 from immure.workspace.changes import Change
+
+if TYPE_CHECKING:
+    from immure.runtime.withheld import PolicyPaths
 
 
 class ConnectedOperations:
@@ -82,6 +85,11 @@ class ConnectedOperations:
 
     def remove(self, path: StrPath, *, recursive: bool) -> Steps[None]:
         yield from self._ask("remove", as_text(path), bool(recursive))
+
+    def policy_paths(self) -> "Steps[PolicyPaths]":
+        from immure.runtime.withheld import PolicyPaths
+
+        return msgspec.convert((yield from self._ask("policy_paths")), PolicyPaths)
 
     def open_upload(self, path: str) -> Steps["_Call"]:
         return self._open_transfer("upload", path)

@@ -9,6 +9,7 @@ from immure.errors import ImmureError
 from immure.runtime.command_service import find_sandbox
 from immure.runtime.connected import messages
 from immure.runtime.connection import Connection, Disconnected
+from immure.runtime.files import FileOperations
 from immure.runtime.operations import SandboxOperations
 from immure.runtime.supervisor import Caller, Message
 from immure.runtime.task import TaskRuntime
@@ -42,27 +43,30 @@ def operate(task: TaskRuntime, caller: Caller, request: Message) -> Message:
     """Handle the call `operate`: one method of `SandboxOperations`, other than a command."""
     connection = _connection_of(caller)
     order, data = messages.receive(connection)
-    box, client = SandboxOperations.of(find_sandbox(task, request["sandbox"])), _Client(task, connection)
+    sandbox, by = find_sandbox(task, request["sandbox"]), caller.using("exec")
+    box, files, client = SandboxOperations.of(sandbox), FileOperations(sandbox, by), _Client(task, connection)
     result: object = None
     match order["call"]:
         case ["read", path, limit]:
-            messages.send(connection, {}, client.attend(box.read(path, limit)))
+            messages.send(connection, {}, client.attend(files.read(path, limit)))
         case ["write", path, mode]:
-            client.attend(box.write(path, data, mode))
+            client.attend(files.write(path, data, mode))
         case ["stat", path]:
-            result = client.attend(box.stat(path))
+            result = client.attend(files.stat(path))
         case ["exists", path]:
-            result = client.attend(box.exists(path))
+            result = client.attend(files.exists(path))
         case ["list", path]:
-            result = client.attend(box.list_folder(path))
+            result = client.attend(files.list_folder(path))
         case ["remove", path, recursive]:
-            client.attend(box.remove(path, recursive=recursive))
+            client.attend(files.remove(path, recursive=recursive))
+        case ["policy_paths"]:
+            result = client.attend(files.policy_paths())
         case ["upload", path]:
-            client.take_upload(box, path)
+            client.take_upload(files, path)
         case ["download", path]:
-            client.give_download(box, path)
+            client.give_download(files, path)
         case ["run_code", code, timeout]:
-            result = messages.encode_cell(client.attend(box.run_code(code, timeout)))
+            result = messages.encode_cell(client.attend(box.run_code(code, timeout, by)))
         case ["changes", paths]:
             result = box.changes(paths)
         case ["diff", paths, raw]:
@@ -106,9 +110,9 @@ class _Client:
             result: T = finished.value
             return result
 
-    def take_upload(self, box: SandboxOperations, path: str) -> None:
+    def take_upload(self, files: FileOperations, path: str) -> None:
         """Ask for one block after another. The empty one is the last."""
-        with contextlib.closing(self.attend(box.open_upload(path))) as upload:
+        with contextlib.closing(self.attend(files.open_upload(path))) as upload:
             try:
                 while block := self._exchange(b""):
                     self.attend(upload.write(block))
@@ -118,9 +122,9 @@ class _Client:
                 raise
             block_on(upload.write(b""))
 
-    def give_download(self, box: SandboxOperations, path: str) -> None:
+    def give_download(self, files: FileOperations, path: str) -> None:
         """Send one block after another, each when it is asked for."""
-        with contextlib.closing(self.attend(box.open_download(path))) as download:
+        with contextlib.closing(self.attend(files.open_download(path))) as download:
             self._exchange(b"")
             while block := self.attend(download.read()):
                 self._exchange(block)

@@ -44,7 +44,7 @@ def matches(described: Sequence[Described], access: Access, origin: str) -> list
     # Beyond its grants, a sandbox sees the system's programs and the toolchains.
     outside = [each for each in described if each["root"] and not paths.enclosing(each["root"], access.grants)]
     searches += [([each], [each["root"]]) for each in outside]
-    for path in (path for patterns, tops in searches for path in _search(patterns, tops, access)):
+    for path in (path for patterns, tops in searches for path in search(patterns, tops, access)):
         found[path] = None
         if len(found) > MAX_MATCHES:
             raise PolicyError(
@@ -54,7 +54,8 @@ def matches(described: Sequence[Described], access: Access, origin: str) -> list
     return list(found)
 
 
-def _search(described: Sequence[Described], tops: list[str], access: Access) -> Iterator[str]:
+def search(described: Sequence[Described], tops: list[str], access: Access) -> Iterator[str]:
+    """Yield the paths at or beneath `tops` that match."""
     from immure.inside.files.patterns import Patterns
 
     patterns = Patterns(described)
