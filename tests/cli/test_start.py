@@ -89,7 +89,7 @@ def test_a_sandbox_outlasts_its_commands_and_stop_says_what_run_would_have(wall,
 
 
 @pytest.mark.slow
-def test_the_supervisor_keeps_nothing_of_its_callers_and_sigterm_is_an_ordinary_stop(project, command):
+def test_the_supervisor_keeps_nothing_of_its_callers_and_sigterm_stops_it(project, command):
     line = shlex.join([*IMMURE, "start", "dev", *EMPTY])
     with subprocess.Popen(
         ["sh", "-c", f"task=$({line} 2>/dev/null 7>&1); echo $task"], stdout=subprocess.PIPE, start_new_session=True
@@ -104,6 +104,34 @@ def test_the_supervisor_keeps_nothing_of_its_callers_and_sigterm_is_an_ordinary_
     eventually(lambda: not is_running(pid))
     assert (operations(task)["task.stop"]["by"], command("verify", "dev")[0]) == ("SIGTERM", 0)
     assert "was stopped by SIGTERM" in command("stop", "dev")[2]
+
+
+@slow_elsewhere
+@pytest.mark.parametrize(
+    "whom", ["all", *(pytest.param(each, marks=pytest.mark.slow) for each in ("the supervisor", "the others"))]
+)
+def test_the_sigterm_of_a_reboot_loses_no_file(wall, behind_wall, project, whom):
+    _, pid = start("dev", *behind_wall)
+    shell("dev", "echo work > ~/note; echo new > file")
+    others = list(descendants.descendants(pid))
+    for each in {"all": [*others, pid], "the supervisor": [pid], "the others": others}[whom]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each, signal.SIGTERM)
+    eventually(lambda: not is_running(pid), patience=60)
+    advice = "immure start dev --from dev-idle"
+    assert advice in shell("dev", "true").stderr
+    start(*advice.split()[2:])
+    assert shell("dev", "cat ~/note file").stdout == "work\nnew\n"
+
+
+@pytest.mark.slow
+def test_sigterm_ends_a_sandbox_that_cannot_be_saved(command):
+    _, pid = start("dev", *EMPTY)
+    Path(os.environ["IMMURE_HOME"], "saved").write_text("")
+    os.kill(pid, signal.SIGTERM)
+    eventually(lambda: not is_running(pid))
+    assert "could not be saved as it ended" in command("stop", "dev")[2]
+    assert command("verify", "dev")[0] == 0
 
 
 @slow_elsewhere
@@ -331,4 +359,4 @@ def test_an_idle_sandbox_that_cannot_be_saved_goes_on_running():
         assert shell("dev", "cat ~/note").stdout == "work\n"
         obstacle.unlink()
         eventually(ends)
-    assert "the previous dev was idle" in immure("start", "dev", *EMPTY).stderr
+    assert "an earlier dev is saved as `dev-idle`" in immure("start", "dev", *EMPTY).stderr

@@ -87,7 +87,7 @@ def find_running(name: str) -> str:
         raise SandboxGone(f"task {task} has ended", fix="`immure tasks` lists those that are running")
     if saved := named.get("saved"):
         fix = f"bring it back with `immure start {name} --from {saved}`"
-        raise SandboxGone(f"{name} was idle, so it was saved and ended", fix=fix)
+        raise SandboxGone(f"{name} has ended, and was saved first", fix=fix)
     raise SandboxGone(f"{name} has ended", fix=f"`immure log {name}` says how, and `immure start {name}` starts anew")
 
 
@@ -102,7 +102,7 @@ def name_path(name: str, kind: str = "json") -> str:
 
 
 def read_name(name: str) -> dict[str, str]:
-    """Return the `task` that last had a name, and what it was `saved` as if it was idle. Empty if there is none."""
+    """Return the `task` that last had a name, and what it was `saved` as at its end. Empty if there is none."""
     if not is_plain(name):
         return {}
     path = name_path(name)

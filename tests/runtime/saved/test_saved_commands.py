@@ -104,3 +104,11 @@ def test_a_run_in_another_terminal_is_saved_and_goes_on(project, sh):
         assert terminal.wait() == 0
     with Sandbox.resume("kept") as again:
         assert sh(again, "cat ~/note") == "kept\n"
+
+
+@pytest.mark.slow
+def test_stop_does_not_save_one_of_several_sandboxes_and_its_advice_works(command):
+    with Sandbox() as box, box.fork():
+        status, _, said = command("stop", box.task.id, "--save", "--as", "kept")
+        assert status == 1 and f"immure save {box.task.id} NAME --sandbox N" in said
+        assert command("save", box.task.id, "kept", "--sandbox", "2")[0] == 0

@@ -23,7 +23,7 @@ from immure.record import tasks
 from immure.runtime import names, summary
 from immure.runtime.features.network import SharedNetwork
 from immure.runtime.features.registry import start_sandbox, start_task
-from immure.runtime.idle import IdleTimer
+from immure.runtime.idle import IdleTimer, save_at_end
 from immure.runtime.results import Result
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.task import StopOrder, TaskRuntime
@@ -58,7 +58,7 @@ def _supervise(options: argparse.Namespace, idle: float, process: background.Bac
             _tell_of(task, 0)
             _announce(options, earlier)
             if process.detach(task.record.task, messages):
-                _wait(sandbox, IdleTimer(sandbox, name, idle), process)
+                _wait(sandbox, name, idle, process)
             else:
                 task.order_stop(StopOrder("stopped", "the end of `immure start`, before it was ready"))
         result = _outcome(sandbox)
@@ -121,31 +121,31 @@ def _tell_of(task: TaskRuntime, printed: int) -> None:
 
 
 def _announce(options: argparse.Namespace, earlier: str | None) -> None:
-    """Say how the sandbox ends. `earlier` is the saved state of the previous one of its name, if that was idle."""
+    """Say how the sandbox ends. `earlier` is the state as which the previous one of its name ended, if any."""
     name = options.name
-    if earlier not in (None, options.saved):
-        fix = f"to have that one back, run `immure stop {name}` and `immure start {name} --from {earlier}`"
-        say(f"the previous {name} was idle, so it was saved and ended", fix=fix)
-    elif options.saved is None and os.path.exists(saved.path_of(name, saved.MANIFEST)):
-        fix = f"to have that one instead, run `immure stop {name}` and `immure start {name} --from {name}`"
-        say(f"this {name} is new, and there is also a saved state of that name", fix=fix)
+    other = earlier or options.saved or name
+    if other != options.saved and os.path.exists(saved.path_of(other, saved.MANIFEST)):
+        fix = f"to have that one instead, run `immure stop {name}` and `immure start {name} --from {other}`"
+        say(f"an earlier {name} is saved as `{other}`", fix=fix)
     ends = "" if options.idle == "never" else f", or until it has been idle for {options.idle}"
     say(f"{name} runs until `immure stop {name}`{ends}; use it with `immure exec {name} -- COMMAND`")
 
 
-def _wait(sandbox: SandboxRuntime, timer: IdleTimer, process: background.Background) -> None:
+def _wait(sandbox: SandboxRuntime, name: str, idle: float, process: background.Background) -> None:
     """Return once the sandbox has ended, or its task has been ordered to stop."""
-    task = sandbox.task
+    task, timer = sandbox.task, IdleTimer(sandbox, name, idle)
     with sandbox.init.handle("init") as init:
         while init is not None and task.is_running:
             ready = ready_now(Wait((init, process.signalled), until=timer.due()))
             if process.signal:
-                task.order_stop(StopOrder("stopped", process.signal.name))
+                save_at_end(sandbox, name, process.signal.name)
             elif init in ready:
-                return sandbox.kill("time" if time.monotonic() >= task.deadline else "lost")
+                sandbox.kill("time" if time.monotonic() >= task.deadline else "lost")
+                if task.is_running and sandbox.init.cause not in ("memory", "disk"):  # A copy would pass it again.
+                    save_at_end(sandbox, name, None)
+                return
             else:
                 timer.end_if_due()
-    return None
 
 
 def _outcome(sandbox: SandboxRuntime) -> Result:

@@ -29,13 +29,13 @@ def main(options: argparse.Namespace) -> int:
         say(f"task {task} has ended already")
     else:
         Supervisor(task).stop(quarantine=options.quarantine)
-    _tell_of_end(task)
+    _tell_of_end(task, has_saved=options.save)
     if options.quarantine:
         _report_quarantine(task)
     return 0
 
 
-def _tell_of_end(task: str) -> None:
+def _tell_of_end(task: str, *, has_saved: bool) -> None:
     """Say what `immure run` would have said at its end, if the task had a name, and so nobody to say it to."""
     from immure.record import reader
 
@@ -50,7 +50,7 @@ def _tell_of_end(task: str) -> None:
             locks.take(messages.fileno(), shared=True)  # This waits for the supervisor's exit.
             for line in messages:
                 print(escape_controls(line.rstrip("\n")), file=sys.stderr)
-            if saved := named.get("saved"):
+            if (saved := named.get("saved")) and not has_saved:
                 say(f"{name} was saved first", fix=f"bring it back with `immure start {name} --from {saved}`")
     if reader.summarise(task).state == "crashed":
         return say(f"its supervisor was killed before it could say what changed; see `immure diff {task}`")

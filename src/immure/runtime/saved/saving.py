@@ -11,7 +11,7 @@ import msgspec
 from immure.credentials.inventory import timestamp
 from immure.errors import ImmureError
 from immure.images import cache
-from immure.runtime import checkpoints
+from immure.runtime import checkpoints, names
 from immure.runtime.command_service import find_sandbox
 from immure.runtime.delegation import current_project
 from immure.runtime.features.credentials import leases_of
@@ -71,7 +71,8 @@ def _fill(sandbox: SandboxRuntime, name: str, folder: str, metadata: dict[str, A
             size = checkpoints.take(checkpoint, sandbox, with_held=False)
             changes = held.save(workspace, folder, seal)
     finally:
-        if sandbox.init.cause:  # Its files may have been removed while they were copied.
+        # Its files may have been removed while they were copied. A named sandbox keeps them until its task ends.
+        if sandbox.init.cause and not (task.name and task.is_running):
             raise sandbox.init.gone()
     # After the copy: a task gains a label before it gets the data, so these cover all that the files can hold.
     with task.scope.tree.lock:
@@ -123,24 +124,36 @@ def _keep_image(sandbox: SandboxRuntime, folder: str) -> cache.Name | None:
     return cache.Name(image.name, image.digest, image.id)
 
 
-def save_idle(sandbox: SandboxRuntime, name: str) -> str:
-    """Save an idle sandbox as NAME-idle, or as NAME-idle-2 and so on where that is another's. Returns that name."""
-    names = [f"{name}-idle", *(f"{name}-idle-{number}" for number in range(2, 1000))]
+def save_unasked(sandbox: SandboxRuntime, name: str, by: str) -> str:
+    """Save a sandbox as NAME-idle, or as NAME-idle-2 and so on where that is another's. Returns that name."""
+    choices = [f"{name}-idle", *(f"{name}-idle-{number}" for number in range(2, 1000))]
     # If none is free, as when the folder of states cannot be read, `save` refuses the first.
-    free = next((each for each in names if folders.is_free(each, _own_saves(sandbox))), names[0])
-    return save(sandbox, free, by="its idle time").name
+    free = next((each for each in choices if folders.is_free(each, _own_saves(sandbox))), choices[0])
+    return save(sandbox, free, by=by).name
 
 
-def stop_saved(sandbox: SandboxRuntime, by: str) -> None:
-    """Kill the task of a sandbox that has been saved, and has stayed paused since."""
+def note_saved(sandbox: SandboxRuntime, saved_as: str) -> None:
+    """Note that a saved state has the files with which a sandbox ends."""
+    if sandbox.task.name:
+        names.assign(sandbox.task.name, sandbox.task.record.task, saved=saved_as)
     sandbox.feature(Workspace).ended_saved = True
+
+
+def stop_saved(sandbox: SandboxRuntime, saved_as: str, by: str) -> None:
+    """Kill the task of a sandbox that has been saved, and has stayed paused since."""
+    note_saved(sandbox, saved_as)
     sandbox.task.order_stop(StopOrder("stopped", by))
     sandbox.task.kill("stopped")
 
 
 def on_request(task: TaskRuntime, caller: Caller, request: Message) -> Message:
     """Handle the call `save`. With `stop`, the workload stays paused until it is killed, so no write is lost."""
-    sandbox, stops = find_sandbox(task, request.get("sandbox")), request.get("stop") is True
+    if (stops := request.get("stop") is True) and len(task.started_sandboxes()) > 1:
+        raise ImmureError(
+            f"task {task.record.task} has several sandboxes, and a saved state holds only one",
+            fix=f"save each with `immure save {task.record.task} NAME --sandbox N`, and then stop it without `--save`",
+        )
+    sandbox = find_sandbox(task, request.get("sandbox"))
     if (name := task.name if request.get("name") is None else request["name"]) is None:
         fix = "give one with `--as NAME`" if stops else f"give one, as in `immure save {task.record.task} NAME`"
         raise ImmureError(f"task {task.record.task} has no name to save it under", fix=fix)
@@ -148,7 +161,7 @@ def on_request(task: TaskRuntime, caller: Caller, request: Message) -> Message:
     with sandbox.wall.paused() if stops else contextlib.nullcontext():
         state = save(sandbox, name, by=by, replace=request.get("replace") is True)
         if stops:
-            stop_saved(sandbox, by)
+            stop_saved(sandbox, state.name, by)
     if stops:
         task.abandon()
     reply: Message = msgspec.to_builtins(state)
