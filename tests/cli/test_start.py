@@ -298,6 +298,10 @@ def test_an_unused_sandbox_ends_by_itself(behind_wall, command):
     assert "was stopped by its idle time" in command("stop", "dev")[2]
 
 
+def has_no_client(sandbox):
+    return not sandbox.task._endpoint._threads
+
+
 @contextlib.contextmanager
 def timed(**policy):
     """Gives a sandbox named dev in this process, and a function that has it end if it is idle at this moment."""
@@ -330,7 +334,7 @@ def test_a_waiting_question_keeps_a_sandbox_and_is_listed_with_no_approvals_sect
     with timed(network=[{"host": "asks.test", "ask": ["GET /**"]}]) as (sandbox, ends):
         shell("dev", "curl -s https://asks.test >&- 2>&- &")
         question = json.loads(eventually(lambda: command("approvals", "--json")[1]))
-        eventually(lambda: sandbox.task.idle_since)
+        eventually(lambda: has_no_client(sandbox))
         assert not ends()
         assert command("deny", question["id"])[0] == 0
         eventually(ends)
@@ -345,7 +349,7 @@ def test_a_connection_through_a_published_port_keeps_a_sandbox():
         shell("dev", shlex.join(["/usr/bin/python3", "-c", server]))
         with socket.create_connection(("127.0.0.1", port), timeout=20) as connection:
             assert connection.recv(1) == b"!"
-            eventually(lambda: sandbox.task.idle_since)
+            eventually(lambda: has_no_client(sandbox))
             assert not ends()
         eventually(ends)
 

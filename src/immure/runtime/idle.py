@@ -36,9 +36,8 @@ class IdleTimer:
         self._restarted = time.monotonic()
 
     def _idle_since(self) -> float | None:
-        task = self._sandbox.task
-        moments = [task.idle_since, task.scope.tree.activity.quiet_since()]
-        return None if None in moments else max(self._restarted, *filter(None, moments))
+        since = self._sandbox.task.idle_since
+        return None if since is None else max(self._restarted, since)
 
     def due(self) -> float:
         """Return the earliest moment at which the sandbox can have been idle for long enough."""

@@ -233,14 +233,14 @@ def _other_version(task: str, which: str) -> ImmureError:
 class Endpoint:
     """The task's end of the socket, which serves the calls of every `Supervisor` for that task."""
 
-    def __init__(self, task: str, handlers: dict[str, Handler]) -> None:
+    def __init__(self, task: str, handlers: dict[str, Handler], activity: steps.Activity) -> None:
         """`handlers` has a function for each request's `op`. More may be added to it later."""
         import socket
 
         state.ensure(state.RUNNING)
         self._task, self._path = task, _socket_path(task)
         #: Counts the clients that are attached: those whose calls began with `Supervisor.open`.
-        self._attached = steps.Activity()
+        self._attached = activity
         #: The thread that serves each connection.
         self._threads: dict[Connection, threading.Thread] = {}
         self._handlers = handlers
@@ -259,11 +259,6 @@ class Endpoint:
             name_shortage(error)
             raise ImmureError(f"cannot listen on {self._path}: {error.strerror}", fix="set IMMURE_HOME") from None
         _endpoints[self._path] = self
-
-    @property
-    def idle_since(self) -> float | None:
-        """When the last attached client left, or else when the task started, by `time.monotonic`. None if one stays."""
-        return self._attached.quiet_since()
 
     def handle(self, caller: Caller, request: Message) -> Message:
         if (handler := self._handlers.get(request["op"])) is None:

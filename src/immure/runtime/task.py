@@ -147,7 +147,7 @@ class TaskRuntime:
 
     def _open(self, features: Iterable[TaskFeature]) -> None:
         if hasattr(os, "O_PATH"):
-            self._endpoint = Endpoint(self.record.task, self._handlers)
+            self._endpoint = Endpoint(self.record.task, self._handlers, self.scope.tree.activity)
         if self.root is self:
             self.scope.tree.approval_queue = self.approvals.queue
         for feature in features:
@@ -287,8 +287,8 @@ class TaskRuntime:
 
     @property
     def idle_since(self) -> float | None:
-        """When the last attached client left, by `time.monotonic`, or None while one is attached."""
-        return self._endpoint.idle_since if self._endpoint else None
+        """When the tree's last client, question or published connection ended, by `time.monotonic`, or else None."""
+        return self.scope.tree.activity.quiet_since()
 
     @property
     def has_sandboxes(self) -> bool:
