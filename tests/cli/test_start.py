@@ -125,6 +125,19 @@ def test_the_sigterm_of_a_reboot_loses_no_file(wall, behind_wall, project, whom)
 
 
 @pytest.mark.slow
+def test_a_renamed_credential_file_is_held_though_the_broker_was_killed(project, command):
+    (project / ".env").write_text(content := "API_KEY=dummy-secret-value-0123456789\n")
+    _, pid = start("dev", "--workspace", "review")
+    assert shell("dev", "mv .env .env.local").returncode == 0
+    for each in reversed(list(descendants.descendants(pid))):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each, signal.SIGKILL)
+    eventually(lambda: not is_running(pid))
+    assert command("apply", "dev")[0] == 0
+    assert (project / ".env.local").read_text() == content
+
+
+@pytest.mark.slow
 def test_sigterm_ends_a_sandbox_that_cannot_be_saved(command):
     _, pid = start("dev", *EMPTY)
     Path(os.environ["IMMURE_HOME"], "saved").write_text("")

@@ -127,7 +127,8 @@ def _announce(options: argparse.Namespace, earlier: str | None) -> None:
     if other != options.saved and os.path.exists(saved.path_of(other, saved.MANIFEST)):
         fix = f"to have that one instead, run `immure stop {name}` and `immure start {name} --from {other}`"
         say(f"an earlier {name} is saved as `{other}`", fix=fix)
-    ends = "" if options.idle == "never" else f", or until it has been idle for {options.idle}"
+    unit = "s" if options.idle[-1].isdigit() else ""
+    ends = "" if options.idle == "never" else f", or until it has been idle for {options.idle}{unit}"
     say(f"{name} runs until `immure stop {name}`{ends}; use it with `immure exec {name} -- COMMAND`")
 
 

@@ -25,7 +25,7 @@ def main(options: argparse.Namespace) -> int:
         Supervisor(task).wait()
     elif not is_running(task):
         if options.quarantine:
-            raise ImmureError(f"task {task} has ended already, and its private files with it")
+            raise ImmureError(f"task {task} has ended already, so it cannot be quarantined")
         say(f"task {task} has ended already")
     else:
         Supervisor(task).stop(quarantine=options.quarantine)

@@ -336,6 +336,10 @@ class FileBroker:
             if self._connection is None:
                 return
             self._connection.close()
+            try:
+                self._shadows.finish()
+            except OSError as error:
+                self._task.notify(Notice("held", "a renamed credential file", f"could not be kept: {error.strerror}"))
             self.caught_up()
             self._tell_of_lost_secrets()
             for path in (path for path, shadow in self._shadows.all.items() if shadow.is_held and self._upper):

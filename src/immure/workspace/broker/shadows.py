@@ -309,6 +309,12 @@ class ShadowStore:
                     if not host.root.is_live and (version := self._decide(host, shadow).allowed):
                         yield path, version
 
+    def finish(self) -> None:
+        """Write the deferred versions that a killed broker has left out. The workload must have ended."""
+        for path, version in self.deferred():
+            with self._host(path) as host:
+                versions.replace(host, version)
+
     def _can_overwrite(self, host: Target, version: Version | None) -> bool:
         status = host.status()
         is_own_file = status and stat.S_ISREG(status.st_mode) and (status.st_nlink == 1 or not host.root.is_live)
