@@ -38,7 +38,11 @@ def test_every_method_has_its_local_parameters(name):
             if not name.startswith("_")
         }
 
-    assert methods(getattr(remote, f"Remote{name}")) == methods(getattr(sync, name))
+    only_local = ("allow", "publish", "save", "stop")
+    local = {
+        method: parameters for method, parameters in methods(getattr(sync, name)).items() if method not in only_local
+    }
+    assert methods(getattr(remote, f"Remote{name}")) == local
 
 
 @pytest.mark.parametrize("address", ["local", "ray://head.test:10001", "head.test", " "])

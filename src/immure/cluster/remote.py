@@ -39,7 +39,7 @@ class RemoteCheckpoint:
 
 
 class RemoteSandbox:
-    """A sandbox on a node. It has the members of `immure.Sandbox`, with the same results and exceptions."""
+    """A sandbox on a node. It has most members of `immure.Sandbox`, with the same results and exceptions."""
 
     task: RemoteTask
     files: RemoteFiles
