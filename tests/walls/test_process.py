@@ -244,6 +244,15 @@ def test_a_signal_to_everybody_or_to_a_group_stays_inside(abi):
     assert in_a_pid_namespace(script, "--mount-proc").stdout == "own 137\nbystander 143\n"
 
 
+def test_a_command_in_a_workspace_signals_anothers_job_and_neither_init_nor_a_stranger(sandbox, project, bystander):
+    box = sandbox(workspace={"path": project})
+    job = box.spawn(["sleep", "90"])
+    assert [inside(box, f"os.kill({pid}, 0)") for pid in ("os.getppid()", bystander)] == ["ESRCH", "ESRCH"]
+    assert inside(box, "os.open(f'/proc/{os.getppid()}', os.O_RDONLY)") == "EACCES"  # It would serve as a pidfd.
+    assert inside(box, f"os.kill({job.pid}, {signal.SIGTERM:d})") == "ok"
+    assert job.wait(60).exit_code == 128 + signal.SIGTERM
+
+
 def test_it_refuses_the_proc_of_another_pid_namespace():
     script = f'"$@" {" ".join(RUN)} --workspace empty -- echo ran'
     assert in_a_pid_namespace(script, "--mount-proc").stdout == "ran\n"
@@ -303,12 +312,23 @@ def test_the_process_limit_holds_without_a_cgroup_while_init_is_held_up(sandbox,
 def test_a_daemon_survives_if_the_launcher_and_init_are_killed_together(sleeper):
     with subprocess.Popen([*IMMURE_WITHOUT_CGROUPS, *RUN, "--", "sh", "-c", f"exec {sleeper.command}"]) as supervisor:
         above = keepers(pid := sleeper.started(), supervisor.pid)
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            os.kill(above["launcher"], number)
-            os.kill(above["init"], number)
-        eventually(lambda: not is_running(above["init"]))
-        assert is_running(pid)
-        sleeper.kill()
+        eventually(lambda: "nanosleep" in Path(f"/proc/{pid}/wchan").read_text())  # Until then it needs init, to load.
+        try:
+            # Any one of the three kills the workload if it can still run when another dies.
+            for each in above.values():
+                os.kill(each, signal.SIGSTOP)
+            eventually(lambda: {state for each in above.values() for state in states_of_threads(each)} == {b"T"})
+            for role in ("init", "launcher"):
+                os.kill(above[role], signal.SIGKILL)
+            eventually(lambda: not is_running(above["init"]) and not is_running(above["launcher"]))
+            assert is_running(pid)
+        finally:
+            sleeper.kill()
+            supervisor.send_signal(signal.SIGCONT)
+
+
+def states_of_threads(pid):
+    return [each for name in os.listdir(f"/proc/{pid}/task") for each in descendants.stat_fields(name)[:1]]
 
 
 @pytest.mark.parametrize(

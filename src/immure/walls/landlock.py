@@ -15,7 +15,7 @@ from immure.walls.plan import Bind, LandlockRules, MountStep, Scratch
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 2, 4, 8
 MAKE_CHAR, MAKE_REG, MAKE_BLOCK = 1 << 6, 1 << 8, 1 << 11
 TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = 1 << 14, 1 << 15, 1 << 16
-_ABSTRACT_SOCKETS, _SIGNALS = 1, 2
+_ABSTRACT_SOCKETS, SIGNALS = 1, 2
 
 #: How many file rights each version of the ABI knows.
 _RIGHT_COUNTS = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}
@@ -88,7 +88,7 @@ def _handled(version: int) -> int:
 
 
 def _scopes(version: int) -> int:
-    return _ABSTRACT_SOCKETS | _SIGNALS if version >= SCOPES_ABI else 0
+    return _ABSTRACT_SOCKETS | SIGNALS if version >= SCOPES_ABI else 0
 
 
 def rules(mounts: tuple[MountStep, ...], version: int) -> LandlockRules:

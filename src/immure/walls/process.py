@@ -130,7 +130,7 @@ class ProcessWall:
                 landlock=_command_rules(abi),
                 seccomp=watched.hex(),
                 calls=calls,
-                command_landlock=for_commands if access.stores else None,
+                command_landlock=_sharing_signals(for_commands) if access.stores else None,
             ),
         )
 
@@ -345,6 +345,11 @@ def _with_writes(rules: LandlockRules, written: list[str]) -> LandlockRules:
     """Return init's own rules, which let it write as the file broker."""
     write = landlock.rules((Scratch("/written", ""),), rules.abi).paths["/written"]
     return msgspec.structs.replace(rules, paths=rules.paths | dict.fromkeys(written, write))
+
+
+def _sharing_signals(rules: LandlockRules) -> LandlockRules:
+    """Let one command signal another's jobs. Each inherits init's scope, which keeps signals within the sandbox."""
+    return msgspec.structs.replace(rules, scopes=rules.scopes & ~landlock.SIGNALS)
 
 
 def _around(path: str, masks: set[str], holders: set[str]) -> Iterator[tuple[str, int]]:
