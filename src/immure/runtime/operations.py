@@ -148,7 +148,7 @@ class SandboxOperations(FileOperations):
         checkpoint = sandbox.task.feature(checkpoints.CheckpointStore).new()
         if operation:
             block_on(sandbox.permit_wall(operation, checkpoint=checkpoint.id))
-        checkpoints.take(checkpoint, sandbox, with_held=with_held)
+        checkpoints.take(checkpoint, sandbox, self._workspace.credentials, with_held=with_held)
         return checkpoint
 
     def _shared(self) -> list[str]:
