@@ -142,6 +142,22 @@ def test_an_images_own_bundle_is_replaced(wall, user, tmp_path):
         assert (box.run(f"rm {bundle}").exit_code == 0) == (user == "root")
 
 
+@pytest.mark.parametrize("wall", ["container", SLOW_VM])
+def test_links_that_a_workload_plants_lead_the_certificates_nowhere_else(wall, tmp_path):
+    image = Image(busybox(), layer(file("usr/bundle", "old"), file("opt/other", "old"))).write(tmp_path / "layout")
+    (granted := tmp_path / "granted").mkdir()
+    (granted / "file").write_text("old")
+    plant = f"""
+        mkdir -p /etc/ssl/certs /etc/pki/tls/certs && cd /etc && ln -sf /usr/bundle ssl/certs/ca-certificates.crt &&
+        ln -s {granted}/file ssl/cert.pem && ln -s /opt/other ssl/ca-bundle.pem && mkfifo pki/tls/certs/ca-bundle.crt
+    """
+    with Task({**behind(wall), "image": image, "user": "root", "files": {"write": [str(granted)]}}) as task:
+        (box := task.sandbox()).run(plant, check=True)
+        allow(task, HOST)
+        assert box.run(f"grep -l CERTIFICATE /usr/bundle /opt/other {granted}/file").text == "/usr/bundle\n"
+    assert [(each.is_symlink(), each.read_text()) for each in granted.iterdir()] == [(False, "old")]
+
+
 @pytest.mark.slow
 def test_a_fork_of_a_warm_parent_can_be_widened():
     with Http() as server, Task({"python": {"preload": ["json"]}}) as task:
