@@ -185,6 +185,7 @@ def test_no_secret_is_lent_to_a_new_destination(monkeypatch):
         assert [each.grant.secret for each in new] == [(), (), ()]
 
 
+@pytest.mark.suite("system")
 def test_labels_rules_and_spent_budgets_still_apply(tmp_path):
     with Http() as budgeted, Http() as forbidden, Http() as plain, Http() as private:
         condition = f"when {{ context.port == {forbidden.port} }}"
@@ -270,6 +271,7 @@ def test_the_radius_says_that_the_owner_can_widen():
     assert "`immure allow` and `immure publish`" in dict(report.sections(radius)[0].rows)["its owner"]
 
 
+@pytest.mark.suite("system")
 def test_advice_for_a_running_task_needs_no_restart_and_ends_once_it_is_taken(capsys):
     def suggested():
         suggest.main(argparse.Namespace(task=task.id, json=True))
