@@ -1,14 +1,16 @@
 """checkpoint, rollback and fork."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import IMMURE, eventually, git, record
+from support import IMMURE, eventually, git, record, with_namespaces
 from support.leaks import require_no_leak
+from support.machines import behind
 from support.processes import Sleeper, python
 
 from immure import AsyncSandbox, Denied, ImmureError, Sandbox, SandboxGone, Task
@@ -372,3 +374,44 @@ def test_held_changes_are_unlocked_if_a_rollback_cannot_close_the_old_wall(proje
             box.rollback(checkpoint)
         with held.locked():
             assert held.has_uppers
+
+
+def _rolled_back(box):
+    box.rollback(box.checkpoint())
+    return box
+
+
+def _partly_applied(box):
+    box.apply(["other"])
+    return box
+
+
+def _resumed(box):
+    box.save("kept")
+    return Sandbox.resume("kept")
+
+
+@pytest.mark.parametrize(
+    "follow",
+    [
+        _rolled_back,
+        _partly_applied,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (Sandbox.fork, _resumed)),
+        pytest.param(lambda box: _partly_applied(_rolled_back(box).fork()), marks=pytest.mark.slow, id="all"),
+    ],
+)
+@with_namespaces
+def test_a_renamed_credential_file_is_neither_lost_nor_shown(wall, project, follow):
+    real, own = "API_KEY=dummy-secret-value-0123456789\n", "OWN_KEY=made-inside-0123456789\n"
+    (project / "settings").mkdir()
+    for name in (".env", "settings/.env"):
+        (project / name).write_text(real)
+    script = f"mv .env .env.local; mv settings moved; printf '{own}' > .env.test; touch other"
+    with Sandbox(REVIEW | behind(wall)) as first:
+        first.run(script, check=True)
+        with contextlib.closing(follow(first)) as box:
+            for name in (".env.local", "moved/.env"):
+                assert box.run(["cat", name]).text.startswith("API_KEY=immure_stand_in")
+            assert box.run("cat .env.test").text == own
+        box.apply(guarded=True)
+    assert [(project / name).read_text() for name in (".env.local", "moved/.env", ".env.test")] == [real, real, own]
