@@ -1,14 +1,16 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import IMMURE, SLOW_VM, SYSTEM_PATH, git, suites, this_host
+from support import IMMURE, SLOW_VM, SYSTEM_PATH, eventually, git, record, suites, this_host
 from support.filters import NO_USER_NAMESPACES
-from support.processes import IMMURE_WITHOUT_CGROUPS
+from support.processes import IMMURE_WITHOUT_CGROUPS, is_running
 
 from immure import state
+from immure.record import tasks
 from immure.walls import launcher
 from immure.walls.limits import hierarchies
 
@@ -45,6 +47,16 @@ def project(tmp_path, monkeypatch):
     git(folder, "commit", "-qm", "First")
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def no_supervisor_is_left(home):
+    """Kills, after the test, the supervisors of any named sandboxes that still run."""
+    yield
+    for task in tasks.running_ids():
+        if (pid := record(task)[0]["pid"]) != os.getpid():
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda pid=pid: not is_running(pid))
 
 
 @pytest.fixture(scope="session")

@@ -25,13 +25,7 @@ from immure.walls.limits import hierarchies
 EMPTY = ("--workspace", "empty")
 
 
-@pytest.fixture(autouse=True)
-def _no_supervisor_is_left(home):
-    yield
-    for task in tasks.running_ids():
-        if (pid := record(task)[0]["pid"]) != os.getpid():
-            os.kill(pid, signal.SIGKILL)
-            eventually(lambda pid=pid: not is_running(pid))
+pytestmark = pytest.mark.usefixtures("no_supervisor_is_left")
 
 
 @pytest.fixture

@@ -1,27 +1,17 @@
 """`immure save`, `stop --save`, `start --from` and `saved`."""
 
 import json
-import os
-import signal
 
 import pytest
-from support import IMMURE, eventually, immure, record, slow_elsewhere
+from support import IMMURE, immure, record, slow_elsewhere
 from support.machines import as_toml
-from support.processes import is_running
 from support.servers import Http
 from support.terminal import Terminal
 
 from immure import Sandbox, cli
 from immure.record import tasks
 
-
-@pytest.fixture(autouse=True)
-def _no_supervisor_is_left(home):
-    yield
-    for task in tasks.running_ids():
-        if (pid := record(task)[0]["pid"]) != os.getpid():
-            os.kill(pid, signal.SIGKILL)
-            eventually(lambda pid=pid: not is_running(pid))
+pytestmark = pytest.mark.usefixtures("no_supervisor_is_left")
 
 
 @pytest.fixture
