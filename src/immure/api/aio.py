@@ -269,7 +269,7 @@ class AsyncProcess:
 
     def __init__(self, spawned: Spawned, task: AsyncTask) -> None:
         self._spawned = spawned
-        #: The pid inside the sandbox, or None if the command could not start.
+        #: The pid inside the sandbox, or None if no process could be made for the command.
         self.pid = spawned.pid
         self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 
