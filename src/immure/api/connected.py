@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class ConnectedHandle(TaskHandle):
     """Closing this, or dropping it, ends only the commands and cells that were started through it."""
 
-    def __init__(self, name: str, sandbox: int | None) -> None:
+    def __init__(self, name: str, sandbox: int | str | None) -> None:
         require_linux()
         from immure.runtime.connected.link import Link
 

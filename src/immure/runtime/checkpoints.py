@@ -37,6 +37,8 @@ class Checkpoint:
         self._roots: tuple[str, ...] = ()
         #: Whether its files may belong to subordinate ids.
         self._has_owners = has_owners
+        #: The image and the user of its sandbox, where the task's sandboxes differ in those.
+        self._base: tuple[object, ...] = ()
         self._credentials: HeldCredentials | None = None
 
     def discard(self) -> None:
@@ -90,6 +92,7 @@ def take(
     """Copy a sandbox's files into an empty checkpoint, and return their size. The workload is paused meanwhile."""
     overlays = sandbox.plan.overlays if with_held else ()
     checkpoint._roots = tuple(overlay.real for overlay in overlays)
+    checkpoint._base = _base_of(sandbox)
     checkpoint._has_owners = bool(sandbox.plan.capabilities)
     with (
         copying("copy the sandbox's files"),
@@ -114,6 +117,16 @@ def take(
                     size += checkpoint._copy(holder, LAYER, target)
         undo.pop_all()
     return size
+
+
+def _base_of(sandbox: SandboxRuntime) -> tuple[object, ...]:
+    variant = sandbox.variant
+    return (variant.image, variant.built and variant.built.id, variant.user) if variant else ()
+
+
+def require_same_image(checkpoint: Checkpoint, sandbox: SandboxRuntime) -> None:
+    if checkpoint._base != _base_of(sandbox):
+        raise ImmureError(f"checkpoint {checkpoint.id} is of a sandbox with another image or user")
 
 
 def require_usable(checkpoint: object, task: str, roots: Sequence[str]) -> None:

@@ -44,13 +44,22 @@ class Shell(msgspec.Struct, frozen=True):
     passed: list[str]
 
 
-def find_sandbox(task: TaskRuntime, number: int | None = None) -> SandboxRuntime:
-    """Return the task's running sandbox of this number, or else its only one."""
+def find_sandbox(task: TaskRuntime, number: int | str | None = None) -> SandboxRuntime:
+    """Return the task's running sandbox of this number or service, or else its only one."""
     task.require_running()
     running = {each.number: each for each in task.started_sandboxes() if isinstance(each, SandboxRuntime)}
     name, numbers = f"task {task.record.task}", ", ".join(map(str, sorted(running)))
     if not running:
         raise ImmureError(f"{name} has no sandbox now", fix="`immure start NAME` makes one that stays")
+    services = {each.service: each for each in running.values() if each.service}
+    if isinstance(number, str):
+        if number not in services:
+            fix = f"choose from {', '.join(services)}" if services else "leave the service out"
+            raise ImmureError(f"{name} has no service `{number}`", fix=fix)
+        return services[number]
+    if number is None and len(running) > 1 and services:
+        fix = f'choose one, as with --service {min(services)}, or `sandbox="{min(services)}"` in Python'
+        raise ImmureError(f"{name} has the services {', '.join(services)}", fix=fix)
     if number is None and len(running) > 1:
         fix = f"choose one, as with --sandbox {min(running)}, or `sandbox={min(running)}` in Python"
         raise ImmureError(f"{name} has the sandboxes {numbers}", fix=fix)

@@ -22,8 +22,8 @@ class RemoteCommand:
 
     wake_at = math.inf
 
-    def __init__(self, supervisor: Supervisor, sandbox: int | None = None, *, captures: bool = False) -> None:
-        """`sandbox` is a number, for a task that has several. With `captures`, `report` takes `truncated`."""
+    def __init__(self, supervisor: Supervisor, sandbox: int | str | None = None, *, captures: bool = False) -> None:
+        """`sandbox` is a number or a service, if there are several. With `captures`, `report` takes `truncated`."""
         self._captures = captures
         self.connection: Connection = supervisor.open("exec", sandbox=sandbox, captures=captures)
         #: Called with a message and its fix, for each question that waits for approval meanwhile.

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import msgspec
 
@@ -31,6 +31,9 @@ from immure.walls import description, kinds
 from immure.walls.base import SandboxSpec, WallPlan
 from immure.walls.plan import Plan, Scratch
 
+if TYPE_CHECKING:
+    from immure.runtime.variant import Variant
+
 F = TypeVar("F", bound=SandboxFeature)
 
 #: The most characters of a command line or a cell that are written to the record.
@@ -42,10 +45,16 @@ _CONFINED = Allow("wall", "it stays within the wall")
 
 class SandboxRuntime:
     @classmethod
-    def open(cls, task: TaskRuntime, features: Callable[[Self], Iterable[SandboxFeature]], follows: int | None) -> Self:
+    def open(
+        cls,
+        task: TaskRuntime,
+        features: Callable[[Self], Iterable[SandboxFeature]],
+        follows: int | None,
+        variant: "Variant | None" = None,
+    ) -> Self:
         """Start a sandbox, which then ends with its task. `follows` is the number of the one it copies."""
         with task.starting() as number:
-            sandbox = cls(task, number)
+            sandbox = cls(task, number, variant)
             try:
                 sandbox._start(features(sandbox), follows)
             except (OSError, ImmureError) as error:
@@ -62,10 +71,13 @@ class SandboxRuntime:
                 raise
         return sandbox
 
-    def __init__(self, task: TaskRuntime, number: int) -> None:
-        self.task, self.number = task, number
-        #: The task's policy when this started. The task may be narrowed later.
-        self.policy = task.policy
+    def __init__(self, task: TaskRuntime, number: int, variant: "Variant | None") -> None:
+        self.task, self.number, self.variant = task, number, variant
+        #: The name of the compose file's service that this is, if it is one.
+        self.service = variant.service if variant else None
+        #: The task's policy when this started, with the variant's differences. The task may be narrowed later.
+        self.policy = variant.policy_in(task) if variant else task.policy
+        self._asked_limits = self.policy.limits if variant else task.limits
         #: The interpreter for `run_code`, where that is the caller's own.
         self.callers_python = callers_python(task, self.policy)
         self._features: list[SandboxFeature] = []
@@ -95,7 +107,7 @@ class SandboxRuntime:
             undo.callback(self._stop_features, gently=False)
             undo.callback(self.wall.end, "stopped")
 
-            spec = SandboxSpec(policy=self.policy, limits=self.task.limits, deadline=self.task.deadline)
+            spec = SandboxSpec(policy=self.policy, limits=self._asked_limits, deadline=self.task.deadline)
             for feature in self._features:
                 spec = feature.contribute(spec)
             if self.callers_python:
@@ -124,7 +136,7 @@ class SandboxRuntime:
     def _with_limits_shown(self, plan: Plan) -> Plan:
         from immure.walls import visible_limits
 
-        return visible_limits.with_limits_shown(plan, self.task.limits)
+        return visible_limits.with_limits_shown(plan, self._asked_limits)
 
     def _without_leaks(self, plan: Plan) -> Plan:
         self.task.refuse_leaks(plan.environment)
@@ -137,6 +149,7 @@ class SandboxRuntime:
     def _description(self, spec: SandboxSpec, planned: WallPlan) -> dict[str, object]:
         return {
             "sandbox": self.number,
+            **({"service": self.service} if self.service else {}),
             "folder": planned.folder,
             "write": sorted(path for path, writable in spec.access.grants.items() if writable),
             "read": sorted(path for path, writable in spec.access.grants.items() if not writable),
@@ -156,7 +169,7 @@ class SandboxRuntime:
         for weakness in self.weaknesses:
             notice = Notice("weaker", weakness.subject, weakness.message)
             is_new = state.first_time(f"{zlib.crc32(str(notice).encode()):08x}")
-            was_asked_for = bool(weakness.limit and getattr(self.task.limits, weakness.limit))
+            was_asked_for = bool(weakness.limit and getattr(self._asked_limits, weakness.limit))
             self.task.notify(notice, aloud=is_new or was_asked_for)
 
     def feature(self, kind: type[F]) -> F:

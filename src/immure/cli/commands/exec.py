@@ -38,7 +38,9 @@ def main(options: argparse.Namespace) -> int:
     launch = {"argv": options.command, "env": env, "cwd": options.cwd}
     with (
         report_to(options.report) as report,
-        contextlib.closing(OthersSandbox(task, options.sandbox, launch, shell)) as target,
+        contextlib.closing(
+            OthersSandbox(task, getattr(options, "service", None) or options.sandbox, launch, shell)
+        ) as target,
     ):
         try:
             run_in_foreground(target, further)

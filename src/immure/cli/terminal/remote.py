@@ -26,7 +26,7 @@ _LOOK_INTERVAL = 1.0
 
 
 class OthersSandbox(RemoteCommand):
-    def __init__(self, task: str, sandbox: int | None, launch: Message, shell: Message) -> None:
+    def __init__(self, task: str, sandbox: int | str | None, launch: Message, shell: Message) -> None:
         super().__init__(Supervisor(task), sandbox)
         self._task, self._launch, self._shell = task, launch, shell
         self._was_suspended = False

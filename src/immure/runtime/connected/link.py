@@ -44,12 +44,12 @@ class Status(msgspec.Struct, frozen=True):
 class Link:
     """One connection that says that the handle is open, and one for each call under way. It is thread-safe."""
 
-    def __init__(self, name: str, sandbox: int | None) -> None:
+    def __init__(self, name: str, sandbox: int | str | None) -> None:
         """Find the task. Nothing is asked of its supervisor until `open`."""
         if not isinstance(name, str):
             raise TypeError(f"expected a sandbox's name or a task's id, not {type(name).__name__}")
-        if sandbox is not None and type(sandbox) is not int:
-            raise TypeError("`sandbox` is the number of one of the task's sandboxes, or None")
+        if sandbox is not None and type(sandbox) not in (int, str):
+            raise TypeError("`sandbox` is the number or the service of one of the task's sandboxes, or None")
         self.task, self.sandbox = find_running(name), sandbox
         self.supervisor = Supervisor(self.task, from_python=True)
         self.output_limit = 0

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from immure import state
 from immure.gate import Scope
 from immure.policy import Policy
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from immure.record.signing import Signer
     from immure.runtime.features.origin import Origin
     from immure.runtime.sandbox import SandboxRuntime
+    from immure.runtime.variant import Variant
 
 
 def start_task(
@@ -44,12 +47,19 @@ def start_task(
     )
 
 
-def start_sandbox(task: TaskRuntime, folder: str | None = None, origin: "Origin | None" = None) -> "SandboxRuntime":
-    """Start a sandbox of a task. Commands start in the real `folder`, if that lies in the workspace."""
+def start_sandbox(
+    task: TaskRuntime, folder: str | None = None, origin: "Origin | None" = None, *, variant: "Variant | None" = None
+) -> "SandboxRuntime":
+    """Start a sandbox of a task. Commands start in the real `folder`, if that lies in the workspace.
+
+    A sandbox that follows another has that one's variant.
+    """
     from immure.runtime.sandbox import SandboxRuntime
 
     follows = origin.sandbox.number if origin and origin.sandbox else None
-    return SandboxRuntime.open(task, lambda sandbox: _sandbox_features(sandbox, folder, origin), follows)
+    if origin and origin.sandbox and (inherited := origin.sandbox.variant):
+        variant = msgspec.structs.replace(inherited, service=None) if origin.is_in_a_fork else inherited
+    return SandboxRuntime.open(task, lambda sandbox: _sandbox_features(sandbox, folder, origin), follows, variant)
 
 
 def _task_features(task: TaskRuntime) -> Iterator[TaskFeature]:
@@ -86,7 +96,7 @@ def _sandbox_features(
     from immure.runtime.features.user_settings import HomeSettings
     from immure.runtime.features.workspace import Workspace
 
-    policy = sandbox.task.policy
+    policy = sandbox.policy
     if policy.image:
         from immure.runtime.features.image import Image
 
@@ -115,6 +125,8 @@ def _sandbox_features(
 
         yield Packages(sandbox)
     yield network
+    if sandbox.variant:
+        yield from sandbox.variant.features(sandbox)
     if origin:
         from immure.runtime.features.origin import RestoredFiles
 

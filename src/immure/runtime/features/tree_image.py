@@ -1,7 +1,8 @@
-"""The image that a root task and all its descendants share. Its name is resolved once, so all use the same digest."""
+"""The images that a root task and its descendants use. Each name is resolved once, so all get the same digest."""
 
 import contextlib
 import threading
+from typing import TYPE_CHECKING
 
 from immure.gate import Allow, Request
 from immure.images import cache, pull
@@ -9,25 +10,43 @@ from immure.policy.sections.image import ImageName
 from immure.runtime.feature import TaskFeature
 from immure.runtime.task import TaskRuntime
 
+if TYPE_CHECKING:
+    from immure.runtime.sandbox import SandboxRuntime
+
 _NAMED = Allow("policy", "the policy names this image")
+_CHOSEN = Allow("policy", "the policy leaves the image to its caller")
 
 
 class TreeImage(TaskFeature):
-    """Pulls the image for the first sandbox of a tree, and keeps it from pruning until the root task ends."""
+    """Pulls an image for the first sandbox of a tree that needs it, and keeps it from pruning until the root ends."""
 
     def __init__(self, task: TaskRuntime) -> None:
-        self._lock = threading.Lock()
         self._holds = contextlib.ExitStack()
-        self._image: pull.Image | None = None
-        #: For a task that resumes a saved state, the very image that its name stood for then.
+        self._images: dict[ImageName, pull.Image] = {}
+        #: A lock for each name, so that different images are pulled at the same time.
+        self._locks: dict[ImageName, threading.Lock] = {}
+        #: For a task that resumes a saved state, the very image that its policy's name stood for then.
         self.pinned: cache.Name | None = None
 
     def get(self, asking: TaskRuntime, name: ImageName) -> pull.Image:
-        with self._lock:
-            if self._image is None:
-                asking.gate.require(Request("image.load", str(name), {}), _NAMED)
-                self._image = self._holds.enter_context(pull.use(name, pinned=self.pinned, tick=asking.require_running))
-            return self._image
+        """Return an image, once the gate has allowed it. Raises `PolicyError` if a policy names another."""
+        if not (is_named := name == asking.policy.image):
+            from immure.runtime.variant import require_image_allowed
+
+            require_image_allowed(asking, name)
+        with self._locks.setdefault(name, threading.Lock()):
+            if name not in self._images:
+                asking.gate.require(Request("image.load", str(name), {}), _NAMED if is_named else _CHOSEN)
+                using = pull.use(name, pinned=self.pinned if is_named else None, tick=asking.require_running)
+                self._images[name] = self._holds.enter_context(using)
+            return self._images[name]
 
     def close(self) -> None:
         self._holds.close()
+
+
+def image_of(sandbox: "SandboxRuntime", name: ImageName) -> pull.Image:
+    """Return the image of a sandbox whose policy has this name for it."""
+    if sandbox.variant and sandbox.variant.built:
+        return sandbox.variant.built
+    return sandbox.task.root.feature(TreeImage).get(sandbox.task, name)

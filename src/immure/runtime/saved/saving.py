@@ -45,6 +45,9 @@ def save(
     folders.require_name(name)
     if any(policy.is_for_server for policy in task.scope.policies):
         raise ImmureError(f"task {task.record.task} is an MCP server's, which cannot run without its gateway")
+    if sandbox.variant:
+        problem = "a service cannot be saved, since it would resume without its volumes and the other services"
+        raise ImmureError(problem, fix="copy out what you need with `files.download`")
     own = _own_saves(sandbox)
     if not replace:
         folders.require_free(name, own)
