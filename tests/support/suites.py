@@ -31,6 +31,7 @@ SUITES = {
         "cli/test_exec.py",
         "cli/test_starting.py",
         "images/test_ids.py",
+        "images/test_switching.py",
         "images/test_user.py",
         "images/test_wall.py",
         "network/test_network.py",

@@ -188,6 +188,7 @@ def exec_options(parser: Parser) -> None:
     parser.usage = "%(prog)s TASK [OPTIONS] -- COMMAND..."
     parser.add_argument("task", metavar="TASK", help="a sandbox's name, an id, its start, or `last`")
     parser.add_argument("--cwd", metavar="FOLDER", help="start in this folder of the sandbox")
+    parser.add_argument("--user", metavar="USER[:GROUP]", help="run as this user of the sandbox's image")
     repeatable(parser, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
     parser.add_argument("--sandbox", metavar="N", type=int, help="choose a sandbox, if the task has several")
     _stream_options(parser)
