@@ -159,6 +159,9 @@ def policy_options(parser: Parser) -> None:
 def run_options(parser: Parser) -> None:
     parser.usage = "immure run [options] -- COMMAND..."
     _foreground_options(parser)
+    compose = parser.add_argument_group("compose")
+    repeatable(compose, "--compose", "FILE", "start this file's services, and run the command in one of them")
+    compose.add_argument("--service", metavar="NAME", help="that one; by default `x-default`, `default` or the first")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -190,7 +193,9 @@ def exec_options(parser: Parser) -> None:
     parser.add_argument("--cwd", metavar="FOLDER", help="start in this folder of the sandbox")
     parser.add_argument("--user", metavar="USER[:GROUP]", help="run as this user of the sandbox's image")
     repeatable(parser, "--env", "NAME[=VALUE]", "pass a variable in, or set one")
-    parser.add_argument("--sandbox", metavar="N", type=int, help="choose a sandbox, if the task has several")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--sandbox", metavar="N", type=int, help="choose a sandbox, if the task has several")
+    choice.add_argument("--service", metavar="NAME", help="choose a service of the task's compose file")
     _stream_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
