@@ -10,7 +10,7 @@ from support.processes import inside, python, unconfined
 from support.servers import Authority, Http, Tcp
 
 from immure.network import limits
-from immure.network.addresses import classify
+from immure.policy.addresses import classify
 
 #: Addresses that count as public. They are only ever used on an island.
 PUBLIC, OTHER_PUBLIC = "192.0.3.7", "192.0.3.8"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.invariants import check_address
 
-from immure.network.addresses import EMBEDDING, SPECIAL, classify
+from immure.policy.addresses import EMBEDDING, SPECIAL, classify
 
 EXAMPLES = {
     "public": "9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 172.32.0.0 2600::1 64:ff9b::b00:1 2002:b00:1::",

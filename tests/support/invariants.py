@@ -7,11 +7,11 @@ import socket
 import struct
 from urllib.parse import unquote_to_bytes
 
-from immure.network import addresses, limits
+from immure.network import limits
 from immure.network.dns import messages
 from immure.network.http import targets
 from immure.network.tls import client_hello
-from immure.policy import hosts
+from immure.policy import addresses, hosts
 from immure.policy.requests import RequestRule
 
 STAND_IN = bytes([198, 18, 1, 1])

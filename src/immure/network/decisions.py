@@ -109,7 +109,7 @@ class Destination(NamedTuple):
 
     def usable_addresses(self, found: Iterable[str]) -> list[str]:
         """Return those of a name's addresses that may be dialled."""
-        from immure.network.addresses import classify
+        from immure.policy.addresses import classify
 
         kinds = {address: classify(address) for address in found}
         usable = [address for address, kind in kinds.items() if kind == "public" or self.trusts(address, kind)]

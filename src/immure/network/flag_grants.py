@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from immure.errors import PolicyError
-from immure.network.addresses import classify
 from immure.policy import NetworkGrant, Policy, hosts
+from immure.policy.addresses import classify
 from immure.policy.hosts import HostPattern
 from immure.policy.sections.network import Published, deciding
 

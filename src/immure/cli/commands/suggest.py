@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from immure.cli.messages import print_json, say
-from immure.network.addresses import classify
 from immure.policy import hosts
+from immure.policy.addresses import classify
 from immure.policy.hosts import HostPattern
 from immure.policy.requests import RequestRule
 from immure.policy.sections.network import WEB_PORTS

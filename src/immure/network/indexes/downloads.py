@@ -16,11 +16,10 @@ from collections.abc import Collection, Iterator
 import msgspec
 
 from immure import http_client, system_trust
-from immure.network import addresses
 from immure.network.indexes import rules
 from immure.network.indexes.ceiling import Ceiling
 from immure.network.indexes.index import Index, Origin
-from immure.policy import hosts
+from immure.policy import addresses, hosts
 from immure.policy.requests import RequestRule
 from immure.workspace.git.redaction import STAND_IN
 
