@@ -19,6 +19,10 @@ class PolicyError(ImmureError):
     """A policy is malformed, or asks for something that cannot be granted."""
 
 
+class UnknownUser(PolicyError):
+    """An image or a sandbox has no such user or group."""
+
+
 class HostUnsupported(ImmureError):
     """This host cannot enforce a wall, layer or limit, so nothing ran."""
 

@@ -16,12 +16,18 @@ from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result
 from immure.steps import await_on
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from immure.api.compose import Services
     from immure.api.devices import Devices
     from immure.api.memory import AsyncMemory
     from immure.gate.approvals.questions import Approver
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeResult
-    from immure.runtime.launch import Command, StrPath
+    from immure.runtime.compose.loading import ComposeSource
+    from immure.runtime.connected.operations import ConnectedOperations
+    from immure.runtime.files import FileOperations
+    from immure.runtime.launch import Command, StrPath, User
     from immure.runtime.operations import Paths, Variables
     from immure.runtime.pipes import Data
     from immure.runtime.running import Spawned
@@ -53,6 +59,19 @@ class AsyncTask(TaskHandle):
         box = AsyncSandbox.__new__(AsyncSandbox)
         box._belong_to(self, owns_task=False)
         return box
+
+    async def compose(
+        self,
+        source: ComposeSource,
+        *,
+        env: Mapping[str, str] | None = None,
+        folder: StrPath | None = None,
+        build: PolicySource = None,
+    ) -> Services[AsyncSandbox]:
+        from immure.api.compose import Services
+
+        self._adopt_loop()
+        return Services(self, AsyncSandbox, await await_on(self._compose(source, env, folder, build)))
 
     @property
     def memory(self) -> AsyncMemory:
@@ -106,7 +125,7 @@ class AsyncSandbox:
         self._belong_to(AsyncTask(policy, approver=approver), owns_task=True)
 
     @staticmethod
-    def connect(name: str, *, sandbox: int | None = None) -> ConnectingSandbox:
+    def connect(name: str, *, sandbox: int | str | None = None) -> ConnectingSandbox:
         """Return a handle on a running sandbox. It attaches on `async with`, on `await`, or on first use."""
         box = ConnectingSandbox.__new__(ConnectingSandbox)
         box._belong_to(AsyncConnectedTask(name, sandbox), owns_task=True)
@@ -166,8 +185,11 @@ class AsyncSandbox:
         env: Variables = None,
         cwd: StrPath | None = ".",
         check: bool = False,
+        user: User = None,
     ) -> Result:
-        return checked(await await_on((await self._started()).run(command, timeout, stdin, env, cwd)), check=check)
+        return checked(
+            await await_on((await self._started()).run(command, timeout, stdin, env, cwd, user)), check=check
+        )
 
     async def spawn(
         self,
@@ -178,8 +200,9 @@ class AsyncSandbox:
         cwd: StrPath | None = ".",
         pty: bool = False,
         size: tuple[int, int] | None = None,
+        user: User = None,
     ) -> AsyncProcess:
-        starting = (await self._started()).spawn(command, timeout, env, cwd, terminal_size(size, pty=pty))
+        starting = (await self._started()).spawn(command, timeout, env, cwd, terminal_size(size, pty=pty), user)
         return AsyncProcess(await await_on(starting), self.task)
 
     async def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
@@ -310,18 +333,21 @@ class AsyncFiles:
     """`Files` for asyncio."""
 
     def __init__(self, box: AsyncSandbox) -> None:
-        self._box, self._started = box, box._started
+        self._box = box
 
-    async def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
-        return await await_on((await self._started()).read(path, limit))
+    async def _as(self, user: User) -> FileOperations | ConnectedOperations:
+        return (await self._box._started()).files_as(user)
 
-    async def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
-        await await_on((await self._started()).write(path, data, mode))
+    async def read(self, path: StrPath, *, limit: int = MAX_READ, user: User = None) -> bytes:
+        return await await_on((await self._as(user)).read(path, limit))
 
-    async def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False) -> Copied:
+    async def write(self, path: StrPath, data: Data, *, mode: int | None = None, user: User = None) -> None:
+        await await_on((await self._as(user)).write(path, data, mode))
+
+    async def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False, user: User = None) -> Copied:
         from immure.runtime import transfers
 
-        return await await_on(transfers.upload(await self._started(), host_path, path, secrets=secrets))
+        return await await_on(transfers.upload(await self._as(user), host_path, path, secrets=secrets))
 
     async def download(
         self,
@@ -331,22 +357,23 @@ class AsyncFiles:
         limit: int = MAX_DOWNLOAD,
         max_entries: int = MAX_DOWNLOAD_ENTRIES,
         guarded: bool = False,
+        user: User = None,
     ) -> Copied:
         from immure.runtime import transfers
 
-        files = await self._started()
+        files = await self._as(user)
         return await await_on(
             transfers.download(files, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
         )
 
-    async def stat(self, path: StrPath) -> FileInfo:
-        return await await_on((await self._started()).stat(path))
+    async def stat(self, path: StrPath, *, user: User = None) -> FileInfo:
+        return await await_on((await self._as(user)).stat(path))
 
-    async def exists(self, path: StrPath) -> bool:
-        return await await_on((await self._started()).exists(path))
+    async def exists(self, path: StrPath, *, user: User = None) -> bool:
+        return await await_on((await self._as(user)).exists(path))
 
-    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
-        await await_on((await self._started()).remove(path, recursive=recursive))
+    async def remove(self, path: StrPath, *, recursive: bool = False, user: User = None) -> None:
+        await await_on((await self._as(user)).remove(path, recursive=recursive))
 
-    async def list(self, path: StrPath = ".") -> list[FileInfo]:
-        return await await_on((await self._started()).list_folder(path))
+    async def list(self, path: StrPath = ".", *, user: User = None) -> list[FileInfo]:
+        return await await_on((await self._as(user)).list_folder(path))

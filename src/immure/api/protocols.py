@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from immure.runtime.code import CodeResult
-    from immure.runtime.launch import Command, StrPath
+    from immure.runtime.launch import Command, StrPath, User
     from immure.runtime.operations import Paths, Variables
     from immure.runtime.pipes import Data
     from immure.runtime.results import Notice, Result
@@ -41,6 +41,7 @@ class AnySandbox(Protocol[C]):
         env: Variables = None,
         cwd: StrPath | None = ".",
         check: bool = False,
+        user: User = None,
     ) -> Returns[Result]: ...
 
     def spawn(
@@ -52,6 +53,7 @@ class AnySandbox(Protocol[C]):
         cwd: StrPath | None = ".",
         pty: bool = False,
         size: tuple[int, int] | None = None,
+        user: User = None,
     ) -> Returns[object]: ...
 
     def run_code(self, code: str, *, timeout: float | None = None) -> Returns[CodeResult]: ...

@@ -18,12 +18,16 @@ from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result
 from immure.steps import block_on
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from immure.api.compose import Services
     from immure.api.devices import Devices
     from immure.api.memory import Memory
     from immure.gate.approvals.questions import Approver
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeResult
-    from immure.runtime.launch import Command, StrPath
+    from immure.runtime.compose.loading import ComposeSource
+    from immure.runtime.launch import Command, StrPath, User
     from immure.runtime.operations import Paths, Variables
     from immure.runtime.pipes import Data
     from immure.runtime.running import Spawned
@@ -38,6 +42,22 @@ class Task(TaskHandle):
         box = Sandbox.__new__(Sandbox)
         box._attach(self, self._open_sandbox(), owns_task=False)
         return box
+
+    def compose(
+        self,
+        source: ComposeSource,
+        *,
+        env: Mapping[str, str] | None = None,
+        folder: StrPath | None = None,
+        build: PolicySource = None,
+    ) -> Services[Sandbox]:
+        """Start a compose file's services, and return their sandboxes by name once all are ready.
+
+        `env` has the variables for `${...}`. Images are built under the policy `build`, or else under the task's own.
+        """
+        from immure.api.compose import Services
+
+        return Services(self, Sandbox, block_on(self._compose(source, env, folder, build)))
 
     @property
     def memory(self) -> Memory:
@@ -100,10 +120,10 @@ class Sandbox:
             raise
 
     @classmethod
-    def connect(cls, name: str, *, sandbox: int | None = None) -> Self:
+    def connect(cls, name: str, *, sandbox: int | str | None = None) -> Self:
         """Return a handle on a running sandbox, by its name or its task's id. Closing the handle leaves it running.
 
-        `sandbox` is a number, for a task that has several.
+        `sandbox` is a number or a service, for a task that has several.
         """
         box, task = cls.__new__(cls), ConnectedTask(name, sandbox)
         box._attach(task, task._open_sandbox(), owns_task=True)
@@ -135,12 +155,14 @@ class Sandbox:
         env: Variables = None,
         cwd: StrPath | None = ".",
         check: bool = False,
+        user: User = None,
     ) -> Result:
         """Run a command to its end. A str goes to /bin/sh. A time-out kills all that the command started.
 
-        With `check`, an exit code other than 0 raises `CommandFailed`.
+        With `check`, an exit code other than 0 raises `CommandFailed`. `user` is a name, a number or `USER:GROUP`
+        in the /etc/passwd of a sandbox that has an image.
         """
-        return checked(block_on(self._operations.run(command, timeout, stdin, env, cwd)), check=check)
+        return checked(block_on(self._operations.run(command, timeout, stdin, env, cwd, user)), check=check)
 
     def spawn(
         self,
@@ -151,9 +173,10 @@ class Sandbox:
         cwd: StrPath | None = ".",
         pty: bool = False,
         size: tuple[int, int] | None = None,
+        user: User = None,
     ) -> Process:
         """Start a command and return while it runs. With `pty` it gets a terminal, whose `size` is (rows, columns)."""
-        starting = self._operations.spawn(command, timeout, env, cwd, terminal_size(size, pty=pty))
+        starting = self._operations.spawn(command, timeout, env, cwd, terminal_size(size, pty=pty), user)
         return Process(block_on(starting), self.task)
 
     def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
@@ -283,7 +306,7 @@ class Process:
 
 
 class Files:
-    """A sandbox's files, accessed with the same rights as its commands.
+    """A sandbox's files, accessed with the same rights as its commands, or else those of `user`.
 
     Paths are relative to the workspace, and failures raise OSError.
     """
@@ -292,21 +315,21 @@ class Files:
         self._operations = operations
         self._task = task  # Keeps the task alive: it is closed once garbage-collected.
 
-    def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
-        return block_on(self._operations.read(path, limit))
+    def read(self, path: StrPath, *, limit: int = MAX_READ, user: User = None) -> bytes:
+        return block_on(self._operations.files_as(user).read(path, limit))
 
-    def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
+    def write(self, path: StrPath, data: Data, *, mode: int | None = None, user: User = None) -> None:
         """Create or replace a file, and any missing folders above it."""
-        block_on(self._operations.write(path, data, mode))
+        block_on(self._operations.files_as(user).write(path, data, mode))
 
-    def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False) -> Copied:
+    def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False, user: User = None) -> Copied:
         """Copy a file, folder or link of the host's to `path`. Folders merge, and other entries are replaced.
 
         What the policy hides, and credential files such as `.env`, are left out unless `secrets`.
         """
         from immure.runtime import transfers
 
-        return block_on(transfers.upload(self._operations, host_path, path, secrets=secrets))
+        return block_on(transfers.upload(self._operations.files_as(user), host_path, path, secrets=secrets))
 
     def download(
         self,
@@ -316,6 +339,7 @@ class Files:
         limit: int = MAX_DOWNLOAD,
         max_entries: int = MAX_DOWNLOAD_ENTRIES,
         guarded: bool = False,
+        user: User = None,
     ) -> Copied:
         """Copy a file, folder or link to `host_path`, as `upload` does the other way. A failure changes no file.
 
@@ -325,17 +349,19 @@ class Files:
         from immure.runtime import transfers
 
         return block_on(
-            transfers.download(self._operations, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+            transfers.download(
+                self._operations.files_as(user), path, host_path, limit=limit, max_entries=max_entries, guarded=guarded
+            )
         )
 
-    def stat(self, path: StrPath) -> FileInfo:
-        return block_on(self._operations.stat(path))
+    def stat(self, path: StrPath, *, user: User = None) -> FileInfo:
+        return block_on(self._operations.files_as(user).stat(path))
 
-    def exists(self, path: StrPath) -> bool:
-        return block_on(self._operations.exists(path))
+    def exists(self, path: StrPath, *, user: User = None) -> bool:
+        return block_on(self._operations.files_as(user).exists(path))
 
-    def remove(self, path: StrPath, *, recursive: bool = False) -> None:
-        block_on(self._operations.remove(path, recursive=recursive))
+    def remove(self, path: StrPath, *, recursive: bool = False, user: User = None) -> None:
+        block_on(self._operations.files_as(user).remove(path, recursive=recursive))
 
-    def list(self, path: StrPath = ".") -> list[FileInfo]:
-        return block_on(self._operations.list_folder(path))
+    def list(self, path: StrPath = ".", *, user: User = None) -> list[FileInfo]:
+        return block_on(self._operations.files_as(user).list_folder(path))

@@ -95,8 +95,8 @@ class NodeHost:
         made = self._objects[new] = await self.use(key, member, *arguments, **options)
         return getattr(made, "id", getattr(made, "pid", None))
 
-    async def open_transfer(self, new: str, key: str, path: str, *, is_upload: bool) -> None:
-        files = await self._object(key)._started()
+    async def open_transfer(self, new: str, key: str, path: str, user: str | int | None, *, is_upload: bool) -> None:
+        files = (await self._object(key)._started()).files_as(user)
         self._objects[new] = await await_on(files.open_upload(path) if is_upload else files.open_download(path))
 
     async def write_block(self, key: str, block: bytes) -> None:

@@ -22,7 +22,7 @@ from immure.steps import block_on
 if TYPE_CHECKING:
     from immure.gate.approvals.questions import Approver
     from immure.runtime.code import CodeResult
-    from immure.runtime.launch import Command, StrPath
+    from immure.runtime.launch import Command, StrPath, User
     from immure.runtime.operations import Paths, Variables
     from immure.runtime.pipes import Data
     from immure.workspace.changes import Applied, Change
@@ -63,9 +63,10 @@ class RemoteSandbox:
         env: Variables = None,
         cwd: StrPath | None = ".",
         check: bool = False,
+        user: User = None,
     ) -> Result:
         options = {"timeout": timeout, "stdin": _plain(stdin), "env": dict(env or {}), "cwd": _plain(cwd)}
-        return cast(Result, self._handle.use("run", _plain(command), check=check, **options))
+        return cast(Result, self._handle.use("run", _plain(command), check=check, user=user, **options))
 
     def spawn(
         self,
@@ -76,9 +77,10 @@ class RemoteSandbox:
         cwd: StrPath | None = ".",
         pty: bool = False,
         size: tuple[int, int] | None = None,
+        user: User = None,
     ) -> RemoteProcess:
         options = {"timeout": timeout, "env": dict(env or {}), "cwd": _plain(cwd), "pty": pty, "size": _plain(size)}
-        return RemoteProcess(*self._handle.make("spawn", _plain(command), **options))
+        return RemoteProcess(*self._handle.make("spawn", _plain(command), user=user, **options))
 
     def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
         return cast("CodeResult", self._handle.use("run_code", code, timeout=timeout))
@@ -184,17 +186,19 @@ class RemoteFiles:
     """A remote sandbox's files, with the methods of `Sandbox.files`."""
 
     def __init__(self, handle: Handle, policy: Policy) -> None:
-        self._handle, self._trees = handle, RemoteTrees(handle, policy)
+        self._handle, self._policy = handle, policy
 
-    def read(self, path: StrPath, *, limit: int = MAX_READ) -> bytes:
-        return cast(bytes, self._handle.use("files.read", _plain(path), limit=limit))
+    def read(self, path: StrPath, *, limit: int = MAX_READ, user: User = None) -> bytes:
+        return cast(bytes, self._handle.use("files.read", _plain(path), user=user, limit=limit))
 
-    def write(self, path: StrPath, data: Data, *, mode: int | None = None) -> None:
-        self._handle.use("files.write", _plain(path), _plain(data), mode=mode)
+    def write(self, path: StrPath, data: Data, *, mode: int | None = None, user: User = None) -> None:
+        self._handle.use("files.write", _plain(path), _plain(data), user=user, mode=mode)
 
-    def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False) -> Copied:
+    def upload(self, host_path: StrPath, path: StrPath, *, secrets: bool = False, user: User = None) -> Copied:
         """`host_path` is on the driver's machine."""
-        return block_on(transfers.upload(self._trees, host_path, path, secrets=secrets))
+        return block_on(
+            transfers.upload(RemoteTrees(self._handle, self._policy, user), host_path, path, secrets=secrets)
+        )
 
     def download(
         self,
@@ -204,23 +208,31 @@ class RemoteFiles:
         limit: int = MAX_DOWNLOAD,
         max_entries: int = MAX_DOWNLOAD_ENTRIES,
         guarded: bool = False,
+        user: User = None,
     ) -> Copied:
         """`host_path` is on the driver's machine."""
         return block_on(
-            transfers.download(self._trees, path, host_path, limit=limit, max_entries=max_entries, guarded=guarded)
+            transfers.download(
+                RemoteTrees(self._handle, self._policy, user),
+                path,
+                host_path,
+                limit=limit,
+                max_entries=max_entries,
+                guarded=guarded,
+            )
         )
 
-    def stat(self, path: StrPath) -> FileInfo:
-        return cast(FileInfo, self._handle.use("files.stat", _plain(path)))
+    def stat(self, path: StrPath, *, user: User = None) -> FileInfo:
+        return cast(FileInfo, self._handle.use("files.stat", _plain(path), user=user))
 
-    def exists(self, path: StrPath) -> bool:
-        return cast(bool, self._handle.use("files.exists", _plain(path)))
+    def exists(self, path: StrPath, *, user: User = None) -> bool:
+        return cast(bool, self._handle.use("files.exists", _plain(path), user=user))
 
-    def remove(self, path: StrPath, *, recursive: bool = False) -> None:
-        self._handle.use("files.remove", _plain(path), recursive=recursive)
+    def remove(self, path: StrPath, *, recursive: bool = False, user: User = None) -> None:
+        self._handle.use("files.remove", _plain(path), user=user, recursive=recursive)
 
-    def list(self, path: StrPath = ".") -> list[FileInfo]:
-        return cast("list[FileInfo]", self._handle.use("files.list", _plain(path)))
+    def list(self, path: StrPath = ".", *, user: User = None) -> list[FileInfo]:
+        return cast("list[FileInfo]", self._handle.use("files.list", _plain(path), user=user))
 
 
 def start(pool: NodePool, place: Placement, policy: Policy, approver: Approver | None) -> RemoteSandbox:

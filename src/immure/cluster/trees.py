@@ -7,14 +7,15 @@ from typing import cast
 
 from immure.cluster.handles import Handle
 from immure.policy import Policy
+from immure.runtime.launch import User
 from immure.runtime.withheld import PolicyPaths
 from immure.steps import Steps
 
 
 class RemoteTransfer:
-    def __init__(self, sandbox: Handle, path: str, *, is_upload: bool) -> None:
+    def __init__(self, sandbox: Handle, path: str, user: User, *, is_upload: bool) -> None:
         self._handle = sandbox.child()
-        sandbox.link.call("open_transfer", self._handle.key, sandbox.key, path, is_upload=is_upload)
+        sandbox.link.call("open_transfer", self._handle.key, sandbox.key, path, user, is_upload=is_upload)
 
     def write(self, block: bytes) -> Steps[None]:
         yield from ()
@@ -31,8 +32,8 @@ class RemoteTransfer:
 class RemoteTrees:
     """`transfers.TreeAccess` for a sandbox on a node."""
 
-    def __init__(self, sandbox: Handle, policy: Policy) -> None:
-        self._sandbox, self._policy = sandbox, policy
+    def __init__(self, sandbox: Handle, policy: Policy, user: User) -> None:
+        self._sandbox, self._policy, self._user = sandbox, policy, user
 
     def policy_paths(self) -> Steps[PolicyPaths]:
         yield from ()
@@ -40,8 +41,8 @@ class RemoteTrees:
 
     def open_upload(self, path: str) -> Steps[RemoteTransfer]:
         yield from ()
-        return RemoteTransfer(self._sandbox, path, is_upload=True)
+        return RemoteTransfer(self._sandbox, path, self._user, is_upload=True)
 
     def open_download(self, path: str) -> Steps[RemoteTransfer]:
         yield from ()
-        return RemoteTransfer(self._sandbox, path, is_upload=False)
+        return RemoteTransfer(self._sandbox, path, self._user, is_upload=False)

@@ -18,7 +18,7 @@ from immure import steps
 from immure.errors import SandboxGone
 from immure.gate import Denial
 from immure.inside.core import wire
-from immure.runtime.launch import Launch
+from immure.runtime.launch import Identity, Launch
 from immure.runtime.results import Notice, Result, Usage
 from immure.runtime.task import TaskRuntime
 from immure.text import clipped, escape_controls, size
@@ -77,7 +77,7 @@ class RunningCommand:
     Until `done`, wait for `fileno` to be readable or for the time `wake_at`, and then call `advance`.
     """
 
-    def __init__(self, sandbox: Sandbox, launch: Launch, number: int, streams: Streams) -> None:
+    def __init__(self, sandbox: Sandbox, launch: Launch, number: int, streams: Streams, who: Identity) -> None:
         self._sandbox, self._init, self._number = sandbox, sandbox.init, number
         self._line = launch.line
         self.output_limit = int(sandbox.limits.output.amount)
@@ -88,7 +88,8 @@ class RunningCommand:
         request = {
             "op": "start",
             "argv": launch.argv,
-            "env": launch.env,
+            "env": {**who.variables, **launch.env},
+            "ids": who.ids,
             "cwd": launch.cwd,
             "terminal": streams.terminal,
             "is_interpreter": len(streams.descriptors) > 3 + len(launch.descriptors),

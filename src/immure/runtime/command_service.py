@@ -92,8 +92,9 @@ def _checked(fields: Message) -> Launch:
     """Return a client's `Launch`. The line that the gate and the record see is made here, from what will run."""
     argv = fields["argv"]
     is_script = argv == ["/bin/sh", "-c", fields.get("line")]
-    launch = Launch.of(argv[2] if is_script else argv, fields.get("env"), fields.get("cwd"), fields.get("timeout"))
-    others = {name: value for name, value in fields.items() if name not in ("argv", "line", "env", "cwd", "timeout")}
+    checked = ("env", "cwd", "timeout", "user")
+    launch = Launch.of(argv[2] if is_script else argv, *map(fields.get, checked))
+    others = {name: value for name, value in fields.items() if name not in ("argv", "line", *checked)}
     return msgspec.structs.replace(launch, **others | {"descriptors": tuple(fields.get("descriptors", ()))})
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from immure.inside.core import tree_stream, wire
 from immure.runtime.features.workspace import Workspace
-from immure.runtime.launch import StrPath, as_text
+from immure.runtime.launch import Identity, StrPath, User, as_text, user_text
 from immure.runtime.pipes import Data, as_bytes
 from immure.runtime.results import FileInfo
 from immure.runtime.sandbox import SandboxRuntime
@@ -39,9 +39,13 @@ _MEANINGS = {
 
 
 class FileOperations:
-    def __init__(self, sandbox: SandboxRuntime, by: str = "") -> None:
+    def __init__(self, sandbox: SandboxRuntime, by: str = "", user: User = None) -> None:
         """`by` names a caller from another process, for the record."""
-        self._sandbox, self._by = sandbox, by
+        self._sandbox, self._by, self._user = sandbox, by, user_text(user)
+
+    def files_as(self, user: User) -> "FileOperations":
+        """Return the same operations, with the rights of another user."""
+        return self if user is None else FileOperations(self._sandbox, self._by, user)
 
     def read(self, path: StrPath, limit: int) -> Steps[bytes]:
         content = bytearray()
@@ -52,15 +56,7 @@ class FileOperations:
         if not isinstance(limit, int) or limit < 0:
             raise ValueError("`limit` is a number of bytes")
         request = yield from self._permitted("read", path, limit=limit)
-        with _pipe(ours=0) as (reader, writer), _FileRequest(self._sandbox, request, writer) as sent:
-            while True:
-                yield from sent.wait(Wait((reader[0],)))
-                if not (block := os.read(reader[0], 16 * BLOCK)):
-                    break
-                if (limit := limit - len(block)) < 0:
-                    raise sent.error(errno.EFBIG)
-                keep(block)
-            yield from sent.finish()
+        yield from _read(self._sandbox, request, keep)
 
     def write(self, path: StrPath, content: Data, mode: int | None) -> Steps[None]:
         data = as_bytes(content)
@@ -141,21 +137,44 @@ class FileOperations:
 
     def open_upload(self, path: str) -> "Steps[Upload]":
         """Begin an upload. Nothing happens until an entry is sent, and the gate judges each as a write."""
-        yield from ()
-        return Upload(self._sandbox, path, self._by)
+        who = yield from self._sandbox.identify(self._user)
+        if who.refusal:  # No entry would pass, but init is asked before the first one.
+            yield from self._permitted("write", path)
+        return Upload(self._sandbox, path, self._by, who)
 
     def open_download(self, path: str) -> "Steps[Download]":
         """Begin a download. The gate judges it as a `stat`, and then each folder as a listing and the rest as reads."""
         yield from self._permitted("stat", path)
-        return Download(self._sandbox, path, self._by)
+        return Download(self._sandbox, path, self._by, (yield from self._sandbox.identify(self._user)))
 
     def _permitted(
         self, op: str, path: StrPath, data: bytes | memoryview = b"", **options: object
     ) -> Steps[dict[str, Any]]:
         """Ask the gate, and return the request for init."""
         text = _within_length(as_text(path))
-        yield from self._sandbox.permit_file(op, text, options, data, self._by)
-        return {"op": op, "path": text, **options}
+        who = yield from self._sandbox.identify(self._user)
+        yield from self._sandbox.permit_file(op, text, options, data, self._by, who)
+        return {"op": op, "path": text, "ids": who.ids, **options}
+
+
+def _read(sandbox: SandboxRuntime, request: dict[str, Any], keep: Callable[[bytes], object]) -> Steps[None]:
+    limit = request["limit"]
+    with _pipe(ours=0) as (reader, writer), _FileRequest(sandbox, request, writer) as sent:
+        while True:
+            yield from sent.wait(Wait((reader[0],)))
+            if not (block := os.read(reader[0], 16 * BLOCK)):
+                break
+            if (limit := limit - len(block)) < 0:
+                raise sent.error(errno.EFBIG)
+            keep(block)
+        yield from sent.finish()
+
+
+def read_for_supervisor(sandbox: SandboxRuntime, path: str, limit: int) -> Steps[bytes]:
+    """Read a file with init's own rights. The gate is not asked, so the content must not be given to a caller."""
+    content = bytearray()
+    yield from _read(sandbox, {"op": "read", "path": path, "limit": limit}, content.extend)
+    return bytes(content)
 
 
 def _within_length(path: str) -> str:
@@ -167,14 +186,14 @@ def _within_length(path: str) -> str:
 class _Transfer:
     """A `tree_stream` on its way to or from init. No entry passes until the gate has allowed it."""
 
-    def __init__(self, sandbox: SandboxRuntime, op: str, path: str, by: str) -> None:
-        self._sandbox, self._path, self._by = sandbox, _within_length(path), by
+    def __init__(self, sandbox: SandboxRuntime, op: str, path: str, by: str, who: Identity) -> None:
+        self._sandbox, self._path, self._by, self._who = sandbox, _within_length(path), by, who
         self._parser = tree_stream.Parser()
         self._entries = 0
         with contextlib.ExitStack() as stack:
             reader, writer = stack.enter_context(_pipe(ours=int(op == "upload")))
             self._pipe, theirs = (writer, reader) if op == "upload" else (reader, writer)
-            self._request = stack.enter_context(_FileRequest(sandbox, {"op": op, "path": path}, theirs))
+            self._request = stack.enter_context(_FileRequest(sandbox, {"op": op, "path": path, "ids": who.ids}, theirs))
             self._cleanup = stack.pop_all()
 
     def _judged(self, block: bytes) -> Steps[bytes]:
@@ -198,14 +217,14 @@ class _Transfer:
 
 
 class Upload(_Transfer):
-    def __init__(self, sandbox: SandboxRuntime, path: str, by: str) -> None:
-        super().__init__(sandbox, "upload", path, by)
+    def __init__(self, sandbox: SandboxRuntime, path: str, by: str, who: Identity) -> None:
+        super().__init__(sandbox, "upload", path, by, who)
 
     def _permit(self, path: str, entry: tree_stream.Entry) -> Steps[None]:
         shown: dict[str, object] = {"mode": entry.mode, "modified_ns": entry.times[1]}
         if entry.kind != stat.S_IFDIR:
             shown |= {"link_to": entry.target} if entry.target else {"content_bytes": entry.size}
-        return self._sandbox.permit_file("write", path, shown, b"", self._by)
+        return self._sandbox.permit_file("write", path, shown, b"", self._by, self._who)
 
     def write(self, block: bytes) -> Steps[None]:
         """Send the next bytes. An empty block ends the upload, and raises if init has not put all of it in place."""
@@ -221,11 +240,13 @@ class Upload(_Transfer):
 
 
 class Download(_Transfer):
-    def __init__(self, sandbox: SandboxRuntime, path: str, by: str) -> None:
-        super().__init__(sandbox, "download", path, by)
+    def __init__(self, sandbox: SandboxRuntime, path: str, by: str, who: Identity) -> None:
+        super().__init__(sandbox, "download", path, by, who)
 
     def _permit(self, path: str, entry: tree_stream.Entry) -> Steps[None]:
-        return self._sandbox.permit_file("list" if entry.kind == stat.S_IFDIR else "read", path, {}, b"", self._by)
+        return self._sandbox.permit_file(
+            "list" if entry.kind == stat.S_IFDIR else "read", path, {}, b"", self._by, self._who
+        )
 
     def read(self) -> Steps[bytes]:
         """Return the next bytes, or none at the end."""

@@ -15,7 +15,7 @@ from immure.runtime import running
 from immure.runtime.features.registry import start_sandbox
 from immure.runtime.features.workspace import Workspace
 from immure.runtime.files import FileOperations
-from immure.runtime.launch import Command, Launch, StrPath, as_text
+from immure.runtime.launch import Command, Launch, StrPath, User, as_text
 from immure.runtime.pipes import Data, Size, as_bytes
 from immure.runtime.results import Notice, Result
 from immure.runtime.sandbox import SandboxRuntime
@@ -62,15 +62,27 @@ class SandboxOperations(FileOperations):
         sandbox.at_close(forget)
 
     def run(
-        self, command: Command, timeout: float | None, stdin: Data | None, env: Variables, cwd: StrPath | None
+        self,
+        command: Command,
+        timeout: float | None,
+        stdin: Data | None,
+        env: Variables,
+        cwd: StrPath | None,
+        user: User,
     ) -> Steps[Result]:
         data = as_bytes(b"" if stdin is None else stdin)
-        return running.run(self._sandbox, Launch.of(command, env, cwd, timeout), data)
+        return running.run(self._sandbox, Launch.of(command, env, cwd, timeout, user), data)
 
     def spawn(
-        self, command: Command, timeout: float | None, env: Variables, cwd: StrPath | None, size: Size | None
+        self,
+        command: Command,
+        timeout: float | None,
+        env: Variables,
+        cwd: StrPath | None,
+        size: Size | None,
+        user: User,
     ) -> Steps[running.Spawned]:
-        return running.Spawned.start(self._sandbox, Launch.of(command, env, cwd, timeout), size)
+        return running.Spawned.start(self._sandbox, Launch.of(command, env, cwd, timeout, user), size)
 
     @property
     def _workspace(self) -> Workspace:
@@ -101,6 +113,7 @@ class SandboxOperations(FileOperations):
             self._refuse_live("rolled back")
             sandbox = self._sandbox
             checkpoints.require_usable(checkpoint, sandbox.task.record.task, self._workspace.layout.access.held)
+            checkpoints.require_same_image(checkpoint, sandbox)
             block_on(sandbox.permit_wall("sandbox.rollback", checkpoint=checkpoint.id))
             if self._workspace.changes is None or not self._workspace.layout.access.held:
                 self._rebuild(checkpoint, lambda: None)
@@ -127,6 +140,7 @@ class SandboxOperations(FileOperations):
                 stack.callback(checkpoint.discard)
             else:
                 checkpoints.require_usable(checkpoint, sandbox.task.record.task, self._workspace.layout.access.held)
+                checkpoints.require_same_image(checkpoint, sandbox)
                 block_on(sandbox.permit_wall("sandbox.fork", checkpoint=checkpoint.id))
             copies = self._held() if self._workspace.changes else None
             origin = Origin(

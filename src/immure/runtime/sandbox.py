@@ -21,7 +21,7 @@ from immure.runtime.command import RunningCommand, Streams
 from immure.runtime.feature import SandboxFeature
 from immure.runtime.host_services import HostServices
 from immure.runtime.interpreter import callers_python, with_python
-from immure.runtime.launch import Launch
+from immure.runtime.launch import Identity, Launch
 from immure.runtime.results import Notice
 from immure.runtime.task import TaskRuntime
 from immure.runtime.task_record import redactor_of
@@ -30,6 +30,7 @@ from immure.text import clipped
 from immure.walls import description, kinds
 from immure.walls.base import SandboxSpec, WallPlan
 from immure.walls.plan import Plan, Scratch
+from immure.walls.rootfs import user as host_user
 
 if TYPE_CHECKING:
     from immure.runtime.variant import Variant
@@ -179,6 +180,16 @@ class SandboxRuntime:
     def at_close(self, callback: Callable[[], None]) -> None:
         self._at_close.callback(callback)
 
+    def identify(self, user: str | None) -> Steps[Identity]:
+        """Find who is meant by `user`, or by default. Raises if there is no such user, or no way to switch."""
+        if user is None and not self.policy.image:
+            caller = host_user.current()
+            return Identity(caller.name, caller.uid)
+        from immure.runtime import users
+
+        self._require_running()
+        return (yield from users.identify(self, user))
+
     def start(
         self, launch: Launch, connect: Callable[[], Streams], stdin: bytes | memoryview = b"", *, by: str = ""
     ) -> Steps[RunningCommand]:
@@ -187,15 +198,24 @@ class SandboxRuntime:
         `connect` makes the command's streams once the gate has allowed it, and they are closed here. `stdin` is what
         the caller is going to write to it, which a question shows. `by` names a caller from another process.
         """
+        who = yield from self.identify(launch.user)
         number = next(self._command_numbers)
         line = self._concealed(launch.line, launch.env)
         resource = clipped(line, RECORDED_LENGTH)
-        details = self._details(by, command=number, cwd=launch.cwd)
+        details = self._details(by, command=number, cwd=launch.cwd, **who.details)
         if launch.descriptors:
             details["descriptors"] = launch.descriptors
-        arguments = {"command": line, "cwd": launch.cwd, "env": launch.env, **self._shown("stdin", stdin)}
-        request = Request("command.start", resource, details, None, arguments, lambda: [{"command": launch.line}])
-        yield from self._permit(request)
+        arguments = {
+            "command": line,
+            "cwd": launch.cwd,
+            "env": launch.env,
+            **who.details,
+            **self._shown("stdin", stdin),
+        }
+        facts = {"command": launch.line, **who.facts}
+        yield from self._permit(
+            Request("command.start", resource, details, None, arguments, lambda: [facts]), who.refusal
+        )
         self._unfinished[number] = resource
         try:
             streams = connect()
@@ -205,7 +225,7 @@ class SandboxRuntime:
         try:
             for feature in self._features:
                 feature.command_starting(launch)
-            return RunningCommand(self, launch, number, streams)
+            return RunningCommand(self, launch, number, streams, who)
         finally:
             wire.close_all(list(set(streams.descriptors)))
 
@@ -215,19 +235,21 @@ class SandboxRuntime:
         resource = clipped(concealed, RECORDED_LENGTH)
         details = self._details(by, cell=number)
         arguments = {"code": concealed, **({"env": env} if env else {})}
-        yield from self._permit(Request("code.run", resource, details, None, arguments, lambda: [{"command": code}]))
+        facts = {"command": code, **(yield from self.identify(None)).facts}
+        yield from self._permit(Request("code.run", resource, details, None, arguments, lambda: [facts]))
         return resource
 
     def permit_file(
-        self, op: str, path: str, options: Mapping[str, object], data: bytes | memoryview, by: str = ""
+        self, op: str, path: str, options: Mapping[str, object], data: bytes | memoryview, by: str, who: Identity
     ) -> Steps[None]:
         """Ask the gate for an operation of the files API."""
 
         def facts() -> list[dict[str, object]]:
-            return [{"path": "/" + posixpath.normpath(posixpath.join(self.folder, path)).lstrip("/")}]
+            return [{"path": "/" + posixpath.normpath(posixpath.join(self.folder, path)).lstrip("/"), **who.facts}]
 
-        arguments = {**options, **self._shown("content", data)}
-        yield from self._permit(Request(f"files.{op}", path, self._details(by), None, arguments, facts))
+        arguments = {**options, **who.details, **self._shown("content", data)}
+        details = self._details(by, **who.details)
+        yield from self._permit(Request(f"files.{op}", path, details, None, arguments, facts), who.refusal)
 
     def _details(self, by: str, **others: object) -> dict[str, object]:
         return {"sandbox": self.number, **others, **({"by": by} if by else {})}
@@ -241,19 +263,22 @@ class SandboxRuntime:
         else:
             yield from self._permit(request)
 
-    def _permit(self, request: Request) -> Steps[None]:
-        """Ask the gate for something that stays within the wall, and raise unless it is allowed."""
+    def _require_running(self) -> None:
         if self.task.is_ours and self.task.deadline <= time.monotonic():
             self.task.expire()
         if self.task.stopped:
             self.task.require_running()
         if self.init.cause:
             raise self.init.gone()
-        gate = self.task.gate
+
+    def _permit(self, request: Request, refusal: Denial | None = None) -> Steps[None]:
+        """Ask the gate for something that stays within the wall, and raise unless it is allowed."""
+        self._require_running()
+        gate, grant = self.task.gate, (lambda: refusal) if refusal else _CONFINED
         # A forwarded record can be slow to take a line, which must not hold up an event loop.
-        verdict = (yield from aside(lambda: gate.attempt(request, _CONFINED))) if self.task.is_forwarded else None
+        verdict = (yield from aside(lambda: gate.attempt(request, grant))) if self.task.is_forwarded else None
         if not isinstance(verdict, Allow | Denial):
-            verdict = yield from gate.deciding(request, _CONFINED, gone=lambda: self.init.cause)
+            verdict = yield from gate.deciding(request, grant, gone=lambda: self.init.cause)
         if isinstance(verdict, Denial):
             raise verdict.exception()
 

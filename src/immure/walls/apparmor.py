@@ -19,7 +19,12 @@ PREFIX = ""
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 #: The modules outside `inside` that the subordinate-id helper needs, which makes a user namespace too.
-_HELPER_MODULES = ("workspace/subordinate_helper.py", "workspace/trees.py", "walls/limits/disk.py")
+_HELPER_MODULES = (
+    "images/attributes.py",
+    "workspace/subordinate_helper.py",
+    "workspace/trees.py",
+    "walls/limits/disk.py",
+)
 _SCRIPT = """\
 #!{python} -ISBXutf8
 import sys

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
+from immure.images import attributes
 from immure.inside.core import linux, wire
 from immure.walls.limits import disk
 from immure.workspace import trees
@@ -27,6 +28,8 @@ class _OwnerCopier(trees.Copier):
 
 def _copy_owner(folder: int, name: str, like: os.stat_result) -> None:
     os.chown(name, like.st_uid, like.st_gid, dir_fd=folder, follow_symlinks=False)
+    if like.st_mode & (stat.S_ISUID | stat.S_ISGID):  # The copy lacks these, and `chown` would clear them.
+        trees.set_mode(folder, name, stat.S_IMODE(like.st_mode))
 
 
 def _reclaim(folder: int, depth: int = 0) -> None:
@@ -46,6 +49,8 @@ def _reclaim_all(folder: int) -> None:
 _OPERATIONS: dict[str, Callable[[dict[str, Any], list[int]], object]] = {
     "size": lambda request, _: disk.KeptFolder(*request["folders"]).walk(),
     "copy": lambda request, folders: _OwnerCopier(folders[1]).copy_one(folders[0], request["name"], request["name"]),
+    "apply": lambda request, _: attributes.apply(request["root"], request["table"]),
+    "take": lambda request, _: attributes.take(request["root"], request["table"]),
     "reclaim": lambda _, folders: _reclaim_all(folders[0]),
     "remove": lambda request, _: trees.remove(request["path"]),
 }

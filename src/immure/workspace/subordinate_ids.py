@@ -63,6 +63,14 @@ class SubordinateIdHelper:
         """Copy a folder as `trees.Copier` does, and keep each file's owner."""
         return int(self._ask({"op": "copy", "name": name}, [source, target]))
 
+    def apply_attributes(self, root: str, table: str) -> None:
+        """Give the files beneath `root` the owners and modes that the file `table` lists."""
+        self._ask({"op": "apply", "root": root, "table": table})
+
+    def take_attributes(self, root: str, table: str) -> None:
+        """List the owners and modes beneath `root` in the file `table`, and make those files the caller's."""
+        self._ask({"op": "take", "root": root, "table": table})
+
     def reclaim(self, folder: int) -> None:
         """Make the caller the owner of everything in a folder."""
         self._ask({"op": "reclaim"}, [folder])

@@ -36,6 +36,8 @@ def main(options: argparse.Namespace) -> int:
         "passed": [each for each in options.env if "=" not in each],
     }
     launch = {"argv": options.command, "env": env, "cwd": options.cwd}
+    if options.user is not None:
+        launch["user"] = options.user
     with (
         report_to(options.report) as report,
         contextlib.closing(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import functools
 import os
 import resource
 import select
 import signal
 import socket
+import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from immure.inside.core import confine, descendants, linux, terminal, wire
 from immure.inside.core.wire import Message, RequestHandler, Waits
@@ -41,8 +41,7 @@ class Commands:
 
     def start(self, request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
         """Run one command, and pass it the signals that arrive on its channel. Closing the channel kills it."""
-        mark = self._mark = max(self._mark - 1, 0)
-        resource.setrlimit(_RLIMIT_LOCKS, (mark, mark))
+        mark = self._take_mark()
         if request.get("has_no_input") and os.access(os.devnull, os.R_OK):
             pipe = descriptors[0]
             descriptors[0] = os.open(os.devnull, os.O_RDONLY)
@@ -70,6 +69,21 @@ class Commands:
             elif running:
                 _signal(-leader, message["number"])
 
+    def _take_mark(self) -> int:
+        """Return a new mark, which init's next child inherits."""
+        self._mark = max(self._mark - 1, 0)
+        resource.setrlimit(_RLIMIT_LOCKS, (self._mark, self._mark))
+        return self._mark
+
+    @contextlib.contextmanager
+    def _expendable_children(self) -> Iterator[None]:
+        """Children inherit the score, so the kernel picks any of them before init when memory runs out."""
+        os.pwrite(self._oom_score, b"1000", 0)
+        try:
+            yield
+        finally:
+            os.pwrite(self._oom_score, self._usual_score, 0)
+
     def _launch(self, request: Message, channel: socket.socket, streams: list[int]) -> tuple[int, int]:
         """Start the command. Returns the pid of init's child, and the command's process group."""
         try:
@@ -79,21 +93,24 @@ class Commands:
             raise OSError(errno.ENOTDIR, f"cannot start in this folder: {error.strerror}", request["cwd"]) from None
         environment = {**self.environment, "PWD": folder, **request["env"]}
         argv: list[str] = request["argv"]
-        # Children inherit the score, so the kernel picks any of them before init when memory runs out.
-        os.pwrite(self._oom_score, b"1000", 0)
-        try:
+
+        def execute_command() -> int:
+            if request.get("ids"):
+                _become_user(request, self._further)
+            return self._replace_self(argv, environment)
+
+        with self._expendable_children():
             if request["terminal"] is not None:
                 environment.setdefault("TERM", "xterm")
-                execute_command = functools.partial(self._replace_self, argv, environment)
                 kept = (*self._kept_until_exec, *self._further.values())
                 return terminal.start(request["terminal"], channel, streams, execute_command, kept)
             if request["is_interpreter"] and self._interpreter:
                 child = fork(self._interpreter, environment, streams)
+            elif request.get("ids"):
+                child = _fork_to_execute(execute_command, channel, streams, self._further)
             else:
                 child = self._spawn(argv, environment, streams)
             return child, child
-        finally:
-            os.pwrite(self._oom_score, self._usual_score, 0)
 
     def _replace_self(self, argv: list[str], environment: dict[str, str]) -> int:
         for number, stream in self._further.items():
@@ -109,26 +126,34 @@ class Commands:
         )
 
     def in_child(self, handler: RequestHandler) -> RequestHandler:
-        """Wrap a handler to run in a child process, since the file broker cannot read init's own memory."""
+        """Wrap a handler to run in a child process, with the rights of the request's user if it has one."""
 
         def handle(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
-            if os.fork() == 0:
-                try:
-                    self._become_helper([channel.fileno(), *descriptors])
-                    for wait in handler(request, channel, descriptors):
-                        poll = select.poll()
-                        poll.register(*wait)
-                        poll.poll()
-                except OSError as error:
-                    confine.report_failure(channel, request["op"], error)
-                finally:
-                    os._exit(0)
+            self._take_mark()  # With the latest command's, the child would be killed along with that command.
+            with self._expendable_children():
+                if os.fork() == 0:
+                    self._handle_and_exit(handler, request, channel, descriptors)
             return iter(())
 
         return handle
 
+    def _handle_and_exit(
+        self, handler: RequestHandler, request: Message, channel: socket.socket, descriptors: list[int]
+    ) -> None:
+        try:
+            if request.get("ids"):
+                _borrow_rights(request)
+            self._become_helper([channel.fileno(), *descriptors])
+            for wait in handler(request, channel, descriptors):
+                poll = select.poll()
+                poll.register(*wait)
+                poll.poll()
+        except OSError as error:
+            confine.report_failure(channel, request["op"], error)
+        finally:
+            os._exit(0)
+
     def _become_helper(self, kept: list[int]) -> None:
-        os.pwrite(self._oom_score, b"1000", 0)
         linux.close_all_but(*kept)
         linux.prctl(linux.PR_SET_DUMPABLE, 1)
 
@@ -179,6 +204,59 @@ class Commands:
                 self._signal_one(pid, signal.SIGKILL)
             quiet_rounds = 0 if victims else quiet_rounds + 1
             time.sleep(0.001)
+
+
+def _become_user(request: Message, further: dict[int, int]) -> None:
+    """Switch for good to the user of a command that is about to be executed. That also drops every capability."""
+    user, group, groups = request["ids"]
+    for stream in (0, 1, 2, *further.values()):
+        # Opening /dev/stdout, or a terminal by its name, needs the permission of its owner.
+        if stat.S_ISFIFO(os.fstat(stream).st_mode) or os.isatty(stream):
+            with contextlib.suppress(PermissionError):  # In a guest, a pipe belongs to an id outside the sandbox.
+                os.fchown(stream, user, -1)
+    os.setgroups(groups)
+    os.setresgid(group, group, group)
+    os.setresuid(user, user, user)
+    _confirm_folder(os.path.join(request["folder"], request["cwd"]))
+
+
+def _borrow_rights(request: Message) -> None:
+    """Take a user's rights over files. The real ids stay root's, so that user can neither trace nor signal this."""
+    user, group, groups = request["ids"]
+    os.setgroups(groups)
+    os.setegid(group)
+    os.seteuid(user)
+    if not all(request.get(name, "/").startswith("/") for name in ("path", "to")):
+        _confirm_folder(request["folder"])
+
+
+def _confirm_folder(named: str) -> None:
+    """Check the folder that root entered for a user. If a link led there, the user must be able to follow it too."""
+    if os.getcwd() != os.path.normpath(named):
+        os.chdir(named)
+
+
+def _fork_to_execute(
+    execute_command: Callable[[], object], channel: socket.socket, streams: list[int], further: dict[int, int]
+) -> int:
+    """Fork a child that reports its own failure to start. init does not wait, since the child's user could stop it."""
+    if child := os.fork():
+        with contextlib.suppress(OSError):  # The child has done this itself, and executed its program.
+            os.setpgid(child, child)
+        return child
+    try:
+        os.setpgid(0, 0)
+        report_to = socket.socket(fileno=fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, max(further, default=2) + 1))
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+        linux.close_all_but(report_to.fileno(), *further.values())
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        try:
+            execute_command()
+        except OSError as error:
+            confine.report_failure(report_to, "start", error)
+    finally:
+        os._exit(126)
 
 
 def _set_aside(numbers: Sequence[int], descriptors: list[int]) -> dict[int, int]:

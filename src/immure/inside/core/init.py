@@ -72,8 +72,8 @@ class Init:
             "watch": file_watch.watch,
             **file_api.HANDLERS,
         }
-        if plan["brokering"]:
-            self.handlers |= {op: self._commands.in_child(file_api.HANDLERS[op]) for op in file_api.WRITING}
+        #: The requests whose calls go through the file broker, which cannot read init's own memory.
+        self._brokered = file_api.WRITING if plan["brokering"] else ()
         self._poll = select.poll()
         self._waiting: dict[int, Waits] = {}
 
@@ -128,7 +128,11 @@ class Init:
     def _handle_request(self, request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
         try:
             self._enter_folder(request.get("cwd") or request.get("path") or "/")
-            yield from self.handlers[request["op"]](request, channel, descriptors)
+            request["folder"] = self._folder
+            handler = self.handlers[request["op"]]
+            if request["op"] in self._brokered or (request.get("ids") and request["op"] != "start"):
+                handler = self._commands.in_child(handler)
+            yield from handler(request, channel, descriptors)
         except OSError as error:
             confine.report_failure(channel, request["op"], error)
         finally:

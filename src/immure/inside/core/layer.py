@@ -25,7 +25,7 @@ def forget_imports() -> None:
 
 
 def restore_owners(root: int, owners: Sequence[tuple[str, int, int]]) -> None:
-    """Restore the owners of an image's files, since the cache keeps none. This copies them to the private layer."""
+    """Give a user other than root the folders and files that were made for them."""
     for path, user, group in owners:
         parent, _, name = path.rpartition("/")
         folder = linux.openat2(root, f".{parent}", os.O_PATH, _CONFINED)

@@ -154,7 +154,9 @@ class Outside:
 
     def _open_parent(self, call: SystemCall, path: str) -> tuple[int, str]:
         parent, _, name = path.rpartition("/")
-        return call.keep(linux.openat2(self._view, parent or "/", os.O_PATH | os.O_DIRECTORY, _NO_LINKS_IN_ROOT)), name
+        with _acting_as(call):  # The broker's capabilities would lead through a folder that is closed to the caller.
+            folder = linux.openat2(self._view, parent or "/", os.O_PATH | os.O_DIRECTORY, _NO_LINKS_IN_ROOT)
+        return call.keep(folder), name
 
 
 def _is_mount_point(folder: int, name: str) -> bool:

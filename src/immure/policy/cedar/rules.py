@@ -33,6 +33,7 @@ class Action(msgspec.Struct, frozen=True):
 
 _AT_A_HOST = {"host": "String", "port": "Long"}
 _AT_A_REPOSITORY = {**_AT_A_HOST, "user": "String", "repository": "String"}
+_AS_A_USER = {"user": "String", "uid": "Long"}
 _IN_MEMORY = {"namespace": "String", "key": "String"}
 _AT_A_SERVER = {"server": "String", "name": "String"}
 
@@ -51,10 +52,10 @@ ACTIONS = {
     "image.load": Action("Image"),
     "sandbox.start": Action("Wall"),
     **dict.fromkeys(("sandbox.checkpoint", "sandbox.rollback", "sandbox.fork", "sandbox.save"), Action("Wall")),
-    **dict.fromkeys(("command.start", "code.run"), Action("Command", "command", {"command": "String"})),
+    **dict.fromkeys(("command.start", "code.run"), Action("Command", "command", {"command": "String", **_AS_A_USER})),
     **{f"workspace.{name}": Action("File", "path", {"path": "String"}) for name in ("apply", "undo", "discard")},
     **{
-        f"files.{name}": Action("File", "path", {"path": "String"})
+        f"files.{name}": Action("File", "path", {"path": "String", **_AS_A_USER})
         for name in ("read", "write", "list", "stat", "remove")
     },
     **dict.fromkeys(("memory.read", "memory.write"), Action("Memory", "namespace", _IN_MEMORY)),

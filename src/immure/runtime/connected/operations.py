@@ -20,7 +20,7 @@ from immure.runtime.code import CodeError, CodeResult
 from immure.runtime.command import Streams
 from immure.runtime.connected import messages
 from immure.runtime.connected.link import CLEANUP_TIMEOUT, Link
-from immure.runtime.launch import Command, Launch, StrPath, as_text
+from immure.runtime.launch import Command, Launch, StrPath, User, as_text, user_text
 from immure.runtime.operations import Paths, Variables, path_list
 from immure.runtime.pipes import Data, Size, as_bytes
 from immure.runtime.remote_command import RemoteCommand
@@ -35,25 +35,45 @@ if TYPE_CHECKING:
 
 
 class ConnectedOperations:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, user: str | None = None) -> None:
+        self._link, self._user = link, user
+
+    def files_as(self, user: User) -> "ConnectedOperations":
+        return ConnectedOperations(self._link, user_text(user))
+
+    def _order(self, *call: object) -> Message:
+        """A user is part of the call, so that an older supervisor refuses it, and does not act as someone else."""
+        return {"call": ["as", self._user, call] if self._user else call}
 
     def start(
         self, launch: Launch, connect: Callable[[], Streams], stdin: bytes | memoryview = b""
     ) -> Steps["_Command"]:
         command = yield from self._link.begin(lambda: _Command(self._link))
-        yield from command.start(msgspec.structs.asdict(launch), connect, stdin)
+        fields = {name: value for name, value in msgspec.structs.asdict(launch).items() if value is not None}
+        yield from command.start(fields, connect, stdin)
         return command
 
     def run(
-        self, command: Command, timeout: float | None, stdin: Data | None, env: Variables, cwd: StrPath | None
+        self,
+        command: Command,
+        timeout: float | None,
+        stdin: Data | None,
+        env: Variables,
+        cwd: StrPath | None,
+        user: User,
     ) -> Steps[Result]:
-        return running.run(self, Launch.of(command, env, cwd, timeout), as_bytes(b"" if stdin is None else stdin))
+        return running.run(self, Launch.of(command, env, cwd, timeout, user), as_bytes(b"" if stdin is None else stdin))
 
     def spawn(
-        self, command: Command, timeout: float | None, env: Variables, cwd: StrPath | None, size: Size | None
+        self,
+        command: Command,
+        timeout: float | None,
+        env: Variables,
+        cwd: StrPath | None,
+        size: Size | None,
+        user: User,
     ) -> Steps[running.Spawned]:
-        return running.Spawned.start(self, Launch.of(command, env, cwd, timeout), size)
+        return running.Spawned.start(self, Launch.of(command, env, cwd, timeout, user), size)
 
     def run_code(self, code: str, timeout: float | None) -> Steps[CodeResult]:
         if not isinstance(code, str):
@@ -69,7 +89,7 @@ class ConnectedOperations:
 
     def read(self, path: StrPath, limit: int) -> Steps[bytes]:
         with contextlib.closing((yield from self._dial())) as call:
-            return (yield from call.exchange({"call": ["read", as_text(path), limit]}))[1]
+            return (yield from call.exchange(self._order("read", as_text(path), limit)))[1]
 
     def write(self, path: StrPath, content: Data, mode: int | None) -> Steps[None]:
         yield from self._ask("write", as_text(path), mode, data=as_bytes(content))
@@ -101,7 +121,7 @@ class ConnectedOperations:
         call = yield from self._dial()
         with contextlib.ExitStack() as undo:
             undo.callback(call.close)
-            yield from call.exchange({"call": [direction, path]})
+            yield from call.exchange(self._order(direction, path))
             undo.pop_all()
         return call
 
@@ -121,7 +141,7 @@ class ConnectedOperations:
 
     def _ask(self, *arguments: object, data: bytes | memoryview = b"") -> Steps[Any]:
         with contextlib.closing((yield from self._dial())) as call:
-            return (yield from call.exchange({"call": arguments}, data))[0]["result"]
+            return (yield from call.exchange(self._order(*arguments), data))[0]["result"]
 
     def checkpoint(self) -> NoReturn:
         raise self._use_a_save("take a checkpoint")

@@ -44,9 +44,10 @@ def operate(task: TaskRuntime, caller: Caller, request: Message) -> Message:
     connection = _connection_of(caller)
     order, data = messages.receive(connection)
     sandbox, by = find_sandbox(task, request["sandbox"]), caller.using("exec")
-    box, files, client = SandboxOperations.of(sandbox), FileOperations(sandbox, by), _Client(task, connection)
+    user, call = order["call"][1:] if order["call"][0] == "as" else (None, order["call"])
+    box, files, client = SandboxOperations.of(sandbox), FileOperations(sandbox, by, user), _Client(task, connection)
     result: object = None
-    match order["call"]:
+    match call:
         case ["read", path, limit]:
             messages.send(connection, {}, client.attend(files.read(path, limit)))
         case ["write", path, mode]:

@@ -1,17 +1,18 @@
 """Give a sandbox an image as its root, with a writable layer of its own on top."""
 
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from immure import state, system_trust
 from immure.errors import HostUnsupported, PolicyError
-from immure.images import accounts, pull
+from immure.gate.scope import Layer
+from immure.images import accounts
 from immure.policy.sections.image import ImageName
 from immure.runtime import checkpoints
 from immure.runtime.feature import SandboxFeature
-from immure.runtime.features.tree_image import TreeImage
+from immure.runtime.features.tree_image import image_of
 from immure.runtime.sandbox import SandboxRuntime
-from immure.runtime.task import TaskRuntime
 from immure.walls.plan import Overlay
 from immure.walls.rootfs.image import ImageLayer, ImageRoot
 from immure.workspace import subordinate_ids, trees
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 
 class Image(SandboxFeature):
+    #: Set by `open`.
+    root: ImageRoot
+
     def __init__(self, sandbox: SandboxRuntime, name: ImageName, checkpoint: checkpoints.Checkpoint | None) -> None:
         """The writable layer starts as a copy of the one in `checkpoint`, or else empty."""
         self._sandbox, self._name, self._checkpoint = sandbox, name, checkpoint
@@ -28,13 +32,14 @@ class Image(SandboxFeature):
 
     def open(self) -> ImageRoot:
         task = self._sandbox.task
-        image = task.root.feature(TreeImage).get(task, self._name)
-        _require_same_user(task, image)
+        image = self._image = image_of(self._sandbox, self._name)
+        self._require_named_user()
         folder = f"{os.path.realpath(state.ensure(state.LAYERS))}/{task.record.task}.{self._sandbox.number}"
         os.mkdir(folder, 0o700)
         self._folder = folder
         _require_attributes(folder)
-        overlay = Overlay(image.root, f"{folder}/{checkpoints.LAYER}", f"{folder}/work")
+        first, *below = image.root.folders
+        overlay = Overlay(first, f"{folder}/{checkpoints.LAYER}", f"{folder}/work", below=tuple(below))
         os.mkdir(overlay.work, 0o700)
         if self._checkpoint:
             checkpoints.restore_layer(self._checkpoint, folder)
@@ -42,7 +47,27 @@ class Image(SandboxFeature):
             os.mkdir(overlay.upper)
             os.chmod(overlay.upper, 0o755)
         layer = ImageLayer(overlay, self._checkpoint is None, system_trust.BUNDLES)
-        return ImageRoot(image, layer, task.policy.user, subordinate_ids.find)
+        self.root = ImageRoot(image, layer, self._sandbox.policy.user, subordinate_ids.find)
+        self.root.allows_set_id = not self.user_bound_by()
+        return self.root
+
+    def _named_users(self) -> Iterator[tuple[Layer, accounts.Account]]:
+        """Yield each policy or ceiling that names a user other than root, and that user."""
+        for layer in self._sandbox.task.scope.layers:
+            if layer.policy.user and (named := accounts.look_up(self._image.root, layer.policy.user)).uid:
+                yield layer, named
+
+    def user_bound_by(self) -> str | None:
+        """Name a policy that holds the sandbox to its user. An image's or a service's own user is only a default."""
+        return next((layer.describe("the policy") for layer, _ in self._named_users()), None)
+
+    def _require_named_user(self) -> None:
+        """Refuse a user other than the one that a policy names: another could bypass its file permissions."""
+        own = accounts.look_up(self._image.root, self._sandbox.policy.user or self._image.settings.user or "")
+        for layer, named in self._named_users():
+            if (named.uid, named.gid) != (own.uid, own.gid):
+                problem = f"user: {layer.describe('the policy above it')} allows only the user {layer.policy.user}"
+                raise PolicyError(problem, fix=f'set `user = "{layer.policy.user}"`')
 
     def keep_evidence(self, folder: "EvidenceFolder") -> None:
         """Copy the layer as evidence. First reclaim any files that subordinate ids own there or in private folders."""
@@ -57,17 +82,6 @@ class Image(SandboxFeature):
     def close(self) -> None:
         if self._folder:
             subordinate_ids.remove(self._folder)
-
-
-def _require_same_user(task: TaskRuntime, image: pull.Image) -> None:
-    """Refuse a user other than the one that a parent or a ceiling names: another could bypass its file permissions."""
-    own = accounts.look_up(image.root, task.policy.user or image.settings.user or "")
-    for layer in task.scope.layers:
-        if layer.policy.user and layer.policy.image:
-            named = accounts.look_up(image.root, layer.policy.user)
-            if named.uid and (named.uid, named.gid) != (own.uid, own.gid):
-                problem = f"user: {layer.describe('the policy above it')} allows only the user {layer.policy.user}"
-                raise PolicyError(problem, fix=f'set `user = "{layer.policy.user}"`')
 
 
 def _require_attributes(folder: str) -> None:

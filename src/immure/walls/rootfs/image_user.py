@@ -30,7 +30,7 @@ def restricted(layer: Overlay, image: Image, account: Account, own: Iterable[str
     closed = {os.fsdecode(path) for path in found.closed}
     places = {os.fsdecode(path): is_writable for path, is_writable in found.places}
     for folder in own:
-        if tree.kind_of(image.root + folder) != stat.S_IFDIR or paths.enclosing(os.path.dirname(folder), closed):
+        if image.root.kind(folder) != stat.S_IFDIR or paths.enclosing(os.path.dirname(folder), closed):
             places[folder] = True
     if len(places) > MAX_PLACES:
         raise PolicyError(
@@ -44,7 +44,7 @@ def restricted(layer: Overlay, image: Image, account: Account, own: Iterable[str
     return msgspec.structs.replace(layer, places=tuple(sorted(places.items())))
 
 
-def _leave_out(path: str, lower: str, upper: str) -> None:
+def _leave_out(path: str, lower: tree.Tree, upper: str) -> None:
     """Cover a path of the image with an empty file or folder.
 
     A folder stays readable, as a grant may lie beneath it.
@@ -52,8 +52,8 @@ def _leave_out(path: str, lower: str, upper: str) -> None:
     for folder in reversed(list(paths.lineage(os.path.dirname(path)))):
         if not os.path.isdir(upper + folder):
             os.mkdir(upper + folder)
-            os.chmod(upper + folder, stat.S_IMODE(os.lstat(lower + folder).st_mode))
-    if tree.kind_of(lower + path) == stat.S_IFDIR:
+            os.chmod(upper + folder, stat.S_IMODE(os.lstat(lower.locate(folder)).st_mode))
+    if lower.kind(path) == stat.S_IFDIR:
         os.mkdir(upper + path, 0o700)
         os.setxattr(upper + path, "user.overlay.opaque", b"y")
         os.chmod(upper + path, 0o555)
