@@ -93,11 +93,13 @@ def stream(
     timeout: float,
     body: bytes | None = None,
     is_direct: bool = False,
+    address: str | None = None,
     trace: Callable[[str, dict[str, Any]], None] | None = None,
 ) -> Response:
     """Send a request and return once the response's head has come. `timeout` bounds each read and write.
 
-    Unless `is_direct`, or the host is loopback, it goes through the proxy that the environment names.
+    Unless `is_direct`, or the host is loopback, it goes through the proxy that the environment names. With
+    `address`, it goes straight to that address, and the host's name is not looked up.
     """
     import httpx
 
@@ -105,7 +107,15 @@ def stream(
         encoded = httpx.Headers({**_DEFAULT_HEADERS, **headers}, encoding="latin-1")
         extensions = {"timeout": httpx.Timeout(timeout).as_dict(), "trace": trace}
         request = httpx.Request(method, url, headers=encoded, content=body, extensions=extensions)
-        return Response(url, _transport(tls, None if is_direct else _proxy_for(url)).handle_request(request))
+        if address:
+            request.extensions["sni_hostname"] = request.url.raw_host.decode()
+            request.url = request.url.copy_with(host=address)
+        proxy = None if is_direct or address else _proxy_for(url)
+        return Response(url, _transport(tls, proxy).handle_request(request))
+
+
+def is_proxied(url: str) -> bool:
+    return _proxy_for(url) is not None
 
 
 def preload() -> None:

@@ -31,8 +31,9 @@ def test_a_name_has_one_spelling(written, read):
 @pytest.mark.parametrize(
     ("policy", "problem"),
     [
-        ({"image": "python:3.12"}, "names no registry"),
-        ({"image": "library/python"}, "names no registry"),
+        ({"image": "Python:3.12"}, "lower case"),
+        ({"image": "registry.test:99999/app"}, "a port is a number"),
+        ({"image": "0x7f.1/app"}, "four decimal numbers"),
         ({"image": "https://registry.test/app"}, "not an image's name"),
         ({"image": "registry.test/../app"}, "not an image's name"),
         ({"image": "registry.test/app@sha256:12"}, "not an image's name"),

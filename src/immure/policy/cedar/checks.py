@@ -1,8 +1,10 @@
 """Check Cedar rules at load. A `forbid` that can never match looks like protection and is none, so it is an error."""
 
+import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from immure.policy import document, hosts
 from immure.policy.cedar import conditions
 from immure.policy.cedar.conditions import Node, RuleError, field_of
 from immure.policy.cedar.rules import ACTIONS, TIME_FIELDS, TOOL_OPERATIONS, RuleFile, schema
+from immure.policy.sections.image import ImageName, UntrustedName
 from immure.policy.sections.tools import Tool
 from immure.policy.spelling import misspelt
 from immure.policy.values import LABELS, WALLS
@@ -20,6 +23,8 @@ from immure.text import clipped, did_you_mean, nearest
 
 MAX_RULES = 1000
 
+#: An image's entity, with its name as the group; or a comment or a string, in which nothing is an entity.
+_IMAGE_OR_TEXT = r'\bImage\s*::\s*"([^"\\]*)"|//.*|"(?:[^"\\]|\\[\s\S])*"'
 _TYPES = {"string": "String", "number": "Long", "boolean": "Bool"}
 _FIELDS = {
     (): {"labels", "time", "args", *(field for action in ACTIONS.values() for field in action.context)},
@@ -93,6 +98,7 @@ _parsed = functools.lru_cache(maxsize=16)(cedarpy.Schema.from_str)
 
 
 def _rule(text: str, place: str, tools: Mapping[str, Tool]) -> Rule:
+    text = re.sub(_IMAGE_OR_TEXT, _with_image_in_full, text)
     try:
         parsed = json.loads(cedarpy.policies_to_json_str(text))
     except ValueError as error:
@@ -132,6 +138,13 @@ def _rule(text: str, place: str, tools: Mapping[str, Tool]) -> Rule:
         reads_requests=("Action", "network.request") in entities or any(path[0] == "request" for path in read),
         names=frozenset((*entities, *conditions.names(tree["conditions"]))),
     )
+
+
+def _with_image_in_full(match: re.Match[str]) -> str:
+    """Give an image in a registry the name that the gate knows it by, so that any spelling of it matches."""
+    with contextlib.suppress(ValueError):
+        return f'Image::"{UntrustedName.read(match[1])}"'
+    return match[0]
 
 
 def check_names(checked: Checked, known: Mapping[str, Collection[str]], origin: str) -> None:
@@ -188,6 +201,13 @@ def _check_entity(kind: str, name: str, tools: Mapping[str, Tool]) -> None:
         raise RuleError(f"no file is ever called `{name}`", fix)
     if kind in ("Tool", "Secret", "Memory", "Server") and "*" in name:
         raise RuleError(f"`*` is no wildcard in the name `{name}`", f"name each one, or write `resource is {kind}`")
+    if kind == "Image":
+        try:
+            full = ImageName.read(name, "/")
+        except ValueError as error:
+            raise RuleError(str(error), "name each image, or write `resource is Image`") from None
+        if full != name:
+            raise RuleError(f"images are compared by their full names, so write `{full}`")
     if kind == "Host":
         try:
             normal = hosts.normalise(name)
