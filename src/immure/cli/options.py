@@ -355,6 +355,9 @@ def image_options(parser: Parser) -> None:
     action("list", "image:show", "List the images in the cache, the longest unused first.")
     prune = action("prune", "image:prune", "Remove images that are not in use, the longest unused first.", "--size 5G")
     prune.add_argument("--size", metavar="SIZE", default="0", help="stop once the rest fit in this; by default 0")
+    remove = action("remove", "image:remove", "Remove a name, and its image if nothing else needs that.", "app:1")
+    remove.add_argument("name", metavar="NAME", help="the name of a built or pulled image")
+    remove.add_argument("--namespace", metavar="NAME", help="the namespace of a private name, as `list` shows it")
     guest = action("guest", "image:guest", "Prepare the micro-VM's kernel from the distribution's packages.")
     guest.add_argument("--from", dest="source", metavar="PATH", help="take it from this .deb or root folder instead")
 
