@@ -53,6 +53,11 @@ class Outbound:
             self._note_key_use = list_keys()
             self._authority = authority.Authority(task)
 
+    @property
+    def authority_pem(self) -> str | None:
+        """The certificate of the task's authority, if it has one."""
+        return self._authority.pem if self._authority else None
+
     def trust_configuration(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return the CA files and variables for a sandbox. They include a grant's `ca` if its TLS is passed through."""
         own = trust.certificates(self._authority.pem) if self._authority else []

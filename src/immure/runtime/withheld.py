@@ -47,12 +47,13 @@ class PolicyPaths(msgspec.Struct, frozen=True):
         )
 
 
-def find(top: str, named: PolicyPaths) -> set[str]:
+def find(top: str, named: PolicyPaths, *, with_credentials: bool = True) -> set[str]:
     """Return real paths that cover all that is withheld at or beneath the real path `top`, under any of its names."""
     project = project_of(top)
     literal = [*filter(None, map(hiding.literal_of, named.hide)), state.folder(), state.usual_folder()]
     found = {*map(os.path.realpath, literal), *named.secret, *_matches(project, named)}
-    found.update(path for path, kind in _credential_files(top, project).items() if holds_secrets(path, kind))
+    if with_credentials:
+        found.update(path for path, kind in _credential_files(top, project).items() if holds_secrets(path, kind))
     return found.union(scan.other_names(found, [top]))
 
 

@@ -37,7 +37,13 @@ class TreeImage(TaskFeature):
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._images:
                 asking.gate.require(Request("image.load", str(name), {}), _NAMED if is_named else _CHOSEN)
-                using = pull.use(name, pinned=self.pinned if is_named else None, tick=asking.require_running)
+                using = pull.use(
+                    name,
+                    pinned=self.pinned if is_named else None,
+                    complete=not is_named,
+                    namespace=asking.tenant.name if asking.tenant else None,
+                    tick=asking.require_running,
+                )
                 self._images[name] = self._holds.enter_context(using)
             return self._images[name]
 
