@@ -7,12 +7,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from immure.api.aio import AsyncProcess, AsyncSandbox, AsyncTask
     from immure.api.base import prepare_ahead
+    from immure.api.build import build_image
     from immure.api.sync import Process, Sandbox, Task
     from immure.errors import Conflict, Denied, HostUnsupported, ImmureError, PolicyError, SandboxGone
     from immure.gate import Denial
     from immure.gate.approvals.questions import Approval, Question
     from immure.policy import Policy
     from immure.record.signing import Signer
+    from immure.runtime.build.building import Built
+    from immure.runtime.build.reporting import BuildFailed
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeError, CodeResult, Rich
     from immure.runtime.failures import CommandFailed
@@ -28,6 +31,9 @@ _HOMES = {
     "runtime.code": ("CodeError", "CodeResult", "Rich"),
     "runtime.failures": ("CommandFailed",),
     "api.base": ("prepare_ahead",),
+    "api.build": ("build_image",),
+    "runtime.build.building": ("Built",),
+    "runtime.build.reporting": ("BuildFailed",),
     "runtime.checkpoints": ("Checkpoint",),
     "workspace.changes": ("Applied", "Change"),
     "errors": ("Conflict", "Denied", "HostUnsupported", "ImmureError", "PolicyError", "SandboxGone"),
@@ -45,6 +51,8 @@ __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTask",
+    "BuildFailed",
+    "Built",
     "Change",
     "Checkpoint",
     "Chunk",
@@ -73,6 +81,7 @@ __all__ = [
     "Task",
     "Usage",
     "__version__",
+    "build_image",
     "prepare_ahead",
 ]
 

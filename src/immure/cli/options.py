@@ -352,6 +352,8 @@ def image_options(parser: Parser) -> None:
     summary = "Fetch an image, or the present one of its tag, and print its digest."
     pull = action("pull", "image:pull", summary, "registry.example.com/python:3.12")
     pull.add_argument("name", metavar="REF", help="REGISTRY/NAME[:TAG][@DIGEST], oci:FOLDER or docker-archive:FILE")
+    summary = "Build an image from a Dockerfile. Each RUN has only the grants and limits that are given here."
+    _build_options(action("build", "build:main", summary, ". -t app --allow packages.example.com"))
     action("list", "image:show", "List the images in the cache, the longest unused first.")
     prune = action("prune", "image:prune", "Remove images that are not in use, the longest unused first.", "--size 5G")
     prune.add_argument("--size", metavar="SIZE", default="0", help="stop once the rest fit in this; by default 0")
@@ -360,6 +362,19 @@ def image_options(parser: Parser) -> None:
     remove.add_argument("--namespace", metavar="NAME", help="the namespace of a private name, as `list` shows it")
     guest = action("guest", "image:guest", "Prepare the micro-VM's kernel from the distribution's packages.")
     guest.add_argument("--from", dest="source", metavar="PATH", help="take it from this .deb or root folder instead")
+
+
+def _build_options(parser: Parser) -> None:
+    parser.usage = "immure image build FOLDER -t NAME [options]"
+    parser.add_argument("folder", metavar="FOLDER", help="the context: the only files that COPY can read")
+    parser.add_argument("-t", "--tag", metavar="NAME", required=True, help="what to call it, as in --image NAME")
+    parser.add_argument("-f", "--file", metavar="FILE", help="the Dockerfile; by default the one in FOLDER")
+    parser.add_argument("--target", metavar="STAGE", help="build this stage, and not the last")
+    repeatable(parser, "--build-arg", "NAME[=VALUE]", "set an ARG; for a secret, use --secret")
+    switch(parser, "--no-cache", "do every step again")
+    switch(parser, "--copy-secrets", "let COPY take credential files, such as .env")
+    switch(parser, "--plain", "print all of each step's output, even on a terminal")
+    policy_options(parser)
 
 
 def radius_options(parser: Parser) -> None:

@@ -191,7 +191,7 @@ GROUPS = {
     "manage what is stored": {
         "image": Command(
             "image:show",
-            "Pull, list and prune images, and prepare the micro-VM's guest.",
+            "Build, pull, list and prune images, and prepare the micro-VM's guest.",
             "immure image pull registry.example.com/python:3.12",
             task.image_options,
         ),
