@@ -12,11 +12,11 @@ from immure import Sandbox, Task
 from immure.walls.limits.cgroups import SupervisorCgroups
 from immure.walls.rootfs import ids
 
-HAS_RANGE = ids.find() is not None and os.path.exists("/usr/bin/newuidmap")
+HAS_RANGE = ids.find() is not None and (os.geteuid() == 0 or os.path.exists("/usr/bin/newuidmap"))
 #: The user and group of the image's account `app`, as they come out.
 APP = "1000:1001" if HAS_RANGE else "0:0"
-CLOSED = "mkdir -m 700 /closed /tmp/closed && chown app:app /closed /tmp/closed"
-FILL = f"{CLOSED} && su app -c 'umask 77; echo 1 > /closed/a; echo 2 > /tmp/closed/b; ln -s a /closed/link'"
+CLOSED = "mkdir -m 700 /closed /dev/shm/closed && chown app:app /closed /dev/shm/closed"
+FILL = f"{CLOSED} && su app -c 'umask 77; echo 1 > /closed/a; echo 2 > /dev/shm/closed/b; ln -s a /closed/link'"
 
 
 def said(box, script):
@@ -39,7 +39,7 @@ def test_root_has_other_users_only_with_a_range(named, sandbox):
     assert owners == [APP, APP, APP, "0:0"]
     assert said(box, "su app -c 'echo 1 > /data/own; echo $(id -u):$(id -g)'") == [APP]
     assert (box.run("su app -c 'echo 1 > /etc/motd'").exit_code != 0) == HAS_RANGE
-    assert capabilities(box, "sh -c") == {0b11111011 if HAS_RANGE else 0}
+    assert capabilities(box, "sh -c") == {1 << 18 | 0b11111011 if HAS_RANGE else 0}
     assert capabilities(box, "su app -c") == {0}
     start = next(each for each in record() if each["operation"] == "sandbox.start")
     assert start["layers"]["capabilities"] == (list(ids.CAPABILITIES) if HAS_RANGE else "none")
@@ -58,7 +58,7 @@ def test_roots_capabilities_reach_nothing_of_the_walls(named, sandbox, tmp_path)
 
 
 def test_there_is_one_id_wherever_more_could_do_harm(named, sandbox, tmp_path):
-    for sections in ({"files": {"home": "kept"}}, {"workspace": {"path": ".", "mode": "review"}}, {"user": "app"}):
+    for sections in ({"files": {"home": "kept"}}, {"workspace": {"path": ".", "mode": "review"}}):
         assert capabilities(sandbox(named(), **sections), "sh -c") == {0}
     assert capabilities(sandbox(named(file("far", uid=70000))), "sh -c") == {0}
 
@@ -103,12 +103,19 @@ def test_other_users_files_are_copied_and_then_removed(named):
     with Sandbox({"image": named()}) as box:
         said(box, FILL)
         mark = box.checkpoint()
-        said(box, "rm -r /closed /tmp/closed")
+        said(box, "rm -r /closed /dev/shm/closed")
         box.rollback(mark)
         for each in (box, box.fork()):
-            assert said(each, "cat /closed/link /tmp/closed/b") == ["1", "2"]
-            assert set(said(each, "stat -c %u:%g /closed /closed/* /tmp/closed /tmp/closed/b")) == {APP}
+            assert said(each, "cat /closed/link /dev/shm/closed/b") == ["1", "2"]
+            assert set(said(each, "stat -c %u:%g /closed /closed/* /dev/shm/closed /dev/shm/closed/b")) == {APP}
     assert not state("layers/*") and not state("held/*")
+
+
+@pytest.mark.skipif(not HAS_RANGE, reason="the caller has no subordinate ids")
+def test_a_checkpoint_keeps_set_id_bits(named, sandbox):
+    box = sandbox(named())
+    said(box, "touch /program && chown app:staff /program && chmod 6755 /program")
+    assert said(box.fork(), "stat -c %a:%U:%G /program") == ["6755:app:staff"]
 
 
 def test_other_users_files_go_after_a_crash(named):

@@ -4,8 +4,8 @@ import pytest
 from support.images import file, folder
 
 from immure import PolicyError, Task
-from immure.images import unpack
 from immure.walls.rootfs import image_user
+from immure.workspace import subordinate_ids
 
 APP = {"uid": 1000, "gid": 1001}
 FILES = (
@@ -53,19 +53,22 @@ def test_root_can_do_all_of_it(named, sandbox):
     assert succeeding(sandbox(named(*FILES)), (*ALLOWED, *FORBIDDEN)) == [*ALLOWED, *FORBIDDEN]
 
 
-@pytest.mark.parametrize("how", ["policy", "image", "with a workspace", "with too many owners to list"])
+@pytest.mark.parametrize("how", ["policy", "image", "with a workspace", "without subordinate ids"])
 def test_another_user_is_held_to_the_modes(named, sandbox, tmp_path, monkeypatch, how):
     sections = {} if how == "image" else {"user": "app"}
     if how == "with a workspace":
         (tmp_path / "project").mkdir()
         sections["workspace"] = {"path": str(tmp_path / "project")}
-    if how == "with too many owners to list":
-        monkeypatch.setattr(unpack, "_MAX_OWNED", 1)
+    if how == "without subordinate ids":
+        monkeypatch.setattr(subordinate_ids, "find", lambda: None)
     box = sandbox(named(*FILES, User="app" if how == "image" else ""), **sections)
     assert succeeding(box, (*ALLOWED, *FORBIDDEN)) == list(ALLOWED)
 
 
-def test_the_modes_hold_after_a_rollback_and_in_a_fork(named, sandbox):
+@pytest.mark.parametrize("has_one_id", [False, True])
+def test_the_modes_hold_after_a_rollback_and_in_a_fork(named, sandbox, monkeypatch, has_one_id):
+    if has_one_id:
+        monkeypatch.setattr(subordinate_ids, "find", lambda: None)
     box = sandbox(named(*FILES), user="app")
     box.run("echo kept > ~/note")
     box.rollback(box.checkpoint())
@@ -93,6 +96,7 @@ def test_a_child_cannot_become_root(named):
 
 
 def test_what_cannot_be_enforced_is_refused(named, sandbox, monkeypatch):
+    monkeypatch.setattr(subordinate_ids, "find", lambda: None)
     monkeypatch.setattr(image_user, "MAX_PLACES", 2)
     with pytest.raises(PolicyError, match="can be enforced"):
         sandbox(named(*FILES), user="app")

@@ -18,7 +18,7 @@ class Account(NamedTuple):
     groups: tuple[int, ...] = ()
 
 
-def look_up(root: str, wanted: str) -> Account:
+def look_up(root: tree.Tree, wanted: str) -> Account:
     """Find the account for USER or USER:GROUP in an image. Numeric ids and root need not be listed in its files."""
     return find(wanted, tree.table(root, "/etc/passwd"), tree.table(root, "/etc/group"))
 

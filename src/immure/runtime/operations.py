@@ -68,7 +68,7 @@ class SandboxOperations(FileOperations):
         stdin: Data | None,
         env: Variables,
         cwd: StrPath | None,
-        user: User,
+        user: User = None,
     ) -> Steps[Result]:
         data = as_bytes(b"" if stdin is None else stdin)
         return running.run(self._sandbox, Launch.of(command, env, cwd, timeout, user), data)
@@ -80,7 +80,7 @@ class SandboxOperations(FileOperations):
         env: Variables,
         cwd: StrPath | None,
         size: Size | None,
-        user: User,
+        user: User = None,
     ) -> Steps[running.Spawned]:
         return running.Spawned.start(self._sandbox, Launch.of(command, env, cwd, timeout, user), size)
 

@@ -60,7 +60,7 @@ class ConnectedOperations:
         stdin: Data | None,
         env: Variables,
         cwd: StrPath | None,
-        user: User,
+        user: User = None,
     ) -> Steps[Result]:
         return running.run(self, Launch.of(command, env, cwd, timeout, user), as_bytes(b"" if stdin is None else stdin))
 
@@ -71,7 +71,7 @@ class ConnectedOperations:
         env: Variables,
         cwd: StrPath | None,
         size: Size | None,
-        user: User,
+        user: User = None,
     ) -> Steps[running.Spawned]:
         return running.Spawned.start(self, Launch.of(command, env, cwd, timeout, user), size)
 

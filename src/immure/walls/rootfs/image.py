@@ -6,7 +6,8 @@ under another number, and `image_user` enforces the image's file modes on a user
 """
 
 import os
-from collections.abc import Callable, Sequence
+import stat
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -177,7 +178,21 @@ class ImageRoot:
             return Obstacle(
                 "git refuses a workspace that is not its user's", 'set `user = "root"`, or use no workspace'
             )
+        if self.account.uid and (closed := self._closed_above(access.grants)):
+            reason = f"a grant lies beneath the image's {escape_controls(closed)}, which its user cannot enter"
+            return Obstacle(reason, "move the granted folder elsewhere")
         return _obstacle_in_grants(access, self.account.uid) if access.grants else None
+
+    def _closed_above(self, grants: Iterable[str]) -> str | None:
+        """Return a folder of the image that would keep the sandbox's user from one of its grants."""
+        root, account = self._image.root, self.account
+        for folder in {above for path in grants for above in paths.lineage(os.path.dirname(path))} - {"/"}:
+            if root.kind(folder) == stat.S_IFDIR:
+                user, group, mode = root.attributes(folder)
+                is_member = group in (account.gid, *account.groups)
+                if not mode & (stat.S_IXUSR if user == account.uid else stat.S_IXGRP if is_member else stat.S_IXOTH):
+                    return folder
+        return None
 
 
 def _obstacle_in_grants(access: view.Access, user: int) -> Obstacle | None:
