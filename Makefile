@@ -11,7 +11,7 @@ JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
 .PHONY: demo test test-system test-clients test-long test-services test-frameworks test-cluster test-vm test-agents test-rest
-.PHONY: test-full test-pythons soak agents agents-quick guest servers sdks clients toolchains test-user lint bench fuzz clean
+.PHONY: test-full test-pythons test-harbor soak agents agents-quick guest servers sdks clients toolchains test-user lint bench fuzz clean
 .PHONY: test-guest test-guest-systemd test-guest-aarch64 test-guest-kvm test-guest-no-landlock test-apparmor
 
 demo: $(VENV)/.base
@@ -42,6 +42,15 @@ test-pythons:
 			|| micromamba create --yes --quiet --prefix $(CURDIR)/build/python$$version --channel conda-forge python=$$version; \
 		$(MAKE) sdks test test-rest PYTHON=$(CURDIR)/build/python$$version/bin/python VENV=build/venv$$version || exit; \
 	done
+
+# The environment for Harbor, which needs Python 3.12 and may call out. CI does not run it.
+test-harbor: $(VENV)/.test-clients
+	test -x build/python3.12/bin/python \
+		|| micromamba create --yes --quiet --prefix $(CURDIR)/build/python3.12 --channel conda-forge python=3.12
+	test -x build/harbor/bin/python || build/python3.12/bin/python -m venv --without-pip build/harbor
+	$(BIN)/uv pip install --quiet --system-certs --python build/harbor/bin/python 'harbor==0.26.*' --editable '.[test]'
+	unshare --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		build/harbor/bin/python -m pytest tests/integrations/checks_harbor.py $(ARGS)
 
 # The long form of tests/strain.
 soak: $(VENV)/.test-clients
