@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from immure.runtime.build.reporting import BuildFailed
     from immure.runtime.checkpoints import Checkpoint
     from immure.runtime.code import CodeError, CodeResult, Rich
-    from immure.runtime.failures import CommandFailed
+    from immure.runtime.failures import CommandFailed, ServiceFailed
     from immure.runtime.results import Chunk, Copied, FileInfo, Notice, Result, Usage
     from immure.state.saved import SavedState
     from immure.tools.device_protocol import Outcome
@@ -29,7 +29,7 @@ _HOMES = {
     "runtime.results": ("Chunk", "Copied", "FileInfo", "Notice", "Result", "Usage"),
     "api.sync": ("Process", "Sandbox", "Task"),
     "runtime.code": ("CodeError", "CodeResult", "Rich"),
-    "runtime.failures": ("CommandFailed",),
+    "runtime.failures": ("CommandFailed", "ServiceFailed"),
     "api.base": ("prepare_ahead",),
     "api.build": ("build_image",),
     "runtime.build.building": ("Built",),
@@ -77,6 +77,7 @@ __all__ = [
     "Sandbox",
     "SandboxGone",
     "SavedState",
+    "ServiceFailed",
     "Signer",
     "Task",
     "Usage",
