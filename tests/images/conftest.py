@@ -1,5 +1,8 @@
 import contextlib
 import itertools
+import os
+import shutil
+import stat
 from pathlib import Path
 
 import pytest
@@ -39,11 +42,19 @@ def sandbox():
 
 
 @pytest.fixture
-def pull():
-    """Gives the root of the image with this name."""
+def pull(tmp_path_factory):
+    """Gives the root of the image with this name: its only layer, or else a copy of what its layers show."""
 
     def root_of(name, **options):
         with use(ImageName.read(name, "/"), **options) as image:
-            return Path(image.root)
+            if len(image.root.folders) == 1:
+                return Path(image.root.folders[0])
+            copy = tmp_path_factory.mktemp("root")
+            for path in image.root.walk("/"):
+                if image.root.kind(path) == stat.S_IFDIR:
+                    os.makedirs(f"{copy}{path}", exist_ok=True)
+                else:
+                    shutil.copy2(image.root.locate(path), f"{copy}{path}", follow_symlinks=False)
+            return copy
 
     return root_of

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -42,20 +44,25 @@ def test_an_image_is_not_pruned_from_under_its_task(named):
         with task.sandbox() as box:
             assert "it is in use" in immure("image", "prune").stderr
             assert box.run("cat /etc/motd").text == "from the image\n"
-        assert [kept_for for _, kept_for in cache.prune(0)] == ["it is in use"]
+        assert [kept_for for *_, kept_for in cache.prune(0, shutil.rmtree)] == ["it is in use"]
     assert "removed" in immure("image", "prune").stderr
     assert not listed()
 
 
-def test_what_a_killed_pull_left_is_never_used_and_is_pruned(tmp_path, pull):
+@pytest.mark.parametrize("step", ["layers.keep", "cache.add", "cache.save_name"])
+def test_what_a_killed_pull_left_is_never_used_and_is_pruned(tmp_path, pull, step):
     name = Image(layer(file("whole"))).write(tmp_path)
-    tree = pull(name).parent
-    for finish in (lambda: list(cache.prune(1 << 30)), lambda: pull(name)):
-        partial = tree.rename(f"{tree}.partial")
-        (partial / "root/whole").rename(partial / "root/half")
-        finish()
-        assert not partial.exists()
-        assert os.listdir(pull(name)) == ["whole"]
+    program = (
+        "import os, sys; from immure.images import cache, layers, pull\n"
+        f"{step} = lambda *_, **__: os.kill(os.getpid(), 9)\n"
+        "pull.use(pull.ImageName(sys.argv[1])).__enter__()"
+    )
+    assert subprocess.run([sys.executable, "-c", program, name]).returncode == -signal.SIGKILL
+    stored = Path(os.environ["IMMURE_HOME"], "images/v2/layers")
+    assert os.listdir(stored)
+    assert os.listdir(pull(name)) == ["whole"]
+    cache.sweep(shutil.rmtree)
+    assert list(stored.iterdir()) == [pull(name).parent]
 
 
 def test_a_pull_that_is_called_off_leaves_nothing(tmp_path, pull):
@@ -65,7 +72,7 @@ def test_a_pull_that_is_called_off_leaves_nothing(tmp_path, pull):
     name = Image(layer(file("whole"))).write(tmp_path)
     with pytest.raises(SandboxGone):
         pull(name, tick=tick)
-    assert not list(Path(os.environ["IMMURE_HOME"]).glob("images/*/trees/*"))
+    assert not list(Path(os.environ["IMMURE_HOME"]).glob("images/v2/[il]*/*"))
     assert pull(name)
 
 

@@ -107,7 +107,7 @@ def test_a_hard_link_cannot_reach_a_host_file(unpack, outside):
 def test_a_bad_name_refuses_the_image_and_leaves_nothing(unpack, name):
     with pytest.raises(ImmureError, match="cannot use the image"):
         unpack([file("a/first"), file(name)])
-    assert not list(Path(os.environ["IMMURE_HOME"]).glob("images/*/trees/*"))
+    assert not list(Path(os.environ["IMMURE_HOME"]).glob("images/v2/[il]*/*"))
 
 
 def test_a_loop_of_links_is_an_error(unpack):
@@ -119,7 +119,7 @@ def test_nothing_with_privilege_is_made(unpack):
     attributes = {"SCHILY.xattr.user.overlay.redirect": "/etc", "SCHILY.xattr.security.capability": "x"}
     root = unpack(
         [
-            *(entry(f"node-{n}", kind) for n, kind in enumerate((tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE))),
+            *(entry(f"node-{n}", kind) for n, kind in enumerate((tarfile.CHRTYPE, tarfile.BLKTYPE))),
             file("su", mode=0o6755, uid=1234, gid=1234, pax_headers=attributes),
             folder("shut", mode=0o2000),
             file("shut/in", mode=0),

@@ -1,5 +1,6 @@
 """Pruning without being asked. Most tests make real tasks under a clock of their own, and do the rounds in process."""
 
+import functools
 import json
 import os
 import subprocess
@@ -13,7 +14,8 @@ from support.images import Image, file, layer
 
 from immure import Sandbox, Task, cli
 from immure.credentials.revocations import PendingRevocation
-from immure.images import cache, pull
+from immure.images import built, cache, pull
+from immure.images.formats import Settings
 from immure.policy.sections.image import ImageName
 from immure.record import reader
 from immure.record.tasks import find_task, task_ids
@@ -252,18 +254,17 @@ def test_held_work_and_undo_data_stay(world, command, project):
     assert sorted(os.listdir(world.folder / "held")) == [held, live]
 
 
-def test_only_an_unused_image_that_can_be_pulled_again_goes(world, tmp_path, command, monkeypatch):
-    monkeypatch.setattr(cache.linux, "syncfs", lambda _: None)  # It waits for all that other tests have written.
+def test_only_an_unused_image_that_can_be_pulled_again_goes(world, tmp_path, command):
     ids = {}
     for tag in ("pulled", "imported", "both", "saved", "running", "recent"):
         with pull.use(ImageName.read(Image(layer(file(tag))).write(tmp_path, tag), "/")) as image:
             ids[tag] = image.id
         if tag not in ("imported", "both"):
-            os.unlink(cache._name_path(image.name))
+            cache.remove_name(cache.load_name(image.name))
         if tag != "imported":
             cache.save_name(cache.Name(f"registry.test/app:{tag}", image.digest, image.id))
         used = time.time() + (4 * DAY if tag == "recent" else 0)
-        os.utime(os.path.dirname(image.root), (used, used))
+        os.utime(cache.folder_of(image.id), (used, used))
     store.write(saved.path_of("dev", "a", ids["saved"].replace("sha256:", saved.IMAGE_MARK)), b"", durable=False)
     world.use(5)
     world.without_notice()
@@ -273,6 +274,23 @@ def test_only_an_unused_image_that_can_be_pulled_again_goes(world, tmp_path, com
     assert [each["resource"] for each in record() if each["operation"] == "image.prune"] == [ids["pulled"]]
     assert "the saved state `dev` needs it" in command("image", "prune")[2]
     assert [each.id for each in cache.entries()] == [ids["saved"]]
+
+
+def test_old_steps_of_builds_go_and_a_built_image_with_a_name_stays(world):
+    ids = {}
+    for key in ("old", "recent", "named"):
+        make = functools.partial(built.with_entries, None, Settings(), [(file(key)[0], None)])
+        with built.step(key, make) as image:
+            ids[key] = image.id
+            if key == "named":
+                built.tag(image, ImageName("registry.test/app:1"))
+        used = time.time() + (4 * DAY if key == "recent" else 0)
+        os.utime(cache.folder_of(image.id), (used, used))
+    world.use(5)
+    world.without_notice()
+    world.round()
+    assert {each.id for each in cache.entries()} == {ids["recent"], ids["named"]}
+    assert [len(os.listdir(world.folder / "images/v2" / kind)) for kind in ("layers", "steps")] == [2, 2]
 
 
 def test_a_round_is_bounded_and_the_next_goes_on_past_what_stays(world, monkeypatch):

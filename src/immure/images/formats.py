@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Annotated, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -14,13 +14,6 @@ T = TypeVar("T")
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 _Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z", max_length=100_000)]
-
-#: The paths that root does not own, each with its user and group.
-Owners = tuple[tuple[str, int, int], ...]
-#: Each path whose user and group are not those of its folder.
-OwnerChanges = tuple[tuple[bytes, int, int], ...]
-#: The file owners, which unpacking does not apply. `OwnerChanges` is given only if `Owners` would be too long.
-Ownership = tuple[Owners | None, OwnerChanges | None]
 
 MAX_DOCUMENT_BYTES = 4 << 20
 MAX_LAYERS = 256
@@ -37,6 +30,10 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 class BadImage(Exception):
     """An image cannot be used. The message says why, and may quote untrusted text from the image."""
+
+    def __init__(self, message: str, fix: str | None = None) -> None:
+        super().__init__(message)
+        self.fix = fix
 
 
 class Readable(Protocol):
@@ -72,10 +69,31 @@ class Manifest(msgspec.Struct, frozen=True):
     layers: list[Descriptor] | None = None
 
 
-class Settings(msgspec.Struct, frozen=True, rename="pascal"):
+class Healthcheck(msgspec.Struct, frozen=True, rename="pascal", omit_defaults=True):
+    """How to tell that a service is ready. Times are in nanoseconds, and 0 stands for the default."""
+
+    test: list[_Text] | None = None
+    interval: int = 0
+    timeout: int = 0
+    start_period: int = 0
+    start_interval: int = 0
+    retries: int = 0
+
+
+class Settings(msgspec.Struct, frozen=True, rename="pascal", omit_defaults=True):
     env: list[_Text] | None = None
     working_dir: _Text | None = None
     user: _Text | None = None
+    cmd: list[_Text] | None = None
+    entrypoint: list[_Text] | None = None
+    shell: list[_Text] | None = None
+    healthcheck: Healthcheck | None = None
+    labels: dict[str, str] | None = None
+    #: Only the keys of `exposed_ports` and `volumes` mean anything.
+    exposed_ports: dict[str, Any] | None = None
+    volumes: dict[str, Any] | None = None
+    stop_signal: _Text | None = None
+    on_build: list[_Text] | None = None
 
 
 class _RootFs(msgspec.Struct, frozen=True):

@@ -1,106 +1,157 @@
-"""Find an image by its name, in the cache or at its source, and provide its unpacked root."""
+"""Find an image by its name, in the cache or at its source, and provide its files."""
 
 import contextlib
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from immure import text
 from immure.errors import ImmureError
-from immure.images import cache, formats
-from immure.images.formats import BadImage, Blob, Found, OwnerChanges, Owners, Ownership, Settings
+from immure.images import cache, flat_cache, formats, layers
+from immure.images.formats import BadImage, Blob, Found, Settings
+from immure.images.layers import Layer
 from immure.images.progress import Progress
+from immure.images.tree import Tree
 from immure.policy.sections.image import ImageName, Local
+
+#: With a built image's id after it, this names that image. No registry is ever asked for it.
+BUILT = "immure.invalid/built@"
 
 _BLOCK = 1 << 16
 
 
 class Image(NamedTuple):
     name: str
-    #: The digest of the manifest for this machine's platform.
+    #: The digest of the manifest for this machine's platform. For a built image it is the id.
     digest: str
-    #: The digest of its configuration.
+    #: The digest of its configuration, or for a built image, of its settings and files.
     id: str
-    root: str
+    root: Tree
     settings: Settings
-    owners: Owners | None
-    owner_changes: OwnerChanges | None
+    #: The highest user or group that owns a file in any of its layers.
+    highest_id: int
+    #: Its layers, topmost first.
+    layers: tuple[Layer, ...]
 
 
 @contextlib.contextmanager
 def use(
-    name: ImageName, *, refresh: bool = False, pinned: cache.Name | None = None, tick: Callable[[], None] = lambda: None
+    name: ImageName,
+    *,
+    refresh: bool = False,
+    complete: bool = False,
+    pinned: cache.Name | None = None,
+    namespace: str | None = None,
+    tick: Callable[[], None] = lambda: None,
 ) -> Iterator[Image]:
     """Provide an image, and keep it from being pruned during the block.
 
-    Without `refresh`, a registry is contacted only if the image is not cached. `tick` is called often during a pull,
-    and can cancel it by raising an exception. With `pinned`, it is that image, whatever the name stands for now.
+    A built image of that name comes first, in `namespace` or else in none. A registry is contacted only if the image is
+    not cached, or with `refresh`. With `complete`, a copy that lacks its command and set-id bits counts as not cached.
+    With `pinned`, it is that image, whatever the name stands for now. `tick` is called often during a pull, and can
+    cancel it by raising an exception.
     """
     progress = Progress(name, tick)
     with contextlib.ExitStack() as held_locks:
-        try:
-            known = _cached(pinned or (None if refresh or name.path else cache.load_name(name)), held_locks, progress)
-            source = ImageName(f"{name.partition('@sha256:')[0]}@{pinned.digest}") if pinned else name
-            named, metadata = known or _fetched(source, held_locks, progress)
-            cache.touch(named.id)
-        except (BadImage, OSError) as error:
-            problem = text.escape_controls(getattr(error, "strerror", None) or str(error))
-            raise ImmureError(f"cannot use the image {name}: {problem}") from None
-        root = cache.root_of(named.id)
-        yield Image(str(name), named.digest, named.id, root, metadata.settings, metadata.owners, metadata.owner_changes)
+        with explaining(f"cannot use the image {name}"):
+            named = pinned or _known_as(name, namespace, refresh=refresh)
+            image = held_locks.enter_context(cached(named, progress, complete=complete)) if named else None
+            if image is None:
+                if named and named.digest == named.id and not name.path:
+                    raise BadImage("it was built here, and is no longer in the cache", fix="build it again")
+                image = _fetched(name.pinned_to(pinned.digest) if pinned else name, held_locks, progress)
+        yield image._replace(name=str(name))
 
 
-def _cached(
-    named: cache.Name | None, held_locks: contextlib.ExitStack, progress: Progress
-) -> tuple[cache.Name, cache.Metadata] | None:
-    if named is None:
+@contextlib.contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """Turn a problem with an image, whose text is untrusted, into an error for the user."""
+    try:
+        yield
+    except (BadImage, OSError) as error:
+        problem = text.escape_controls(getattr(error, "strerror", None) or str(error))
+        raise ImmureError(f"{failure}: {problem}", fix=getattr(error, "fix", None)) from None
+
+
+def _known_as(name: ImageName, namespace: str | None, *, refresh: bool) -> cache.Name | None:
+    if name.startswith(BUILT):
+        return cache.Name(name, name.removeprefix(BUILT), name.removeprefix(BUILT))
+    if refresh or name.path:
         return None
-    held_locks.enter_context(cache.in_use(named.id, progress.waiting))
-    return (named, metadata) if (metadata := cache.metadata_of(named.id)) else None
+    return cache.load_built_name(name, namespace) or cache.load_built_name(name, None) or cache.load_name(name)
 
 
-def _fetched(
-    name: ImageName, held_locks: contextlib.ExitStack, progress: Progress
-) -> tuple[cache.Name, cache.Metadata]:
-    with _find(name) as found:
+@contextlib.contextmanager
+def cached(named: cache.Name, progress: Progress, *, complete: bool = False) -> Iterator[Image | None]:
+    """Provide an image if the cache has it whole. Either way, it is kept from being pruned during the block."""
+    with cache.in_use(named.id, progress.waiting):
+        metadata = cache.metadata_of(named.id)
+        if metadata and (metadata.is_built or not named.name.startswith(BUILT)):
+            stack = layers.load_all(metadata.layers) if metadata.is_complete else flat_cache.layers_of(named.id)
+            if stack and (metadata.is_complete or not complete):
+                yield opened(named, metadata.settings, stack)
+                return
+        yield None
+
+
+def opened(named: cache.Name, settings: Settings, stack: tuple[Layer, ...]) -> Image:
+    """Describe an image that the caller keeps from being pruned, and note that it has been used."""
+    cache.touch(named.id)
+    highest_id = max(layer.facts.highest_id for layer in stack)
+    return Image(named.name, named.digest, named.id, layers.tree_of(stack), settings, highest_id, stack)
+
+
+def _fetched(name: ImageName, held_locks: contextlib.ExitStack, progress: Progress) -> Image:
+    with _find(name, progress) as found:
         config = formats.read_config(found)
         named = cache.Name(text.escape_controls(str(name)), found.digest, formats.digest_of(found.config))
-        held_locks.enter_context(cache.in_use(named.id, progress.waiting))
-
-        def fill(root: str) -> Ownership:
-            return _unpack(list(zip(found.layers, config.rootfs.diff_ids, strict=True)), root, progress)
-
-        metadata = cache.metadata_of(named.id) or cache.build(
-            named.id, config.config or Settings(), fill, progress.waiting
-        )
+        image = held_locks.enter_context(cached(named, progress, complete=True))
+        if image is None:
+            settings = config.config or Settings()
+            with cache.adding() as held_layers:
+                stack = _layers(list(zip(found.layers, config.rootfs.diff_ids, strict=True)), held_layers, progress)
+                cache.add(named.id, settings, stack, is_built=False)
+            image = opened(named, settings, stack)
     cache.save_name(named)
-    return named, metadata
+    return image
 
 
-def _find(name: ImageName) -> contextlib.AbstractContextManager[Found]:
+def _find(name: ImageName, progress: Progress) -> contextlib.AbstractContextManager[Found]:
     if isinstance(place := name.place, Local):
         from immure.images import local
 
         return local.find(place)
     from immure.images.registry import Repository
 
-    return contextlib.nullcontext(Repository(place).find())
+    return contextlib.nullcontext(Repository(place, progress.tick).find())
 
 
-def _unpack(layers: list[tuple[Blob, str]], root: str, progress: Progress) -> Ownership:
-    from immure.images.unpack import MAX_BYTES, Unpacker
+def _layers(blobs: list[tuple[Blob, str]], held: contextlib.ExitStack, progress: Progress) -> tuple[Layer, ...]:
+    """Return an image's layers, topmost first, and fetch those that the cache lacks.
 
-    if sum(blob.size for blob, _ in layers) > MAX_BYTES:
-        raise BadImage(f"its layers are larger than the size limit, {text.size(MAX_BYTES)}")
-    unpacker = Unpacker(root, progress.tick)
-    for number, (blob, diff_id) in enumerate(layers, 1):
-        progress.say(f"layer {number} of {len(layers)}, {text.size(blob.size)}")
-        with tempfile.TemporaryFile(dir=os.path.dirname(root)) as spool:
-            _download(blob, spool, progress)
-            unpacker.apply(spool, diff_id)
-    return unpacker.finish()
+    A layer's key comes from the digests of its content and of all beneath it. It is stored only once its content has
+    been checked, so no source can put anything under the key of another's layer.
+    """
+    from immure.images import unpack
+
+    if sum(blob.size for blob, _ in blobs) > unpack.MAX_BYTES:
+        raise BadImage(f"its layers are larger than the size limit, {text.size(unpack.MAX_BYTES)}")
+    stack: tuple[Layer, ...] = ()
+    key = ""
+    for number, (blob, diff_id) in enumerate(blobs, 1):
+        key = hashlib.sha256(f"{key} {diff_id}".encode()).hexdigest()
+        with cache.making(key, progress.waiting):
+            if not (layer := layers.hold(key, held)):
+                progress.say(f"layer {number} of {len(blobs)}, {text.size(blob.size)}")
+                draft = layers.draft(held)
+                unpacker = unpack.Unpacker(draft, stack, progress.tick)
+                with tempfile.TemporaryFile(dir=draft) as spool:
+                    _download(blob, spool, progress)
+                    unpacker.apply(spool, diff_id)
+                layer = layers.keep(draft, key, unpacker.finish(), held)
+        stack = (layer, *stack)
+    return stack or (layers.empty(held),)
 
 
 def _download(blob: Blob, spool: IO[bytes], progress: Progress) -> None:

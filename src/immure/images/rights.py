@@ -6,21 +6,20 @@ The sandbox's mounts are built from this result instead.
 
 import os
 import stat
-from collections.abc import Iterator
 
 import msgspec
 
 from immure.errors import ImmureError
-from immure.images import tree
+from immure.images import cache, tree
 from immure.images.accounts import Account
+from immure.images.attributes import Attributes
+from immure.images.flat_cache import UNKNOWN_OWNERS
 from immure.images.pull import Image
 from immure.state import store
 
 FORMAT_VERSION = 1
 
 _READ, _WRITE, _SEARCH = 4, 2, 1
-
-_Owner = tuple[int, int]
 
 
 class Rights(msgspec.Struct):
@@ -34,57 +33,48 @@ class Rights(msgspec.Struct):
 
 def of(image: Image, account: Account) -> Rights:
     """Return an account's rights in an image. The image is walked once per user, and the result cached beside it."""
-    cache_path = f"{os.path.dirname(image.root)}/rights-{FORMAT_VERSION}-{account.uid}-{account.gid}.json"
+    cache_path = f"{cache.folder_of(image.id)}/rights-{FORMAT_VERSION}-{account.uid}-{account.gid}.json"
     if cached := store.load_cached(cache_path, Rights):
         return cached
     rights = Rights()
-    _Walk(image, account, rights).folder(b"", (0, 0), is_writable=False, is_sticky=False)
+    _Walk(image, account, rights).folder("", is_writable=False, is_sticky=False)
     store.write(cache_path, msgspec.json.encode(rights), durable=False)
     return rights
 
 
 class _Walk:
     def __init__(self, image: Image, account: Account, rights: Rights) -> None:
-        self._root = os.fsencode(image.root)
+        self._root = image.root
         self._account = account
         self._rights = rights
         rows = (row for row in tree.table(image.root, "/etc/group") if len(row) > 3 and row[2].isdecimal())
         self._groups = {account.gid, *(int(row[2][:12]) for row in rows if account.name in row[3].split(","))}
-        #: Whether a path that is not listed has its folder's owner. Otherwise it is root's.
-        self._inherits = image.owners is None
-        if image.owners is not None:
-            self._owners = {os.fsencode(path): (user, group) for path, user, group in image.owners}
-        elif image.owner_changes is not None:
-            self._owners = {path: (user, group) for path, user, group in image.owner_changes}
-        else:
+        if image.highest_id == UNKNOWN_OWNERS:
             raise ImmureError(
                 f"the cached copy of {image.name} does not say who owns its files, so it can only run as root",
                 fix="run `immure image prune`, and it is unpacked again",
             )
 
-    def folder(self, folder: bytes, owner: _Owner, *, is_writable: bool, is_sticky: bool) -> None:
-        for path, mode in self._entries(folder):
-            own = self._owners.get(path, owner if self._inherits else (0, 0))
-            allowed = self._allowed(own, mode)
-            is_folder = stat.S_ISDIR(mode)
+    def folder(self, folder: str, *, is_writable: bool, is_sticky: bool) -> None:
+        for path in (f"{folder}/{name}" for name in self._root.names(folder)):
+            if (kind := self._root.kind(path)) == stat.S_IFLNK:
+                continue
+            true = self._root.attributes(path)
+            allowed = self._allowed(true)
+            is_folder = kind == stat.S_IFDIR
             is_closed = not allowed & (_SEARCH if is_folder else _READ)
             may_write = bool(allowed & _WRITE) and not is_closed
             # Whoever can write to a folder can replace any file in it, unless it is sticky.
             is_replaceable = is_writable and not is_sticky and not is_folder
             if may_write != is_writable and not is_replaceable:
-                self._rights.places.append((path, may_write))
+                self._rights.places.append((os.fsencode(path), may_write))
             if is_closed:
-                self._rights.closed.append(path)
+                self._rights.closed.append(os.fsencode(path))
             elif is_folder:
-                is_sticky_for_user = bool(mode & stat.S_ISVTX) and own[0] != self._account.uid
-                self.folder(path, own, is_writable=may_write, is_sticky=is_sticky_for_user)
+                is_sticky_for_user = bool(true.mode & stat.S_ISVTX) and true.user != self._account.uid
+                self.folder(path, is_writable=may_write, is_sticky=is_sticky_for_user)
 
-    def _entries(self, folder: bytes) -> Iterator[tuple[bytes, int]]:
-        with os.scandir(self._root + folder) as entries:
-            found = [(entry.name, entry.stat().st_mode) for entry in entries if not entry.is_symlink()]
-        return ((folder + b"/" + name, mode) for name, mode in found)
-
-    def _allowed(self, owner: _Owner, mode: int) -> int:
-        if owner[0] == self._account.uid:
+    def _allowed(self, true: Attributes) -> int:
+        if true.user == self._account.uid:
             return _READ | _WRITE | _SEARCH  # An owner can change the mode.
-        return (mode >> 3 if owner[1] in self._groups else mode) & 7
+        return (true.mode >> 3 if true.group in self._groups else true.mode) & 7

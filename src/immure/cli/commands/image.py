@@ -1,8 +1,10 @@
 """`immure image`."""
 
 import argparse
+import collections
 import os
 import time
+from typing import TYPE_CHECKING
 
 from immure import text
 from immure.cli.amounts import read_amount
@@ -12,51 +14,108 @@ from immure.policy.sections.image import ImageName
 from immure.policy.values import Size
 from immure.walls.diagnosis import require_linux
 
+if TYPE_CHECKING:
+    from immure.images.cache import Name
+
 
 def pull(options: argparse.Namespace) -> None:
     require_linux()
+    from immure.images import cache
     from immure.images.pull import use
 
-    try:
-        name = ImageName.read(options.name, os.getcwd())
-    except ValueError as error:
-        raise ImmureError(str(error)) from None
-    with use(name, refresh=True) as image:
+    with use(name := _read(options.name), refresh=True) as image:
         if options.json:
             print_json({"name": image.name, "digest": image.digest, "id": image.id})
         else:
             print(image.digest)
+    if cache.load_built_name(name, None):
+        say(f"an image that was built here still has this name; `immure image remove {name.familiar}` frees it")
+
+
+def _read(name: str) -> ImageName:
+    try:
+        return ImageName.read(name, os.getcwd())
+    except ValueError as error:
+        raise ImmureError(str(error)) from None
 
 
 def show(options: argparse.Namespace) -> None:
     require_linux()
     from immure.images import cache
 
+    entries = cache.entries()
+    images = [entry for entry in entries if not entry.is_build_cache]
+    users = collections.Counter(layer for entry in images for layer in entry.layers)
     rows = []
-    for entry in cache.entries():
+    for entry in images:
+        own = sum(size for layer, size in entry.layers.items() if users[layer] == 1)
+        sizes = {"size": entry.size, "own_size": own, "shared_size": entry.size - own}
         used = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.last_used))
-        names = {each.name: each.digest for each in entry.names}
         if options.json:
-            print_json({"id": entry.id, "size": entry.size, "last_used": used, "names": names})
-        for name, digest in names.items() or [("(its name now stands for another)", "")]:
-            rows.append([_short(entry.id), _short(digest), text.size(entry.size), used, name])
-    if rows and not options.json:
-        print_table(("ID", "DIGEST", "SIZE", "LAST USED", "NAME"), rows)
-    elif not options.json:
-        say("no image is in the cache")
+            names = {_spelt(each): each.digest for each in entry.names}
+            print_json({"id": entry.id, **sizes, "last_used": used, "names": names, "built": entry.is_built})
+        shown = [(_spelt(each, is_short=True), each.digest) for each in entry.names]
+        for name, digest in shown or [("(its name now stands for another)", "")]:
+            source = "built" if entry.is_built else _short(digest)
+            rows.append([_short(entry.id), source, text.size(own), text.size(entry.size - own), used, name])
+    if options.json:
+        return
+    if rows:
+        print_table(("ID", "DIGEST", "OWN", "SHARED", "LAST USED", "NAME"), rows)
+    layers = {layer: size for entry in entries for layer, size in entry.layers.items()}
+    steps = sum(size for layer, size in layers.items() if layer not in users)
+    total = f"{text.size(sum(layers.values()))} in all" + (
+        f", of which {text.size(steps)} is build cache" if steps else ""
+    )
+    say(total if entries else "no image is in the cache")
 
 
 def prune(options: argparse.Namespace) -> None:
     require_linux()
     from immure.images import cache
+    from immure.workspace import subordinate_ids
 
     size = 0 if options.size.strip() == "0" else read_amount("--size", Size, options.size)
-    for entry, kept_for in cache.prune(size):
-        known_as = ", ".join(each.name for each in entry.names) or _short(entry.id)
+    steps = []
+    for entry, freed, kept_for in cache.prune(size, subordinate_ids.remove):
+        known_as = ", ".join(_spelt(each, is_short=True) for each in entry.names) or _short(entry.id)
         if options.json:
-            print_json({"id": entry.id, "size": entry.size, "removed": not kept_for})
+            print_json({"id": entry.id, "size": entry.size, "freed": freed, "removed": not kept_for})
+        elif kept_for:
+            say(f"kept {known_as}: {kept_for}")
+        elif entry.is_build_cache:
+            steps.append(freed)
         else:
-            say(f"kept {known_as}: {kept_for}" if kept_for else f"removed {known_as}, {text.size(entry.size)}")
+            say(f"removed {known_as}, {text.size(freed)}")
+    if steps:
+        say(f"removed {len(steps)} cached step{'' if len(steps) == 1 else 's'} of builds, {text.size(sum(steps))}")
+
+
+def remove(options: argparse.Namespace) -> None:
+    require_linux()
+    from immure.images import cache
+    from immure.workspace import subordinate_ids
+
+    name = _read(options.name)
+    named = cache.load_built_name(name, options.namespace) or (None if options.namespace else cache.load_name(name))
+    if named is None:
+        raise ImmureError(f"no image in the cache is named {name.familiar}", fix="`immure image list` shows the names")
+    cache.remove_name(named)
+    kept_for = None
+    for entry in cache.entries():
+        if entry.id == named.id:
+            kept_for = "it has another name" if entry.names else cache.evict(entry)
+    cache.sweep(subordinate_ids.remove)
+    if options.json:
+        print_json({"name": named.name, "id": named.id, "removed": not kept_for})
+    else:
+        say(f"removed the name {name.familiar}, and " + (f"kept its image: {kept_for}" if kept_for else "its image"))
+
+
+def _spelt(named: "Name", *, is_short: bool = False) -> str:
+    name = ImageName(named.name).familiar if is_short else named.name
+    namespace = getattr(named, "namespace", None)
+    return name if namespace is None else f"{name} (in {text.escape_controls(namespace)})"
 
 
 def guest(options: argparse.Namespace) -> None:

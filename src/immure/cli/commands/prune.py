@@ -55,6 +55,9 @@ def _by_rule(options: argparse.Namespace) -> None:
     old = [member for task in found.candidates() for member in found.family_of(task)]
     removable, images = [each.task for each in old if not each.kept_for], list(found.images())
     removed = automatic.remove(found, removable, images) if (removable or images) and not options.dry_run else None
+    if not options.dry_run:
+        automatic.remove_old_steps(found)
+        automatic.sweep_images()
     _report(old, removed, options)
     for entry in images:
         if options.json:

@@ -7,12 +7,13 @@ HOME. An entry in that list adds the task's certificate database, read-only, and
 import contextlib
 import os
 import re
+import stat
 
 import msgspec
 
 from immure import paths
 from immure.network.tls import trust
-from immure.walls.plan import Bind, File, Folder, MountStep, Plan, Scratch
+from immure.walls.plan import Bind, File, Folder, MountStep, Overlay, Plan, Scratch
 
 #: Chromium uses the first of these that exists.
 _FOLDERS = (".pki/nssdb", ".local/share/pki/nssdb")
@@ -34,7 +35,7 @@ def with_trust(plan: Plan, kept_home: str | None) -> Plan:
     if place is None:
         return plan
     steps: list[MountStep] = [*plan.mounts, File(place, _entry(database))]
-    if plan.image and not os.path.isdir(plan.image.real + os.path.dirname(place)):
+    if plan.image and _in_image(plan.image, os.path.dirname(place))[1] != stat.S_IFDIR:
         # NSS makes its own database beside the list, as whichever of the image's users runs it.
         steps.append(Scratch(os.path.dirname(place), "nssdb", 0o1777))
     return msgspec.structs.replace(plan, mounts=tuple(sorted(steps, key=lambda step: step.target)))
@@ -44,13 +45,20 @@ def _place_in(plan: Plan, home: str) -> str | None:
     """Return the path for `pkcs11.txt`, or None if it would not be in a folder that is private to the sandbox."""
     place = os.path.normpath(f"{home}/{_FOLDERS[0]}/{_LIST}")
     if plan.image:
-        from immure.images import tree
-
-        place = tree.resolve(plan.image.real, place)
+        place, _ = _in_image(plan.image, place)
     above = [step for step in plan.mounts if paths.within(place, step.target)]
     mounts = [step for step in above if isinstance(step, Bind | Scratch)]
     is_own = isinstance(mounts[-1], Scratch) if mounts else bool(plan.image)
     return place if is_own and all(isinstance(step, Bind | Scratch | Folder) for step in above) else None
+
+
+def _in_image(image: Overlay, path: str) -> tuple[str, int | None]:
+    """Return the path to which an image's links lead, and the kind of what is there."""
+    from immure.images import tree
+
+    root = tree.Tree([image.real, *image.below])
+    real = tree.resolve(root, path)
+    return real, root.kind(real)
 
 
 def _entry(database: str) -> str:

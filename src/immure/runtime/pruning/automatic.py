@@ -69,10 +69,6 @@ def _round() -> bool:
     removal.empty_trash()
     if (chosen := rule.load()).off_in:
         return False
-    if has_images():
-        from immure.images import cache
-
-        cache.remove_remains()
     now = time.time()
     progress = store.load(_progress_path(), _Progress) or _Progress(latest=_newest_start())
     is_new_day = now - progress.latest > DAY / 2
@@ -84,6 +80,7 @@ def _round() -> bool:
     progress.latest = now
     has_more = not progress.suspended and _advance(chosen, progress, is_new_day=is_new_day)
     store.save(_progress_path(), progress, durable=True)
+    sweep_images()
     removal.empty_trash()
     return has_more
 
@@ -98,6 +95,7 @@ def _newest_start() -> float:
 
 def _advance(chosen: Rule, progress: _Progress, *, is_new_day: bool) -> bool:
     choice = Choice(chosen, progress.latest)
+    remove_old_steps(choice)
     tasks, after = _next_tasks(choice, progress.after)
     images = list(itertools.islice(choice.images(), IMAGES_AT_ONCE))
     if chosen.older_than < progress.older_than or chosen.keep < progress.keep:
@@ -141,4 +139,25 @@ def remove(choice: Choice, tasks: Sequence[str], images: "Sequence[Entry]") -> R
             if not cache.evict(entry):
                 record.append("image.prune", entry.id, names={each.name: each.digest for each in entry.names})
                 removed.images.append(entry)
+    if removed.images:
+        sweep_images()
     return removed
+
+
+def remove_old_steps(choice: Choice) -> None:
+    """Remove the cached steps of builds that the rule takes. They need no notice, since a build makes them again."""
+    if has_images():
+        from immure.images import cache
+
+        for entry in cache.entries():
+            if entry.is_build_cache and entry.last_used < choice.cutoff:
+                cache.evict(entry)
+
+
+def sweep_images() -> None:
+    """Free the space of removed images, and of what killed pulls and builds have left."""
+    if has_images():
+        from immure.images import cache
+        from immure.workspace import subordinate_ids
+
+        cache.sweep(subordinate_ids.remove)

@@ -106,7 +106,7 @@ class Choice:
         needed = saved.images()
         for entry in cache.entries():
             is_pulled = bool(entry.names) and all(_is_in_a_registry(each.name) for each in entry.names)
-            if is_pulled and entry.last_used < self.cutoff and entry.id not in needed:
+            if is_pulled and not entry.is_built and entry.last_used < self.cutoff and entry.id not in needed:
                 yield entry
 
 
