@@ -1,8 +1,9 @@
-"""Count the Dockerfiles in some folders that immure accepts, and list the rest by cause.
+"""Count the Dockerfiles and compose files in some folders that immure accepts, and list the rest by cause.
 
     python -m bench.corpus FOLDER...
 
-Each file is parsed and planned, as if its base images set no variables. Nothing is pulled or run.
+Each file is parsed and planned, as if its base images set no variables. Nothing is pulled or run. A compose file
+may use all of FOLDER, and gets a value for each variable that Inspect or Terminal-Bench would set.
 """
 
 import argparse
@@ -13,13 +14,23 @@ from pathlib import Path
 from immure.errors import ImmureError
 from immure.images.dockerfile.planning import plan_file
 from immure.images.formats import Settings
+from immure.policy import Policy
+from immure.runtime.compose.loading import load
+
+
+def plan_compose(path, folder):
+    names = re.findall(r"\$\{((?:SAMPLE_METADATA|T_BENCH)_\w+)", Path(path).read_text())
+    values = {name: f"/{name}" if name.endswith(("_PATH", "_DIR")) else "1" for name in names}
+    load(path, Policy(), values, folder)
+
 
 #: For each kind of file, the pattern of its names and a function that raises `ImmureError` if it is refused.
 KINDS = {
     "Dockerfiles": (
         r"(?i)(.*\.)?dockerfile([._-](?!.*(dockerignore|\.py)$).*)?",
-        lambda path: plan_file(path, lambda _: Settings()),
+        lambda path, _: plan_file(path, lambda _: Settings()),
     ),
+    "compose files": (r".*compose.*\.ya?ml", plan_compose),
 }
 
 
@@ -29,7 +40,7 @@ def report(folder, kind):
     refused = collections.defaultdict(list)
     for path in files:
         try:
-            accept(str(path))
+            accept(str(path), folder)
         except ImmureError as error:
             cause = re.sub(r"^(line \d+: )", "", error.message.removeprefix(f"{path}: "))
             refused[cause].append(path.relative_to(folder))

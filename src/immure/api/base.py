@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, overload
 
 from immure.errors import name_shortage
@@ -15,12 +15,16 @@ from immure.runtime.features.registry import start_sandbox, start_task
 from immure.runtime.results import Notice
 from immure.runtime.supervisor import Supervisor
 from immure.runtime.task import StopOrder, TaskRuntime
+from immure.steps import Steps
 from immure.walls.diagnosis import require_linux
 
 if TYPE_CHECKING:
     from immure.gate.approvals.questions import Approver
     from immure.record.signing import Signer
+    from immure.runtime.compose.loading import ComposeSource
+    from immure.runtime.compose.running import RunningProject
     from immure.runtime.connected.operations import ConnectedOperations
+    from immure.runtime.launch import StrPath
     from immure.runtime.operations import SandboxOperations
     from immure.runtime.pipes import Size
 
@@ -122,6 +126,15 @@ class TaskHandle:
 
     def _open_sandbox(self) -> Operations:
         return operations_of(self._runtime)
+
+    def _compose(
+        self, source: "ComposeSource", env: Mapping[str, str] | None, folder: "StrPath | None", build: PolicySource
+    ) -> "Steps[RunningProject]":
+        require_linux()
+        from immure.runtime.compose.running import start_project
+
+        _close_at_exit(self._runtime)
+        return start_project(self._runtime, source, env, folder, build)
 
     def _adopt_loop(self) -> None:
         self._runtime.approvals.adopt_loop()

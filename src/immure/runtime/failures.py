@@ -1,8 +1,10 @@
 """Say why a command failed, and raise that for a caller who asked with `check`."""
 
 import signal
+from collections.abc import Sequence
 
 from immure.errors import ImmureError
+from immure.gate import Denial
 from immure.runtime.results import Result
 from immure.text import clipped, escape_controls
 
@@ -22,7 +24,9 @@ class CommandFailed(ImmureError):
     """A command that was run with `check=True` did not exit with 0. `result` has all of its output."""
 
     def __init__(self, result: Result) -> None:
-        super().__init__("\n".join([f"the command {_ending(result)}", *_last_words(result), *_denials(result)]))
+        name, output = ("stderr", result.stderr) if result.stderr.strip() else ("stdout", result.stdout)
+        details = [*quoted(f"its {name}", output), *denial_lines(result.denials, "`result.denials`")]
+        super().__init__("\n".join([f"the command {ending(result)}", *details]))
         self.result = result
         self.fix = next((denial.fix for denial in result.denials if denial.fix), None)
 
@@ -33,34 +37,38 @@ class CommandFailed(ImmureError):
         return type(self), (self.result,), self.__dict__
 
 
+class ServiceFailed(ImmureError):
+    """A compose file's service ended with an error, or never became healthy."""
+
+
 def checked(result: Result, *, check: bool) -> Result:
     if check and result.exit_code:
         raise CommandFailed(result)
     return result
 
 
-def _ending(result: Result) -> str:
+def ending(result: Result) -> str:
     if result.ended == "signal":
         number = result.exit_code - 128
         return f"was killed by signal {number} ({signal.strsignal(number)})"
     return ENDINGS.get(result.ended, f"exited with {result.exit_code}")
 
 
-def _last_words(result: Result) -> list[str]:
-    """Quote the end of stderr, or else of stdout. Each line is indented, so that none can pass for one of immure's."""
-    name, output = ("stderr", result.stderr) if result.stderr.strip() else ("stdout", result.stdout)
+def quoted(name: str, output: bytes) -> list[str]:
+    """Quote the end of some output. Each line is indented, so that none can pass for one of immure's."""
     if not (end := output.rstrip()[-_SHOWN_BYTES:]):
         return []
     lines = end.decode(errors="replace").replace("\r\n", "\n").split("\n")[-_SHOWN_LINES:]
-    return [f"  the end of its {name}:", *(f"    | {escape_controls(line.expandtabs(4))}" for line in lines)]
+    return [f"  the end of {name}:", *(f"    | {escape_controls(line.expandtabs(4))}" for line in lines)]
 
 
-def _denials(result: Result) -> list[str]:
+def denial_lines(denials: Sequence[Denial], where: str) -> list[str]:
+    """Describe the first few denials. `where` says where the others are."""
     lines = []
-    for denial in result.denials[:_SHOWN_DENIALS]:
+    for denial in denials[:_SHOWN_DENIALS]:
         lines.append(f"  denied {clipped(denial.resource, 500)}: {denial.reason}")
         if denial.fix:
             lines.append(f"    fix: {denial.fix}")
-    if len(result.denials) > _SHOWN_DENIALS:
-        lines.append(f"  and {len(result.denials) - _SHOWN_DENIALS} more, in `result.denials`")
+    if len(denials) > _SHOWN_DENIALS:
+        lines.append(f"  and {len(denials) - _SHOWN_DENIALS} more, in {where}")
     return [escape_controls(line) for line in lines]

@@ -2,17 +2,18 @@
 
 import argparse
 import signal
+import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from immure.cli import current_folder
+from immure.cli import REFUSED, current_folder
 from immure.cli.flags import policy_from
 from immure.cli.messages import say
 from immure.cli.report import report_to
-from immure.errors import Denied, SandboxGone
+from immure.errors import Denied, PolicyError, SandboxGone
 from immure.policy import Policy
 from immure.runtime.features.registry import start_sandbox, start_task
 from immure.runtime.launch import Launch
@@ -26,13 +27,51 @@ if TYPE_CHECKING:
     from immure.cli.terminal.relay import OutputRelay
     from immure.runtime.command import RunningCommand
     from immure.runtime.sandbox import SandboxRuntime
+    from immure.runtime.task import TaskRuntime
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.compose:
+        return _run_in_service(options)
+    if options.service is not None:
+        raise PolicyError("--service chooses one of a compose file's services", fix="add `--compose FILE`")
     return run(policy_from(options), options.command, options)
 
 
-def run(policy: Policy, command: list[str], options: argparse.Namespace) -> int:
+def _start_sandbox(task: "TaskRuntime") -> "SandboxRuntime":
+    return start_sandbox(task, current_folder())
+
+
+def _run_in_service(options: argparse.Namespace) -> int:
+    require_linux()
+    from immure.runtime.failures import ServiceFailed
+
+    policy = policy_from(options, has_workspace=False)
+    try:
+        return run(policy, options.command, options, lambda task: _start_service(task, options))
+    except ServiceFailed as error:  # Its message has several lines, whose control characters are already spelt out.
+        print(f"immure: {error}", file=sys.stderr)
+        return REFUSED
+
+
+def _start_service(task: "TaskRuntime", options: argparse.Namespace) -> "SandboxRuntime":
+    """Start all of a project's services, and return the sandbox of the one in which the command is to run."""
+    from immure.runtime.compose.loading import load
+    from immure.runtime.compose.running import start_project
+
+    project = load(options.compose, task.policy, above=task.scope.layers[1:])
+    name = project.default if options.service is None else options.service
+    if name not in project.services:
+        raise PolicyError(f"--service: there is no service `{name}`", fix=f"choose from {', '.join(project.services)}")
+    return block_on(start_project(task, project, log=say)).services[name].sandbox
+
+
+def run(
+    policy: Policy,
+    command: list[str],
+    options: argparse.Namespace,
+    start: "Callable[[TaskRuntime], SandboxRuntime]" = _start_sandbox,
+) -> int:
     """Run a command in the foreground, say what it was refused, and return its exit status."""
     require_linux()
     from immure.cli.terminal.descriptors import Descriptors
@@ -44,7 +83,7 @@ def run(policy: Policy, command: list[str], options: argparse.Namespace) -> int:
         task = start_task(policy, logs=False)
         printed, failed, held = 0, True, None
         try:
-            sandbox = start_sandbox(task, current_folder())
+            sandbox = start(task)
             printed = len(task.notices)
             held = sandbox.feature(Workspace).held
             for notice in task.notices:

@@ -1,0 +1,1 @@
+"""Read compose files, and run their services as the sandboxes of one task."""
