@@ -78,7 +78,8 @@ def find(registry: str, tick: Callable[[], None]) -> Login | None:
         basic = base64.b64decode(auth.auth) if auth.auth else f"{auth.username}:{auth.password}".encode()
     except ValueError:
         raise UnreadableLogin(f"its `auth` in {_config_path()} is not base64") from None
-    return Login(basic if basic.strip(b":") else None, auth.identitytoken or None, auth.registrytoken or None)
+    found = Login(basic if basic.strip(b":") else None, auth.identitytoken or None, auth.registrytoken or None)
+    return None if found == Login() else found
 
 
 def _entry_for(registry: str, entries: Mapping[str, T]) -> T | None:

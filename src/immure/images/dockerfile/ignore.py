@@ -11,6 +11,7 @@ from immure.images.dockerfile.wildcards import Wildcards
 from immure.text import escape_controls
 
 MAX_BYTES = 64 << 10
+MAX_PATTERNS = 2000
 
 
 class Verdict(NamedTuple):
@@ -37,6 +38,8 @@ class IgnoreRules:
             if line.startswith("#") or not (pattern := line.strip()):
                 continue
             with blaming(Origin(file, number, "")):
+                if len(patterns) == MAX_PATTERNS:
+                    raise ValueError(f"the file has more than {MAX_PATTERNS} patterns")
                 if pattern.startswith("!"):
                     self._exception_indexes.add(len(patterns))
                     if not (pattern := pattern[1:].strip()):

@@ -81,7 +81,7 @@ def plan_text(
         if base.on_build:
             raise start.origin.error(f"{uses.base} has ONBUILD instructions, which are not supported")
         with blaming(start.origin):
-            expander.spend(len(inherited))
+            expander.spend(sum(len(name) + len(value) for name, value in inherited.items()))
             reader = readers[index] = StageReader(base, inherited, given, outer, expander)
         for instruction, source in zip(body, uses.sources, strict=True):
             reader.read(instruction, source)

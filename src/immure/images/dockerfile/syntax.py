@@ -28,7 +28,8 @@ FLAGS = {
 }
 
 _STANDARD_SYNTAX = r"(docker\.io/)?docker/dockerfile(-upstream)?([:@]\S+)?"
-_CONTINUATION = r"[\\`][ \t]*+\n(?:[^\S\n]*+(?:#.*)?\n)*+"
+#: An escape at the end of a line, and the comments and blank lines after it. To Go, 1C to 1F are not white space.
+_CONTINUATION = r"[\\`][ \t]*+\n(?:[^\S\n\x1c-\x1f]*+(?:#.*)?\n)*+"
 _MAX_DIRECTIVE = 4096
 _MAX_LEXING = 1 << 20
 

@@ -68,10 +68,10 @@ class ImageName(str):
     @property
     def familiar(self) -> str:
         """The name as Docker shows it, such as `python:3.12`."""
-        if self.startswith(f"{DOCKER_HUB}/"):
-            for short in (self.removeprefix(f"{DOCKER_HUB}/library/"), self.removeprefix(f"{DOCKER_HUB}/")):
-                if not _is_local(short) and _in_full(short) == self:
-                    return short
+        for prefix in (f"{DOCKER_HUB}/library/", f"{DOCKER_HUB}/"):
+            short = self.removeprefix(prefix)
+            if short != self and not _is_local(short) and _in_full(short) == self:
+                return short
         return str(self)
 
     def pinned_to(self, digest: str) -> Self:
