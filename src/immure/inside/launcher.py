@@ -31,6 +31,8 @@ _CLONES: dict[str, tuple[int, Callable[[socket.socket, int, int], None] | None]]
     "covers": (0, None),
     "mover": (0, None),
     "reconfigure": (0, None),
+    "switch": (linux.CLONE_NEWUSER | linux.CLONE_NEWNET, None),
+    "link": (0, None),
     "parent": (confine.NAMESPACES, warm_parent.build),
     "mounts": (linux.CLONE_NEWUSER | linux.CLONE_NEWNS, lambda control, user, group: warm_parent.lend_mounts(control)),
 }
@@ -112,6 +114,10 @@ def _import_main(op: str) -> Callable[[socket.socket, int, int], None]:
         from immure.inside.core import reconfigure
 
         return reconfigure.main
+    if op in ("switch", "link"):
+        from immure.inside.core import mesh
+
+        return mesh.make_switch if op == "switch" else mesh.link
     if op != "process":
         from immure.inside.vm import host
 

@@ -27,6 +27,7 @@ from immure.walls.rootfs import system
 if TYPE_CHECKING:
     from immure.credentials.lease import Lease
     from immure.network.outbound import ListKeys, Outbound
+    from immure.network.topology import Place
 
 _Serve = Callable[[Connection, socket.socket], None]
 
@@ -104,9 +105,14 @@ def listeners_for(policy: Policy) -> Listeners:
 
 
 class SandboxNetwork:
-    def __init__(self, task: TaskNetwork, number: int, *, publishes: bool = True) -> None:
-        """Bind the published ports now, so that a port in use stops the sandbox from starting."""
-        self._task = task
+    def __init__(self, task: TaskNetwork, number: int, *, publishes: bool = True, place: "Place | None" = None) -> None:
+        """Bind the published ports now, so that a port in use stops the sandbox from starting.
+
+        Only a service has a `place`, on the task's own networks.
+        """
+        self._task, self._place = task, place
+        self._may_publish = publishes
+        self.has_way_out = place is None or place.has_way_out
         self.gate = NetworkGate(task.gate, number, task.leases)
         self._stand_ins = StandIns()
         self._connections = Connections()
@@ -114,7 +120,7 @@ class SandboxNetwork:
         self._is_over = False
         self._published: dict[socket.socket, Published] = {}
         try:
-            for each in task.policy.publish if publishes else ():
+            for each in (each for each in task.policy.publish if self.publishes(each.port)):
                 from immure.network import publish
 
                 self._published[publish.listen(each)] = each
@@ -136,12 +142,26 @@ class SandboxNetwork:
             datagrams, stream = _adopt(handles.pop("dns")), _adopt(handles.pop("dns-stream"))
         # Only the process wall has no UDP socket for DNS. Its sandboxes share the host's name.
         hostname = system.HOSTNAME if datagrams else socket.gethostname().lower()
-        resolver = DnsResolver(self.gate, self._stand_ins, hostname)
+        resolver = DnsResolver(self.gate, self._stand_ins, "" if self._place else hostname, self._place)
         steps.in_background(resolver.serve(datagrams, stream, self._bell, lambda: self._is_over))
         self.take_listeners(handles)
         self._lend = lend
         for listener, published in list(self._published.items()):
             self.publish(listener, published)
+
+    def publishes(self, port: int) -> bool:
+        """Return whether this port, if the task publishes it, leads to this sandbox."""
+        return self._may_publish and self.has_way_out and (self._place is None or self._place.receives(port))
+
+    def listeners(self, policy: Policy) -> Listeners:
+        """Return which of a policy's destinations are steered from this sandbox to the supervisor."""
+        if not self.has_way_out:
+            return Listeners()
+        listeners = listeners_for(policy)
+        if place := self._place:
+            routes = tuple(route for route in listeners.routes if not place.is_private(route[0]))
+            return msgspec.structs.replace(listeners, routes=routes)
+        return listeners
 
     def take_listeners(self, handles: dict[str, int]) -> None:
         """Take the listeners for outbound connections out of `handles`, and serve them."""
@@ -201,6 +221,9 @@ class SandboxNetwork:
 
     def _serve_outbound(self, connection: Connection, client: socket.socket) -> None:
         address, port = getattr(client, "dialled", None) or client.getsockname()[:2]
+        if self._place and self._place.is_private(address):  # On the host, this address would be somebody else's.
+            reason = "the address is on one of the task's own networks, and no peer of this service has it"
+            raise self.gate.refusal("network.connect", f"{address}:{port}", "network.separate", reason)
         host = self._stand_ins.name_at(hosts.normalise(address))
         if host is None or self._task.outbound is None:
             raise self.gate.refusal(

@@ -78,7 +78,7 @@ def publish_port(task: TaskRuntime, caller: Caller, request: Message) -> Message
             widening.require_within_others(Policy.from_dict({"publish": [{"port": port, "host_port": host_port}]}))
             return reply | {"added": []}
         widening.check()
-        networks = [network for network in shared.running if network.publishes]
+        networks = [network for network in shared.running if network.own.publishes(port)]
         if len(networks) > 1:
             raise widening.refusal(f"it has {len(networks)} sandboxes, and a port leads to one", "close the others")
         entry = widening.added.publish[0]

@@ -1,7 +1,7 @@
 """Make the sockets through which the supervisor serves a sandbox's network, and steer connections to them.
 
-The network namespace has only loopback, so an outbound connection either reaches one of these sockets or fails. The
-supervisor's resolver answers for each granted host name with a made-up "stand-in" address, which is routed here.
+The network namespace has no link to the host, so an outbound connection either reaches one of these sockets or fails.
+The supervisor's resolver answers for each granted name with a made-up "stand-in" address, which is routed here.
 """
 
 from __future__ import annotations
@@ -22,13 +22,19 @@ RESOLVER = "127.0.0.53"
 OWN_ADDRESS, STAND_IN_PREFIX = "198.18.0.1", 15
 #: Room for the look-ups or connections that parallel clients begin at once. The kernel may give less.
 QUEUE_BYTES = 4 << 20
+#: The index of the loopback interface, the kinds of route, and netfilter's hooks.
+LOOPBACK = 1
+UNICAST, LOCAL, UNREACHABLE = 1, 2, 7
+PREROUTING, OUTPUT = 0, 3
 
 # Binding port 1 needs a capability, so this takes no port that the workload could use.
 _TPROXY_TO = {socket.AF_INET: (RESOLVER, 1), socket.AF_INET6: ("::1", 1)}
 _WILDCARDS = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
 _TRANSPARENT = {socket.AF_INET: (socket.IPPROTO_IP, 19), socket.AF_INET6: (socket.IPPROTO_IPV6, 75)}
-_SIOCSIFFLAGS, _IFF_UP, _LOOPBACK = 0x8914, 1, 1
-_REQUEST, _ACKNOWLEDGE, _CREATE, _APPEND = 1, 4, 0x400, 0x800
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_REQUEST, _CREATE, _APPEND = 1, 0x400, 0x800
+_ERROR, _NEW_ADDRESS, _NEW_ROUTE, _LOCAL_TABLE = 2, 20, 24, 255
+_SCOPES = {UNICAST: 253, LOCAL: 254, UNREACHABLE: 0}
 _NETFILTER, _NFTABLES, _INET = 12, 10, 1
 # The listeners go to the supervisor in one message, beside init's other descriptors.
 _MAX_LISTENERS = wire.MAX_DESCRIPTORS - 15
@@ -138,34 +144,48 @@ def _route(routes: list[tuple[str, int]]) -> None:
 
     That address makes the whole stand-in block local, and tells `getaddrinfo` that there is IPv4.
     """
-    new_address, new_route, local_table, host_scope, local_kind = 20, 24, 255, 254, 2
-    own = struct.pack("BBBBI", socket.AF_INET, STAND_IN_PREFIX, 0, 0, _LOOPBACK) + _attribute(2, _packed(OWN_ADDRESS))
-    messages = [_message(new_address, own)]
-    for address, prefix in routes:
-        head = struct.pack("8BI", _family(address), prefix, 0, 0, local_table, 3, host_scope, local_kind, 0)
-        messages.append(
-            _message(new_route, head + _attribute(1, _packed(address)) + _attribute(4, struct.pack("I", _LOOPBACK)))
-        )
-    for message in messages:
-        with contextlib.suppress(FileExistsError):  # A running sandbox may have it already.
-            _exchange(socket.NETLINK_ROUTE, message, 1)
+    messages = [new_address(OWN_ADDRESS, STAND_IN_PREFIX, LOOPBACK)]
+    messages += [new_route(address, prefix, LOCAL, LOOPBACK) for address, prefix in routes]
+    with netlink_socket() as kernel:
+        for message in messages:
+            with contextlib.suppress(FileExistsError):  # A running sandbox may have it already.
+                exchange(kernel, message)
+
+
+def new_address(address: str, prefix: int, interface: int, *more: bytes) -> bytes:
+    head = struct.pack("BBBBI", socket.AF_INET, prefix, 0, 0, interface)
+    return netlink_message(_NEW_ADDRESS, head + attribute(2, _packed(address)) + b"".join(more))
+
+
+def new_route(address: str, prefix: int, kind: int, interface: int = 0) -> bytes:
+    """Return the message that adds a route to the local table, which outranks the main one."""
+    head = struct.pack("8BI", _family(address), prefix, 0, 0, _LOCAL_TABLE, 3, _SCOPES[kind], kind, 0)
+    fields = attribute(1, _packed(address)) + attribute(4, struct.pack("I", interface))
+    return netlink_message(_NEW_ROUTE, head + fields)
 
 
 def _divert(families: list[socket.AddressFamily]) -> None:
     """Add the nftables rule `tcp flags & (syn|ack) == syn tproxy to LISTENER`, sparing the sandbox's addresses."""
-    table = _attribute(1, b"immure\0")
-    chain = b"divert\0"
-    at_prerouting = _nested(4, _number(1, 0), _number(2, -150))
+    add_rules(PREROUTING, [_rule(family) for family in families])
+
+
+def add_rules(hook: int, rules: list[list[bytes]], *, first: bool = False) -> None:
+    """Add nftables rules to the sandbox's chain at a hook: after the rules that it has, or `first`."""
+    table = attribute(1, b"immure\0")
+    chain = f"hook-{hook}\0".encode()
+    at_hook = nested(4, big_endian(1, hook), big_endian(2, -150))
     new_table, new_chain, new_rule, batch_begin, batch_end = 0, 3, 6, 16, 17
+    flags, ordered = (_REQUEST | _CREATE, rules[::-1]) if first else (_REQUEST | _CREATE | _APPEND, rules)
     changes = [
         (new_table, table),
-        (new_chain, table + _attribute(3, chain) + at_prerouting + _attribute(7, b"filter\0")),
-        *((new_rule, table + _attribute(2, chain) + _nested(4, *_rule(family))) for family in families),
+        (new_chain, table + attribute(3, chain) + at_hook + attribute(7, b"filter\0")),
+        *((new_rule, table + attribute(2, chain) + nested(4, *rule)) for rule in ordered),
     ]
     batch = struct.pack("!BBH", 0, 0, _NFTABLES)
-    body = b"".join(_message(_NFTABLES << 8 | kind, bytes([_INET, 0, 0, 0]) + fields) for kind, fields in changes)
-    messages = _message(batch_begin, batch, _REQUEST) + body + _message(batch_end, batch, _REQUEST)
-    _exchange(_NETFILTER, messages, len(changes))
+    body = [netlink_message(_NFTABLES << 8 | kind, bytes([_INET, 0, 0, 0]) + fields, flags) for kind, fields in changes]
+    messages = [netlink_message(batch_begin, batch, _REQUEST), *body, netlink_message(batch_end, batch, _REQUEST)]
+    with netlink_socket(_NETFILTER) as kernel:
+        exchange(kernel, b"".join(messages))
 
 
 def _rule(family: socket.AddressFamily) -> list[bytes]:
@@ -173,59 +193,77 @@ def _rule(family: socket.AddressFamily) -> list[bytes]:
     offset, spared = (16, [b"\x7f", _packed(OWN_ADDRESS)]) if family == socket.AF_INET else (24, [_packed("::1")])
     address, port = _TPROXY_TO[family]
     steps = [
-        _expression("meta", _number(1, 1), _number(2, protocol_family)),
-        _compare(bytes([family])),
-        _expression("meta", _number(1, 1), _number(2, transport)),
-        _compare(bytes([socket.IPPROTO_TCP])),
-        _load(transport_header, 13, 1),
-        _expression("bitwise", _number(1, 1), _number(2, 1), _number(3, 1), _data(4, b"\x12"), _data(5, b"\0")),
-        _compare(b"\x02"),
+        expression("meta", big_endian(1, 1), big_endian(2, protocol_family)),
+        compare(bytes([family])),
+        expression("meta", big_endian(1, 1), big_endian(2, transport)),
+        compare(bytes([socket.IPPROTO_TCP])),
+        load(transport_header, 13, 1),
+        masked(b"\x12"),
+        compare(b"\x02"),
     ]
     for prefix in spared:
-        steps += [_load(network_header, offset, len(prefix)), _compare(prefix, equal=False)]
+        steps += [load(network_header, offset, len(prefix)), compare(prefix, equal=False)]
     return [
         *steps,
-        _expression("immediate", _number(1, 1), _data(2, _packed(address))),
-        _expression("immediate", _number(1, 2), _data(2, port.to_bytes(2))),
-        _expression("tproxy", _number(1, family), _number(2, 1), _number(3, 2)),
+        expression("immediate", big_endian(1, 1), data_attribute(2, _packed(address))),
+        expression("immediate", big_endian(1, 2), data_attribute(2, port.to_bytes(2))),
+        expression("tproxy", big_endian(1, family), big_endian(2, 1), big_endian(3, 2)),
     ]
 
 
-def _load(header: int, offset: int, length: int) -> bytes:
-    return _expression("payload", _number(1, 1), _number(2, header), _number(3, offset), _number(4, length))
+def load(header: int, offset: int, length: int) -> bytes:
+    return expression("payload", big_endian(1, 1), big_endian(2, header), big_endian(3, offset), big_endian(4, length))
 
 
-def _compare(value: bytes, *, equal: bool = True) -> bytes:
-    return _expression("cmp", _number(1, 1), _number(2, 0 if equal else 1), _data(3, value))
+def masked(mask: bytes) -> bytes:
+    sizes = big_endian(1, 1), big_endian(2, 1), big_endian(3, len(mask))
+    return expression("bitwise", *sizes, data_attribute(4, mask), data_attribute(5, bytes(len(mask))))
 
 
-def _expression(name: str, *fields: bytes) -> bytes:
-    return _nested(1, _attribute(1, f"{name}\0".encode()), _nested(2, *fields))
+def compare(value: bytes, *, equal: bool = True) -> bytes:
+    return expression("cmp", big_endian(1, 1), big_endian(2, 0 if equal else 1), data_attribute(3, value))
 
 
-def _data(kind: int, value: bytes) -> bytes:
-    return _nested(kind, _attribute(1, value))
+def expression(name: str, *fields: bytes) -> bytes:
+    return nested(1, attribute(1, f"{name}\0".encode()), nested(2, *fields))
 
 
-def _number(kind: int, value: int) -> bytes:
-    return _attribute(kind, struct.pack("!i", value))
+def data_attribute(kind: int, value: bytes) -> bytes:
+    return nested(kind, attribute(1, value))
 
 
-def _nested(kind: int, *fields: bytes) -> bytes:
-    return _attribute(kind | 0x8000, b"".join(fields))
+def big_endian(kind: int, value: int) -> bytes:
+    return attribute(kind, struct.pack("!i", value))
 
 
-def _attribute(kind: int, value: bytes) -> bytes:
+def nested(kind: int, *fields: bytes) -> bytes:
+    return attribute(kind | 0x8000, b"".join(fields))
+
+
+def attribute(kind: int, value: bytes) -> bytes:
     return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
 
-def _message(kind: int, body: bytes, flags: int = _REQUEST | _ACKNOWLEDGE | _CREATE | _APPEND) -> bytes:
+def netlink_message(kind: int, body: bytes, flags: int = _REQUEST | _CREATE | _APPEND) -> bytes:
     return struct.pack("IHHII", 16 + len(body), kind, flags, 0, 0) + body
 
 
-def _exchange(protocol: int, messages: bytes, acknowledgements: int) -> None:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as kernel:
-        kernel.send(messages)
-        for _ in range(acknowledgements):
-            if code := -struct.unpack_from("i", kernel.recv(8192, socket.MSG_DONTWAIT), 16)[0]:
-                raise OSError(code, f"netlink: {os.strerror(code)}")
+def netlink_socket(protocol: int = socket.NETLINK_ROUTE) -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+
+
+def exchange(kernel: socket.socket, messages: bytes) -> bytes:
+    """Send netlink messages, and return the body of the reply, if there is one. Raises OSError if one fails.
+
+    The kernel has acted by the time that it has taken them, and answers a change only if that failed.
+    """
+    # With an explicit address, the kernel checks the sender's capabilities, and not also those of the socket's maker.
+    kernel.sendto(messages, (0, 0))
+    try:
+        reply = kernel.recv(65536, socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return b""
+    kind, code = struct.unpack_from("4xH10xi", reply)
+    if kind == _ERROR:
+        raise OSError(-code, f"netlink: {os.strerror(-code)}")
+    return reply[16:]

@@ -1,15 +1,18 @@
 """Read DNS questions and write answers (RFC 1035). Nothing is ever passed on to a resolver."""
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
-A, AAAA, ANY = 1, 28, 255
+A, PTR, AAAA, ANY = 1, 12, 28, 255
 NO_ERROR, MALFORMED, FAILURE, NO_SUCH_NAME = 0, 1, 2, 3
 
 _HEADER = struct.Struct("!6H")
 _IS_ANSWER, _OPCODE, _RECURSION = 0x8000, 0x7800, 0x0100
 _AUTHORITATIVE_ANSWER = 0x8480
 _SECONDS_VALID = 3600
+#: As many addresses as fit in a 512-byte reply beside the longest question.
+_MAX_RECORDS = 15
 
 
 class DnsQuestion(NamedTuple):
@@ -41,12 +44,22 @@ def parse(packet: bytes) -> DnsQuestion:
 
 def answer(packet: bytes, question: DnsQuestion | None, code: int, address: bytes | None = None) -> bytes:
     """Return the reply to a packet, or b"" if none should be sent. `address` is used only for an A or ANY query."""
+    return answer_with(packet, question, code, A, [address] if address else [])
+
+
+def encode_name(name: str) -> bytes:
+    return b"".join(bytes([len(label)]) + label for label in name.encode().split(b".")) + b"\0"
+
+
+def answer_with(packet: bytes, question: DnsQuestion | None, code: int, kind: int, values: Sequence[bytes]) -> bytes:
+    """Return a reply that has a record for each value, if the question asks for that kind."""
     if len(packet) < _HEADER.size or packet[2] & 0x80:
         return b""
     query_id, flags, *_ = _HEADER.unpack_from(packet)
-    record = b""
-    if question and address and question.kind in (A, ANY):
-        record = struct.pack("!HHHIH", 0xC000 | _HEADER.size, A, 1, _SECONDS_VALID, 4) + address
+    given = values[:_MAX_RECORDS] if question and question.kind in (kind, ANY) else ()
+    records = (
+        struct.pack("!HHHIH", 0xC000 | _HEADER.size, kind, 1, _SECONDS_VALID, len(each)) + each for each in given
+    )
     flags = _AUTHORITATIVE_ANSWER | flags & _RECURSION | code
-    header = _HEADER.pack(query_id, flags, bool(question), bool(record), 0, 0)
-    return header + (question.wire if question else b"") + record
+    header = _HEADER.pack(query_id, flags, bool(question), len(given), 0, 0)
+    return header + (question.wire if question else b"") + b"".join(records)

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from immure.inside.core.network import OWN_ADDRESS, STAND_IN_PREFIX
 from immure.network import limits
@@ -16,6 +17,9 @@ from immure.network.decisions import NetworkGate
 from immure.network.dns import messages
 from immure.policy import hosts
 from immure.steps import Bell, Steps, Wait
+
+if TYPE_CHECKING:
+    from immure.network.topology import Place
 
 _OWN = int.from_bytes(socket.inet_aton(OWN_ADDRESS))
 _MAX_STREAMS = 64
@@ -48,9 +52,14 @@ class StandIns:
 
 
 class DnsResolver:
-    def __init__(self, gate: NetworkGate, stand_ins: StandIns, hostname: str = "") -> None:
-        """`hostname` is the sandbox's own host name, which resolves to its loopback address."""
-        self._hostname = hostname
+    def __init__(
+        self, gate: NetworkGate, stand_ins: StandIns, hostname: str = "", place: "Place | None" = None
+    ) -> None:
+        """`hostname` is the sandbox's own host name, which resolves to its loopback address.
+
+        A service's `place` gives the names of its peers, which outrank every grant.
+        """
+        self._hostname, self._place = hostname, place
         self._gate, self._stand_ins = gate, stand_ins
         #: Each TCP client's socket, its question so far and its deadline, by descriptor.
         self._streams: dict[int, tuple[socket.socket, bytearray, float]] = {}
@@ -63,6 +72,8 @@ class DnsResolver:
         if self._is_own(question.name.lower().removesuffix(".")):
             # Never answer ::1. Clients would try it first, and a server on `localhost` listens only on 127.0.0.1.
             return messages.answer(packet, question, messages.NO_ERROR, socket.inet_aton("127.0.0.1"))
+        if self._place and (reply := self._reply_to_service(packet, question, self._place)):
+            return reply
         name = self._gate.look_up(question.name, is_companion=question.kind == messages.AAAA)
         if name is None:
             return messages.answer(packet, question, messages.NO_SUCH_NAME)
@@ -70,6 +81,29 @@ class DnsResolver:
         if address is None:
             self._gate.over_limit("network.lookup", name, f"a sandbox can look up {limits.NAMES} different names")
         return messages.answer(packet, question, messages.NO_ERROR if address else messages.FAILURE, address)
+
+    def _reply_to_service(self, packet: bytes, question: messages.DnsQuestion, place: "Place") -> bytes | None:
+        """Return the reply for a name that the task's own networks settle, or None to leave it to the grants."""
+        name = question.name.lower().removesuffix(".")
+        if name in place.addresses:
+            addresses = [socket.inet_aton(each) for each in place.addresses[name]]
+            return messages.answer_with(packet, question, messages.NO_ERROR, messages.A, addresses)
+        if name in place.reverse_names:
+            names = [messages.encode_name(place.reverse_names[name])]
+            return messages.answer_with(packet, question, messages.NO_ERROR, messages.PTR, names)
+        if name in place.hidden_names and not (place.has_way_out and self._may_be_outside(name)):
+            reason = "that service is on no network that gives this one its name"
+        elif not place.has_way_out:
+            reason = "this service is only on internal networks, or on none"
+        else:
+            return None
+        if question.kind != messages.AAAA and not name.endswith(".arpa"):
+            self._gate.refusal("network.lookup", name, "network.separate", reason, "change its `networks`")
+        return messages.answer(packet, question, messages.NO_SUCH_NAME)
+
+    def _may_be_outside(self, name: str) -> bool:
+        """Return whether a name could be an outside host's. One with no dot is, only if a grant spells it out."""
+        return "." in name or any(grant.host == name for grant in self._gate.scope.policy.network)
 
     def _is_own(self, name: str) -> bool:
         """Return whether a name means the sandbox's loopback. Its host name does, unless a grant names that host."""

@@ -56,7 +56,9 @@ class GitKeys:
             raise PolicyError("`ssh` and `sign` use this account's own keys, which a server lends to no client")
         self._sandbox, self._layout, self._network = sandbox, layout, network
         self._host = host = Host(layout)
-        self._sessions = SshSessions(network.gate, host, SshCommand(host)) if policy.ssh else None
+        self._sessions = (
+            SshSessions(network.gate, host, SshCommand(host)) if policy.ssh and network.has_way_out else None
+        )
         self._key = signing_key.find(host) if policy.sign else None
         self._slots = threading.Semaphore(MAX_AT_ONCE)
 

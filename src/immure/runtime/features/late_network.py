@@ -11,7 +11,7 @@ import msgspec
 
 from immure import system_trust
 from immure.network import publish
-from immure.network.task_network import SandboxNetwork, TaskNetwork, listeners_for
+from immure.network.task_network import SandboxNetwork, TaskNetwork
 from immure.network.terms import opens_tls
 from immure.network.tls import browsers, trust
 from immure.policy import Policy
@@ -32,12 +32,11 @@ class RunningNetwork(Protocol):
     own: SandboxNetwork
     files: dict[str, str]
     kept_home: str | None
-    publishes: bool
 
 
 def require_free_ports(network: RunningNetwork, policy: Policy) -> None:
     """Raise if a program inside listens on a loopback port that the policy would lead to the host's."""
-    if local := listeners_for(policy).local:
+    if local := network.own.listeners(policy).local:
         network.sandbox.wall.reconfigure(NetworkChange(Listeners(local=local), is_trial=True))
 
 
@@ -46,11 +45,13 @@ def reach_hosts(network: RunningNetwork, policy: Policy) -> str | None:
 
     Returns the path of a script inside, if there are new variables, which running programs lack.
     """
+    if not network.own.has_way_out:
+        return None
     sandbox = network.sandbox
     is_opened = any(grant.opens_tls(port) for grant in policy.network for port in grant.ports)
     outbound = network.shared.open_outbound(opens_tls=is_opened or opens_tls(sandbox.task.scope.layers))
     files, variables = outbound.trust_configuration()
-    change = NetworkChange(listeners_for(policy))
+    change = NetworkChange(network.own.listeners(policy))
     if files and files[trust.BUNDLE] != network.files.get(trust.BUNDLE):
         change = _with_trust(change, network, files, {} if trust.BUNDLE in network.files else variables)
     network.own.take_listeners(sandbox.wall.reconfigure(change))
@@ -86,6 +87,6 @@ def catch_up(network: RunningNetwork) -> None:
     policy = network.sandbox.task.policy
     if policy.network:
         reach_hosts(network, policy)
-    for entry in policy.publish if network.publishes else ():
-        if entry not in network.own.published:
+    for entry in policy.publish:
+        if network.own.publishes(entry.port) and entry not in network.own.published:
             network.own.publish(publish.listen(entry), entry)

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from immure.gate import Denial
 from immure.network.task_network import SandboxNetwork, TaskNetwork
 from immure.policy import Policy
@@ -21,6 +23,7 @@ from immure.workspace.git import config as gitconfig
 from immure.workspace.grants.layout import Layout
 
 if TYPE_CHECKING:
+    from immure.network.topology import Place
     from immure.runtime.features.git_keys import GitKeys
     from immure.runtime.features.tls_keys import TlsKeys
 
@@ -77,10 +80,15 @@ class SharedNetwork(TaskFeature):
 
 class Network(SandboxFeature):
     def __init__(self, sandbox: SandboxRuntime, *, publishes: bool) -> None:
-        self.sandbox, self.publishes = sandbox, publishes
+        self.sandbox, self._publishes = sandbox, publishes
         self._of_task = sandbox.task.feature(SharedNetwork)
         self._unrouted = 0
         self._git_keys: GitKeys | None = None
+        self._place: Place | None = None
+
+    def take_place(self, place: "Place") -> None:
+        """Serve the sandbox as a member of the task's own networks. Call this before `contribute`."""
+        self._place = place
 
     def contribute(self, spec: SandboxSpec) -> SandboxSpec:
         with self._of_task.lock:
@@ -88,13 +96,16 @@ class Network(SandboxFeature):
             shared = self.shared = self._of_task.get()
             #: The files with which the sandbox trusts certificate authorities, among others.
             self.files = shared.configuration.files
-        self.own = SandboxNetwork(shared, self.sandbox.number, publishes=self.publishes)
+        self.own = SandboxNetwork(shared, self.sandbox.number, publishes=self._publishes, place=self._place)
         self.own.gate.git_remotes = spec.git_remotes
         for_secrets = (gitconfig.Setting(*each) for each in shared.git_settings(spec.git_remotes))
         settings = gitconfig.render(each for each in for_secrets if not _leads_away_from_ssh(each, spec.policy))
         spec = spec.with_files({spec.git_config: spec.access.files[spec.git_config] + settings})
         home = self.kept_home = spec.access.kept_home
-        spec = spec.replace(network=shared.configuration).with_amendment(lambda plan: shared.with_trust(plan, home))
+        configuration = shared.configuration
+        if self._place:
+            configuration = msgspec.structs.replace(configuration, listeners=self.own.listeners(shared.policy))
+        spec = spec.replace(network=configuration).with_amendment(lambda plan: shared.with_trust(plan, home))
         layout = self.sandbox.feature(Workspace).layout
         must_sign = _must_sign(layout, spec.policy)
         if spec.policy.ssh or spec.policy.sign or must_sign:
@@ -123,8 +134,12 @@ class Network(SandboxFeature):
         """Return the denials. Attempts on unroutable addresses count only after a failure: many are harmless probes."""
         if after_failure and (count := self.sandbox.wall.unrouted()) > self._unrouted:
             self._unrouted = count
-            reason = "a program tried an address, not a name, that no grant lists"
-            self.refuse("network.connect", "an address", "network.unlisted", reason, "--allow ADDRESS:PORT")
+            if self.own.has_way_out:
+                reason = "a program tried an address, not a name, that no grant lists"
+                self.refuse("network.connect", "an address", "network.unlisted", reason, "--allow ADDRESS:PORT")
+            else:
+                reason = "a program tried an address that is on none of this service's networks"
+                self.refuse("network.connect", "an address", "network.separate", reason, "change its `networks`")
         return self.own.gate.denials()
 
     def cut_off(self) -> None:

@@ -28,7 +28,7 @@ class SocketUsage(NamedTuple):
     is_unix: bool = False
     #: Whether it is a Unix stream whose other end has no inode. What that end sent is then in `size`.
     covers_peer: bool = False
-    #: Whether it has an address that only the supervisor's side of an outward connection has.
+    #: Whether it has the addresses that only the supervisor's side of an outward connection has.
     is_outward: bool = False
 
 
@@ -62,10 +62,15 @@ def _unix_sockets(diagnostics: socket.socket) -> Iterator[SocketUsage]:
 def _inet_sockets(diagnostics: socket.socket, family: int, protocol: int) -> Iterator[SocketUsage]:
     request = struct.pack("BBBxI48x", family, protocol, 1 << (_INET_MEMORY - 1), _EVERY_STATE & ~(1 << _TIME_WAIT))
     for head, attributes in _dump(diagnostics, request, 72):
-        is_ours = head[8] == 127 or head[8:12] == socket.inet_aton(OWN_ADDRESS)
-        is_outward = family == socket.AF_INET and not is_ours
+        near, far = head[8:12], head[24:28]
+        # A socket whose far end is anywhere else is linked to another service, and is the workload's.
+        is_outward = family == socket.AF_INET and not _is_own(near) and (_is_own(far) or far == near)
         (inode,) = struct.unpack_from("I", head, 68)
         yield SocketUsage(inode, _held(attributes.get(_INET_MEMORY)), is_outward=is_outward)
+
+
+def _is_own(address: bytes) -> bool:
+    return address[0] == 127 or address == socket.inet_aton(OWN_ADDRESS)
 
 
 def _held(memory: bytes | None) -> int:
