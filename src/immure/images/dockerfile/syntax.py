@@ -30,6 +30,7 @@ FLAGS = {
 _STANDARD_SYNTAX = r"(docker\.io/)?docker/dockerfile(-upstream)?([:@]\S+)?"
 #: An escape at the end of a line, and the comments and blank lines after it. To Go, 1C to 1F are not white space.
 _CONTINUATION = r"[\\`][ \t]*+\n(?:[^\S\n\x1c-\x1f]*+(?:#.*)?\n)*+"
+_ENDING_FIX = "end it with a line that has only its name, and no space before or after that"
 _MAX_DIRECTIVE = 4096
 _MAX_LEXING = 1 << 20
 
@@ -80,8 +81,8 @@ def parse(text: str, file: str) -> tuple[list[Instruction], str]:
         if problem.startswith("unknown instruction: "):
             problem += did_you_mean(problem.partition(": ")[2], FLAGS)
         line = error.line or 1
-        stray = stray_in(text.split("\n")[line - 1][:500])
-        raise Origin(file, line, "").error(escape_controls(clipped(problem, 300)), stray) from None
+        fix = _ENDING_FIX if problem == "unterminated heredoc" else stray_in(text.split("\n")[line - 1][:500])
+        raise Origin(file, line, "").error(escape_controls(clipped(problem, 300)), fix) from None
     except RecursionError:
         raise DockerfileError(f"{file}: a list is nested too deeply") from None
     if len(tree.instructions) > MAX_INSTRUCTIONS:
