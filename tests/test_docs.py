@@ -20,8 +20,8 @@ from immure.services.devices import plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
-#: These need a cluster, a server, a site or a model. Their own suites run the same calls.
-ONLY_COMPILED = ("cluster.md", "server.md", "devices.md", "integrations.md")
+#: These need a cluster, a server, a site, a registry or a model. Their own suites run the same calls.
+ONLY_COMPILED = ("cluster.md", "server.md", "devices.md", "integrations.md", "compose.md")
 WITH_AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 MAKEFILE = "upgrade:\n\tfalse\ntest:\n\ttest -e fixed\n"
 
