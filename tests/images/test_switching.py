@@ -3,14 +3,15 @@
 import asyncio
 import os
 import signal
+import subprocess
 
 import pytest
-from support import immure, record
+from support import IMMURE, immure, record
 from support.images import file, folder, symlink
 
 from immure import AsyncSandbox, Denied, HostUnsupported, PolicyError, Sandbox, Task
 from immure.errors import UnknownUser
-from immure.walls.rootfs import closed_files, ids
+from immure.walls.rootfs import ids, one_user
 from immure.workspace import subordinate_ids
 
 HAS_RANGE = ids.find() is not None and (os.geteuid() == 0 or os.path.exists("/usr/bin/newuidmap"))
@@ -48,6 +49,7 @@ def test_a_command_gets_the_users_ids_groups_and_home(box):
     assert {user: box.run(WHO, user=user).text.strip() for user in expected} == expected
     assert box.run("echo $HOME >/dev/stdout", user="app", env={"HOME": "/given"}).text == "/given\n"
     assert set(box.run("grep -E 'Cap(Eff|Prm|Amb)' /proc/self/status", user="app").text.split()[1::2]) == {"0" * 16}
+    assert box.run("su app -c 'echo switched >/dev/stdout'").text == "switched\n"
     missing = box.run(["missing"], user="app")
     assert missing.exit_code == 127 and b"missing: command not found" in missing.stderr
     assert box.spawn('echo $(id -u) >"$(tty)"', user="app", pty=True).wait(30).text.strip() == "1000"
@@ -116,6 +118,13 @@ def test_an_images_user_is_only_a_default(named, sandbox):
         box.files.read("/etc/secret")
     assert box.files.read("/etc/secret", user="root") == b"private"
     assert box.run(WHO, user="root").text == "0 0 0 /root root\n"
+
+
+@with_range
+def test_another_user_gets_further_descriptors(named):
+    command = [*IMMURE, "run", "--image", named(User="app"), "--fd", "3", "--", "sh", "-c", "id -un >/dev/fd/3"]
+    done = subprocess.run(["sh", "-c", '"$@" 3>&1 >/dev/null', "sh", *command], capture_output=True, text=True)
+    assert done.stdout == "app\n"
 
 
 def test_a_user_that_a_policy_names_is_not_escaped(named):
@@ -199,9 +208,24 @@ def test_several_users_change_nothing_about_a_granted_file(named, sandbox, tmp_p
         assert sandbox(named(), files=files).run(["cat", note]).exit_code
     note.chmod(0o644)
     assert sandbox(named(User="app"), files=files).run(["cat", note], user="77").text == "granted"
-    monkeypatch.setattr(closed_files, "MAX_ENTRIES", 0)
+    monkeypatch.setattr(one_user, "MAX_ENTRIES", 0)
     with pytest.raises(HostUnsupported, match="too many files"):
         sandbox(named(User="app"), files=files).run("true", user="77")
+
+
+@with_range
+def test_saved_files_stay_their_users(named, tmp_path):
+    (tmp_path / "shared").mkdir()
+    writing = {"files": {"write": [str(tmp_path / "shared")]}}
+    for name, policy in {"root": {}, "app": {"user": "app"}, "one": {"user": "app", **writing}}.items():
+        with Sandbox({"image": named(*FILES[:2], FILES[6]), **policy}) as box:
+            box.files.write("/home/app/note", "kept", mode=0o600, user="app")
+            box.save(name)
+    for name, policy in (("root", writing), ("app", None), ("one", {})):
+        with Sandbox.resume(name, policy) as box:
+            box.run("echo more >>/home/app/note", check=True)
+    with pytest.raises(HostUnsupported, match="several owners"):
+        Sandbox.resume("app", writing)
 
 
 @with_range

@@ -137,8 +137,7 @@ class AsyncSandbox:
 
         def start() -> None:
             task, operations = AsyncTask._resume(name, policy, approver)
-            box._belong_to(task, owns_task=True)
-            box._operations = operations
+            box._attach(task, operations, owns_task=True)
 
         try:
             await _run_to_completion(start)
@@ -155,6 +154,10 @@ class AsyncSandbox:
         self._operations: Operations | None = None
         self._closed = False
         self._starting = asyncio.Lock()
+
+    def _attach(self, task: AsyncTask, operations: Operations, *, owns_task: bool) -> None:
+        self._belong_to(task, owns_task=owns_task)
+        self._operations = operations
 
     @property
     def files(self) -> AsyncFiles:

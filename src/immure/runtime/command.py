@@ -90,6 +90,7 @@ class RunningCommand:
             "argv": launch.argv,
             "env": {**who.variables, **launch.env},
             "ids": who.ids,
+            "has_many_ids": bool(sandbox.plan.capabilities),
             "cwd": launch.cwd,
             "terminal": streams.terminal,
             "is_interpreter": len(streams.descriptors) > 3 + len(launch.descriptors),

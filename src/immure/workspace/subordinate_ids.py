@@ -75,6 +75,10 @@ class SubordinateIdHelper:
         """Make the caller the owner of everything in a folder."""
         self._ask({"op": "reclaim"}, [folder])
 
+    def reclaim_path(self, folder: str) -> None:
+        with trees.open_real(folder) as opened:
+            self.reclaim(opened)
+
     def remove(self, path: str) -> None:
         self._ask({"op": "remove", "path": path})
 

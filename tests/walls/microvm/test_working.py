@@ -14,6 +14,7 @@ from support.servers import Http, Tcp, free_port
 from support.terminal import Terminal
 
 from immure import Task
+from immure.walls.rootfs import ids
 
 DATA = random.Random(0).randbytes(3 << 20)
 
@@ -185,6 +186,20 @@ def test_an_image_is_the_root_and_its_layer_is_private(sandbox, tmp_path, user):
     assert "changed" not in said(sandbox(image=box.task.policy.to_dict()["image"]), "cat /etc/motd")
     start = next(entry for entry in record(box.task.id) if "vm" in entry)
     assert start["image"]["digest"] == image.digest
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not ids.find(), reason="the caller has no subordinate ids")
+def test_a_command_and_a_file_operation_switch_user(sandbox, tmp_path):
+    image = images.Image(images.busybox(), images.layer(images.file("etc/secret", "private", mode=0o600)), User="app")
+    box = sandbox(image=image.write(tmp_path / "layout"))
+    box.files.write("/home/app/note", "mine", mode=0o600)
+    assert said(box, "id -un >/dev/stdout; stat -c %U ~/note; ! cat /etc/secret") == "app\napp\n"
+    assert box.spawn('id -u >"$(tty)"', user="77", pty=True).wait(120).text.strip() == "77"
+    assert box.files.read("/etc/secret", user="root") == b"private"
+    for user, path in ((None, "/etc/secret"), ("77", "/home/app/note")):
+        with pytest.raises(PermissionError):
+            box.files.read(path, user=user)
 
 
 def test_a_memory_hog_is_killed_in_the_guest_which_goes_on(sandbox):

@@ -46,6 +46,8 @@ class Commands:
             pipe = descriptors[0]
             descriptors[0] = os.open(os.devnull, os.O_RDONLY)
             os.close(pipe)
+        if request.get("has_many_ids"):
+            _open_pipes_to_all(descriptors)
         numbers = request.get("descriptors", ())
         streams = descriptors[: len(descriptors) - len(numbers)]
         self._further = _set_aside(numbers, descriptors)
@@ -96,7 +98,7 @@ class Commands:
 
         def execute_command() -> int:
             if request.get("ids"):
-                _become_user(request, self._further)
+                _become_user(request)
             return self._replace_self(argv, environment)
 
         with self._expendable_children():
@@ -206,14 +208,19 @@ class Commands:
             time.sleep(0.001)
 
 
-def _become_user(request: Message, further: dict[int, int]) -> None:
+def _open_pipes_to_all(streams: list[int]) -> None:
+    """Let a command open /dev/stdout as any user. A pipe has no name, so nobody else can reach it."""
+    for stream in streams:
+        if stat.S_ISFIFO(os.fstat(stream).st_mode):
+            with contextlib.suppress(PermissionError):  # In a guest it is the bridge's, which has done this.
+                os.fchmod(stream, 0o666)
+
+
+def _become_user(request: Message) -> None:
     """Switch for good to the user of a command that is about to be executed. That also drops every capability."""
     user, group, groups = request["ids"]
-    for stream in (0, 1, 2, *further.values()):
-        # Opening /dev/stdout, or a terminal by its name, needs the permission of its owner.
-        if stat.S_ISFIFO(os.fstat(stream).st_mode) or os.isatty(stream):
-            with contextlib.suppress(PermissionError):  # In a guest, a pipe belongs to an id outside the sandbox.
-                os.fchown(stream, user, -1)
+    for stream in filter(os.isatty, range(3)):
+        os.fchown(stream, user, -1)
     os.setgroups(groups)
     os.setresgid(group, group, group)
     os.setresuid(user, user, user)
@@ -246,10 +253,10 @@ def _fork_to_execute(
         return child
     try:
         os.setpgid(0, 0)
-        report_to = socket.socket(fileno=fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, max(further, default=2) + 1))
+        report_to = socket.socket(fileno=fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, max([len(streams), *further]) + 1))
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
-        linux.close_all_but(report_to.fileno(), *further.values())
+        linux.close_all_but(*range(3, len(streams)), report_to.fileno(), *further.values())
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
             execute_command()

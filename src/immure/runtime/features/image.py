@@ -46,7 +46,8 @@ class Image(SandboxFeature):
         else:
             os.mkdir(overlay.upper)
             os.chmod(overlay.upper, 0o755)
-        layer = ImageLayer(overlay, self._checkpoint is None, system_trust.BUNDLES)
+        has_owners = bool(self._checkpoint and self._checkpoint._has_owners)
+        layer = ImageLayer(overlay, self._checkpoint is None, system_trust.BUNDLES, has_owners)
         self.root = ImageRoot(image, layer, self._sandbox.policy.user, subordinate_ids.find)
         self.root.allows_set_id = not self.user_bound_by()
         return self.root
