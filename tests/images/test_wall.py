@@ -149,7 +149,7 @@ def test_a_link_in_the_image_leads_no_mount_elsewhere(named, sandbox, shared, pl
 def test_the_images_home_and_folder_make_nothing_on_the_host(named, sandbox, shared, path):
     path = path.format(shared)
     box = sandbox(named(symlink("link", shared), WorkingDir=path, Env=[f"HOME={path}"]))
-    assert works(box, "test -e /proc/1 && grep -q ' /tmp tmpfs' /proc/mounts && cd")
+    assert works(box, "test -e /proc/1 && touch /tmp/file && cd")
     assert os.listdir(shared) == ["file"]
 
 

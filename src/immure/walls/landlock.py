@@ -10,7 +10,7 @@ import stat
 
 from immure.errors import HostUnsupported
 from immure.inside.core import linux
-from immure.walls.plan import Bind, LandlockRules, MountStep, Scratch
+from immure.walls.plan import Bind, LandlockRules, MountStep, Scratch, Volume
 
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 2, 4, 8
 MAKE_CHAR, MAKE_REG, MAKE_BLOCK = 1 << 6, 1 << 8, 1 << 11
@@ -98,6 +98,8 @@ def rules(mounts: tuple[MountStep, ...], version: int) -> LandlockRules:
     for step in mounts:
         if isinstance(step, Scratch):
             allowed[step.target] = write
+        elif isinstance(step, Volume):  # The task's other sandboxes may listen on sockets in it.
+            allowed[step.target] = (write if step.writable else allowed["/"]) | RESOLVE_UNIX & handled
         elif isinstance(step, Bind) and step.writable:
             allowed[step.target] = write | (RESOLVE_UNIX & handled if _is_socket(step.source) else 0)
         elif isinstance(step, Bind) and step.is_brokered:

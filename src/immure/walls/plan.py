@@ -12,7 +12,9 @@ class MountStep(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
 
 
 class Folder(MountStep, frozen=True):
-    pass
+    """A folder, which is made with this mode if it is missing."""
+
+    mode: int = 0o755
 
 
 class File(MountStep, frozen=True):
@@ -38,11 +40,24 @@ class Bind(MountStep, frozen=True):
     is_brokered: bool = False
 
 
+class Volume(Bind, frozen=True):
+    """A folder of a task's own, which its sandboxes share."""
+
+    #: Whether it starts with what the image has at `target`, if it is empty.
+    copies: bool = True
+
+
+class Alias(Bind, frozen=True):
+    """A second place for what the sandbox sees at `source`, with all that is or will be mounted within it."""
+
+
 class Scratch(MountStep, frozen=True):
-    """A private writable folder. All of them share one tmpfs, and so one size limit."""
+    """A private writable folder. All of them share one size limit."""
 
     name: str
     mode: int = 0o755
+    #: The bytes that it may hold, which are then set aside from that limit.
+    size: int | None = None
 
 
 class Mask(MountStep, frozen=True):
@@ -75,6 +90,8 @@ class Overlay(msgspec.Struct, frozen=True):
     #: Only for an image whose user is not root: the paths, outermost first, where that user can or cannot write.
     #: The root is then read-only.
     places: tuple[tuple[str, bool], ...] | None = None
+    #: More read-only layers beneath `real`, topmost first.
+    below: tuple[str, ...] = ()
 
 
 class LandlockRules(msgspec.Struct, frozen=True):
@@ -166,8 +183,14 @@ class Plan(msgspec.Struct, frozen=True):
     image: Overlay | None = None
     #: The capabilities to keep, by number. There are none unless the sandbox has subordinate ids.
     capabilities: tuple[int, ...] = ()
-    #: Paths of the image, each with the user and the group that it is given to.
+    #: What is made for the image's user, such as a HOME: each path with the user and the group that it is given to.
     owners: tuple[tuple[str, int, int], ...] = ()
+    #: Whether the image's set-user-id and set-group-id programs take effect.
+    allows_set_id: bool = False
+    #: Whether every user may listen on low ports, and ping.
+    opens_low_ports: bool = False
+    #: Whether the file broker must decide each `chmod` that sets the set-user-id bit, since the filter allows those.
+    brokers_set_id: bool = False
     process: ProcessPlan | None = None
     #: The filter that hands calls to the file broker, where that is a process of its own.
     brokering: str = ""

@@ -9,16 +9,18 @@ from collections.abc import Iterator
 
 import msgspec
 
-from immure.walls import foreign_ids, landlock, seccomp
+from immure.walls import foreign_ids, landlock, seccomp, syscalls
 from immure.walls.base import SandboxSpec, WallPlan
 from immure.walls.init import Init
 from immure.walls.launcher import Launcher
 from immure.walls.limits import limits
 from immure.walls.limits.meter import Meter
-from immure.walls.plan import Plan, Scratch
+from immure.walls.plan import Plan, Scratch, Volume
 from immure.walls.rootfs import system
 from immure.walls.rootfs.base import RootFileSystem
 from immure.walls.rootfs.view import Access
+
+_CAP_SYS_CHROOT = 18
 
 
 def files_of(spec: SandboxSpec) -> Access:
@@ -36,6 +38,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
     # These are what the sandbox writes to the host's disk, other than through a grant.
     kept = access.kept_folders()
     kept += [overlay.upper for overlay in (*access.overlays, root.image) if overlay]
+    kept += dict.fromkeys(step.source for step in access.added if isinstance(step, Volume))
     disk_folders = (*kept, *(access.stores[1:] if access.brokered() else ()))
     # RLIMIT_NPROC does not apply to root, and counts each subordinate id separately.
     is_exempt = os.geteuid() == 0 or bool(root.capabilities)
@@ -48,14 +51,18 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
         "brokered": bool(access.grants),
         "watched memory": is_watched,
     }
-    program = seccomp.program(frozenset(name for name, applies in situations.items() if applies))
+    brokers_set_id = bool(root.image and situations["root"] and not root.capabilities)
+    spared: tuple[str, ...] = ("chroot",) if _CAP_SYS_CHROOT in root.capabilities else ()
+    spared += syscalls.MODE_CHANGES if brokers_set_id else ()
+    program = seccomp.program(frozenset(name for name, applies in situations.items() if applies), spared)
     # Only with subordinate ids, or as an image's root, may calls that name other ids succeed.
     if not (root.capabilities or situations.get("image's root")):
         program = foreign_ids.refusals(*root_file_system.ids or (os.geteuid(), os.getegid())) + program
     brokering = b""
     # Without grants or an image, a broker is needed only for moves under Landlock ABI 1.
     if access.grants or root.image or access.stores:
-        brokering, _ = seccomp.for_brokering(has_grants=bool(access.grants), makes_moves=landlock.refuses_moves())
+        hands_over_writes = bool(access.grants) or brokers_set_id
+        brokering, _ = seccomp.for_brokering(has_grants=hands_over_writes, makes_moves=landlock.refuses_moves())
     own_variables = {"IMMURE_SANDBOX": spec.policy.isolation, **spec.variables}
     plan = Plan(
         mounts=root.mounts,
@@ -75,6 +82,9 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
         image=root.image,
         capabilities=root.capabilities,
         owners=root.owners,
+        allows_set_id=root.allows_set_id,
+        opens_low_ports=root.image is not None,
+        brokers_set_id=brokers_set_id,
         brokering=brokering.hex(),
     )
     return WallPlan(

@@ -27,9 +27,9 @@ _Rule = tuple[str, int, tuple[syscalls.Bits | syscalls.Above, ...]]
 
 @functools.cache
 def program(situations: frozenset[str] = frozenset(), spared: tuple[str, ...] = ()) -> bytes:
-    """Compile a sandbox's filter. `spared` are calls that init needs, and that each command's own filter refuses."""
+    """Compile a sandbox's filter. `spared` are calls to allow all the same, such as those that only init needs."""
     refusals = [*syscalls.REFUSED, *(each for name in sorted(situations) for each in syscalls.SITUATIONAL[name])]
-    return _chained(_refusing(refusals, spared), _allowlist())
+    return _chained(_refusing(refusals, spared), _allowlist(spared))
 
 
 @functools.cache

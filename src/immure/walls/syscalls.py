@@ -50,6 +50,9 @@ ALLOWED = {
 #: A warm parent also has these, with which its forks build their walls.
 BUILDING = "unshare mount umount2 pivot_root sethostname open_tree move_mount mount_setattr"
 
+#: The calls that the file broker decides in place of the refusal for "root", so that an image can have such files.
+MODE_CHANGES = ("chmod", "fchmod", "fchmodat", "fchmodat2")
+
 #: Calls that are newer than some libseccomp releases. These numbers are the same on every architecture.
 RECENT = {
     "mount_setattr": 442,

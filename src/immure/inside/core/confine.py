@@ -11,7 +11,7 @@ import socket
 import stat
 from collections.abc import Sequence
 
-from immure.inside.core import linux, mounts, network, wire
+from immure.inside.core import linux, low_ports, mounts, network, wire
 from immure.inside.core.wire import Message
 
 NAMESPACES = (
@@ -25,7 +25,7 @@ NAMESPACES = (
 
 # NOROOT and NO_SETUID_FIXUP, each locked, and KEEP_CAPS locked off, so that uid 0 regains no capabilities.
 _SECUREBITS = 0b101111
-_CAP_SYS_RESOURCE = 24
+_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 21, 24
 
 
 def report_failure(control: socket.socket, layer: str, error: OSError) -> None:
@@ -73,14 +73,17 @@ class Confinement:
         socket.sethostname(plan["hostname"])
         self.layer = "network"
         self.handles |= network.open_listeners(plan["listeners"])
+        if plan["opens_low_ports"]:
+            for path, value in low_ports.settings().items():
+                write_setting(path, value)
+            low_ports.vacate_dns_port(self.handles)
         self.layer = "review"
         mounts.mount_overlays(plan["overlays"])
         if plan["brokering"]:
             self._open_broker_handles(plan)
         self.layer = "mounts"
-        self.handles["scratch"] = mounts.enter_root(
-            plan["mounts"], plan["scratch_bytes"], plan["image"], plan["owners"], plan["served"]
-        )
+        root = (plan[name] for name in ("mounts", "scratch_bytes", "image", "owners", "served"))
+        self.handles |= mounts.enter_root(*root, allows_set_id=plan["allows_set_id"])
         self.handles["proc"] = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
         if plan["watched"]:
             self._open_watcher_handles()
@@ -89,6 +92,9 @@ class Confinement:
         self.restrict(plan, control, has_namespaces=True)
         if plan["brokering"]:
             self.handles["listener"] = linux.seccomp_listener(bytes.fromhex(plan["brokering"]))
+        if plan["allows_set_id"]:
+            self.layer = "capabilities"
+            _hold(plan["capabilities"])
 
     def _open_watcher_handles(self) -> None:
         """Open the descriptors from which the supervisor reads the memory use of System V objects and sockets."""
@@ -115,9 +121,14 @@ class Confinement:
         self.layer = "limits"
         _apply_limits(plan)
         self.layer = "capabilities"
-        _drop_capabilities(plan["capabilities"], is_required=has_namespaces)
-        self.layer = "no_new_privs"
-        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+        if plan["allows_set_id"]:
+            # Without no_new_privs, Landlock and the filters need CAP_SYS_ADMIN. `apply` drops it after the last.
+            _lock_capabilities(plan["capabilities"])
+            _hold([*plan["capabilities"], _CAP_SYS_ADMIN])
+        else:
+            _drop_capabilities(plan["capabilities"], is_required=has_namespaces)
+            self.layer = "no_new_privs"
+            linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         # After uid_map: an undumpable process no longer owns its /proc files.
         linux.prctl(linux.PR_SET_DUMPABLE, 0)
         self.layer = "landlock"
@@ -129,7 +140,7 @@ class Confinement:
         """Confine a warm parent (see `warm_parent`). It gets no Landlock, which would stop its forks from mounting."""
         socket.sethostname("immure")
         self.layer = "mounts"
-        os.close(mounts.enter_root(plan["mounts"], plan["scratch_bytes"]))
+        os.close(mounts.enter_root(plan["mounts"], plan["scratch_bytes"])["scratch"])
         self.layer = "capabilities"
         _drop_capabilities(is_required=True)
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
@@ -188,6 +199,10 @@ def _drop_capabilities(kept: Sequence[int] = (), *, is_required: bool) -> None:
     except PermissionError:  # Locking needs a capability. A process that has none gains none under no_new_privs.
         if is_required:
             raise
+    _hold(kept)
+
+
+def _hold(kept: Sequence[int]) -> None:
     # init keeps CAP_SYS_RESOURCE to read the limit that marks a command's processes (see `commands`), even if they are
     # another user's. It is not in the bounding set, so no program inherits it.
     linux.capset(sum(1 << each for each in (*kept, _CAP_SYS_RESOURCE)) if kept else 0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import stat
 
-from immure.inside.core import layer, linux
+from immure.inside.core import layer, linux, volumes
 from immure.inside.core.linux import NODEV, NOEXEC, NOSUID, RDONLY
 
 TYPE_CHECKING = False
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 _STAGE = "/proc/fs"
 _ROOT = f"{_STAGE}/root"
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_MS_SLAVE = 0x80000
+#: Folders with a size of their own leave at least this many bytes to the other private folders.
+_MIN_SHARED = 1 << 20
 
 
 def mount_overlays(overlays: list[Message]) -> None:
@@ -29,14 +32,17 @@ def mount_overlays(overlays: list[Message]) -> None:
         _mount_overlay(overlay, None)
 
 
-def _mount_overlay(overlay: Message, target: str | None) -> None:
+def _mount_overlay(overlay: Message, target: str | None, flags: int = NOSUID | NODEV) -> None:
     try:
-        paths = (overlay[name] for name in ("real", "upper", "work"))
+        paths = (overlay["upper"], overlay["work"], overlay["real"], *overlay["below"])
         folders = [linux.open_real(path) for path in paths]
-        # Paths go by descriptor, so that none needs escaping. Without `volatile`, unmounting would sync a whole disk.
-        lower, upper, work = (f"/proc/self/fd/{folder}" for folder in folders)
-        options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile,index=off,xino=off"
-        linux.mount("overlay", target or lower, NOSUID | NODEV, options)
+        # Folders go by their descriptors' numbers, so that none needs escaping and hundreds fit in the options.
+        upper, work, *lower = map(str, folders)
+        os.chdir("/proc/self/fd")
+        # Without `volatile`, unmounting would sync a whole disk.
+        options = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work},userxattr,volatile,index=off,xino=off"
+        linux.mount("overlay", target or lower[0], flags, options)
+        os.chdir("/")
     except OSError as error:
         raise OSError(error.errno, error.strerror, overlay["real"]) from None
     for folder in folders:
@@ -49,38 +55,74 @@ def enter_root(
     image: Message | None = None,
     owners: Sequence[tuple[str, int, int]] = (),
     served: str | None = None,
-) -> int:
-    """Build the root and pivot into it. Returns the scratch file system, which holds every private writable folder."""
+    *,
+    allows_set_id: bool = False,
+) -> dict[str, int]:
+    """Build the root and pivot into it.
+
+    Returns descriptors by name: `scratch` holds every private writable folder, and each other is a tmpfs within it.
+    """
     linux.mount("", "/", linux.MS_REC | linux.MS_PRIVATE)
     umask = os.umask(0)
-    root = _Root(scratch_bytes, image, served)
+    handles = _make_stage(steps, scratch_bytes)
+    root = _Root(image, served, allows_set_id=allows_set_id)
     if image or served:
         layer.forget_imports()
     if image:
-        layer.restore_owners(root.top, owners)
         layer.clear_mount_points(root.top, steps)
         if image["places"] is not None:
             root.split_mounts(image["places"], {step["target"] for step in steps if step["kind"] == "folder"})
-    for step in steps:
+    # An alias copies other mounts, so it comes after them, and so does whatever is mounted within it.
+    aliases = [step["target"] for step in steps if step["kind"] == "alias"]
+    for step in sorted(steps, key=lambda step: _is_within(step["target"], aliases)) if aliases else steps:
         try:
             getattr(root, step["kind"])(step)
         except OSError as error:
             raise OSError(error.errno, error.strerror, step["target"]) from None
+    if image:
+        foreign = [step["target"] for step in steps if step["kind"] in ("alias", "volume")]
+        layer.restore_owners(root.top, [each for each in owners if not _is_within(each[0], foreign)])
     os.umask(umask)
     root.enter()
-    return root.scratch_folder
+    return handles
+
+
+def _is_within(path: str, folders: Sequence[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+
+def _make_stage(steps: list[Message], room: int) -> dict[str, int]:
+    """Mount the file systems of the private folders, which have `room` bytes together. Returns their descriptors.
+
+    A folder whose size does not fit has no tmpfs of its own. It shares the smaller room that is left.
+    """
+    sized = []
+    for step in sorted((step for step in steps if step.get("size")), key=lambda step: step["size"]):
+        if step["size"] + _MIN_SHARED <= room:
+            sized.append(step)
+            room -= step["size"]
+    _mount_tmpfs(_STAGE, 0o700, room)
+    handles = {}
+    for step in sized:
+        os.mkdir(place := f"{_STAGE}/{step['name']}")
+        _mount_tmpfs(place, step["mode"], step["size"])
+        handles[f"tmpfs-{step['name']}"] = os.open(place, _FOLDER)
+    # The mounts within a copy stay attached to it when the stage is left behind.
+    return handles | {"scratch": linux.open_tree(linux.AT_FDCWD, _STAGE) if sized else os.open(_STAGE, _FOLDER)}
+
+
+def _mount_tmpfs(target: str, mode: int, size: int) -> None:
+    linux.mount("tmpfs", target, NOSUID | NODEV, f"mode={mode:o},size={size},nr_inodes={max(size // 4096, 4096)}")
 
 
 class _Root:
     """A root under construction. Each public method but `split_mounts` and `enter` applies one kind of step."""
 
-    def __init__(self, scratch_bytes: int, image: Message | None, served: str | None) -> None:
-        inodes = max(scratch_bytes // 4096, 4096)
-        linux.mount("tmpfs", _STAGE, NOSUID | NODEV, f"mode=700,size={scratch_bytes},nr_inodes={inodes}")
+    def __init__(self, image: Message | None, served: str | None, *, allows_set_id: bool) -> None:
         os.mkdir(_ROOT)
         os.mkdir(f"{_STAGE}/empty", 0o555)
         if image:
-            _mount_overlay(image, _ROOT)
+            _mount_overlay(image, _ROOT, NODEV if allows_set_id else NOSUID | NODEV)
         elif served:
             linux.mount("", _ROOT, linux.MS_BIND, source=served)
         else:
@@ -119,11 +161,12 @@ class _Root:
         linux.pivot_root(".", ".")
         linux.umount2(".", linux.MNT_DETACH)
         os.chdir("/")
-        for folder in self._folders.values():
+        for folder in (self.scratch_folder, *self._folders.values()):
             os.close(folder)
 
     def folder(self, step: Message) -> None:
-        self._open(step["target"], create=True)
+        _make(*self._open_parent(step["target"], create=True), is_folder=True, mode=step["mode"])
+        self._open(step["target"], create=False)
 
     def file(self, step: Message) -> None:
         mode = 0o755 if step["content"].startswith("#!") else 0o644
@@ -144,8 +187,30 @@ class _Root:
         self._attach(linux.open_tree(source), step["target"], flags, create=step["create"])
         os.close(source)
 
+    def volume(self, step: Message) -> None:
+        if step["copies"] and layer.exists_without_links(self.top, step["target"]):
+            volumes.fill(step["source"], self._open(step["target"], create=False))
+        self.bind(step)
+
+    def alias(self, step: Message) -> None:
+        """Mount a copy that follows its original, so that whatever is covered there later is covered here too."""
+        source = linux.openat2(self.top, f".{step['source']}", os.O_PATH, linux.RESOLVE_NO_SYMLINKS)
+        mounted_at = step["source"]
+        while not linux.is_mount_root(*self._open_parent(mounted_at, create=False)):
+            mounted_at = os.path.dirname(mounted_at)
+        self._set_propagation(mounted_at, linux.MS_SHARED)
+        self._attach(linux.open_tree(source), step["target"], RDONLY, create=True)
+        os.close(source)
+        self._set_propagation(step["target"], _MS_SLAVE)
+
+    def _set_propagation(self, path: str, kind: int) -> None:
+        mount = linux.openat2(self.top, f".{path}", os.O_PATH, linux.RESOLVE_NO_SYMLINKS)
+        linux.mount("", f"/proc/self/fd/{mount}", linux.MS_REC | kind)
+        os.close(mount)
+
     def scratch(self, step: Message) -> None:
-        os.mkdir(step["name"], step["mode"], dir_fd=self.scratch_folder)
+        if not (step["size"] and os.path.ismount(f"{_STAGE}/{step['name']}")):
+            os.mkdir(step["name"], step["mode"], dir_fd=self.scratch_folder)
         self._attach(linux.open_tree(self.scratch_folder, step["name"]), step["target"], 0, create=True)
 
     def mask(self, step: Message) -> None:
@@ -205,10 +270,10 @@ class _Root:
                 os.close(self._folders.pop(path))
 
 
-def _make(folder: int, name: str, *, is_folder: bool) -> None:
+def _make(folder: int, name: str, *, is_folder: bool, mode: int = 0o755) -> None:
     try:
         if is_folder:
-            os.mkdir(name, 0o755, dir_fd=folder)
+            os.mkdir(name, mode, dir_fd=folder)
         else:
             os.mknod(name, stat.S_IFREG | 0o644, dir_fd=folder)
     except FileExistsError:

@@ -51,11 +51,12 @@ class Broker:
         self.shadows = Shadows(config, folders["shadows"], self.rules, self._writers, self._supervisor)
         host = HostWriter(self._journal, self._writers, self._is_ordinary, self._supervisor)
         self.shadows.host = host
-        self.resolver = PathResolver(self.rules, self._writers, folders["view"])
+        self.resolver = PathResolver(self.rules, self._writers, folders["view"], config)
         self.socket_names = SocketNames(self.resolver, self._supervisor)
         self._operations = Operations(self.rules, host, self.shadows)
         outside = Outside(config, folders["view"], self._report)
-        self._files = Handlers(self.rules, self.resolver, self._operations, outside)
+        decides_set_id = config.get("brokers_set_id", False)
+        self._files = Handlers(self.rules, self.resolver, self._operations, outside, decides_set_id=decides_set_id)
         self.adopt_umask = self._files.adopt_umask
         self._disk_limit: int = config["disk"]
         #: A timer that becomes readable when `tick` is due.

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _AT_NO_FOLLOW, _AT_REMOVE_FOLDER, _AT_FOLLOW, _AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 _CWD = linux.AT_FDCWD
+_RESOLVE_NO_XDEV = 1
 
 
 class Unreadable(OSError):
@@ -55,7 +56,16 @@ def open_arguments(call: SystemCall) -> tuple[int, str, int, int]:
 
 
 class Handlers:
-    def __init__(self, rules: WriteRules, resolver: PathResolver, operations: Operations, outside: Outside) -> None:
+    def __init__(
+        self,
+        rules: WriteRules,
+        resolver: PathResolver,
+        operations: Operations,
+        outside: Outside,
+        *,
+        decides_set_id: bool,
+    ) -> None:
+        self._decides_set_id = decides_set_id
         self._rules, self._locate, self._resolver = rules, resolver.locate, resolver
         self._operations, self._outside = operations, outside
         #: Each recent caller's umask, by thread. Reading one is slow, so they are cached until any might have changed.
@@ -219,13 +229,36 @@ class Handlers:
             raise refuse(errno.EACCES)
         return 0
 
+    def _subject(self, call: SystemCall, change: attributes.AttributeChange) -> Target | Writer | Elsewhere:
+        if change.descriptor is not None:
+            return self._resolver.of_descriptor(call, change.descriptor)
+        folder, path = _folder_and_path(call, is_at=change.is_at)
+        return self._file(call, folder, path, change.flags, FOLLOW if change.follows else NO_FOLLOW)
+
+    def _set_user_id(self, call: SystemCall, change: attributes.AttributeChange) -> int:
+        """Make a set-user-id file in the image's layer, and nowhere else.
+
+        The call is never left to the kernel, which would also make one of a host's file that is open for writing.
+        """
+        try:
+            found = self._subject(call, change)
+        except Unreadable:
+            raise refuse(errno.EPERM) from None
+        if not isinstance(found, Elsewhere) or not found.path:
+            raise refuse(errno.EPERM)
+        in_layer = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_IN_ROOT | _RESOLVE_NO_XDEV
+        try:
+            file = call.keep(linux.openat2(self._resolver.view, found.path, os.O_PATH, in_layer))
+        except OSError as error:
+            raise refuse(errno.EPERM) if error.errno == errno.EXDEV else error from None
+        change.make(f"/proc/self/fd/{file}")
+        return 0
+
     def _alter(self, call: SystemCall) -> int:
         change = attributes.AttributeChange(call)
-        if change.descriptor is not None:
-            found = self._resolver.of_descriptor(call, change.descriptor)
-        else:
-            folder, path = _folder_and_path(call, is_at=change.is_at)
-            found = self._file(call, folder, path, change.flags, FOLLOW if change.follows else NO_FOLLOW)
+        if self._decides_set_id and change.what == "mode" and change.mode & stat.S_ISUID:
+            return self._set_user_id(call, change)
+        found = self._subject(call, change)
         if isinstance(found, Writer):
             change.make(f"/proc/self/fd/{found.file}")
         elif isinstance(found, Elsewhere):

@@ -30,7 +30,8 @@ def describe(call: SystemCall, resolver: PathResolver) -> Message | None:
     first = 1 if call.name == "execveat" else 0
     folder = call.integer(0) if first else linux.AT_FDCWD
     program = resolver.absolute(call, folder, os.fsdecode(call.text(call.arguments[first])))
-    if not program.startswith(("/proc/", "/dev/", "/memfd:")):
+    # After a `chroot`, the links on the way would lead the broker elsewhere.
+    if not program.startswith(("/proc/", "/dev/", "/memfd:")) and not resolver.top(call):
         try:
             os.close(
                 linux.openat2(resolver.view, program.rstrip("/"), os.O_PATH | os.O_NOFOLLOW, linux.RESOLVE_IN_ROOT)

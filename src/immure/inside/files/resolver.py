@@ -13,16 +13,19 @@ import stat
 from immure.inside.core import linux
 from immure.inside.core.calls import SystemCall, refuse
 from immure.inside.files.journal import inode_of
+from immure.inside.files.paths import enclosing
 from immure.inside.files.rules import Refused, Root, Target, WriteRules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from immure.inside.core.wire import Message
     from immure.inside.files.writers import Writer, Writers
 
 #: How a call treats the last name of its path: as an entry to make or remove, as a file, or as a link to follow.
 ENTRY, NO_FOLLOW, FOLLOW = range(3)
 
 _MAX_LINKS = 40
+_CAP_SYS_CHROOT = 18
 _FOLDER = os.O_PATH | os.O_DIRECTORY
 _NO_LINKS_IN_ROOT = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_IN_ROOT
 _COMMON = frozenset({"/dev/null", "/dev/tty", "/dev/ptmx"})
@@ -41,13 +44,29 @@ class Elsewhere:
 
 
 class PathResolver:
-    def __init__(self, rules: WriteRules, writers: Writers, view: int) -> None:
+    def __init__(self, rules: WriteRules, writers: Writers, view: int, config: Message) -> None:
         """`view` is the workload's root folder."""
         self._rules, self._writers, self.view = rules, writers, view
+        self._may_chroot = _CAP_SYS_CHROOT in config.get("capabilities", ())
+        #: The host's path for each place that shows a grant under another name. The deepest one applies.
+        self._aliases: dict[str, str] = config.get("aliases", {})
+
+    def top(self, call: SystemCall) -> str:
+        """Return the folder that the caller has made its root with `chroot`, or "" if it has the sandbox's."""
+        return os.readlink(f"/proc/{call.pid}/root").rstrip("/") if self._may_chroot else ""
+
+    def _granted(self, call: SystemCall, path: str, last: int) -> Target | Elsewhere | None:
+        """Return what a path without links names in a writable grant, or None if it lies in none."""
+        if self._aliases and (alias := enclosing(path, self._aliases)):
+            if path == alias and last == ENTRY:
+                return None
+            path = self._aliases[alias] + path[len(alias) :]
+        root = self._rules.root_of(path)
+        return self.target(call, root, path, last) if root else None
 
     def absolute(self, call: SystemCall, folder: int, path: str) -> str:
         if path[:1] == "/":
-            return path
+            return self.top(call) + path
         try:
             start = os.readlink(_descriptor_link(call, folder))
         except FileNotFoundError:
@@ -68,8 +87,7 @@ class PathResolver:
                 return Elsewhere()
             return self._walk(call, whole.rstrip("/") if last == ENTRY else whole, last)
         try:
-            if root := self._rules.root_of(whole):
-                found = self.target(call, root, whole, last)
+            if found := self._granted(call, whole, last):
                 if last != FOLLOW or isinstance(found, Elsewhere) or not _is_link(found):
                     return found
             else:
@@ -123,19 +141,19 @@ class PathResolver:
         if writer := self._writers.open.get(inode_of(status)):
             return writer
         path = os.readlink(link)
-        if status.st_nlink and path[0] == "/" and (root := self._rules.root_of(path)):
-            return self.target(call, root, path)
+        if status.st_nlink and path[0] == "/" and (found := self._granted(call, path, NO_FOLLOW)):
+            return found
         return Elsewhere(path if status.st_nlink and path[0] == "/" else "", link)
 
     def _walk(self, call: SystemCall, path: str, last: int) -> Target | Writer | Elsewhere:
         """Follow a path name by name, in the workload's own view."""
-        real = ""
+        real, top = "", self.top(call)
         pending = path.split("/")[::-1]
         followed = 0
         while pending:
             name = pending.pop()
             if name in ("", ".", ".."):
-                real = real.rpartition("/")[0] if name == ".." else real
+                real = real.rpartition("/")[0] if name == ".." and real != top else real
                 continue
             here = f"{real}/{name}"
             if not pending and last != FOLLOW:
@@ -155,10 +173,9 @@ class PathResolver:
                 continue
             if (followed := followed + 1) > _MAX_LINKS:
                 raise refuse(errno.ELOOP)
-            real = "" if text[0] == "/" else real
+            real = top if text[0] == "/" else real
             pending += text.split("/")[::-1]
-        root = self._rules.root_of(real)
-        return self.target(call, root, real, last) if root else Elsewhere(real or "/")
+        return self._granted(call, real, last) or Elsewhere(real or "/")
 
     def _process_link(self, call: SystemCall, process: str, pending: list[str]) -> str | None:
         """Pop `cwd`, `root`, `exe` or `fd/N` from `pending`, and return the broker's path to that link."""

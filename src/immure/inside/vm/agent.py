@@ -49,7 +49,7 @@ def main() -> None:
     request = _read_wake_request(stream)
     _reset_clock_and_entropy(bytes.fromhex(request["entropy"]), request["time"])
     _apply_limits(request["limits"])
-    _mount_files(device, has_many_ids=request["id_count"] > 1)
+    _mount_files(device, has_many_ids=request["id_count"] > 1, allows_set_id=request["allows_set_id"])
     os.write(mounted_writer, bytes(len(pumps)))
     _map_ids(init, request["ids"], request["id_count"])
     wire.send(control, {"ids": request["ids"]})
@@ -149,12 +149,12 @@ def _apply_limits(amounts: dict[str, float]) -> None:
         confine.write_setting(f"{_CGROUP}/cpu.max", f"{round(amounts['cpu'] * _PERIOD)} {_PERIOD}")
 
 
-def _mount_files(device: int, *, has_many_ids: bool) -> None:
+def _mount_files(device: int, *, has_many_ids: bool, allows_set_id: bool) -> None:
     """Mount the host's files. With one user, the host's kernel checks permissions. With many, the guest's must too."""
     options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other,max_read={fuse.MAX_DATA}"
     if has_many_ids:
         options += ",default_permissions"
-    linux.mount("fuse", SERVED, linux.NOSUID | linux.NODEV, options, "immure")
+    linux.mount("fuse", SERVED, linux.NODEV | (0 if allows_set_id else linux.NOSUID), options, "immure")
 
 
 def _map_ids(init: int, inner_ids: list[int], count: int) -> None:

@@ -90,7 +90,11 @@ class Filesystem:
     def _attributes(self, node: Node, status: os.stat_result) -> bytes:
         node.identity = nodes.identity(status)
         owners = self._ids.in_guest(status.st_uid, status.st_gid)
-        return fuse.attributes(status, self._inode(status.st_dev, status.st_ino), *owners)
+        mode = status.st_mode
+        # The guest has one mount for everything, and only the image's overlay may have set-id programs.
+        if self._ids.has_many and stat.S_ISREG(mode) and (node.is_shared or node.is_stable):
+            mode &= ~(stat.S_ISUID | stat.S_ISGID)
+        return fuse.attributes(status, self._inode(status.st_dev, status.st_ino), mode, *owners)
 
     def _entry(self, node: Node, status: os.stat_result) -> bytes:
         described = self._attributes(node, status)

@@ -58,10 +58,10 @@ def init_reply(request: FuseRequest) -> bytes:
     return struct.pack("IIIIHHII36x", 7, 31, read_ahead, offered & _WANTED, 16, 12, MAX_DATA, 1)
 
 
-def attributes(status: os.stat_result, inode: int, user: int, group: int) -> bytes:
+def attributes(status: os.stat_result, inode: int, mode: int, user: int, group: int) -> bytes:
     times = (status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns)
     seconds, parts = zip(*(divmod(each, _SECOND) for each in times), strict=True)
-    rest = (status.st_mode, status.st_nlink, user, group, status.st_rdev & 0xFFFFFFFF, status.st_blksize)
+    rest = (mode, status.st_nlink, user, group, status.st_rdev & 0xFFFFFFFF, status.st_blksize)
     return _ATTRIBUTES.pack(inode, status.st_size, status.st_blocks, *seconds, *parts, *rest)
 
 

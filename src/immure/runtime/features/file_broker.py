@@ -30,7 +30,7 @@ from immure.runtime.sandbox import RECORDED_LENGTH, SandboxRuntime
 from immure.text import clipped, listed
 from immure.walls import landlock
 from immure.walls.base import SandboxSpec
-from immure.walls.plan import Bind, Mask, Proc, Scratch, Terminals
+from immure.walls.plan import Alias, Bind, Mask, Proc, Scratch, Terminals
 from immure.workspace import trees
 from immure.workspace.broker import messages
 from immure.workspace.broker.connection import BrokerConnection
@@ -157,6 +157,7 @@ class FileBroker:
         access, protection, plan = self._layout.access, self._layout.protection, self._sandbox.plan
         mounts = (step for step in plan.mounts if isinstance(step, Bind | Scratch | Mask | Proc | Terminals))
         places = {step.target: isinstance(step, Scratch) or getattr(step, "writable", False) for step in mounts}
+        aliases = {step.target: step.source for step in plan.mounts if isinstance(step, Alias) and step.is_brokered}
         return {
             **protection.for_guards(),
             "roots": [{"path": path, "is_file": not os.path.isdir(path)} for path in access.brokered()],
@@ -169,6 +170,8 @@ class FileBroker:
             "shown": sorted(protection.shown),
             "has_secrets": bool(self._shadows.all),
             "places": places | dict.fromkeys(plan.written_in_place, True),
+            "aliases": {path: aliases.get(path, path) for path in places if paths.enclosing(path, aliases)},
+            "brokers_set_id": plan.brokers_set_id,
             "has_image": plan.image is not None,
             "makes_moves": landlock.refuses_moves(),
             "state": os.path.realpath(state.folder()),

@@ -67,6 +67,8 @@ class Meter:
         self._limits, self._growth = limits, growth
         self._group = group
         self._scratch = handles["scratch"]
+        #: The private folders that have a size, and so a file system, of their own.
+        self._sized = [descriptor for name, descriptor in handles.items() if name.startswith("tmpfs-")]
         self._process_table = ProcessTable(handles["proc"], pids, handles["init"])
         self._memory = MemoryWatch(self._process_table, handles, limits.memory.amount, self._check_scratch)
         self._is_in_memory = limits.disk.mechanism != "watcher"
@@ -176,7 +178,7 @@ class Meter:
         if full and not self._full:
             self._hits[full] += 1
         self._full = full
-        used = (space.f_blocks - space.f_bfree) * space.f_frsize
+        used = sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in (space, *map(os.fstatvfs, self._sized)))
         if used >= self._private_peak or time.monotonic() > self._private_peak_at + _PEAK_SECONDS:
             self._private_peak = used
             self._private_peak_at = time.monotonic()
@@ -247,7 +249,7 @@ class Meter:
             if self._closed or self._kept is None:
                 return
             # Skip deleted files in shared memory and in the private tmpfs, which are counted separately.
-            in_memory = (os.fstat(self._scratch).st_dev,) if self._is_in_memory else ()
+            in_memory = [os.fstat(each).st_dev for each in (self._scratch, *self._sized) if self._is_in_memory]
             ignored = (kernel_objects.shared_memory().device, *in_memory)
             deleted = self._process_table.deleted_file_bytes(ignored_devices=ignored)
             elsewhere = self._check_scratch() + deleted + self._growth()

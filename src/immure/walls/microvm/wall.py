@@ -30,7 +30,7 @@ from immure.walls.limits.meter import Metering
 from immure.walls.microvm import snapshots
 from immure.walls.microvm.meter import GuestMeter, GuestReports
 from immure.walls.microvm.qemu import Qemu
-from immure.walls.plan import Bind, Mask, MountStep, NetworkChange, Plan, Proc, Scratch, Terminals
+from immure.walls.plan import Alias, Bind, Mask, MountStep, NetworkChange, Plan, Proc, Scratch, Terminals, Volume
 from immure.walls.rootfs import ids, view
 from immure.walls.rootfs import user as users
 from immure.walls.rootfs.base import RootFileSystem
@@ -147,6 +147,7 @@ class MicroVmWall:
             "limits": self._plan.limits.for_cgroups(),
             "ids": self._root.ids or (user.uid, user.gid),
             "id_count": 1 + ids.COUNT if has_many_ids else 1,
+            "allows_set_id": self._plan.init.allows_set_id,
         }
         body = json.dumps(identity).encode()
         shared = [*access.grants, *(step.target for step in self._plan.init.mounts if _is_kept(step, access))]
@@ -253,4 +254,4 @@ def _cpus(asked: float | None) -> int:
 
 
 def _is_kept(step: MountStep, access: view.Access) -> bool:
-    return isinstance(step, Bind) and step.source in access.kept_folders()
+    return isinstance(step, Alias | Volume) or (isinstance(step, Bind) and step.source in access.kept_folders())

@@ -23,6 +23,7 @@ class RootPlan(msgspec.Struct, frozen=True, kw_only=True):
     image: Overlay | None = None
     capabilities: tuple[int, ...] = ()
     owners: tuple[tuple[str, int, int], ...] = ()
+    allows_set_id: bool = False
     measure: Callable[[Sequence[str]], float] | None = None
     description: dict[str, object] = {}
 

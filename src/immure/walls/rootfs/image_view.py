@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
 from immure import paths
 from immure.errors import PolicyError
 from immure.images import tree
 from immure.images.accounts import Account
 from immure.images.pull import Image
 from immure.policy import Env, Policy
-from immure.walls.plan import Bind, File, Folder, Link, MountStep, NetworkConfiguration, Scratch
+from immure.walls.plan import Alias, Bind, File, Folder, Link, MountStep, NetworkConfiguration, Scratch, Volume
 from immure.walls.rootfs import system, view
 from immure.walls.rootfs import user as users
 from immure.walls.rootfs.settings import UserSettings
@@ -32,16 +34,49 @@ class ImageView:
         home = self._real(self._usable_home(home))
         # Of two steps for one place the later wins, so what the image asks for comes first.
         own: list[MountStep] = [Folder(path) for path in self.own_folders(home, access)]
-        own += [*_kept_home(home, access), *self._system(network)]
+        own += [*self._temporary_folders(), *_kept_home(home, access), *self._system(network)]
         own += [File(path, content) for path, content in access.files.items()]
-        return view.build_over([step for step in own if step.target != "/"], access)
+        added = [step for step in (self._placed(each, access) for each in access.added) if step]
+        # Nothing of immure's is put in a folder that is not the sandbox's alone.
+        foreign = {step.target for step in added if isinstance(step, Alias | Volume)}
+        own = [step for step in own if step.target != "/" and not paths.enclosing(step.target, foreign)]
+        return view.build_over([*own, *added], access)
+
+    def _temporary_folders(self) -> Iterator[MountStep]:
+        """Yield the steps that make the temporary folders which the image lacks."""
+        # With one id, a user other than root cannot write to the layer.
+        is_restricted = self._has_one_id and self.account.uid
+        for step in system.TEMPORARY_FOLDERS:
+            if not self._has_folder(step.target):
+                yield step if is_restricted else Folder(step.target, step.mode)
+
+    def _has_folder(self, path: str) -> bool:
+        try:
+            return tree.has_folder(self.image.root, path)
+        except OSError:  # Its links form a loop.
+            return False
+
+    def _placed(self, step: MountStep, access: view.Access) -> MountStep | None:
+        """Return an added mount at its real path, or None if a grant already shows the same there."""
+        source = step.source if isinstance(step, Alias) else step.to if isinstance(step, Link) else None
+        target, grants = self._real(os.path.normpath("/" + step.target.lstrip("/"))), access.all_grants()
+        if target == source and (isinstance(step, Link) or getattr(step, "is_brokered", None) == access.writes(target)):
+            return None
+        needed = [*_KERNEL_FOLDERS, *grants] if source else [*_KERNEL_FOLDERS]
+        needed += [] if isinstance(step, Scratch) else [view.OWN_FOLDER, "/etc/resolv.conf"]
+        taken = next((path for path in needed if paths.within(path, target)), None)
+        if not paths.within(target, "/dev/shm"):
+            taken = taken or paths.enclosing(target, [*_KERNEL_FOLDERS, view.OWN_FOLDER, *grants])
+        if taken:
+            raise PolicyError(f"cannot mount at {step.target}: the sandbox has {taken} there", fix="use another path")
+        return msgspec.structs.replace(step, target=target)
 
     def settings_files(self, home: str, access: view.Access, settings: UserSettings) -> dict[str, str]:
         """Return the caller's settings files, except where the image has its own file at that path."""
         in_home = {} if access.kept_home else settings.home_files
         files = settings.other_files | {f"{self._usable_home(home)}/{path}": text for path, text in in_home.items()}
         placed = {self._real(path): text for path, text in files.items()}
-        return {path: text for path, text in placed.items() if not tree.kind_of(self.image.root + path)}
+        return {path: text for path, text in placed.items() if not self.image.root.kind(path)}
 
     def own_folders(self, home: str, access: view.Access) -> list[str]:
         """Return the folders that are made for the user, if the image lacks them."""
@@ -76,12 +111,12 @@ class ImageView:
 
     def _system(self, network: NetworkConfiguration) -> Iterator[MountStep]:
         for step in system.steps(users.current()):
-            if isinstance(step, Scratch) or paths.enclosing(step.target, _KEPT):
+            if paths.enclosing(step.target, _KEPT):
                 yield step
         bundle = network.variables.get("SSL_CERT_FILE")
         if bundle in network.files:
             yield from self._trust(bundle)
-        if tree.has_folder(self.image.root, _APT_FOLDER) and self._real(_APT_FOLDER) == _APT_FOLDER:
+        if self._has_folder(_APT_FOLDER) and self._real(_APT_FOLDER) == _APT_FOLDER:
             lines = [f'Acquire::https::CaInfo "{bundle}";\n'] if bundle else []
             # apt switches to its own user and checks that this worked, which is impossible with one id.
             lines += ['APT::Sandbox::User "root";\n'] if self._has_one_id else []
@@ -93,7 +128,7 @@ class ImageView:
             real = self._real(path)
             if not paths.enclosing(real, ("/etc", "/usr", "/var/lib")):
                 continue
-            if path == self._bundles[0] or tree.kind_of(self.image.root + real):
+            if path == self._bundles[0] or self.image.root.kind(real):
                 yield Link(real, bundle)
 
 

@@ -58,11 +58,8 @@ _DEVICE_LINKS = {
 #: The caller's keyring, and the host's boot arguments, which sometimes carry tokens.
 _PROC_MASKS = ("keys", "cmdline")
 
-PRIVATE_FOLDERS = (
-    Scratch("/tmp", "tmp", 0o1777),
-    Scratch("/var/tmp", "var-tmp", 0o1777),
-    Scratch("/dev/shm", "shm", 0o1777),
-)
+TEMPORARY_FOLDERS = (Scratch("/tmp", "tmp", 0o1777), Scratch("/var/tmp", "var-tmp", 0o1777))
+PRIVATE_FOLDERS = (*TEMPORARY_FOLDERS, Scratch("/dev/shm", "shm", 0o1777))
 
 
 def steps(user: User) -> tuple[MountStep, ...]:

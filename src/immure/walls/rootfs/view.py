@@ -54,6 +54,8 @@ class Access(msgspec.Struct):
     rests_on_modes: bool = False
     #: Whether the sandbox is for a tenant of `immure serve`, and not for the caller.
     is_tenants: bool = False
+    #: More mounts over an image, each at a path that may still lead through the image's links.
+    added: tuple[MountStep, ...] = ()
 
     def writes(self, path: str) -> bool:
         grant = paths.enclosing(path, self.grants)
