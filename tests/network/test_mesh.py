@@ -138,17 +138,14 @@ client = socket.socket(type=socket.SOCK_DGRAM)
 client.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 for host in ("a", "10.213.0.255", "255.255.255.255"):
     client.sendto(host.encode(), (host, 9000))
-ping = socket.socket(type=socket.SOCK_DGRAM, proto=socket.IPPROTO_ICMP)
-ping.sendto(bytes([8, 0, 0, 0, 0, 0, 0, 0]), ("a", 0))
-print(ping.recv(100)[0])
 """
 
 
-def test_datagrams_broadcasts_and_pings_pass(services):
+def test_datagrams_and_broadcasts_pass(services):
     net = services(a=on("front"), b=on("front"))
     server = net["a"].spawn([PYTHON, "-IS", "-c", _DATAGRAMS], timeout=30)
     next(server.stream())
-    assert net["b"].run([PYTHON, "-IS", "-c", _SENDER], timeout=30).text == "0\n"
+    net["b"].run([PYTHON, "-IS", "-c", _SENDER], check=True)
     assert sorted(server.wait().text.split()) == ["10.213.0.255", "255.255.255.255", "a"]
 
 
@@ -275,12 +272,13 @@ def test_an_alias_of_a_secrets_host_gets_only_the_placeholder(services, monkeypa
     with Http() as host:
         policy = {"secrets": {"TOKEN": {"from": "env:TOKEN"}}, "network": [host.grant("api.test", secret="TOKEN")]}
         net = services(policy, mimic=on("back", aliases=["api.test"]), near=on("front", "back"), far=on("front"))
-        reply = "printf 'HTTP/1.0 200 OK\\r\\n\\r\\n'"
-        net["mimic"].files.write("/tmp/answer", f"#!/bin/sh\nsed '/^\\r/q' > /tmp/heard; {reply}\n")
-        net["mimic"].spawn(f"busybox nc -ll -p {host.port} -e sh /tmp/answer")
         fetch = f'busybox wget -qO- --header "Authorization: Bearer $TOKEN" http://api.test:{host.port}/'
-        eventually(lambda: net["near"].run(fetch, timeout=5).exit_code == 0)
-        heard = net["mimic"].run("cat /tmp/heard").text
+        with socket_in(net["mimic"]) as listener:
+            listener.bind(("", host.port))
+            listener.listen()
+            net["near"].spawn(fetch)
+            with listener.accept()[0] as accepted, accepted.makefile() as lines:
+                heard = "".join(iter(lambda: lines.readline().strip(), ""))
         assert f"Bearer {net['near'].run('echo $TOKEN').text.strip()}" in heard
         assert secret not in heard
         assert not host.requests

@@ -22,7 +22,7 @@ from immure.inside.core.wire import Message
 _NEW_LINK, _DELETE_LINK, _GET_LINK, _REQUEST = 16, 17, 18, 1
 _ADDRESS, _NAME, _MASTER, _LINK_INFO, _NAMESPACE = 1, 3, 10, 18, 28
 _UP, _RUNNING = 0x1, 0x40
-_DROP, _ACCEPT = 0, 1
+_DROP, _ACCEPT = network.verdict(network.DROP), network.verdict(network.ACCEPT)
 _IN_INTERFACE, _OUT_INTERFACE, _FAMILY, _TRANSPORT = 4, 5, 15, 16
 #: Multicast addresses, and the broadcast address of every network.
 _GROUPS = ("224.0.0.0", 3)
@@ -70,8 +70,8 @@ def link(control: socket.socket, user: int, group: int) -> None:
         _apply_settings(len(links))
         part = "nf_tables"
         # Before the links are up, and ahead of the rule that steers connections to the supervisor.
-        network.add_rules(network.PREROUTING, _inward_rules(links), first=True)
-        network.add_rules(network.OUTPUT, _outward_rules(links))
+        chains = {network.INWARD: _inward_rules(links), network.OUTWARD: _outward_rules(links)}
+        network.add_chains(network.INET, chains, first=True)
         part = "veth"
         _bring_up(links)
         for each in links:
@@ -99,11 +99,6 @@ def _apply_settings(count: int) -> None:
     _disable_ipv6(*(f"eth{number}" for number in range(count)))
     for name, (value, _) in _SETTINGS.items():
         confine.write_setting(f"/proc/sys/net/{name}", value)
-    with open("/proc/self/gid_map") as file:
-        ranges = [[int(word) for word in line.split()] for line in file]
-    # The kernel keeps one range of the host's groups, so the longest is the one whose members may use `ping`.
-    first, _, length = max(ranges, key=lambda each: each[2])
-    confine.write_setting("/proc/sys/net/ipv4/ping_group_range", f"{first} {first + length - 1}")
 
 
 def _disable_ipv6(*interfaces: str) -> None:
@@ -121,11 +116,11 @@ def _inward_rules(links: list[Message]) -> list[list[bytes]]:
     for each in links:
         on_link, is_udp = _meta(_IN_INTERFACE, each["bridge"]), _meta(_TRANSPORT, socket.IPPROTO_UDP, size=1)
         rules += [
-            [*_meta(_IN_INTERFACE, network.LOOPBACK), *_sent_to(each["address"]), _verdict(_ACCEPT)],
-            [*on_link, *_sent_to(each["address"]), _verdict(_ACCEPT)],
-            [*on_link, *is_udp, *_sent_to(each["broadcast"]), _verdict(_ACCEPT)],
-            [*on_link, *is_udp, *_sent_to(*_GROUPS), _verdict(_ACCEPT)],
-            [*on_link, _verdict(_DROP)],
+            [*_meta(_IN_INTERFACE, network.LOOPBACK), *_sent_to(each["address"]), _ACCEPT],
+            [*on_link, *_sent_to(each["address"]), _ACCEPT],
+            [*on_link, *is_udp, *_sent_to(each["broadcast"]), _ACCEPT],
+            [*on_link, *is_udp, *_sent_to(*_GROUPS), _ACCEPT],
+            [*on_link, _DROP],
         ]
     return rules
 
@@ -136,8 +131,8 @@ def _outward_rules(links: list[Message]) -> list[list[bytes]]:
     for each in links:
         on_link = _meta(_OUT_INTERFACE, each["bridge"])
         allowed = [*map(_sent_to, each["peers"]), _sent_to(each["broadcast"]), _sent_to(*_GROUPS)]
-        rules += [[*on_link, *match, _verdict(_ACCEPT)] for match in allowed]
-        rules.append([*on_link, _verdict(_DROP)])
+        rules += [[*on_link, *match, _ACCEPT] for match in allowed]
+        rules.append([*on_link, _DROP])
     return rules
 
 
@@ -197,7 +192,3 @@ def _sent_to(address: str, prefix: int = 32) -> list[bytes]:
         network.masked(mask),
         compare(socket.inet_aton(address)),
     ]
-
-
-def _verdict(code: int) -> bytes:
-    return expression("immediate", big_endian(1, 0), nested(2, nested(2, big_endian(1, code))))

@@ -26,6 +26,10 @@ QUEUE_BYTES = 4 << 20
 LOOPBACK = 1
 UNICAST, LOCAL, UNREACHABLE = 1, 2, 7
 PREROUTING, OUTPUT = 0, 3
+#: The nftables family that covers IPv4 and IPv6, the chains in it for arriving and leaving packets, and two verdicts.
+INET = 1
+INWARD, OUTWARD = ("filter", PREROUTING, -150), ("filter", OUTPUT, -150)
+DROP, ACCEPT = 0, 1
 
 # Binding port 1 needs a capability, so this takes no port that the workload could use.
 _TPROXY_TO = {socket.AF_INET: (RESOLVER, 1), socket.AF_INET6: ("::1", 1)}
@@ -35,18 +39,23 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _REQUEST, _CREATE, _APPEND = 1, 0x400, 0x800
 _ERROR, _NEW_ADDRESS, _NEW_ROUTE, _LOCAL_TABLE = 2, 20, 24, 255
 _SCOPES = {UNICAST: 253, LOCAL: 254, UNREACHABLE: 0}
-_NETFILTER, _NFTABLES, _INET = 12, 10, 1
+_NETFILTER, _NFTABLES = 12, 10
 # The listeners go to the supervisor in one message, beside init's other descriptors.
 _MAX_LISTENERS = wire.MAX_DESCRIPTORS - 15
 
 
 def start() -> dict[str, int]:
     """Bring loopback up. Returns the DNS sockets, and the raw sockets from `handshakes`."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    return resolver_sockets(53) | handshakes.open_sockets()
+
+
+def resolver_sockets(port: int) -> dict[str, int]:
     datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-    fcntl.ioctl(datagrams, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, QUEUE_BYTES)
-    datagrams.bind((RESOLVER, 53))
-    return {"dns": datagrams.detach(), "dns-stream": _listen(RESOLVER, 53), **handshakes.open_sockets()}
+    datagrams.bind((RESOLVER, port))
+    return {"dns": datagrams.detach(), "dns-stream": _listen(RESOLVER, port)}
 
 
 def open_listeners(plan: Message, existing: Container[str] = ()) -> dict[str, int]:
@@ -166,23 +175,26 @@ def new_route(address: str, prefix: int, kind: int, interface: int = 0) -> bytes
 
 def _divert(families: list[socket.AddressFamily]) -> None:
     """Add the nftables rule `tcp flags & (syn|ack) == syn tproxy to LISTENER`, sparing the sandbox's addresses."""
-    add_rules(PREROUTING, [_rule(family) for family in families])
+    add_chains(INET, {INWARD: [_rule(family) for family in families]})
 
 
-def add_rules(hook: int, rules: list[list[bytes]], *, first: bool = False) -> None:
-    """Add nftables rules to the sandbox's chain at a hook: after the rules that it has, or `first`."""
+def add_chains(family: int, chains: dict[tuple[str, int, int], list[list[bytes]]], *, first: bool = False) -> None:
+    """Add nftables rules, all or none, to the sandbox's chains: after the rules that those have, or `first`.
+
+    A chain is given by its type, hook and priority.
+    """
     table = attribute(1, b"immure\0")
-    chain = f"hook-{hook}\0".encode()
-    at_hook = nested(4, big_endian(1, hook), big_endian(2, -150))
     new_table, new_chain, new_rule, batch_begin, batch_end = 0, 3, 6, 16, 17
-    flags, ordered = (_REQUEST | _CREATE, rules[::-1]) if first else (_REQUEST | _CREATE | _APPEND, rules)
-    changes = [
-        (new_table, table),
-        (new_chain, table + attribute(3, chain) + at_hook + attribute(7, b"filter\0")),
-        *((new_rule, table + attribute(2, chain) + nested(4, *rule)) for rule in ordered),
-    ]
+    changes = [(new_table, table)]
+    for (kind, hook, priority), rules in chains.items():
+        chain = f"{kind}-{hook}\0".encode()
+        at_hook = nested(4, big_endian(1, hook), big_endian(2, priority))
+        changes.append((new_chain, table + attribute(3, chain) + at_hook + attribute(7, f"{kind}\0".encode())))
+        for rule in reversed(rules) if first else rules:
+            changes.append((new_rule, table + attribute(2, chain) + nested(4, *rule)))
+    flags = _REQUEST | _CREATE | (0 if first else _APPEND)
     batch = struct.pack("!BBH", 0, 0, _NFTABLES)
-    body = [netlink_message(_NFTABLES << 8 | kind, bytes([_INET, 0, 0, 0]) + fields, flags) for kind, fields in changes]
+    body = [netlink_message(_NFTABLES << 8 | kind, bytes([family, 0, 0, 0]) + each, flags) for kind, each in changes]
     messages = [netlink_message(batch_begin, batch, _REQUEST), *body, netlink_message(batch_end, batch, _REQUEST)]
     with netlink_socket(_NETFILTER) as kernel:
         exchange(kernel, b"".join(messages))
@@ -222,6 +234,10 @@ def masked(mask: bytes) -> bytes:
 
 def compare(value: bytes, *, equal: bool = True) -> bytes:
     return expression("cmp", big_endian(1, 1), big_endian(2, 0 if equal else 1), data_attribute(3, value))
+
+
+def verdict(code: int) -> bytes:
+    return expression("immediate", big_endian(1, 0), nested(2, nested(2, big_endian(1, code))))
 
 
 def expression(name: str, *fields: bytes) -> bytes:
