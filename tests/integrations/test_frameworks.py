@@ -23,8 +23,8 @@ AGAINST_THE_CONTRACT = {
 @needs("inspect_ai")
 @on_an_island
 def test_the_provider_passes_inspects_suite_and_runs_an_eval(tmp_path):
-    need("ps")  # Without it, the suite's checks for surviving processes would pass unseen.
-    passed, failed = outcomes(HERE / "checks_inspect.py", tmp_path)
+    need("busybox")
+    passed, failed = outcomes(HERE / "checks_inspect.py", tmp_path, HERE / "checks_inspect_docker.py")
     assert not failed, "\n".join(failed.values())
     assert any("self_check" in name for name in passed)
 
@@ -41,7 +41,8 @@ def test_the_backend_fails_langchains_suite_only_where_the_manual_says(tmp_path)
 
 @needs("agents")
 @on_an_island
-def test_the_openai_agents_example_pays_only_the_users_payee(tmp_path):
-    passed, failed = outcomes(HERE / "checks_openai_agents.py", tmp_path)
+def test_the_openai_agents_sdk_has_gated_tools_and_a_sandbox_client(tmp_path):
+    need("busybox")
+    passed, failed = outcomes(HERE / "checks_openai_agents.py", tmp_path, HERE / "checks_openai_sandbox.py")
     assert not failed, "\n".join(failed.values())
-    assert len(passed) == 2
+    assert {name.split(".")[-2] for name in passed} == {"checks_openai_agents", "checks_openai_sandbox"}

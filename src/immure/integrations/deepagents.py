@@ -8,7 +8,7 @@ from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, 
 from deepagents.backends.sandbox import BaseSandbox
 
 from immure import Denied, Process, Result, Sandbox
-from immure.integrations.remarks import with_remarks
+from immure.integrations.remarks import REFUSED, refusal, with_remarks
 
 __all__ = ["ImmureBackend"]
 
@@ -35,8 +35,8 @@ class ImmureBackend(BaseSandbox):
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         try:
             return _response(self.box.run(command, timeout=self._seconds(timeout)))
-        except (Denied, ValueError) as refusal:
-            return _refused(refusal)
+        except (Denied, ValueError) as error:
+            return ExecuteResponse(refusal(error), REFUSED)
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """Run a command, and kill it if cancelled. The inherited method would leave it running in its thread."""
@@ -44,8 +44,8 @@ class ImmureBackend(BaseSandbox):
         try:
             process = await asyncio.shield(starting)
             return _response(await asyncio.to_thread(process.wait))
-        except (Denied, ValueError) as refusal:
-            return _refused(refusal)
+        except (Denied, ValueError) as error:
+            return ExecuteResponse(refusal(error), REFUSED)
         except asyncio.CancelledError:
             starting.add_done_callback(_kill)
             raise
@@ -87,12 +87,6 @@ def _kill(started: asyncio.Future[Process]) -> None:
 def _response(result: Result) -> ExecuteResponse:
     output = with_remarks((result.stdout + result.stderr).decode(errors="replace"), result)
     return ExecuteResponse(output, result.exit_code, result.truncated)
-
-
-def _refused(refusal: Denied | ValueError) -> ExecuteResponse:
-    """Tell the model why its command was refused, with the status that `immure run` would give."""
-    reason = f"denied: {refusal.reason}" if isinstance(refusal, Denied) else refusal
-    return ExecuteResponse(f"immure: {reason}\n", 125)
 
 
 def _absolute(path: str) -> str:

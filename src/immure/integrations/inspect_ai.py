@@ -3,85 +3,37 @@
 import asyncio
 import contextlib
 import errno
-import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, overload
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, overload
 
 from inspect_ai.util import (
-    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxEnvironment,
     SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
-    SandboxEnvironmentSpec,
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
-    is_compose_yaml,
-    is_dockerfile,
     sandboxenv,
 )
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
-from immure import AsyncSandbox, Denied, Policy, PolicyError, Result, SandboxGone
+from immure import AsyncSandbox, AsyncTask, Denied, HostUnsupported, Result, SandboxGone
+from immure.errors import OutOfDescriptors, UnknownUser
+from immure.integrations import inspect_config
+from immure.integrations.inspect_config import PolicyConfig, is_docker, policy_of, sandbox_spec, services_of
 from immure.integrations.remarks import with_remarks
 from immure.runtime.capture import abridged
+from immure.runtime.compose.model import Project
 
 __all__ = ["ImmureSandboxEnvironment", "sandbox_spec"]
 
-#: Inspect's Docker provider uses the first of these that lies beside a task.
-_DOCKER_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile")
-
-
-class PolicyConfig(BaseModel):
-    """A policy's data, as Inspect logs it. It is checked on use, so that a log can be read on any machine."""
-
-    model_config = ConfigDict(extra="allow", frozen=True)
-
-    def __hash__(self) -> int:
-        return hash(json.dumps(self.model_dump(mode="json"), sort_keys=True))
-
-
-def sandbox_spec(policy: Policy | Mapping[str, Any] | str | os.PathLike[str]) -> SandboxEnvironmentSpec:
-    """Make the `sandbox=` of an Inspect task or sample. Relative paths start at the current folder."""
-    if isinstance(policy, str | os.PathLike):
-        policy = Policy.load(policy)
-    elif not isinstance(policy, Policy):
-        policy = Policy.from_dict(policy)
-    if not policy.source:
-        return SandboxEnvironmentSpec("immure", PolicyConfig(**policy.to_dict()))
-    # Pass the file's path, because only a policy that was loaded from a file keeps that file read-only in the sandbox.
-    if Policy.load(policy.source) != policy:
-        raise PolicyError(f"{policy.source} no longer holds this policy", fix="load it again, or pass `to_dict()`")
-    return SandboxEnvironmentSpec("immure", str(policy.source))
-
-
-def _policy_of(config: SandboxEnvironmentConfigType | None) -> Policy:
-    if config is None:
-        return Policy()
-    is_docker = isinstance(config, str) and (is_dockerfile(config) or is_compose_yaml(config))
-    if is_docker or isinstance(config, ComposeConfig):
-        raise PolicyError(
-            f"the task's environment is in {config if is_docker else 'a compose configuration'}, and immure can "
-            "neither build an image nor start services, so its samples would run on other programs than it means",
-            fix="build the image yourself, name it as `image` in a policy, and use that in the file's place, as in "
-            "`--sandbox immure:policy.toml`",
-        )
-    if isinstance(config, str):
-        return Policy.load(config)
-    if isinstance(config, PolicyConfig):
-        return Policy.from_dict(config.model_dump())
-    raise PolicyError(
-        f"the config of an immure sandbox is a policy, not a {type(config).__name__}",
-        fix="name a policy file, or use `sandbox_spec(policy)`",
-    )
-
 
 @contextlib.contextmanager
-def _as_inspect_errors() -> Iterator[None]:
+def _as_inspect_errors(user: str | None) -> Iterator[None]:
     """Convert errors to those that Inspect shows to the model. Any other error would end the sample."""
     try:
         yield
@@ -89,6 +41,10 @@ def _as_inspect_errors() -> Iterator[None]:
         raise PermissionError(errno.EACCES, denied.reason, denied.resource) from denied
     except SandboxGone as gone:
         raise SandboxUnavailableError(gone.message) from gone
+    except (UnknownUser, HostUnsupported) as error:
+        if user is None or isinstance(error, OutOfDescriptors):
+            raise
+        raise SandboxUserUnsupportedError(str(error)) from error
 
 
 def _require_whole_output(result: Result) -> None:
@@ -107,17 +63,23 @@ def _could_not_be_executed(program: str, result: Result) -> bool:
 
 @sandboxenv(name="immure")
 class ImmureSandboxEnvironment(SandboxEnvironment):
-    """One sample's sandbox. To get its `AsyncSandbox`, use `sandbox().as_type(ImmureSandboxEnvironment).box`."""
+    """A sandbox of one sample's. To get its `AsyncSandbox`, use `sandbox().as_type(ImmureSandboxEnvironment).box`."""
+
+    #: The services that `task_init` has built for each Docker config.
+    _projects: ClassVar[dict[SandboxEnvironmentConfigType, Project]] = {}
 
     def __init__(self, box: AsyncSandbox) -> None:
         super().__init__()
         self.box = box
-        self._identity: list[str] = []
 
     @classmethod
     def config_files(cls) -> list[str]:
-        """List Docker's files so that they can be refused. Inspect passes them only to a provider that lists them."""
-        return list(_DOCKER_FILES)
+        return inspect_config.files_to_look_for()
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        inspect_config.refuse_to_lose_a_policy()
+        return True
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
@@ -125,16 +87,26 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        """Check the policy, so that a bad one fails once, before any sample."""
-        _policy_of(config)
+        """Check the policy and build the images, so that a fault in either shows once, before any sample."""
+        policy_of(config)
+        cls._projects.pop(config, None)
+        if is_docker(config) and not inspect_config.uses_metadata(config):
+            cls._projects[config] = await asyncio.to_thread(services_of, config, {})
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        policy = _policy_of(config).without_settings()  # A score must not depend on who runs the evaluation.
-        box = await asyncio.to_thread(AsyncSandbox, policy)  # Fetching secrets blocks.
-        return {"default": cls(await box.__aenter__())}
+        task = await asyncio.to_thread(AsyncTask, policy_of(config))  # Fetching secrets blocks.
+        async with contextlib.AsyncExitStack() as on_failure:
+            await on_failure.enter_async_context(task)
+            if is_docker(config):
+                project = cls._projects.get(config) or await asyncio.to_thread(services_of, config, metadata)
+                boxes = dict(await task.compose(project))
+            else:
+                boxes = {"default": await task.sandbox().__aenter__()}
+            on_failure.pop_all()
+        return {name: cls(box) for name, box in boxes.items()}
 
     @classmethod
     async def sample_cleanup(
@@ -145,11 +117,12 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            await environment.as_type(cls).box.close()
+            await environment.as_type(cls).box.task.close()
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
         """Report that `--no-sandbox-cleanup` was ignored. Inspect tells a provider of that flag only here."""
+        cls._projects.pop(config, None)
         if not cleanup:
             logging.getLogger(__name__).error(
                 "immure cannot honour --no-sandbox-cleanup: no sandbox outlasts its process, and the samples' private "
@@ -170,9 +143,10 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        with _as_inspect_errors():
-            await self._require_user(user)
-            result = await self.box.run(cmd, timeout=timeout, stdin=input or b"", env=env, cwd=cwd or ".")
+        with _as_inspect_errors(user):
+            result = await self.box.run(
+                cmd, timeout=timeout, stdin=input or b"", env=env, cwd=cwd or ".", user=user or None
+            )
         errors = with_remarks(result.stderr.decode(errors="replace"), result)
         if result.ended == "time":
             output = abridged(result.text + errors, SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE)
@@ -183,10 +157,9 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
         return ExecResult(result.exit_code == 0, result.exit_code, result.text, errors)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        with _as_inspect_errors():
-            await self._require_user(user)
+        with _as_inspect_errors(user):
             try:
-                await self.box.files.write(file, contents)
+                await self.box.files.write(file, contents, user=user or None)
             except OSError as error:
                 if error.errno == errno.EROFS:
                     raise PermissionError(errno.EACCES, error.strerror, file) from error
@@ -199,20 +172,13 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        with _as_inspect_errors():
-            await self._require_user(user)
+        with _as_inspect_errors(user):
             try:
-                content = await self.box.files.read(file, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
+                content = await self.box.files.read(
+                    file, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE, user=user or None
+                )
             except OSError as error:
                 if error.errno == errno.EFBIG:
                     raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from error
                 raise
         return content.decode() if text else content
-
-    async def _require_user(self, user: str | None) -> None:
-        """Refuse any user but the sandbox's only one, who may be given by name or number."""
-        if user is None:
-            return
-        self._identity = self._identity or (await self.box.run("id -u; id -un", timeout=60)).text.split()
-        if user not in self._identity:
-            raise SandboxUserUnsupportedError(f"an immure sandbox has one user, and cannot act as {user!r}")

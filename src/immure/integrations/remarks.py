@@ -1,8 +1,14 @@
-"""What a model should be told about a failed command, since frameworks pass on only its output and status."""
+"""What a model or a user should be told about a failure, since frameworks pass on only output and messages."""
 
-from immure import Result
+import contextlib
+from collections.abc import Iterator
+
+from immure import Denied, Result
+from immure.runtime.build.reporting import BuildFailed
 from immure.runtime.failures import ENDINGS
 
+#: The exit code of a command that immure refused to start, as `immure run` gives it.
+REFUSED = 125
 _ENDINGS = ENDINGS | {"stopped": "was stopped, because its sandbox has ended"}
 
 
@@ -16,3 +22,18 @@ def with_remarks(output: str, result: Result) -> str:
     if remarks and output and not output.endswith("\n"):
         output += "\n"
     return output + "".join(f"immure: {remark}\n" for remark in remarks)
+
+
+def refusal(error: Exception) -> str:
+    """Return the line that stands for the output of a command that was not started."""
+    return f"immure: denied: {error.reason}\n" if isinstance(error, Denied) else f"immure: {error}\n"
+
+
+@contextlib.contextmanager
+def naming_the_build_policy(setting: str) -> Iterator[None]:
+    """Add to the error of a failed build where this framework's user can grant it more. Its own fix names flags."""
+    try:
+        yield
+    except BuildFailed as error:
+        error.fix = "; ".join(filter(None, [error.fix, f"a build has only the grants of the policy in {setting}"]))
+        raise
