@@ -23,8 +23,9 @@ NAMESPACES = (
     | linux.CLONE_NEWUTS
 )
 
-# NOROOT and NO_SETUID_FIXUP, each locked, and KEEP_CAPS locked off, so that uid 0 regains no capabilities.
-_SECUREBITS = 0b101111
+# NOROOT and NO_SETUID_FIXUP, each locked, so that uid 0 regains no capabilities. KEEP_CAPS then has no effect, and
+# stays unlocked because `ping` insists on setting it.
+_SECUREBITS = 0b1111
 _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 21, 24
 
 

@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import os
 import socket
-import struct
 
 from immure.inside.core import network
-from immure.inside.core.network import big_endian, compare, data_attribute, expression, load, nested
+from immure.inside.core.network import big_endian, compare, data_attribute, expression, load
 
 #: The resolver's real port. With the one below it, which takes outbound connections, it stays closed to the workload.
 _RESOLVER_PORT = 2
 _DNS_PORT = 53
 _CLIENT = "127.0.0.1"
-_IPV4, _ACCEPT = 2, 1
+_IPV4 = 2
 #: The priorities of chains before connection tracking, and of address translation.
 _RAW, _TRANSLATION = -300, -100
 
@@ -41,11 +40,7 @@ def vacate_dns_port(handles: dict[str, int]) -> None:
         _translate()
     except OSError:  # This kernel has no nf_tables or no NAT. A server must then name the address that it binds.
         return
-    datagrams = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-    datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, network.QUEUE_BYTES)
-    datagrams.bind((network.RESOLVER, _RESOLVER_PORT))
-    moved = {"dns": datagrams.detach(), "dns-stream": network._listen(network.RESOLVER, _RESOLVER_PORT)}
-    for name, descriptor in moved.items():
+    for name, descriptor in network.resolver_sockets(_RESOLVER_PORT).items():
         os.close(handles[name])
         handles[name] = descriptor
 
@@ -54,7 +49,7 @@ def _translate() -> None:
     """Add the nftables rules that redirect queries. The kernel tracks no other packet, so its table stays small."""
     query = _match(_CLIENT, network.RESOLVER, 2, _DNS_PORT)
     answer = _match(network.RESOLVER, _CLIENT, 0, _RESOLVER_PORT)
-    accept = expression("immediate", big_endian(1, 0), nested(2, nested(2, big_endian(1, _ACCEPT))))
+    accept = network.verdict(network.ACCEPT)
     redirect = [
         expression("immediate", big_endian(1, 1), data_attribute(2, socket.inet_aton(network.RESOLVER))),
         expression("immediate", big_endian(1, 2), data_attribute(2, _RESOLVER_PORT.to_bytes(2))),
@@ -67,7 +62,7 @@ def _translate() -> None:
         ("filter", network.PREROUTING, _RAW): [untracked],
         ("nat", network.OUTPUT, _TRANSLATION): [[*query, *redirect]],
     }
-    add_chains(_IPV4, chains)
+    network.add_chains(_IPV4, chains)
 
 
 def _match(source: str, destination: str, port_at: int, port: int) -> list[bytes]:
@@ -80,32 +75,3 @@ def _match(source: str, destination: str, port_at: int, port: int) -> list[bytes
         load(transport_header, port_at, 2),
         compare(port.to_bytes(2)),
     ]
-
-
-def add_chains(family: int, chains: dict[tuple[str, int, int], list[list[bytes]]], *, first: bool = False) -> None:
-    """Add nftables rules, all or none, to the sandbox's chains. A chain is given by its type, hook and priority."""
-    table = network.attribute(1, b"immure\0")
-    new_table, new_chain, new_rule, batch_begin, batch_end = 0, 3, 6, 16, 17
-    changes = [(new_table, table)]
-    for (kind, hook, priority), rules in chains.items():
-        chain = f"{kind}-{hook}\0".encode()
-        at_hook = nested(4, big_endian(1, hook), big_endian(2, priority))
-        changes.append(
-            (new_chain, table + network.attribute(3, chain) + at_hook + network.attribute(7, f"{kind}\0".encode()))
-        )
-        changes += [
-            (new_rule, table + network.attribute(2, chain) + nested(4, *rule)) for rule in rules[:: -1 if first else 1]
-        ]
-    flags = network._REQUEST | network._CREATE | (0 if first else network._APPEND)
-    batch = struct.pack("!BBH", 0, 0, network._NFTABLES)
-    body = [
-        network.netlink_message(network._NFTABLES << 8 | kind, bytes([family, 0, 0, 0]) + each, flags)
-        for kind, each in changes
-    ]
-    messages = [
-        network.netlink_message(batch_begin, batch, network._REQUEST),
-        *body,
-        network.netlink_message(batch_end, batch, network._REQUEST),
-    ]
-    with network.netlink_socket(network._NETFILTER) as kernel:
-        network.exchange(kernel, b"".join(messages))

@@ -24,6 +24,12 @@ _KEPT = (*_KERNEL_FOLDERS, "/etc/hostname", "/etc/hosts", "/etc/mtab", "/run")
 #: The caller's display variables that are passed in. Not the language, since an image seldom has that locale.
 _PRESENTATION = ("TZ", "TERM", "COLORTERM", "NO_COLOR")
 _APT_FOLDER = "/etc/apt/apt.conf.d"
+_APT_WITH_ONE_ID = [
+    # apt switches to its own user, and checks that this worked.
+    'APT::Sandbox::User "root";\n',
+    # To sync a file, dpkg opens it for writing, which a read-only mode forbids to a root without capabilities.
+    'DPkg::Options:: "--force-unsafe-io";\n',
+]
 
 
 class ImageView:
@@ -58,16 +64,10 @@ class ImageView:
 
     def _placed(self, step: MountStep, access: view.Access) -> MountStep | None:
         """Return an added mount at its real path, or None if a grant already shows the same there."""
-        source = step.source if isinstance(step, Alias) else step.to if isinstance(step, Link) else None
-        target, grants = self._real(os.path.normpath("/" + step.target.lstrip("/"))), access.all_grants()
-        if target == source and (isinstance(step, Link) or getattr(step, "is_brokered", None) == access.writes(target)):
+        target = self._real(os.path.normpath("/" + step.target.lstrip("/")))
+        if step in (Link(step.target, target), Alias(step.target, target, is_brokered=access.writes(target))):
             return None
-        needed = [*_KERNEL_FOLDERS, *grants] if source else [*_KERNEL_FOLDERS]
-        needed += [] if isinstance(step, Scratch) else [view.OWN_FOLDER, "/etc/resolv.conf"]
-        taken = next((path for path in needed if paths.within(path, target)), None)
-        if not paths.within(target, "/dev/shm"):
-            taken = taken or paths.enclosing(target, [*_KERNEL_FOLDERS, view.OWN_FOLDER, *grants])
-        if taken:
+        if taken := _in_the_way(step, target, list(access.all_grants())):
             raise PolicyError(f"cannot mount at {step.target}: the sandbox has {taken} there", fix="use another path")
         return msgspec.structs.replace(step, target=target)
 
@@ -118,8 +118,7 @@ class ImageView:
             yield from self._trust(bundle)
         if self._has_folder(_APT_FOLDER) and self._real(_APT_FOLDER) == _APT_FOLDER:
             lines = [f'Acquire::https::CaInfo "{bundle}";\n'] if bundle else []
-            # apt switches to its own user and checks that this worked, which is impossible with one id.
-            lines += ['APT::Sandbox::User "root";\n'] if self._has_one_id else []
+            lines += _APT_WITH_ONE_ID if self._has_one_id else []
             yield File(f"{_APT_FOLDER}/00immure", "".join(lines))
 
     def _trust(self, bundle: str) -> Iterator[MountStep]:
@@ -130,6 +129,17 @@ class ImageView:
                 continue
             if path == self._bundles[0] or self.image.root.kind(real):
                 yield Link(real, bundle)
+
+
+def _in_the_way(step: MountStep, target: str, grants: list[str]) -> str | None:
+    """Return the path that keeps an added mount from being at `target`, if there is one."""
+    needed = list(_KERNEL_FOLDERS)
+    if not isinstance(step, Scratch):
+        needed += [view.OWN_FOLDER, "/etc/resolv.conf"]
+    if isinstance(step, Alias | Link):
+        needed += grants
+    around = () if paths.within(target, "/dev/shm") else (*_KERNEL_FOLDERS, view.OWN_FOLDER, *grants)
+    return next((path for path in needed if paths.within(path, target)), None) or paths.enclosing(target, around)
 
 
 def _kept_home(home: str, access: view.Access) -> list[MountStep]:
