@@ -64,6 +64,7 @@ def test_entries_keep_their_owners_and_modes_when_copied_between_images(keep):
         "/a/too": (0, 6, 0o4111),
     }
     assert Path(second.root.locate("/a/su")).read_text() == "x"
+    assert os.path.samefile(second.root.locate("/a/su"), second.root.locate("/a/too"))
     assert stat.S_IMODE(os.stat(second.root.locate("/a/su")).st_mode) == 0o711
 
 

@@ -133,12 +133,16 @@ def _key_of(draft: str, below: tuple[Layer, ...], tick: Callable[[], None]) -> s
 
 def entries_of(image: Image, path: str) -> Iterator[Entry]:
     """Yield a path of an image and everything beneath it, with their true owners and modes. No link is followed."""
+    first_paths: dict[int, str] = {}
     for each in image.root.walk(path):
         status = os.lstat(real := image.root.locate(each))
         member = tarfile.TarInfo(each)
         member.type, member.mtime = _TYPES[stat.S_IFMT(status.st_mode)], status.st_mtime
         member.uid, member.gid, member.mode = image.root.attributes(each)
-        if member.isreg():
+        if member.isreg() and (first := first_paths.setdefault(status.st_ino, each)) != each:
+            member.type, member.linkname = tarfile.LNKTYPE, first
+            yield member, None
+        elif member.isreg():
             member.size = status.st_size
             with open(real, "rb") as content:
                 yield member, content
@@ -171,7 +175,8 @@ def step(
             with cache.making(os.path.basename(file), on_wait):
                 if not (image := known()):
                     image = held_locks.enter_context(make())
-                    store.write(file, msgspec.json.encode(_by_id(image.id)), durable=False)
+                    with layers.ordering():
+                        store.write(file, msgspec.json.encode(_by_id(image.id)), durable=False)
         yield image
 
 

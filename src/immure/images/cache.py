@@ -245,6 +245,11 @@ def sweep(remove: layers.Remover) -> None:
             with contextlib.suppress(BlockingIOError), making(os.path.basename(file), None):
                 if store.load_cached(file, Name) == step:
                     os.unlink(file)
+    with layers.ordering(shared=False):  # Nobody is writing a name or a step, so any draft of one was abandoned.
+        for place in map(layers.path_of, (_BUILT_NAMES, _STEPS)):
+            for name in os.listdir(place):
+                if name.startswith("."):
+                    os.unlink(place + name)
     layers.sweep(_needed_layers, remove)
 
 
