@@ -33,7 +33,12 @@ def home(tmp_path_factory, monkeypatch):
     state = tmp_path_factory.mktemp("state")
     for name, value in {"HOME": folder, "IMMURE_HOME": state, "PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}.items():
         monkeypatch.setenv(name, str(value))
-    return folder
+    yield folder
+    for owned in state.glob("images/*/*/*/owned-*"):  # pytest cannot remove what subordinate ids own.
+        from immure.workspace import subordinate_ids
+
+        monkeypatch.undo()
+        subordinate_ids.remove(str(owned))
 
 
 @pytest.fixture
