@@ -1,6 +1,7 @@
 """Read the archives that `ADD` unpacks, which are hostile input."""
 
 import bz2
+import contextlib
 import lzma
 import tarfile
 from collections.abc import Iterator
@@ -8,18 +9,27 @@ from typing import IO, cast
 
 from immure.errors import ImmureError
 from immure.images import streams
+from immure.images.built import Entry
 from immure.images.formats import BadImage
 from immure.text import clipped
 
-Entry = tuple[tarfile.TarInfo, IO[bytes] | None]
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Explain the errors of a damaged archive, which also come while its entries' content is read."""
+    try:
+        with streams.reading("the archive"):
+            yield
+    except lzma.LZMAError as error:
+        raise BadImage(f"the archive is damaged: {error}") from None
 
 
 def is_archive(file: IO[bytes]) -> bool:
     """Return whether a file is a tar archive, compressed or not. As in Docker, its name does not matter."""
     try:
-        with streams.reading("it"):
+        with reading():
             tarfile.TarInfo.frombuf(_decompressed(file).read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
-    except (BadImage, OSError, lzma.LZMAError):
+    except (BadImage, OSError):
         return False
     finally:
         file.seek(0)
@@ -28,14 +38,13 @@ def is_archive(file: IO[bytes]) -> bool:
 
 def entries(file: IO[bytes], most: int) -> Iterator[Entry]:
     """Yield an archive's entries, with relative names that have no `..`. It may unpack to `most` bytes."""
-    with streams.reading("the archive"):
-        for archive, member in streams.entries(streams.Metered(_decompressed(file), most), in_order=True):
-            content = archive.extractfile(member) if member.isreg() else None
-            member.name = _relative(member.name)
-            if member.islnk():
-                member.linkname = _relative(member.linkname)
-            if member.name:
-                yield member, content
+    for archive, member in streams.entries(streams.Metered(_decompressed(file), most), in_order=True):
+        content = archive.extractfile(member) if member.isreg() else None
+        member.name = _relative(member.name)
+        if member.islnk():
+            member.linkname = _relative(member.linkname)
+        if member.name:
+            yield member, content
 
 
 def _decompressed(file: IO[bytes]) -> IO[bytes]:

@@ -6,7 +6,7 @@ import os
 import posixpath
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
@@ -90,6 +90,7 @@ def build_in(task: TaskRuntime, request: BuildRequest, plan: Plan | None = None)
         built.require_nameable(request.name)
     if not os.path.isdir(request.folder):
         raise ImmureError(f"{escape_controls(request.folder)} is not a folder", fix="name the build's context")
+    task.refuse_leaks(request.args)
     task.start_clock()
     with contextlib.ExitStack() as held:
         builder = _Builder(task, request, held)
@@ -113,6 +114,10 @@ class _HeldImages(TaskFeature):
         self.locks.close()
 
 
+class _NotReusable(Exception):
+    """Carries a step's image past the cache."""
+
+
 class _Builder:
     def __init__(self, task: TaskRuntime, request: BuildRequest, held: contextlib.ExitStack) -> None:
         self._task, self._request, self._held = task, request, held
@@ -122,7 +127,8 @@ class _Builder:
         self.namespace = task.tenant.name if task.tenant else None
         #: Each finished stage's image, and the image of a registry's that it started from, by its index.
         self._stages: dict[int, tuple[Image, ImageName | None]] = {}
-        self._number = self._total = 0
+        #: The present step's number, how many there are, and the bytes that they have added so far.
+        self._number = self._total = self._added = 0
 
     def plan(self) -> Plan:
         request = self._request
@@ -184,6 +190,7 @@ class _Builder:
 
     def _step(self, step: Step, parent: Image, base: ImageName | None) -> Image:
         title, began = f"[{self._number}/{self._total}] {step.origin.text}", time.monotonic()
+        policy = self._task.policy
         #: What has been said of this step so far.
         said: set[str] = set()
 
@@ -196,18 +203,23 @@ class _Builder:
             self._task.require_running()
             say(" (waiting for another build)")
 
-        def announced() -> AbstractContextManager[Image]:
+        def make() -> AbstractContextManager[Image]:
             say("")
-            return make()
+            image = self._held.enter_context(work())
+            self._charge(image, parent)
+            if inputs is None or self._task.policy is not policy:  # `immure allow` may have widened the task.
+                raise _NotReusable(image)
+            return contextlib.nullcontext(image)
 
         with contextlib.ExitStack() as files:
-            inputs, make = self._work(step, parent, base, files)
+            inputs, work = self._work(step, parent, base, files)
             fields = msgspec.to_builtins(step, enc_hook=str) | {"origin": None}
             key = json.dumps([_VERSION, parent.id, fields, inputs], sort_keys=True, default=str)
-            if inputs is None:  # No other build may find this result.
-                key += os.urandom(16).hex()
-            cached = built.step(key, announced, namespace=self.namespace, fresh=self._request.no_cache, on_wait=waiting)
-            image = self._held.enter_context(cached)
+            cached = built.step(key, make, namespace=self.namespace, fresh=self._request.no_cache, on_wait=waiting)
+            try:
+                image = self._held.enter_context(make() if inputs is None else cached)
+            except _NotReusable as made:
+                image = made.args[0]
         grants.take_labels(self._task, image.settings)
         if is_cached := "" not in said:
             say(" (cached)")
@@ -216,28 +228,40 @@ class _Builder:
         self._task.note("build.step", step.origin.text, line=step.origin.line, id=image.id, cached=is_cached)
         return image
 
+    def _charge(self, image: Image, parent: Image) -> None:
+        """Count a step's layer towards the disk limit, which is for all the steps together."""
+        if image.layers[0] != parent.layers[0]:
+            self._added += image.layers[0].facts.written
+        if self._added > self._disk:
+            raise copying.over_the_limit(self._disk)
+
     def _work(
         self, step: Step, parent: Image, base: ImageName | None, files: contextlib.ExitStack
     ) -> tuple[object, _Make]:
         """Return what a step's result depends on beside its text and its parent, or None, and how to make it."""
-        tick = self._task.require_running
         if isinstance(step, MakeFolder):
             return (), lambda: built.with_entries(parent, Settings(), copying.new_folders(parent, step))
         if isinstance(step, Run):
             return grants.fingerprint(self._task), lambda: self._run(step, parent, base)
         inputs, sources = self._sources(step, files)
-
-        def copy() -> AbstractContextManager[Image]:
-            return built.with_entries(
-                parent, Settings(), copying.copied(parent, step, sources(), self._disk), tick=tick
-            )
-
-        return inputs, copy
+        return inputs, lambda: self._copy(step, parent, sources())
 
     def _run(self, step: Run, parent: Image, base: ImageName | None) -> AbstractContextManager[Image]:
         from immure.runtime.build import running
 
         return running.changed_by(self._task, step, parent, base, self._log)
+
+    @contextlib.contextmanager
+    def _copy(self, step: Copy, parent: Image, sources: list[copying.Source]) -> Iterator[Image]:
+        from immure.runtime.build import archives
+
+        settings = grants.noting_labels(self._task) if step.checksum else Settings()
+        entries = copying.copied(parent, step, sources, self._disk)
+        with contextlib.closing(entries), contextlib.ExitStack() as held:
+            with archives.reading() if step.unpacks else contextlib.nullcontext():
+                making = built.with_entries(parent, settings, entries, tick=self._task.require_running)
+                image = held.enter_context(making)
+            yield image
 
     @cached_property
     def _context(self) -> ContextFiles:
@@ -250,9 +274,11 @@ class _Builder:
         if step.source is not None:
             image = self._stages[step.source][0] if isinstance(step.source, int) else self._load(step.source)
             return image.id, lambda: [*copying.sources_in(image, step.paths), *inline]
+        if step.checksum:
+            return grants.fingerprint(self._task), lambda: [self._download(step.urls[0], step.checksum, files)[0]]
         local, digest = self._context.select(step) if step.paths else ([], "")
-        # What a URL holds may change, so it is fetched by every build, and is known by its digest.
-        fetched = [self._download(url, step.checksum, files) for url in step.urls]
+        # Without a checksum, only fetching a URL tells whether what it holds has changed.
+        fetched = [self._download(url, None, files) for url in step.urls]
         return [digest, *(each for _, each in fetched)], lambda: [*local, *(each for each, _ in fetched), *inline]
 
     def _download(self, url: str, checksum: str | None, files: contextlib.ExitStack) -> tuple[copying.Source, str]:

@@ -9,13 +9,15 @@ from collections.abc import Iterable, Iterator
 from immure import paths
 from immure.caching import cached_property
 from immure.errors import ImmureError
+from immure.images.built import Entry
 from immure.images.dockerfile import context
 from immure.images.dockerfile.plan import Copy
-from immure.runtime.build.copying import Entry, Source
+from immure.runtime.build.copying import Source
 from immure.runtime.results import Notice
 from immure.runtime.task import TaskRuntime
 from immure.text import escape_controls, listed
 
+_TYPES = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE, stat.S_IFIFO: tarfile.FIFOTYPE}
 _ADVICE = "name it in .dockerignore, or add --copy-secrets (in Python, `secrets=True`) to copy a credential file"
 
 
@@ -73,9 +75,6 @@ class ContextFiles:
             else:
                 member.type, member.linkname = _TYPES[stat.S_IFMT(entry.status.st_mode)], entry.link or ""
                 yield member, None
-
-
-_TYPES = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE, stat.S_IFIFO: tarfile.FIFOTYPE}
 
 
 def _plain(patterns: Iterable[str]) -> set[str]:

@@ -8,17 +8,17 @@ import posixpath
 import stat
 import tarfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from immure import text
 from immure.errors import ImmureError, PolicyError
 from immure.images import accounts, built, tree
+from immure.images.built import Entry
 from immure.images.dockerfile.plan import Copy, InlineFile, MakeFolder
 from immure.images.dockerfile.wildcards import Wildcards
 from immure.images.pull import Image
 
-Entry = tuple[tarfile.TarInfo, IO[bytes] | None]
 Owner = tuple[int, int]
 
 _DISK_BLOCK = 4096
@@ -104,7 +104,12 @@ def look_up(image: Image, user: str) -> accounts.Account:
         raise ImmureError(error.message.removeprefix("user: "), fix=fix) from None
 
 
-def copied(image: Image, step: Copy, sources: list[Source], most: int) -> Iterator[Entry]:
+def over_the_limit(disk: int) -> ImmureError:
+    fix = f"raise it with --disk {text.size(2 * disk)}"
+    return ImmureError(f"the build adds more than the disk limit of {text.size(disk)}", fix=fix)
+
+
+def copied(image: Image, step: Copy, sources: list[Source], most: int) -> Generator[Entry, None, None]:
     """Yield the entries that put `sources` at a step's destination. They may take `most` bytes."""
     target, owner, size = _Target(image), _owner(image, step.owner), 0
     place = tree.resolve(image.root, step.destination)
@@ -115,7 +120,7 @@ def copied(image: Image, step: Copy, sources: list[Source], most: int) -> Iterat
         for folder, (member, content) in _placed(source, place, is_folder, most):
             size += max(member.size, _DISK_BLOCK)
             if size > most:
-                raise ImmureError(f"it adds more than the disk limit of {text.size(most)}", fix="raise --disk")
+                raise over_the_limit(most)
             yield from target.folder(folder, owner or (0, 0))
             if not member.name:
                 continue

@@ -12,6 +12,7 @@ from immure.errors import ImmureError
 from immure.network.decisions import NetworkGate
 from immure.network.own_requests import OwnConnections
 from immure.policy import hosts
+from immure.runtime.build.copying import over_the_limit
 from immure.runtime.features.credentials import leases_of
 from immure.runtime.task import TaskRuntime
 
@@ -37,7 +38,7 @@ def fetch(task: TaskRuntime, url: str, file: IO[bytes], most: int) -> str:
                 digest.update(block)
                 file.write(block)
                 if file.tell() > most:
-                    raise ImmureError(f"the file is over the disk limit of {text.size(most)}", fix="raise --disk")
+                    raise over_the_limit(most)
             if response.length:
                 raise http.client.HTTPException("the server broke off")
             return f"sha256:{digest.hexdigest()}"

@@ -36,6 +36,7 @@ from immure.walls.rootfs.view import OWN_FOLDER
 from immure.workspace import subordinate_ids
 
 _SCRIPT, _GIT_SETTINGS, _WGET_SETTINGS = (f"{OWN_FOLDER}/{name}" for name in ("script", "gitconfig", "wgetrc"))
+_MAX_BUNDLE = 16 << 20
 #: The variables that an ordinary sandbox has and Docker's steps do not. Some come from the caller's terminal.
 _NOT_IN_STEPS = ("LANG", "USER", "LOGNAME", "TZ", "TERM", "COLORTERM", "NO_COLOR")
 
@@ -111,13 +112,12 @@ def _with_changes(sandbox: SandboxRuntime, parent: Image) -> contextlib.Abstract
     plan = sandbox.plan
     if plan.image is None:
         raise ImmureError("the step's sandbox has no layer")
-    for each in plan.mounts:
-        is_bundle = isinstance(each, File) and each.target == trust.BUNDLE
-        if is_bundle and paths.read_small(plan.image.upper + each.target, 8 << 20) != getattr(each, "content", ""):
-            raise ImmureError(
-                "it wrote to the bundle of certificate authorities, which is the sandbox's while immure opens TLS",
-                fix="use `update-ca-certificates`, or grant its hosts with --pass-tls",
-            )
+    bundles = (each.content for each in plan.mounts if isinstance(each, File) and each.target == trust.BUNDLE)
+    if any(paths.read_small(plan.image.upper + trust.BUNDLE, _MAX_BUNDLE) != content for content in bundles):
+        raise ImmureError(
+            "it wrote to the bundle of certificate authorities, which is the sandbox's while immure opens TLS",
+            fix="use `update-ca-certificates`, or grant its hosts with --pass-tls",
+        )
     own = {each.target: each.to if isinstance(each, Link) else None for each in plan.mounts}
     own.pop(plan.folder, None)
     helper = subordinate_ids.current() if plan.capabilities else None
