@@ -6,36 +6,25 @@ Paths are resolved inside the wall by init, the sandbox's first process, and nev
 import contextlib
 import errno
 import os
-import socket
 import stat
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from immure.inside.core import tree_stream, wire
+from immure.inside.core import tree_stream
 from immure.runtime.features.workspace import Workspace
+from immure.runtime.file_requests import FileRequest, open_pipe, read_file
 from immure.runtime.launch import Identity, StrPath, User, as_text, user_text
 from immure.runtime.pipes import Data, as_bytes
 from immure.runtime.results import FileInfo
 from immure.runtime.sandbox import SandboxRuntime
 from immure.steps import BLOCK, Steps, Wait
-from immure.text import clipped, escape_controls
-from immure.walls import replies
 
 if TYPE_CHECKING:
     from immure.runtime.file_watch import Watch
     from immure.runtime.withheld import PolicyPaths
 
-MAX_ENTRIES = 1_000_000
-
-_TIMEOUT = 60.0
 #: How many entries of a transfer are judged before an event loop gets its turn.
 _ENTRIES_PER_TURN = 100
-_MEANINGS = {
-    **{(op, code): "Not a regular file" for op in ("read", "write") for code in (errno.EINVAL, errno.ENXIO)},
-    ("read", errno.EFBIG): "File is larger than `limit`",
-    ("remove", errno.EINVAL): "`/`, `.` and `..` cannot be removed",
-}
 
 
 class FileOperations:
@@ -56,7 +45,7 @@ class FileOperations:
         if not isinstance(limit, int) or limit < 0:
             raise ValueError("`limit` is a number of bytes")
         request = yield from self._permitted("read", path, limit=limit)
-        yield from _read(self._sandbox, request, keep)
+        yield from read_file(self._sandbox, request, keep)
 
     def write(self, path: StrPath, content: Data, mode: int | None) -> Steps[None]:
         data = as_bytes(content)
@@ -65,7 +54,7 @@ class FileOperations:
         # Copy the data, so that it cannot change between its approval and the write.
         data = memoryview(bytes(data)) if self._sandbox.task.scope.has_rules else data
         request = yield from self._permitted("write", path, data, mode=mode)
-        with _pipe(ours=1) as (reader, writer), _FileRequest(self._sandbox, request, reader) as sent:
+        with open_pipe(ours=1) as (reader, writer), FileRequest(self._sandbox, request, reader) as sent:
             with contextlib.suppress(BrokenPipeError):  # init has refused, and its reply says why.
                 yield from sent.feed(writer[0], data)
             os.close(writer.pop())
@@ -89,7 +78,7 @@ class FileOperations:
         return entries[0]
 
     def _send(self, request: dict[str, Any], most: int | None = None) -> Steps[list[FileInfo]]:
-        with _FileRequest(self._sandbox, request) as sent:
+        with FileRequest(self._sandbox, request) as sent:
             return (yield from sent.finish(most))
 
     def exists(self, path: StrPath) -> Steps[bool]:
@@ -157,26 +146,6 @@ class FileOperations:
         return {"op": op, "path": text, "ids": who.ids, **options}
 
 
-def _read(sandbox: SandboxRuntime, request: dict[str, Any], keep: Callable[[bytes], object]) -> Steps[None]:
-    limit = request["limit"]
-    with _pipe(ours=0) as (reader, writer), _FileRequest(sandbox, request, writer) as sent:
-        while True:
-            yield from sent.wait(Wait((reader[0],)))
-            if not (block := os.read(reader[0], 16 * BLOCK)):
-                break
-            if (limit := limit - len(block)) < 0:
-                raise sent.error(errno.EFBIG)
-            keep(block)
-        yield from sent.finish()
-
-
-def read_for_supervisor(sandbox: SandboxRuntime, path: str, limit: int) -> Steps[bytes]:
-    """Read a file with init's own rights. The gate is not asked, so the content must not be given to a caller."""
-    content = bytearray()
-    yield from _read(sandbox, {"op": "read", "path": path, "limit": limit}, content.extend)
-    return bytes(content)
-
-
 def _within_length(path: str) -> str:
     if len(path) > 4096:
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
@@ -191,9 +160,9 @@ class _Transfer:
         self._parser = tree_stream.Parser()
         self._entries = 0
         with contextlib.ExitStack() as stack:
-            reader, writer = stack.enter_context(_pipe(ours=int(op == "upload")))
+            reader, writer = stack.enter_context(open_pipe(ours=int(op == "upload")))
             self._pipe, theirs = (writer, reader) if op == "upload" else (reader, writer)
-            self._request = stack.enter_context(_FileRequest(sandbox, {"op": op, "path": path, "ids": who.ids}, theirs))
+            self._request = stack.enter_context(FileRequest(sandbox, {"op": op, "path": path, "ids": who.ids}, theirs))
             self._cleanup = stack.pop_all()
 
     def _judged(self, block: bytes) -> Steps[bytes]:
@@ -258,65 +227,3 @@ class Download(_Transfer):
             elif passed := (yield from self._judged(block)):
                 return passed
         return b""
-
-
-@contextlib.contextmanager
-def _pipe(*, ours: int) -> Iterator[tuple[list[int], list[int]]]:
-    """Give a pipe's two ends, each in a list. Whoever closes an end early takes it out of its list."""
-    ends = os.pipe()
-    os.set_blocking(ends[ours], False)
-    reader, writer = [ends[0]], [ends[1]]
-    try:
-        yield reader, writer
-    finally:
-        wire.close_all([*reader, *writer])
-
-
-class _FileRequest(contextlib.AbstractContextManager["_FileRequest"]):
-    """One file request to init. If there is a pipe `end`, it is sent with the request and closed here."""
-
-    def __init__(self, sandbox: SandboxRuntime, request: dict[str, Any], end: list[int] | None = None) -> None:
-        self._init, self._op, self._path = sandbox.init, request["op"], request["path"]
-        self._meter = sandbox.meter
-        self._channel: socket.socket = self._init.ask(request, end or ())
-        if end:
-            os.close(end.pop())
-
-    def __exit__(self, *_: object) -> None:
-        self._channel.close()
-
-    def wait(self, wait: Wait) -> Steps[None]:
-        deadline = time.monotonic() + _TIMEOUT
-        while not (yield wait._replace(until=deadline)):
-            if time.monotonic() >= deadline:
-                raise self._init.fail("lost")
-
-    def feed(self, pipe: int, data: memoryview) -> Steps[None]:
-        while data:
-            self._meter.wake()
-            yield from self.wait(Wait((), (pipe,)))
-            with contextlib.suppress(BlockingIOError):
-                data = data[os.write(pipe, data[: 16 * BLOCK]) :]
-
-    def finish(self, most: int | None = None) -> Steps[list[FileInfo]]:
-        most = most or MAX_ENTRIES
-        entries: list[FileInfo] = []
-        while True:
-            yield from self.wait(Wait((self._channel.fileno(),)))
-            reply, descriptors = self._init.receive(self._channel)
-            wire.close_all(descriptors)
-            if isinstance(reply, replies.Done):
-                return entries
-            if isinstance(reply, replies.Failed) and self._op in ("upload", "download"):
-                path, _, reason = reply.detail.rpartition(": ")  # Only init knows which entry it was.
-                raise OSError(reply.errno, escape_controls(clipped(reason, 200)), path or self._path)
-            if isinstance(reply, replies.Failed):
-                raise self.error(reply.errno)
-            if not isinstance(reply, replies.Entries):
-                raise self._init.fail("garbled")
-            entries += [FileInfo.of(*entry) for entry in reply.entries]
-            if len(entries) > most:
-                raise OSError(errno.EFBIG, f"a listing has at most {most} entries", self._path)
-
-    def error(self, code: int) -> OSError:
-        return OSError(code, _MEANINGS.get((self._op, code)) or os.strerror(code), self._path)

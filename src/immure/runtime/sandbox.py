@@ -102,7 +102,8 @@ class SandboxRuntime:
             for feature in reversed(self._features):
                 self._at_close.callback(feature.close)
             roots = [root for feature in self._features if (root := feature.open())]
-            self.wall = kinds.new_wall(self.policy, roots[0] if roots else None, self._new_private_folder)
+            self._root = roots[0] if roots else None
+            self.wall = kinds.new_wall(self.policy, self._root, self._new_private_folder)
             self.init = self.wall.init
             undo.callback(self.wall.release)
             undo.callback(self._stop_features, gently=False)
@@ -170,7 +171,7 @@ class SandboxRuntime:
         for weakness in self.weaknesses:
             notice = Notice("weaker", weakness.subject, weakness.message)
             is_new = state.first_time(f"{zlib.crc32(str(notice).encode()):08x}")
-            was_asked_for = bool(weakness.limit and getattr(self._asked_limits, weakness.limit))
+            was_asked_for = bool(weakness.limit and getattr(self.task.limits, weakness.limit))
             self.task.notify(notice, aloud=is_new or was_asked_for)
 
     def feature(self, kind: type[F]) -> F:
@@ -188,7 +189,7 @@ class SandboxRuntime:
         from immure.runtime import users
 
         self._require_running()
-        return (yield from users.identify(self, user))
+        return (yield from users.identify(self, self._root, user))
 
     def start(
         self, launch: Launch, connect: Callable[[], Streams], stdin: bytes | memoryview = b"", *, by: str = ""

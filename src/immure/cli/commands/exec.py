@@ -40,9 +40,7 @@ def main(options: argparse.Namespace) -> int:
         launch["user"] = options.user
     with (
         report_to(options.report) as report,
-        contextlib.closing(
-            OthersSandbox(task, getattr(options, "service", None) or options.sandbox, launch, shell)
-        ) as target,
+        contextlib.closing(OthersSandbox(task, options.service or options.sandbox, launch, shell)) as target,
     ):
         try:
             run_in_foreground(target, further)

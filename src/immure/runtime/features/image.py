@@ -1,15 +1,13 @@
 """Give a sandbox an image as its root, with a writable layer of its own on top."""
 
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from immure import state, system_trust
 from immure.errors import HostUnsupported, PolicyError
-from immure.gate.scope import Layer
-from immure.images import accounts
+from immure.images import accounts, pull
 from immure.policy.sections.image import ImageName
-from immure.runtime import checkpoints
+from immure.runtime import checkpoints, users
 from immure.runtime.feature import SandboxFeature
 from immure.runtime.features.tree_image import image_of
 from immure.runtime.sandbox import SandboxRuntime
@@ -32,8 +30,8 @@ class Image(SandboxFeature):
 
     def open(self) -> ImageRoot:
         task = self._sandbox.task
-        image = self._image = image_of(self._sandbox, self._name)
-        self._require_named_user()
+        image = image_of(self._sandbox, self._name)
+        self._require_named_user(image)
         folder = f"{os.path.realpath(state.ensure(state.LAYERS))}/{task.record.task}.{self._sandbox.number}"
         os.mkdir(folder, 0o700)
         self._folder = folder
@@ -49,23 +47,13 @@ class Image(SandboxFeature):
         has_owners = bool(self._checkpoint and self._checkpoint._has_owners)
         layer = ImageLayer(overlay, self._checkpoint is None, system_trust.BUNDLES, has_owners)
         self.root = ImageRoot(image, layer, self._sandbox.policy.user, subordinate_ids.find)
-        self.root.allows_set_id = not self.user_bound_by()
+        self.root.allows_set_id = not any(users.named_users(task, image))
         return self.root
 
-    def _named_users(self) -> Iterator[tuple[Layer, accounts.Account]]:
-        """Yield each policy or ceiling that names a user other than root, and that user."""
-        for layer in self._sandbox.task.scope.layers:
-            if layer.policy.user and (named := accounts.look_up(self._image.root, layer.policy.user)).uid:
-                yield layer, named
-
-    def user_bound_by(self) -> str | None:
-        """Name a policy that holds the sandbox to its user. An image's or a service's own user is only a default."""
-        return next((layer.describe("the policy") for layer, _ in self._named_users()), None)
-
-    def _require_named_user(self) -> None:
+    def _require_named_user(self, image: pull.Image) -> None:
         """Refuse a user other than the one that a policy names: another could bypass its file permissions."""
-        own = accounts.look_up(self._image.root, self._sandbox.policy.user or self._image.settings.user or "")
-        for layer, named in self._named_users():
+        own = accounts.look_up(image.root, self._sandbox.policy.user or image.settings.user or "")
+        for layer, named in users.named_users(self._sandbox.task, image):
             if (named.uid, named.gid) != (own.uid, own.gid):
                 problem = f"user: {layer.describe('the policy above it')} allows only the user {layer.policy.user}"
                 raise PolicyError(problem, fix=f'set `user = "{layer.policy.user}"`')

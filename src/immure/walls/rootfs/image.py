@@ -52,7 +52,7 @@ class ImageRoot:
     def __init__(
         self, image: Image, layer: ImageLayer, user: str | None, find_helper: Callable[[], IdHelper | None]
     ) -> None:
-        self._image, self._layer, self._find_helper = image, layer, find_helper
+        self.image, self._layer, self._find_helper = image, layer, find_helper
         self.account = accounts.look_up(image.root, user or image.settings.user or "")
         #: The ids of init. With subordinate ids it is root, and switches user for each command.
         self.ids = self.account.uid, self.account.gid
@@ -75,8 +75,8 @@ class ImageRoot:
         self, policy: Policy, access: view.Access, network: NetworkConfiguration, settings: UserSettings
     ) -> RootPlan:
         helper = self._helper = self._choose_ids(access)
-        self.set_variables = {line.partition("=")[0] for line in self._image.settings.env or ()} | set(policy.env.set)
-        seen = ImageView(self._image, self.account, self._layer.bundles, has_one_id=not helper)
+        self.set_variables = {line.partition("=")[0] for line in self.image.settings.env or ()} | set(policy.env.set)
+        seen = ImageView(self.image, self.account, self._layer.bundles, has_one_id=not helper)
         variables = settings.variables | seen.variables(policy.env, access)
         access.folder = seen.folder(policy, access)
         if self._layer.is_fresh:  # A checkpoint's layer already has the settings files, perhaps with changes.
@@ -87,12 +87,12 @@ class ImageRoot:
         owners: tuple[tuple[str, int, int], ...] = ()
         if helper:
             self.ids = 0, 0
-            first, *below = layers.with_owners(self._image.root, helper)
+            first, *below = layers.with_owners(self.image.root, helper)
             overlay = msgspec.structs.replace(overlay, real=first, below=tuple(below))
             if self.account.uid and is_fresh:
                 owners = self._made_for_user(mounts, own)
         elif self.account.uid:
-            overlay = image_user.restricted(overlay, self._image, self.account, own, is_fresh=is_fresh)
+            overlay = image_user.restricted(overlay, self.image, self.account, own, is_fresh=is_fresh)
         situations = {
             # A set-user-id file does no harm in the layer, which no other user can reach.
             "root": os.geteuid() == 0 and one_user.writes_host(access),
@@ -118,7 +118,7 @@ class ImageRoot:
         if account.uid and not (layer.is_fresh or layer.has_owners):
             self.obstacle = one_user.RESTORED
             return None
-        obstacle = one_user.find_obstacle(self._image, account, access)
+        obstacle = one_user.find_obstacle(self.image, account, access)
         if not obstacle and (helper := self._find_helper()):
             return helper
         self.obstacle = obstacle or one_user.NO_RANGE
@@ -137,7 +137,7 @@ class ImageRoot:
         init.send({"ids": [] if self._helper else list(self.ids)})
 
     def _description(self) -> dict[str, object]:
-        image, user = self._image, f"{self.account.uid}:{self.account.gid}"
+        image, user = self.image, f"{self.account.uid}:{self.account.gid}"
         found = {"name": image.name, "digest": image.digest, "id": image.id, "user": user}
         if not self._helper:
             return {"image": found | {"one_id": self.why_one_id}}
@@ -154,5 +154,5 @@ class ImageRoot:
         return tuple(
             (path, self.account.uid, self.account.gid)
             for path in sorted(made.union(own))
-            if not paths.enclosing(path, mounted) and not self._image.root.kind(path)
+            if not paths.enclosing(path, mounted) and not self.image.root.kind(path)
         )
