@@ -85,6 +85,10 @@ def test_a_volume_starts_with_the_images_content_is_shared_and_ends_with_the_tas
     assert not list(Path(os.environ["IMMURE_HOME"]).glob(f"layers/{running.id}*"))
 
 
+def test_the_starting_folder_is_made_in_a_volume(named, task):
+    assert said(start(task(), named(WorkingDir="/data/work"), Volume("v", "/data")), "pwd") == ["/data/work"]
+
+
 def test_the_disk_limit_counts_a_volume(named, task):
     box = start(task(limits={"disk": "4M"}), named(), Volume("v", "/data"))
     said(box, "head -c 1000000 /dev/zero > /data/small")

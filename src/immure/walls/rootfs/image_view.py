@@ -43,9 +43,8 @@ class ImageView:
         own += [*self._temporary_folders(), *_kept_home(home, access), *self._system(network)]
         own += [File(path, content) for path, content in access.files.items()]
         added = [step for step in (self._placed(each, access) for each in access.added) if step]
-        # Nothing of immure's is put in a folder that is not the sandbox's alone.
-        foreign = {step.target for step in added if isinstance(step, Alias | Volume)}
-        own = [step for step in own if step.target != "/" and not paths.enclosing(step.target, foreign)]
+        shared = {step.target: step for step in added if isinstance(step, Alias | Volume)}
+        own = [step for step in own if step.target != "/" and _may_be_made(step, shared)]
         return view.build_over([*own, *added], access)
 
     def _temporary_folders(self) -> Iterator[MountStep]:
@@ -129,6 +128,12 @@ class ImageView:
                 continue
             if path == self._bundles[0] or self.image.root.kind(real):
                 yield Link(real, bundle)
+
+
+def _may_be_made(step: MountStep, shared: dict[str, Alias | Volume]) -> bool:
+    """Return whether a step can be taken. In a mount that is not the sandbox's alone, only a folder may be made."""
+    mount = paths.enclosing(step.target, shared)
+    return mount is None or (isinstance(step, Folder) and shared[mount].writable)
 
 
 def _in_the_way(step: MountStep, target: str, grants: list[str]) -> str | None:
