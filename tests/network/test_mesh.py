@@ -17,7 +17,7 @@ from support.servers import Http, Tcp, free_port
 from support.widening import allow, publish
 
 from immure import HostUnsupported, PolicyError, Sandbox, Task
-from immure.network.topology import Attachment, Member, Segment, Topology
+from immure.network.topology import MAX_LINKS, MAX_SERVICES, Attachment, Member, Segment, Topology
 from immure.policy.sections.image import ImageName
 from immure.runtime.features.mesh import Mesh
 from immure.runtime.features.registry import start_sandbox
@@ -35,9 +35,9 @@ def on(*networks, aliases=(), **more):
 class Services:
     """The services of one task, each started when it is first asked for. By default they have the host's programs."""
 
-    def __init__(self, task, members, image):
+    def __init__(self, task, members, image=None, segments=SEGMENTS):
         self.task, self._image, self._boxes = task, image, {}
-        self.mesh = Mesh(task._runtime, Topology(SEGMENTS, members))
+        self.mesh = Mesh(task._runtime, Topology(segments, members))
 
     def __getitem__(self, name):
         if name not in self._boxes:
@@ -62,6 +62,7 @@ def services(tmp_path, monkeypatch):
 
 def serve(box, text, at="8000"):
     """Start a web server, which is listening when this returns."""
+    need("busybox")
     box.run(f"mkdir -p /tmp/{at}; echo {text} > /tmp/{at}/index.html; busybox httpd -p {at} -h /tmp/{at}", check=True)
 
 
@@ -354,6 +355,14 @@ def test_the_memory_watcher_counts_a_socket_between_services_as_the_workloads(se
         client.connect((net.address("a"), 8000))
         listed = {each.inode: each for each in socket_buffers.sockets(lister)}
         assert not listed[os.fstat(client.fileno()).st_ino].is_outward
+
+
+def test_the_most_services_on_the_most_networks_can_be_linked():
+    segments = {f"net{number}": Segment() for number in range(MAX_LINKS)}
+    with Task() as task:
+        net = Services(task, {f"s{number}": on(*segments) for number in range(MAX_SERVICES)}, segments=segments)
+        serve(net["s63"], "last")
+        assert get(net["s0"], f"{net.address('s63', 'net7')}:8000").text == "last\n"
 
 
 def test_a_service_with_no_peer_needs_no_link(services):

@@ -126,14 +126,10 @@ def _inward_rules(links: list[Message]) -> list[list[bytes]]:
 
 
 def _outward_rules(links: list[Message]) -> list[list[bytes]]:
-    """Send on a link only to its members. Each other address would take room in the ARP table, which is the host's."""
-    rules = []
-    for each in links:
-        on_link = _meta(_OUT_INTERFACE, each["bridge"])
-        allowed = [*map(_sent_to, each["peers"]), _sent_to(each["broadcast"]), _sent_to(*_GROUPS)]
-        rules += [[*on_link, *match, _ACCEPT] for match in allowed]
-        rules.append([*on_link, _DROP])
-    return rules
+    """Send on the links only to peers. Each other address would take room in the ARP table, which is the host's."""
+    addresses = [address for each in links for address in (*each["peers"], each["broadcast"])]
+    rules = [[*match, _ACCEPT] for match in (*map(_sent_to, addresses), _sent_to(*_GROUPS))]
+    return rules + [[*_meta(_OUT_INTERFACE, each["bridge"]), _DROP] for each in links]
 
 
 def _bring_up(links: list[Message]) -> None:
