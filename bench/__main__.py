@@ -26,8 +26,19 @@ def main() -> int:
             package.install()
     # An installed package has its bytecode, and a checkout may not.
     compileall.compile_dir(Path(immure.__file__).parent, quiet=1)
+    with_ids = [suite for suite in chosen if getattr(suite, "NEEDS_SUBORDINATE_IDS", False)]
+    status = _run_apart(with_ids, options.effort)
+    host.leave_the_network()
+    return _run_apart([suite for suite in chosen if suite not in with_ids], options.effort) or status
+
+
+def _run_apart(chosen: list[ModuleType], effort: float) -> int:
+    if not chosen:
+        return 0
+    names = [suite.__name__.rpartition(".")[2] for suite in chosen]
     with tempfile.TemporaryDirectory(prefix="immure-bench-") as folder:
-        return host.run_isolated([sys.executable, "-m", "bench", *sys.argv[1:], "--isolated-in", folder], Path(folder))
+        command = [sys.executable, "-m", "bench", *names, f"--effort={effort}", "--isolated-in", folder]
+        return host.run_isolated(command, Path(folder))
 
 
 def _parse() -> argparse.Namespace:

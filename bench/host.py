@@ -14,7 +14,7 @@ from immure.inside.core import linux
 from immure.walls import landlock
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-_KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH")
+_KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "BENCH_IMAGE")
 
 
 def describe() -> str:
@@ -28,16 +28,16 @@ def describe() -> str:
 
 
 def run_isolated(command: list[str], folder: Path) -> int:
-    """Run with only loopback, and with HOME and immure's state in `folder`. This process loses its network too."""
+    """Run with HOME and immure's state in `folder`."""
     places = {"HOME": folder / "home", "IMMURE_HOME": folder / "state", "TMPDIR": folder / "tmp"}
     for place in places.values():
         place.mkdir(mode=0o700)
     environment = {name: os.environ[name] for name in _KEPT if name in os.environ} | places
-    _leave_the_network()
     return subprocess.run(command, env=environment, cwd=Path(__file__).parent.parent, check=False).returncode
 
 
-def _leave_the_network() -> None:
+def leave_the_network() -> None:
+    """Leave this process, and all that it starts, with only loopback."""
     user, group = os.geteuid(), os.getegid()
     if user == 0:
         linux.unshare(linux.CLONE_NEWNET)
