@@ -36,6 +36,7 @@ SUITES = {
         "images/test_switching.py",
         "images/test_user.py",
         "images/test_wall.py",
+        "network/test_mesh.py",
         "network/test_network.py",
         "runtime/approvals/test_prompt.py",
         "runtime/saved",
