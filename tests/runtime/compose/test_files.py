@@ -121,6 +121,23 @@ def test_a_refused_key_that_asks_for_nothing_is_accepted():
     assert service("privileged: false\ncap_add: []\nruntime: runc\nsecurity_opt: [no-new-privileges:true]").image
 
 
+def test_networks_separate_services_as_under_docker():
+    topology = read("""
+        services:
+          web: {image: a, networks: [default, back], links: ["db:store"]}
+          db: {image: a, networks: {back: {aliases: [sql], ipv4_address: 172.28.0.9}}}
+          other: {image: a}
+          bridged: {image: a, network_mode: bridge}
+          apart: {image: a, network_mode: none}
+        networks:
+          back: {internal: true, ipam: {config: [{subnet: 172.28.0.0/24}]}}
+    """).topology()
+    places = {name: topology.place(name) for name in topology.members}
+    assert [name for name, place in places.items() if place.has_way_out] == ["web", "other", "bridged"]
+    assert [name for name, place in places.items() if "sql" in place.addresses] == ["web", "db"]
+    assert places["web"].addresses["store"] == ["172.28.0.9"]
+
+
 def test_an_image_cannot_be_a_path_on_the_host():
     with pytest.raises(PolicyError, match="line 1: image"):
         read("services: {web: {image: 'oci:/srv/layout'}}")

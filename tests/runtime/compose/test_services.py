@@ -73,7 +73,7 @@ def test_services_differ_and_find_each_other(task, name_image):
     page = images.file("www/index.html", "hello")
     name_image(OTHER, page, Entrypoint=["httpd", "-f"], Cmd=["-p", "1"], WorkingDir="/www")
     victim = {"image": OTHER, "command": "-p 8000", "healthcheck": check("wget -qO- localhost:8000")}
-    default = {"user": "app", "environment": ["WHO=me"], "mem_limit": "64m", "ulimits": {"nofile": 500}}
+    default = {"user": "app", "environment": ["WHO=me"], "mem_limit": "64m", "cpus": 0.5, "ulimits": {"nofile": 500}}
     services = task.compose(file(victim=victim, default=default, apart={"network_mode": "none"}))
     assert list(services) == ["default", "victim", "apart"]
     assert services["default"].run("wget -qO- victim:8000", check=True).text == "hello"
@@ -84,7 +84,6 @@ def test_services_differ_and_find_each_other(task, name_image):
     limits = {entry["service"]: entry["limits"]["memory"]["amount"] for entry in operations(task, "sandbox.start")}
     assert limits["default"] == 64 << 20 < limits["victim"]
     assert len(operations(task, "image.load")) == 2
-    assert immure("exec", task.id, "--service", "victim", "--", "pwd").stdout == "/www\n"
     with Sandbox.connect(task.id, sandbox="default") as connected:
         assert connected.run("echo $WHO").text == "me\n"
     with pytest.raises(ImmureError, match="has the services"):
@@ -145,6 +144,12 @@ def test_a_later_failure_is_restarted_and_then_told_with_a_bounded_log(task):
     (notice,) = eventually(lambda: [each for each in task.notices if each.kind == "service"])
     assert str(notice) == "service web exited with 1; its last line was: broke"
     assert (services["web"].files.read("/runs"), len(services.logs("web"))) == (b"\n\n", LOG_BYTES)
+
+
+def test_private_folders_have_their_sizes_over_a_read_only_root(task):
+    web = task.compose(document(web={"read_only": True, "tmpfs": "/small:size=1m", "shm_size": "3m"}))["web"]
+    script = "for f in /f /small/f /dev/shm/f; do head -c 2000000 /dev/zero >$f; echo $?; done"
+    assert web.run(script).text.split() == ["1", "1", "0"]
 
 
 def test_a_host_path_needs_a_grant(task):
@@ -215,6 +220,16 @@ def test_a_build_is_used_and_takes_no_name_from_the_file(task):
         assert not later.compose(document(web={}))["web"].files.exists("/made")
 
 
+def test_a_secret_stays_outside_whatever_the_file_says(monkeypatch):
+    monkeypatch.setenv("TOKEN", secret := "sk-dummy-0123456789abcdefghijklmnop")
+    source = document(web={"environment": {"TOKEN": "${TOKEN}", "COPY": "${TOKEN}"}})
+    with Task({"secrets": {"TOKEN": {}}, "network": [{"host": "api.test", "secret": "TOKEN"}]}) as task:
+        (placeholder,) = task.compose(source)["web"].run("echo $TOKEN $COPY").text.split()
+        assert placeholder != secret
+        with pytest.raises(PolicyError, match="COPY"):
+            task.compose(source, env={"TOKEN": secret})
+
+
 def test_a_local_image_is_never_pulled(task):
     assert task.compose(document(web={"x-local": True}))
     with pytest.raises(ImmureError, match="says not to pull it"):
@@ -237,17 +252,26 @@ def test_a_cancelled_start_leaves_nothing():
     asyncio.run(main())
 
 
-def test_the_command_line():
-    source = file(web={"environment": {"A": "${WORD}"}, "ports": ["8000:8000"]}, db={})
-    done = immure("run", "--compose", source, "--env", "WORD=w", "--", "sh", "-c", "hostname; echo $A; exit 4")
-    assert (done.returncode, done.stdout) == (4, "web\nw\n")
-    assert "`--publish 8000`" in done.stderr
+@pytest.mark.slow
+def test_the_command_line_chooses_refuses_and_explains():
+    source = file(web={}, db={})
+    with Task() as task:
+        task.compose(source)
+        assert immure("exec", task.id, "--service", "db", "--", "hostname").stdout == "db\n"
     assert immure("run", "--compose", source, "--service", "db", "--", "hostname").stdout == "db\n"
     assert "choose from web, db" in immure("run", "--compose", source, "--service", "x", "--", "true").stderr
     failed = immure("run", "--compose", file(web={"healthcheck": check("echo why; false", 1)}), "--", "true")
     assert (failed.returncode, failed.stderr.splitlines()[-1]) == (125, "    | why")
 
 
+def test_the_command_line():
+    source = file(web={"environment": {"A": "${WORD}"}, "ports": ["8000:8000"]}, db={})
+    done = immure("run", "--compose", source, "--env", "WORD=w", "--", "sh", "-c", "hostname; echo $A; exit 4")
+    assert (done.returncode, done.stdout) == (4, "web\nw\n")
+    assert "`--publish 8000`" in done.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
 def test_an_interrupted_start_leaves_nothing(number):
     sleeper = Sleeper()

@@ -108,7 +108,7 @@ class _Loader:
     def _parse(self, document: _Document, folder: str) -> Node:
         if isinstance(document, Mapping):
             return self._parser.from_data(document, Source("compose", folder, is_trusted=True))
-        return self._parser.from_text(read_text(os.fspath(document), "compose"), Source(os.fspath(document), folder))
+        return self._parser.from_text(read_text(os.fspath(document), "YAML"), Source(os.fspath(document), folder))
 
     def _other_file(self, node: Node) -> str:
         self._file_count += 1

@@ -10,6 +10,7 @@ import msgspec
 
 from immure.errors import HostUnsupported, ImmureError, PolicyError, SandboxGone
 from immure.images.formats import Settings
+from immure.policy import Limits
 from immure.policy.sections.image import ImagePath
 from immure.runtime import failures, running
 from immure.runtime.compose.model import Condition, HealthCheck, Mount, Service
@@ -27,6 +28,7 @@ from immure.runtime.task import TaskRuntime
 from immure.runtime.variant import Variant
 from immure.steps import BLOCK, Steps, Wait, block_on, in_background
 from immure.text import escape_controls
+from immure.walls import launcher
 from immure.walls.base import SandboxSpec
 
 #: How much of the end of a service's output is kept.
@@ -115,7 +117,7 @@ class RunningService:
             user=service.user,
             workdir=folder,
             env=service.environment,
-            limits=service.limits,
+            limits=self._enforceable_limits(),
             features=features,
         )
         self.sandbox = start_sandbox(self._task, variant=variant)
@@ -132,6 +134,18 @@ class RunningService:
             else:
                 in_background(self._follow(spawned, launch))
         self.is_started = True
+
+    def _enforceable_limits(self) -> Limits:
+        """Return the service's limits, with a whole core for part of one if the host can give only whole ones."""
+        limits = self.service.limits
+        if (
+            (limits.cpus or 1) >= 1
+            or self._task.policy.isolation != "container"
+            or launcher.current().nest.place("cpu")
+        ):
+            return limits
+        self._notify(f"has one core, and not {limits.cpus:g}, since this machine gives immure no cpu cgroup")
+        return msgspec.structs.replace(limits, cpus=1)
 
     def _spawn(self, launch: Launch) -> Steps[running.Spawned]:
         return running.Spawned.start(self.sandbox, launch, None, captures=False)

@@ -122,8 +122,8 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _size(text: str) -> Size | None:
-    return None if text in ("0", "-1") else Size.read(text)
+def _size(text: str) -> int | None:
+    return None if text in ("0", "-1") else int(Size.read(text))
 
 
 def _seconds(text: str) -> float:
@@ -192,8 +192,9 @@ def _limits(node: Node) -> Limits:
     limits.mapping(("cpus", "memory", "pids"))
     memory = limits["memory"] or node["mem_limit"]
     processes = max((limits["pids"] or node["pids_limit"]).read(_count) or 0, 0)
+    size = memory.read(_size)
     try:
-        return Limits(memory.read(_size), (limits["cpus"] or node["cpus"]).read(_cpus), processes or None)
+        return Limits(Size(size) if size else None, (limits["cpus"] or node["cpus"]).read(_cpus), processes or None)
     except ValueError as error:
         raise memory.error(str(error)) from None
 
