@@ -39,6 +39,7 @@ SUITES = {
         "network/test_mesh.py",
         "network/test_network.py",
         "runtime/approvals/test_prompt.py",
+        "runtime/build",
         "runtime/saved",
         "runtime/test_project_cache.py",
         "runtime/test_supervisor.py",
