@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -16,7 +16,6 @@ from immure.runtime.task import TaskRuntime
 
 if TYPE_CHECKING:
     from immure.images.pull import Image
-    from immure.runtime.sandbox import SandboxRuntime
 
 
 class Variant(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,8 +32,8 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
     env: Mapping[str, str] = {}
     #: Each counts only if it is lower than the task's.
     limits: Limits = Limits()
-    #: Gives further features. It is called again for a sandbox that a fork or a rollback starts.
-    features: "Callable[[SandboxRuntime], Iterable[SandboxFeature]]" = lambda sandbox: ()
+    #: Gives the further features of a `SandboxRuntime`. It is called again for one that a fork or a rollback starts.
+    features: Callable[[Any], Iterable[SandboxFeature]] = lambda sandbox: ()
 
     def policy_in(self, task: TaskRuntime) -> Policy:
         """Return the policy of such a sandbox of this task. Raises `PolicyError` if the task may not have one."""

@@ -90,6 +90,22 @@ def test_services_differ_and_find_each_other(task, name_image):
         Sandbox.connect(task.id)
 
 
+def test_the_manuals_example(task):
+    page = (Path(__file__).parents[3] / "docs/compose.md").read_text()
+    Path("compose.yaml").write_text(page.split("```yaml\n")[1].split("```")[0].replace("busybox", SHELL))
+    assert task.compose("compose.yaml")["default"].run("wget -qO- victim/hostname").text == "victim\n"
+
+
+@pytest.mark.slow
+def test_behind_the_micro_vm_services_run_but_cannot_be_linked(give_guest):
+    with Task({"isolation": "microvm", "vm": {"emulate": True}}) as task:
+        keys = {"command": sh("echo $A >/made"), "environment": ["A=1"], "user": "root"}
+        web = task.compose(document(web=keys))["web"]
+        eventually(lambda: web.run("cat /made").text == "1\n", patience=120)
+        with pytest.raises(PolicyError, match="only the container wall"):
+            task.compose(document(web={}, db={}))
+
+
 def test_a_service_waits_for_what_it_depends_on(task):
     shared = {"volumes": ["data:/data"]}
     after = {"setup": {"condition": "service_completed_successfully"}, "db": {"condition": "service_healthy"}}
@@ -223,7 +239,9 @@ def test_a_build_is_used_and_takes_no_name_from_the_file(task):
 def test_a_secret_stays_outside_whatever_the_file_says(monkeypatch):
     monkeypatch.setenv("TOKEN", secret := "sk-dummy-0123456789abcdefghijklmnop")
     source = document(web={"environment": {"TOKEN": "${TOKEN}", "COPY": "${TOKEN}"}})
-    with Task({"secrets": {"TOKEN": {}}, "network": [{"host": "api.test", "secret": "TOKEN"}]}) as task:
+    with Task(
+        {"secrets": {"TOKEN": {"from": "env:TOKEN"}}, "network": [{"host": "api.test", "secret": "TOKEN"}]}
+    ) as task:
         (placeholder,) = task.compose(source)["web"].run("echo $TOKEN $COPY").text.split()
         assert placeholder != secret
         with pytest.raises(PolicyError, match="COPY"):
