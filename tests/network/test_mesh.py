@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from support import PYTHON, eventually, immure, need, record
+from support import PYTHON, eventually, need, record
 from support.images import Image, busybox
 from support.island import neighbour, on_an_island
 from support.servers import Http, Tcp, free_port
@@ -22,6 +22,7 @@ from immure.policy.sections.image import ImageName
 from immure.runtime.features.mesh import Mesh
 from immure.runtime.features.registry import start_sandbox
 from immure.runtime.operations import SandboxOperations
+from immure.runtime.supervisor import Supervisor
 from immure.runtime.variant import Variant
 from immure.walls.limits import socket_buffers
 
@@ -344,7 +345,7 @@ def test_a_quarantine_ends_every_service_and_the_switch(services):
     serve(net["a"], "a")
     assert get(net["b"], "a:8000").text == "a\n"
     assert net.mesh._switch is not None
-    assert immure("stop", net.task.id, "--quarantine").returncode == 0
+    Supervisor(net.task.id).stop(quarantine=True)
     eventually(lambda: net.mesh._switch is None)
 
 
