@@ -9,6 +9,7 @@ may use all of FOLDER, and gets a value for each variable that Inspect or Termin
 import argparse
 import collections
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from immure.errors import ImmureError
@@ -18,14 +19,14 @@ from immure.policy import Policy
 from immure.runtime.compose.loading import load
 
 
-def plan_compose(path, folder):
+def plan_compose(path: str, folder: Path) -> None:
     names = re.findall(r"\$\{((?:SAMPLE_METADATA|T_BENCH)_\w+)", Path(path).read_text())
     values = {name: f"/{name}" if name.endswith(("_PATH", "_DIR")) else "1" for name in names}
     load(path, Policy(), values, folder)
 
 
 #: For each kind of file, the pattern of its names and a function that raises `ImmureError` if it is refused.
-KINDS = {
+KINDS: dict[str, tuple[str, Callable[[str, Path], object]]] = {
     "Dockerfiles": (
         r"(?i)(.*\.)?dockerfile([._-](?!.*(dockerignore|\.py)$).*)?",
         lambda path, _: plan_file(path, lambda _: Settings()),
@@ -34,7 +35,7 @@ KINDS = {
 }
 
 
-def report(folder, kind):
+def report(folder: Path, kind: str) -> None:
     pattern, accept = KINDS[kind]
     files = [path for path in sorted(folder.rglob("*")) if re.fullmatch(pattern, path.name) and path.is_file()]
     refused = collections.defaultdict(list)
@@ -54,7 +55,7 @@ def report(folder, kind):
             print(f"      {path}")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
     for folder in parser.parse_args().folders:
