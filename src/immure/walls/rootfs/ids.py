@@ -1,5 +1,6 @@
 """The caller's subordinate ids, with which a user namespace can have more than one user."""
 
+import contextlib
 import os
 import subprocess
 from typing import TYPE_CHECKING, NamedTuple
@@ -80,17 +81,25 @@ def _first(path: str, owners: tuple[str, ...]) -> int | None:
 
 def map_into(pid: int, ids: Range) -> None:
     """Map the caller and its subordinate ids into a process's new user namespace. Raises OSError."""
-    for kind, own, first in (("uid", os.geteuid(), ids.first_user), ("gid", os.getegid(), ids.first_group)):
-        if os.geteuid() == 0:
+    maps = {"uid": (os.geteuid(), ids.first_user), "gid": (os.getegid(), ids.first_group)}
+    if os.geteuid() == 0:
+        for kind, (own, first) in maps.items():
             with open(f"/proc/{pid}/{kind}_map", "wb", buffering=0) as file:
                 file.write(f"0 {own} 1\n1 {first} {COUNT}\n".encode())
-            continue
-        name = f"new{kind}map"
-        program = system_programs.find(name) or f"/usr/bin/{name}"
-        command = [program, *map(str, (pid, 0, own, 1, 1, first, COUNT))]
-        try:
-            done = subprocess.run(command, env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
-        except subprocess.TimeoutExpired:
-            raise OSError(0, f"{name} did not finish") from None
-        if done.returncode:
-            raise OSError(0, done.stderr.decode(errors="replace").strip() or f"{name} failed")
+        return
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for kind, (own, first) in maps.items():
+            name = f"new{kind}map"
+            command = [system_programs.find(name) or f"/usr/bin/{name}", *map(str, (pid, 0, own, 1, 1, first, COUNT))]
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(command, env={}, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE)
+            running[name] = stack.enter_context(process)
+            stack.callback(process.kill)
+        for name, process in running.items():
+            try:
+                errors = process.communicate(timeout=_TIMEOUT)[1]
+            except subprocess.TimeoutExpired:
+                raise OSError(0, f"{name} did not finish") from None
+            if process.returncode:
+                raise OSError(0, errors.decode(errors="replace").strip() or f"{name} failed")
