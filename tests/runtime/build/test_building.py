@@ -75,7 +75,11 @@ def test_files_get_dockers_destinations_owners_and_modes(build):
 
 
 def test_a_command_keeps_its_owners_and_removals(build, several_ids):
-    text = "RUN rm /etc/motd && mkdir /workspace\nUSER app\nRUN echo 1 > ~/own && chmod 4400 ~/own"
+    text = """
+        RUN --mount=type=cache,target=/a/b rm /etc/motd && mkdir /workspace /a/b/c
+        USER app
+        RUN echo 1 > ~/own && chmod 4400 ~/own
+    """
     before, after = build.files(build("")), build.files(build(text))
     assert after["/home/app/own"] == (1000, 1001, 0o4400, b"1\n")
     assert before.keys() ^ after.keys() == {"/etc/motd", "/workspace", "/home/app/own"}
@@ -125,7 +129,7 @@ def test_a_failure_says_where_and_why_and_keeps_the_earlier_image(build):
     assert (error.step, error.line, error.exit_code, error.output[-2]) == (2, 4, 3, "100")
     assert "Dockerfile: line 4: step 2 failed: RUN seq" in error.message
     assert error.message.endswith(r"| \x1b]0;title\x07end")
-    assert build.files(earlier).keys() >= {"/a"} and "/b" not in build.files(earlier)
+    assert build.files(earlier).keys() & {"/a", "/b"} == {"/a"}
 
 
 @pytest.mark.parametrize(
@@ -136,6 +140,7 @@ def test_a_failure_says_where_and_why_and_keeps_the_earlier_image(build):
         ("COPY etc /", "/etc is a folder"),
         ("COPY --chown=stranger a /", "no user `stranger`"),
         ("COPY --from=base /missing /", "there is no /missing"),
+        ('RUN ["absent"]', "(?s)exited with 127.*absent"),
         ("WORKDIR /etc/motd", "/etc/motd is a file"),
         ("USER stranger\nRUN true", "no user `stranger`"),
     ],

@@ -8,7 +8,7 @@ import msgspec
 
 from immure import paths
 from immure.errors import HostUnsupported, ImmureError
-from immure.images import built, tree
+from immure.images import built
 from immure.images.dockerfile.plan import Run
 from immure.images.formats import Settings
 from immure.images.pull import Image
@@ -21,6 +21,7 @@ from immure.runtime.build import copying, grants, leaks
 from immure.runtime.build.reporting import BuildFailed, Log, Output
 from immure.runtime.feature import SandboxFeature
 from immure.runtime.features import image as image_feature
+from immure.runtime.features.mounts import Mounts, Tmpfs
 from immure.runtime.features.registry import start_sandbox
 from immure.runtime.launch import Launch
 from immure.runtime.results import Result
@@ -31,7 +32,7 @@ from immure.runtime.variant import Variant
 from immure.steps import block_on
 from immure.text import escape_controls
 from immure.walls.base import SandboxSpec
-from immure.walls.plan import File, Folder, Link, Listeners, MountStep, Plan, Scratch
+from immure.walls.plan import File, Folder, Link, Listeners, MountStep, Plan
 from immure.walls.rootfs.view import OWN_FOLDER
 from immure.workspace import subordinate_ids
 
@@ -53,10 +54,11 @@ def changed_by(task: TaskRuntime, step: Run, parent: Image, base: ImageName | No
     settings = Settings(
         env=[f"{name}={value}" for name, value in step.env.items()], user=step.user, working_dir=step.workdir
     )
+    scratch = [Tmpfs(path) for path in step.scratch_folders]
     variant = _StepVariant(
         image=base or built.name_of(parent),
         built=parent._replace(settings=settings),
-        features=lambda sandbox: [_LikeDocker(sandbox, step, parent)],
+        features=lambda sandbox: [Mounts(sandbox, scratch), _LikeDocker(sandbox, step, parent)],
     )
     with contextlib.ExitStack() as held:
         made: list[Image] = []
@@ -81,10 +83,11 @@ def _run(sandbox: SandboxRuntime, step: Run, log: Log) -> None:
         block_on(process.write(b"", then_close=True))
         while (chunk := block_on(process.next_chunk())) is not None:
             output.add(chunk.source, chunk)
-    output.finish()
     result = block_on(process.wait(None))
-    remarks = list(summary.remarks(result, sandbox.limits, sandbox.task.scope.ceilings, sandbox.task.record.task))
-    remarks = [(message, fix and _with_policy_form(fix)) for message, fix in remarks]
+    output.add("stderr", result.stderr)  # This only says why a command could not start.
+    output.finish()
+    said = summary.remarks(result, sandbox.limits, sandbox.task.scope.ceilings, sandbox.task.record.task, "it")
+    remarks = [(message, fix and _with_policy_form(fix)) for message, fix in said]
     if result.exit_code and root.obstacle:
         remarks.append((f"it had one id, so `chown` and `su` fail: {root.obstacle.reason}", root.obstacle.fix))
     lines = [escape_controls(line) for remark in remarks for line in _lines(*remark)]
@@ -104,7 +107,8 @@ def _with_policy_form(fix: str) -> str:
 
 def _failure(result: Result, tail: list[str], remarks: list[str]) -> BuildFailed:
     quoted = ["  the end of its output:", *(f"    | {line}" for line in tail)] if tail else []
-    message = "\n".join([f"the command {failures.ending(result)}", *quoted, *remarks])
+    ending = "was killed" if result.ended in result.limits_hit else failures.ending(result)
+    message = "\n".join([f"the command {ending}", *quoted, *remarks])
     return BuildFailed(message, exit_code=result.exit_code, output=tail)
 
 
@@ -139,9 +143,7 @@ class _LikeDocker(SandboxFeature):
 
     def _amended(self, plan: Plan) -> Plan:
         step, root = self._step, self._parent.root
-        scratch = [tree.resolve(root, path) for path in step.scratch_folders]
         mounts = [self._moved(each) for each in plan.mounts if not _is_comfort(each, plan.folder)]
-        mounts += [Scratch(path, f"mount-{number}", 0o777) for number, path in enumerate(scratch)]
         mounts += [File(_SCRIPT, step.script)] if step.script else []
         environment = self._environment(plan.environment)
         if bundle := environment.get("SSL_CERT_FILE"):
