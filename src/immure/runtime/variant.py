@@ -27,6 +27,8 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
     #: The name by which the record and `immure exec` know the sandbox. A fork has none.
     service: str | None = None
     user: ImageUser | None = None
+    #: With False, `sudo` and other set-id programs gain nothing, even where the policy would let them.
+    allows_set_id: bool = True
     workdir: ImagePath | None = None
     #: These override the image's variables, and the policy's override these.
     env: Mapping[str, str] = {}

@@ -84,6 +84,8 @@ def test_limits_mounts_and_commands():
         ("privileged: true", "line 4: privileged: this is refused"),
         ("cap_add: [SYS_ADMIN]", "line 4: cap_add: this is refused"),
         ("security_opt: [no-new-privileges, seccomp=unconfined]", "security_opt: this is refused"),
+        ("cap_drop: [NET_RAW, CHOWN]", "cap_drop: this is refused"),
+        ("command: echo\u00a0a", "non-breaking"),
         ("pid: host", "pid: this is refused"),
         ("network_mode: host", "network_mode: `host` is refused"),
         ("deploy: {resources: {reservations: {devices: [{driver: nvidia}]}}}", "devices: this is refused"),
@@ -118,7 +120,13 @@ def test_what_cannot_be_done_is_refused_by_name_and_line(keys, message):
 
 
 def test_a_refused_key_that_asks_for_nothing_is_accepted():
-    assert service("privileged: false\ncap_add: []\nruntime: runc\nsecurity_opt: [no-new-privileges:true]").image
+    assert service("privileged: false\ncap_add: []\nruntime: runc\ncap_drop: [NET_RAW, MKNOD]").image
+
+
+@pytest.mark.parametrize("ipam", ["{driver: x}", "{config: [{ip_range: x}]}", "{config: [{}, {}]}", "{options: {}}"])
+def test_what_a_network_cannot_have_is_refused(ipam):
+    with pytest.raises(PolicyError, match=r"line 2: (driver|ip_range|config|options): "):
+        read(f"services: {{web: {{image: app}}}}\nnetworks: {{default: {{ipam: {ipam}}}}}")
 
 
 def test_networks_separate_services_as_under_docker():
@@ -204,6 +212,16 @@ def test_files_of_variables_are_read_only_with_a_grant():
     }
 
 
+@pytest.mark.parametrize("keys", ["user: ${WHO:-app}", "environment: [WHO]", "build: {args: [WHO]}", "user: $WHO"])
+def test_a_dotenv_that_would_have_counted_is_not_passed_over_in_silence(keys):
+    write("WHO=me\n", ".env")
+    text = f"services:\n  web:\n    image: app\n    {keys}"
+    (notice,) = read(text).notices
+    assert "does not set WHO; to use it, add `--read " in str(notice)
+    assert not read(text, files={"read": [".env"]}).notices
+    assert not read(text, env={"WHO": "me"}).notices
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -238,6 +256,22 @@ def test_later_documents_merge_into_earlier_ones():
     assert (main.user, [each.target for each in main.mounts], main.build.target) == (None, ["/b"], "t")
     assert list(project.services) == ["main", "db"]
     assert "debug" in load([base, later], Policy(), {"COMPOSE_PROFILES": "debug"}).services
+
+
+@pytest.mark.parametrize("extends", ["", "extends: db,"])
+def test_what_is_reset_is_gone(extends):
+    web = {"image": "app", "networks": ["default", "back"], "depends_on": ["db"], "environment": {"A": "1"}}
+    base = {"services": {"web": web, "old": {"image": "app"}}, "networks": {"back": {"internal": True}}}
+    later = write(f"""
+        services:
+          old: !reset
+          db: {{image: db}}
+          web: {{{extends} networks: {{default: !reset }}, depends_on: {{db: !reset }}, environment: {{A: !reset }}}}
+    """)
+    services = load([base, later], Policy(), {"A": "2"}).services
+    web = services["web"]
+    assert (list(services), list(web.member.networks)) == (["web", "db"], ["back"])
+    assert web.depends_on == web.environment == {}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import IMMURE, eventually, images, immure, record
+from support import IMMURE, eventually, images, immure, need, record
 from support.processes import Sleeper
 
 from immure import AsyncTask, Denied, ImmureError, PolicyError, Sandbox, ServiceFailed, Task
@@ -16,10 +16,12 @@ from immure.images import built, pull
 from immure.policy.sections.image import ImageName
 from immure.runtime import delegation
 from immure.runtime.compose.service import LOG_BYTES
+from immure.walls.rootfs import ids
 
 pytestmark = pytest.mark.suite("system")
 
 SHELL, OTHER = "localhost/shell:1", "localhost/other:1"
+HAS_RANGE = ids.find() is not None and (os.geteuid() == 0 or os.path.exists("/usr/bin/newuidmap"))
 
 
 @pytest.fixture(scope="session")
@@ -166,6 +168,22 @@ def test_private_folders_have_their_sizes_over_a_read_only_root(task):
     web = task.compose(document(web={"read_only": True, "tmpfs": "/small:size=1m", "shm_size": "3m"}))["web"]
     script = "for f in /f /small/f /dev/shm/f; do head -c 2000000 /dev/zero >$f; echo $?; done"
     assert web.run(script).text.split() == ["1", "1", "0"]
+
+
+@pytest.mark.skipif(not HAS_RANGE, reason="the caller has no subordinate ids")
+def test_no_new_privileges_keeps_a_user_from_becoming_root(task, name_image):
+    su = images.file("opt/su", Path(need("busybox")).read_bytes(), mode=0o4755)
+    name_image(OTHER, su, images.file("etc/passwd", "root::0:0::/:/bin/sh\napp:x:1000:1001::/:/bin/sh\n"), User="app")
+    held = {"image": OTHER, "security_opt": ["no-new-privileges:true"]}
+    services = task.compose(document(free={"image": OTHER}, held=held))
+    assert [box.run("/opt/su -c 'id -u'").text for box in services.values()] == ["0\n", ""]
+
+
+def test_a_port_that_cannot_be_published_is_told():
+    with Task({"publish": [8000]}) as task:
+        task.compose(document(web={"network_mode": "none", "ports": [8001]}))
+    (notice,) = [str(each) for each in task.notices if each.kind == "compose"]
+    assert notice == "service web has no way out, so port 8000 is not published"
 
 
 def test_a_host_path_needs_a_grant(task):

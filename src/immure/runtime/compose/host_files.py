@@ -50,7 +50,10 @@ class HostFiles:
 
 
 def real_path(node: Node, folder: str | None = None) -> str:
-    return os.path.realpath(os.path.join(folder or node.source.folder, os.path.expanduser(node.text())))
+    try:
+        return os.path.realpath(os.path.join(folder or node.source.folder, os.path.expanduser(node.text())))
+    except UnicodeEncodeError:
+        raise node.error("this path cannot be written in your locale's encoding", "set LC_ALL=C.UTF-8") from None
 
 
 def grant_advice(path: str) -> str:

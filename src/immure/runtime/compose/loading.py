@@ -3,6 +3,7 @@
 import graphlib
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -62,6 +63,8 @@ def load(
 class _Loader:
     def __init__(self, policy: Policy, env: Mapping[str, str], files: HostFiles, folder: str) -> None:
         self._files, self._parser, self._file_count = files, Parser(self._expand), 0
+        #: The variables that were wanted and have no value, and those of them that have no default either.
+        self._missing: dict[str, None] = {}
         self._unset: dict[str, None] = {}
         self._passed = {name: os.environ[name] for name in policy.env.from_caller if name in os.environ.keys() - env}
         self._variables: dict[str, str] = {**self._passed, **policy.env.set, **env}
@@ -79,9 +82,14 @@ class _Loader:
 
         def look_up(name: str) -> str | None:
             used[name] = None
-            return self._variables.get(name)
+            return self._value(name)
 
         return variables.interpolate(text, look_up, self._unset.setdefault), tuple(used)
+
+    def _value(self, name: str) -> str | None:
+        if name not in self._variables:
+            self._missing[name] = None
+        return self._variables.get(name)
 
     def _env_file(self, node: Node, outer: Mapping[str, str]) -> dict[str, str]:
         path = _regular_file(node, self._files.readable(node))
@@ -138,11 +146,10 @@ class _Loader:
             top = self._parse(path, os.path.dirname(path))
         if not (parent := top["services"][extends["service"].text()]):
             raise extends.error(f"{top.source.name} has no service `{parent.key}`")
-        return _merge(self._extended(top, parent, depth + 1), service.having(keys))
+        return _merge(self._extended(top, parent, depth + 1), service.having(keys), keeps_resets=True)
 
     def project(self, top: Node) -> Project:
-        profiles = set(self._variables.get("COMPOSE_PROFILES", "").split(","))
-        nodes = {name: node for name, node in top["services"].mapping().items() if _is_active(node, profiles)}
+        nodes = {name: node for name, node in top["services"].mapping().items() if self._is_active(node)}
         if not 0 < len(nodes) <= MAX_SERVICES:
             raise top["services"].error(f"a project has from 1 to {MAX_SERVICES} services, and this has {len(nodes)}")
         for volume in top["volumes"].mapping().values():
@@ -164,12 +171,18 @@ class _Loader:
             raise Node(None, top.source).error(error.message, error.fix) from None
         return project
 
+    def _is_active(self, service: Node) -> bool:
+        own = {each.text() for each in service["profiles"].entries()}
+        return not own or not {*own, "*"}.isdisjoint((self._value("COMPOSE_PROFILES") or "").split(","))
+
     def _advice(self) -> str | None:
         """Say which variables were not set, and how to set them."""
-        if not self._unset:
-            return None
-        dotenv = f", or `--read {self._unread}`" if self._unread else ""
-        return f"nothing sets {listed(list(self._unset), 5)}, which is left empty; use `--env NAME=VALUE`{dotenv}"
+        if self._unread and (missing := list(self._missing | self._unset)):
+            grant = f"`--read {shlex.quote(self._unread)}`"
+            return f"the project's .env is not granted, so it does not set {listed(missing, 5)}; to use it, add {grant}"
+        if self._unset:
+            return f"nothing sets {listed(list(self._unset), 5)}, which is left empty; use `--env NAME=VALUE`"
+        return None
 
     def _service(self, node: Node, top: Node) -> Service:
         # The supervisor sends an image's name to a registry of the file's choosing, whatever the task's network grants.
@@ -188,13 +201,14 @@ class _Loader:
         for name, each in node["environment"].mapping().items():
             if not name or "=" in name:
                 raise each.error("a variable's name is empty, or has `=` in it")
-            if each or name in self._variables:
-                environment[name] = each.text() if each else self._variables[name]
+            if (value := each.text() if each else self._value(name)) is not None:
+                environment[name] = value
         service = read_service(node, top, environment, self._files)
         if service.build:
-            given = self._variables.keys() - self._passed.keys()
-            bare = [name for name, each in node["build"]["args"].mapping().items() if not each and name in given]
-            args = (*service.build.args, *((name, self._variables[name]) for name in bare))
+            bare = (
+                name for name, each in node["build"]["args"].mapping().items() if not (each or name in self._passed)
+            )
+            args = (*service.build.args, *((name, value) for name in bare if (value := self._value(name)) is not None))
             return msgspec.structs.replace(service, build=msgspec.structs.replace(service.build, args=args))
         return service
 
@@ -237,23 +251,20 @@ def _as_mapping(node: Node, separator: str | None) -> Node:
     return node.having(found)
 
 
-def _merge(earlier: Node, later: Node, depth: int = 0) -> Node:
-    if later.tag == "!reset":
-        return later.having(None)
-    if later.tag == "!override" or depth > 8:
+def _merge(earlier: Node, later: Node, depth: int = 0, *, keeps_resets: bool = False) -> Node:
+    """Put `later` on top of `earlier`. A key that has `!reset` is removed, unless it is kept for a further merge."""
+    if depth > 8:  # Only `x-` keys go so deep.
         return later
-    if isinstance(earlier.value, dict) and not isinstance(later.value, str | list):
-        theirs = later.mapping()
-        both = {key: _merge(earlier[key], each, depth + 1) for key, each in theirs.items()}
-        return later.having(earlier.value | both)
-    if isinstance(earlier.value, list) and isinstance(later.value, list) and later.key not in _REPLACED:
-        return later.having([*earlier.value, *later.value])
+    below = None if later.tag in ("!override", "!reset") else earlier.value
+    if isinstance(later.value, dict) or (isinstance(below, dict) and not later):
+        earlier = earlier.having(below if isinstance(below, dict) else None)
+        both = dict(earlier.mapping())
+        for key, each in later.mapping().items():
+            both[key] = _merge(earlier[key], each, depth + 1, keeps_resets=keeps_resets)
+        return later.having({key: each for key, each in both.items() if keeps_resets or each.tag != "!reset"})
+    if isinstance(below, list) and isinstance(later.value, list) and later.key not in _REPLACED:
+        return later.having([*below, *later.value])
     return later
-
-
-def _is_active(service: Node, profiles: set[str]) -> bool:
-    own = {each.text() for each in service["profiles"].entries()}
-    return bool(service) and (not own or "*" in profiles or not own.isdisjoint(profiles))
 
 
 def _require_driver(node: Node, driver: str) -> None:
@@ -264,7 +275,12 @@ def _require_driver(node: Node, driver: str) -> None:
 def _segment(node: Node) -> Segment:
     node.mapping(("driver", "internal", "ipam", "name", "labels", "attachable"))
     _require_driver(node, "bridge")
-    pools = node["ipam"]["config"].entries()
+    node["ipam"].mapping(("driver", "config"))
+    _require_driver(node["ipam"], "default")
+    if len(pools := node["ipam"]["config"].entries()) > 1:
+        raise pools[1].error("a network has one subnet")
+    for pool in pools:
+        pool.mapping(("subnet", "gateway"))
     return Segment(internal=node["internal"].flag(), subnet=pools[0]["subnet"].read(str) if pools else None)
 
 

@@ -57,6 +57,7 @@ class Service(msgspec.Struct, frozen=True, kw_only=True):
     command: tuple[str, ...] | None = None
     environment: dict[str, str] = {}
     user: ImageUser | None = None
+    allows_set_id: bool = True
     workdir: ImagePath | None = None
     keeps_stdin_open: bool = False
     #: How often the command is started again, and whether that also happens after it has succeeded.

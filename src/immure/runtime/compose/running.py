@@ -3,9 +3,10 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from immure.errors import ImmureError, PolicyError, SandboxGone
+from immure.network.topology import Topology
 from immure.policy import Policy, PolicySource
 from immure.runtime import failures
 from immure.runtime.compose.host_files import HostFiles, grant_advice
@@ -36,7 +37,7 @@ def start_project(
         project = load(source, task.policy, env, folder, above=task.scope.layers[1:])
         _require_grants(task, project)
         mesh = Mesh(task, project.topology())
-        for notice in (*project.notices, *_unpublished(task.policy, project)):
+        for notice in (*project.notices, *_unpublished(task.policy, mesh.topology)):
             task.notify(notice)
         return RunningProject(task, prepare(task, project, build, log), mesh)
 
@@ -60,13 +61,16 @@ def _require_grants(task: TaskRuntime, project: Project) -> None:
             raise PolicyError(problem, fix=grant_advice(mount.source))
 
 
-def _unpublished(policy: Policy, project: Project) -> list[Notice]:
-    notices = []
-    for name, service in project.services.items():
-        if closed := set(service.member.ports).difference(each.port for each in policy.publish):
+def _unpublished(policy: Policy, topology: Topology) -> Iterator[Notice]:
+    """Tell of ports that the file or the policy names, and that lead nowhere."""
+    published = {each.port for each in policy.publish}
+    for name, member in topology.members.items():
+        place = topology.place(name)
+        if not place.has_way_out and (lost := [*filter(place.receives, published)]):
+            yield Notice("compose", f"service {name}", f"has no way out, so port {min(lost)} is not published")
+        elif place.has_way_out and (closed := set(member.ports) - published):
             message = f"lists `ports`, which opens nothing on this machine; `--publish {min(closed)}` does"
-            notices.append(Notice("compose", f"service {name}", message))
-    return notices
+            yield Notice("compose", f"service {name}", message)
 
 
 class RunningProject:

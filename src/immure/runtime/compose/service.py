@@ -115,6 +115,7 @@ class RunningService:
             image=self._image,
             service=service.name,
             user=service.user,
+            allows_set_id=service.allows_set_id,
             workdir=folder,
             env=service.environment,
             limits=self._enforceable_limits(),

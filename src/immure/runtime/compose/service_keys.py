@@ -11,6 +11,7 @@ from typing import Any, cast, get_args
 from immure.images.formats import this_platform
 from immure.network.topology import Attachment, Member
 from immure.policy import Limits
+from immure.policy.document import stray_in
 from immure.policy.sections.image import ImagePath, ImageUser, UntrustedName
 from immure.policy.values import Duration, Size
 from immure.runtime.compose.document import Node
@@ -34,11 +35,14 @@ _WITHOUT_EFFECT = (
 _WEAKENS = "it would weaken the wall"
 _NO_DEVICES = "a sandbox has none of the host's devices"
 _OWN_DNS = "immure answers a sandbox's DNS"
-#: The keys that are refused, each with the reason, and with the values that ask for nothing and so are accepted.
+_NO_NEW_PRIVILEGES = ("no-new-privileges", "no-new-privileges:true", "no-new-privileges=true")
+#: The capabilities that root has under Docker, and not here.
+_NEVER_HELD = ("AUDIT_WRITE", "MKNOD", "NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETPCAP")
+#: The keys that are refused, each with the reason, and with the values that are accepted all the same.
 _REFUSED: dict[str, tuple[str, tuple[str, ...]]] = {
     "privileged": (_WEAKENS, ("false", "no")),
     "cap_add": (_WEAKENS, ()),
-    "security_opt": (_WEAKENS, ("no-new-privileges", "no-new-privileges:true", "no-new-privileges=true")),
+    "security_opt": ("only `no-new-privileges` is supported", _NO_NEW_PRIVILEGES),
     "pid": (_WEAKENS, ("",)),
     "ipc": (_WEAKENS, ("private", "shareable")),
     "uts": (_WEAKENS, ()),
@@ -48,7 +52,7 @@ _REFUSED: dict[str, tuple[str, tuple[str, ...]]] = {
     "sysctls": (_WEAKENS, ()),
     "use_api_socket": (_WEAKENS, ("false",)),
     "runtime": ("`isolation` in the policy chooses the wall", ("runc",)),
-    "cap_drop": ("an image's root has a fixed set of capabilities, and any other `user` has none", ()),
+    "cap_drop": ("root's capabilities are fixed; for none, set `user` and `no-new-privileges`", _NEVER_HELD),
     "devices": (_NO_DEVICES, ()),
     "device_cgroup_rules": (_NO_DEVICES, ()),
     "gpus": (_NO_DEVICES, ()),
@@ -56,7 +60,10 @@ _REFUSED: dict[str, tuple[str, tuple[str, ...]]] = {
     "dns_opt": (_OWN_DNS, ()),
     "dns_search": (_OWN_DNS, ()),
     "scale": ("a service has one sandbox", ("1",)),
-    "platform": (f"this machine runs {this_platform()}", ("linux", str(this_platform()))),
+    "platform": (
+        f"this machine runs {this_platform()}",
+        ("linux", str(this_platform()), f"linux/{os.uname().machine}"),
+    ),
 }
 _BUILD_KEYS = ("context", "dockerfile", "dockerfile_inline", "target", "args", "network")
 _BUILD_KEYS_WITHOUT_EFFECT = ("cache_from", "cache_to", "labels", "platforms", "pull", "shm_size", "tags")
@@ -82,6 +89,7 @@ def read_service(node: Node, top: Node, environment: dict[str, str], files: Host
         command=_words(node["command"]),
         environment=environment,
         user=node["user"].read(ImageUser.read),
+        allows_set_id=not node["security_opt"].entries(),
         workdir=node["working_dir"].read(ImagePath.read),
         keeps_stdin_open=node["stdin_open"].flag() or node["tty"].flag(),
         **_restart(node["restart"]),
@@ -137,9 +145,12 @@ def _cpus(text: str) -> float | None:
 
 
 def _words(node: Node) -> tuple[str, ...] | None:
-    if isinstance(node.value, str):
-        return tuple(node.read(shlex.split) or ())
-    return tuple(each.text() for each in node.entries()) if node else None
+    if not isinstance(node.value, str):
+        return tuple(each.text() for each in node.entries()) if node else None
+    words = tuple(node.read(shlex.split) or ())
+    if words and (cause := stray_in(words[0])):
+        raise node.error(f"{words[0]!r} is not a program's name", cause)
+    return words
 
 
 def _build(node: Node, files: HostFiles) -> Build:

@@ -45,9 +45,11 @@ class Image(SandboxFeature):
             os.mkdir(overlay.upper)
             os.chmod(overlay.upper, 0o755)
         has_owners = bool(self._checkpoint and self._checkpoint._has_owners)
-        layer = ImageLayer(overlay, self._checkpoint is None, system_trust.BUNDLES, has_owners)
+        restored = os.listdir(self._checkpoint._folder) if self._checkpoint else []
+        layer = ImageLayer(overlay, self._checkpoint is None, system_trust.BUNDLES, has_owners, restored)
         self.root = ImageRoot(image, layer, self._sandbox.policy.user, subordinate_ids.find)
-        self.root.allows_set_id = not any(users.named_users(task, image))
+        variant = self._sandbox.variant
+        self.root.allows_set_id = (variant is None or variant.allows_set_id) and not any(users.named_users(task, image))
         return self.root
 
     def _require_named_user(self, image: pull.Image) -> None:
