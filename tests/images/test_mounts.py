@@ -8,7 +8,7 @@ import pytest
 from support import eventually
 from support.images import file, folder, symlink
 
-from immure import PolicyError, Sandbox, Task
+from immure import ImmureError, PolicyError, Sandbox, Task
 from immure.policy.sections.image import ImageName
 from immure.runtime.features.mounts import HostFolder, Mounts, Tmpfs, Volume
 from immure.runtime.features.registry import start_sandbox
@@ -83,6 +83,25 @@ def test_a_volume_starts_with_the_images_content_is_shared_and_ends_with_the_tas
     assert said(start(task(), image, Volume("v", "/data")), "cat /data/in/a") == ["image"]
     running.close()
     assert not list(Path(os.environ["IMMURE_HOME"]).glob(f"layers/{running.id}*"))
+
+
+def test_a_writable_volume_is_not_forked_and_a_checkpoint_says_that_it_is_left_out(named, task):
+    running, image = task(), named()
+    start(running, image, Volume("v", "/data", read_only=True)).fork().close()
+    box = start(running, image, Volume("v", "/data"))
+    with pytest.raises(ImmureError, match="both would write to the volume at /data"):
+        box.fork()
+    box.checkpoint()
+    assert any("the volume at /data" in str(notice) for notice in running._runtime.notices)
+
+
+def test_a_quarantine_keeps_a_volume_as_evidence(named, task):
+    running = task()
+    box = start(running, named(), Volume("v", "/data"))
+    said(box, "echo seen > /data/a; chmod 600 /data/a; chown app /data/a")
+    box.close()
+    running.stop(quarantine=True)
+    assert (Path(running._runtime.record.folder) / "evidence/volumes/0/a").read_text() == "seen\n"
 
 
 def test_the_starting_folder_is_made_in_a_volume(named, task):

@@ -167,9 +167,12 @@ class SandboxOperations(FileOperations):
 
     def _shared(self) -> list[str]:
         """Return the places that the sandbox writes directly on the host, which a checkpoint does not cover."""
-        access = self._workspace.layout.access
+        from immure.walls.plan import Volume
+
+        access, mounts = self._workspace.layout.access, self._sandbox.plan.mounts
         live = [path for path in access.grants if access.writes(path) and not access.holds(path)]
         live += ["the project's package cache"] if self._sandbox.policy.files.cache else []
+        live += [f"the volume at {step.target}" for step in mounts if isinstance(step, Volume) and step.writable]
         return [*live, f"the kept home `{self._sandbox.policy.files.home}`"] if access.kept_home else live
 
     def _refuse_live(self, what: str) -> None:

@@ -12,11 +12,12 @@ from immure.errors import PolicyError
 from immure.inside.files import credentials
 from immure.runtime.feature import SandboxFeature, TaskFeature
 from immure.runtime.features.workspace import Workspace
+from immure.runtime.results import Notice
 from immure.runtime.sandbox import SandboxRuntime
 from immure.runtime.task import TaskRuntime
 from immure.walls import plan
 from immure.walls.base import SandboxSpec
-from immure.workspace import subordinate_ids
+from immure.workspace import subordinate_ids, trees
 from immure.workspace.grants.layout import Layout
 
 
@@ -49,6 +50,7 @@ class Volumes(TaskFeature):
     """Keeps a task's volumes until it ends. They lie beside its layers, so they too are removed after a crash."""
 
     def __init__(self, task: TaskRuntime) -> None:
+        self._task = task
         self._holder = f"{os.path.realpath(state.ensure(state.LAYERS))}/{task.record.task}.volumes"
         self._folders: dict[str, str] = {}
         self._lock = threading.Lock()
@@ -63,7 +65,29 @@ class Volumes(TaskFeature):
             return self._folders[name]
 
     def close(self) -> None:
-        subordinate_ids.remove(self._holder)
+        try:
+            if self._folders and self._task.stopped == "quarantined":
+                self._copy_as_evidence()
+        finally:
+            subordinate_ids.remove(self._holder)
+
+    def _copy_as_evidence(self) -> None:
+        from immure.runtime import quarantine
+
+        name = f"{quarantine.FOLDER}/volumes"
+        try:
+            with (
+                trees.open_real(self._holder) as holder,
+                quarantine.EvidenceFolder(f"{self._task.record.folder}/{name}") as kept,
+            ):
+                if helper := subordinate_ids.find():
+                    helper.reclaim(holder)
+                for volume, folder in self._folders.items():
+                    kept.list(volume=volume, folder=os.path.basename(folder))
+                    kept.take(holder, os.path.basename(folder))
+            self._task.note("evidence", name, **kept.summary())
+        except OSError as error:
+            self._task.notify(Notice("evidence", name, f"is incomplete: {error.strerror}"))
 
 
 class Mounts(SandboxFeature):
