@@ -98,6 +98,16 @@ services:
     assert outputs("cat /www/flag", samples[0], service="victim") == ["one"]
 
 
+def test_a_compose_file_builds_from_its_evaluations_package_and_no_further(tmp_path):
+    write_dockerfile(tmp_path / "shared", "ENV WHICH=shared")
+    (tmp_path / "one").mkdir()
+    (tmp_path / "one/compose.yaml").write_text("services: {default: {build: ../shared}}")
+    with pytest.raises(ImmureError, match="shared"):
+        outputs("true", spec=("docker", "one/compose.yaml"))
+    (tmp_path / "__init__.py").touch()
+    assert outputs("echo $WHICH", spec=("docker", "one/compose.yaml")) == ["shared"]
+
+
 def test_the_build_and_the_run_each_get_only_their_own_policy(tmp_path, monkeypatch):
     with Http() as server:
         url = f"http://files.test:{server.port}/"

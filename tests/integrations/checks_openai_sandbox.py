@@ -23,7 +23,9 @@ from immure.integrations.openai_agents import ImmureSandboxClient, ImmureSandbox
 
 
 def shell(command, **more):
-    return function_call("exec_command", {"cmd": command, "login": False, **more}, call_id=command)
+    return function_call(
+        "exec_command", {"cmd": command, "login": False, "yield_time_ms": 30_000, **more}, call_id=command
+    )
 
 
 def patch(*lines):
@@ -197,5 +199,5 @@ def test_run_as_needs_an_image_and_there_changes_user(tmp_path):
         tool_outputs(None, run_as="coder")
     useradd = images.file("bin/useradd", '#!/bin/sh\necho "$5:x:1234:1234::/:/bin/sh" >> /etc/passwd\n', mode=0o755)
     image = images.Image(images.busybox(), images.layer(useradd)).write(tmp_path / "layout")
-    [output] = tool_outputs({"image": image}, shell("pwd; id -un; echo >> /etc/motd"), run_as="coder")
+    [output] = tool_outputs({"image": image}, shell("exec 2>&1; pwd; id -un; echo >> /etc/motd"), run_as="coder")
     assert re.search(r"/workspace\ncoder\n.*Permission denied", output)

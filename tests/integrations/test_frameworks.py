@@ -20,13 +20,19 @@ AGAINST_THE_CONTRACT = {
 }
 
 
+def unless_one_id(name):
+    """Options that leave out a check which changes user, if the island cannot. An ordinary user's has only one id."""
+    return ("-k", f"not {name}") if Path("/proc/self/uid_map").read_text().split()[2:] == ["1"] else ()
+
+
 @needs("inspect_ai")
 @on_an_island
 def test_the_provider_passes_inspects_suite_and_runs_an_eval(tmp_path):
     need("busybox")
-    passed, failed = outcomes(HERE / "checks_inspect.py", tmp_path, HERE / "checks_inspect_docker.py")
+    left_out = unless_one_id("self_check")
+    passed, failed = outcomes(HERE / "checks_inspect.py", tmp_path, HERE / "checks_inspect_docker.py", *left_out)
     assert not failed, "\n".join(failed.values())
-    assert any("self_check" in name for name in passed)
+    assert left_out or any("self_check" in name for name in passed)
 
 
 @needs("deepagents", "langchain_tests")
@@ -43,6 +49,7 @@ def test_the_backend_fails_langchains_suite_only_where_the_manual_says(tmp_path)
 @on_an_island
 def test_the_openai_agents_sdk_has_gated_tools_and_a_sandbox_client(tmp_path):
     need("busybox")
-    passed, failed = outcomes(HERE / "checks_openai_agents.py", tmp_path, HERE / "checks_openai_sandbox.py")
+    more = HERE / "checks_openai_sandbox.py", *unless_one_id("run_as")
+    passed, failed = outcomes(HERE / "checks_openai_agents.py", tmp_path, *more)
     assert not failed, "\n".join(failed.values())
     assert {name.split(".")[-2] for name in passed} == {"checks_openai_agents", "checks_openai_sandbox"}

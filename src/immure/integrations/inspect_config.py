@@ -16,7 +16,7 @@ from inspect_ai.util import (
 )
 from pydantic import BaseModel, ConfigDict
 
-from immure import Policy, PolicyError, Task
+from immure import Policy, PolicyError, Task, paths
 from immure.integrations.remarks import naming_the_build_policy
 from immure.runtime.compose.images import prepare
 from immure.runtime.compose.loading import load
@@ -93,9 +93,14 @@ def services_of(config: SandboxEnvironmentConfigType, metadata: Mapping[str, obj
         return _prepared(config.model_dump(mode="json", by_alias=True, exclude_none=True), os.getcwd(), {})
     folder, name = os.path.split(os.path.abspath(config))
     if not is_dockerfile(config):
-        return _prepared(os.path.join(folder, name), None, env)
+        return _prepared(os.path.join(folder, name), _package_around(folder), env)
     build = {"context": ".", "dockerfile": name.replace("$", "$$")}
     return _prepared({"services": {"default": {"build": build, "command": "tail -f /dev/null"}}}, folder, {})
+
+
+def _package_around(folder: str) -> str | None:
+    """Return the evaluation's Python package. Its compose files may build from any part of it, or include one."""
+    return next((each for each in paths.lineage(folder) if os.path.isfile(f"{each}/__init__.py")), None)
 
 
 def _prepared(source: str | dict[str, Any], folder: str | None, env: dict[str, str]) -> Project:
