@@ -9,8 +9,10 @@ from support import eventually, need, record
 from support.images import file, folder, symlink
 from support.servers import Http
 
-from immure import Task
-from immure.walls.rootfs import ids
+from immure import Denied, Sandbox, Task
+from immure.runtime import delegation
+from immure.walls.rootfs import ids, system
+from immure.walls.rootfs.image_view import ImageView
 
 HAS_RANGE = ids.find() is not None and (os.geteuid() == 0 or os.path.exists("/usr/bin/newuidmap"))
 needs_many_ids = pytest.mark.skipif(not HAS_RANGE, reason="needs subordinate ids")
@@ -69,6 +71,16 @@ def test_temporary_folders_are_made_if_the_image_lacks_them(named, sandbox, user
     assert said(box, "touch /tmp/a /var/tmp/a; stat -c %a /tmp /var/tmp") == ["1777", "1777"]
 
 
+def test_a_state_that_was_saved_with_a_private_tmp_resumes_with_it(named, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(ImageView, "_temporary_folders", lambda *_: system.TEMPORARY_FOLDERS)
+        with Sandbox({"image": named(folder("tmp", mode=0o1777))}) as box:
+            said(box, "echo kept > /tmp/a")
+            box.save("old")
+    with Sandbox.resume("old") as box:
+        assert said(box, "cat /tmp/a") == ["kept"]
+
+
 @needs_many_ids
 def test_a_set_user_id_program_gives_the_images_root_and_no_more(with_su, walled):
     box = walled(with_su(User="app"))
@@ -95,6 +107,19 @@ def test_a_policy_that_names_a_user_holds_against_set_user_id_programs(with_su, 
     assert b"suid" in sandbox(image, user="app").run(as_root("id -u")).stderr
     with Task({"image": image, "user": "app"}) as parent, parent.delegate({}) as child:
         assert b"suid" in child.sandbox().run(as_root("id -u")).stderr
+
+
+@needs_many_ids
+def test_a_ceiling_that_names_a_user_holds_against_set_user_id_programs(with_su, sandbox, tmp_path, monkeypatch):
+    image, ceiling = with_su(User="app"), tmp_path / "ceiling.toml"
+    monkeypatch.setattr(delegation, "CEILING", str(ceiling))
+    ceiling.write_text(f'image = "{image}"')
+    assert said(sandbox(image), as_root("id -u")) == ["0"]
+    ceiling.write_text(f'image = "{image}"\nuser = "app"')
+    box = sandbox(image)
+    assert b"suid" in box.run(as_root("id -u")).stderr
+    with pytest.raises(Denied, match="only the user app"):
+        box.run("true", user="root")
 
 
 def test_the_set_user_id_bit_can_be_set_in_the_layer_beside_a_writable_grant(named, sandbox, tmp_path):

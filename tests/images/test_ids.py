@@ -141,6 +141,12 @@ def test_the_disk_limit_counts_another_users_closed_folder(named, sandbox):
     assert "disk" in box.run("su app -c 'dd if=/dev/zero of=/closed/large bs=1M count=32'; sleep 20").limits_hit
 
 
+def test_the_disk_limit_counts_what_another_user_deletes_while_open(named, sandbox):
+    box, fill = sandbox(named(User="app"), limits={"disk": "8M"}), "exec 3> /tmp/a; rm /tmp/a; head /dev/zero >&3 -c"
+    said(box, f"{fill} 2000000 && sleep 0.3")
+    assert box.run(f"{fill} 32000000; sleep 50", timeout=60).ended == "disk"
+
+
 @pytest.mark.parametrize(("each", "is_over"), [(2, False), (15, True)])
 def test_the_process_limit_counts_every_user_together(named, sandbox, monkeypatch, each, is_over):
     monkeypatch.setattr(SupervisorCgroups, "place", lambda *_: None)

@@ -11,6 +11,7 @@ from immure.policy import Limits, Policy
 from immure.walls.init import Init
 from immure.walls.limits.limits import ResolvedLimits
 from immure.walls.limits.meter import Metering
+from immure.walls.limits.processes import Measurer
 from immure.walls.plan import NetworkChange, NetworkConfiguration, Plan
 from immure.walls.rootfs.settings import UserSettings
 from immure.walls.rootfs.view import Access
@@ -79,7 +80,7 @@ class WallPlan(msgspec.Struct, frozen=True, kw_only=True):
     #: The host folders whose size counts towards the disk limit.
     disk_folders: tuple[str, ...]
     #: Measures those folders when the caller cannot read all of them, as with files of subordinate ids.
-    measure: Callable[[Sequence[str]], float] | None = None
+    measurer: Measurer | None = None
     #: What the record says of this kind of wall, beside the plan.
     description: dict[str, object] = {}
 

@@ -92,7 +92,7 @@ def container_plan(spec: SandboxSpec, root_file_system: RootFileSystem, launcher
         limits=settled,
         folder=root.folder,
         disk_folders=disk_folders,
-        measure=root.measure,
+        measurer=root.measurer,
         description=root.description,
     )
 
@@ -126,6 +126,6 @@ def start_meter(init: Init, spec: SandboxSpec, plan: WallPlan) -> Meter:
         growth=spec.growth,
         kill_workload=lambda: init.signal_workload(signal.SIGKILL),
         end_sandbox=init.kill,
-        walker=plan.measure,
+        measurer=plan.measurer,
         pids=init.processes.pids,
     )

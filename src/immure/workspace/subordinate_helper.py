@@ -11,6 +11,7 @@ from typing import Any
 from immure.images import attributes
 from immure.inside.core import linux, wire
 from immure.walls.limits import disk
+from immure.walls.limits.processes import ProcessTable
 from immure.workspace import trees
 
 
@@ -46,8 +47,22 @@ def _reclaim_all(folder: int) -> None:
         _reclaim(readable)
 
 
+def _deleted_file_bytes(proc: int, ignored_devices: list[int]) -> int:
+    """Enter a sandbox's user namespace, the only one from which the open files of all its users can be seen."""
+    table = ProcessTable(proc, lambda: None)
+    for process in table.measure():
+        try:
+            namespace = os.open(f"{process.folder or process.pid}/ns/user", os.O_RDONLY, dir_fd=proc)
+        except (FileNotFoundError, ProcessLookupError, PermissionError):  # It has ended, or has yet to leave init.
+            continue
+        linux.setns(namespace, linux.CLONE_NEWUSER)
+        break
+    return table.deleted_file_bytes(ignored_devices)
+
+
 _OPERATIONS: dict[str, Callable[[dict[str, Any], list[int]], object]] = {
     "size": lambda request, _: disk.KeptFolder(*request["folders"]).walk(),
+    "deleted": lambda request, folders: _deleted_file_bytes(folders[0], request["ignored"]),
     "copy": lambda request, folders: _OwnerCopier(folders[1]).copy_one(folders[0], request["name"], request["name"]),
     "apply": lambda request, _: attributes.apply(request["root"], request["table"]),
     "take": lambda request, _: attributes.take(request["root"], request["table"]),
@@ -60,12 +75,30 @@ def main() -> None:
     """Serve the supervisor's requests, each in its own fork, so that a long copy does not delay a `size` request."""
     supervisor = wire.adopt(0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    _answer(supervisor, lambda: linux.unshare(linux.CLONE_NEWUSER))
+    # A sandbox's user namespace cannot be entered from the helper's own, so a twin stays outside that.
+    to_twin, from_helper = wire.pair()
+    if (twin := os.fork()) == 0:
+        supervisor.close()
+        to_twin.close()
+        _serve(from_helper)
+        os._exit(0)
+    from_helper.close()
+    with to_twin:
+        _answer(supervisor, lambda: linux.unshare(linux.CLONE_NEWUSER))
+        _serve(supervisor, to_twin)
+        to_twin.shutdown(socket.SHUT_RDWR)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(twin, 0)
+
+
+def _serve(channel: socket.socket, twin: socket.socket | None = None) -> None:
     while True:
-        request, descriptors = wire.read_trusted(supervisor)
+        request, descriptors = wire.read_trusted(channel)
         if request is None:
             return
-        if os.fork() == 0:
+        if twin and request["op"] == "deleted":
+            wire.send(twin, request, descriptors)
+        elif os.fork() == 0:
             _serve_request(request, descriptors)
         wire.close_all(descriptors)
 

@@ -59,6 +59,10 @@ class SubordinateIdHelper:
     def size(self, folders: Sequence[str]) -> float:
         return float(self._ask({"op": "size", "folders": list(folders)}))
 
+    def deleted_file_bytes(self, proc: int, ignored_devices: Sequence[int]) -> int:
+        """Measure the files without a name that any user has open, given a sandbox's own /proc."""
+        return int(self._ask({"op": "deleted", "ignored": list(ignored_devices)}, [proc]))
+
     def copy(self, source: int, name: str, target: int) -> int:
         """Copy a folder as `trees.Copier` does, and keep each file's owner."""
         return int(self._ask({"op": "copy", "name": name}, [source, target]))

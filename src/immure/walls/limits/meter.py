@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 from immure import steps
 from immure.walls.limits import kernel_objects
 from immure.walls.limits.cgroups import Group
-from immure.walls.limits.disk import KeptFolder, Walker
+from immure.walls.limits.disk import KeptFolder
 from immure.walls.limits.limits import ResolvedLimits
 from immure.walls.limits.memory import MemoryWatch
-from immure.walls.limits.processes import MeasuredProcess, ProcessTable
+from immure.walls.limits.processes import MeasuredProcess, Measurer, ProcessTable
 
 _POLICY_NAMES = {"memory": "memory", "pids": "processes", "cpu": "cpus"}
 _ENFORCING_INTERVAL, _NOTICING_INTERVAL, _DISK_INTERVAL = 0.01, 0.1, 0.1
@@ -62,7 +62,7 @@ class Meter:
         kill_workload: Callable[[], None],
         end_sandbox: Callable[[str], None],
         pids: Callable[[], list[str] | None],
-        walker: Walker | None = None,
+        measurer: Measurer | None = None,
     ) -> None:
         self._limits, self._growth = limits, growth
         self._group = group
@@ -72,7 +72,8 @@ class Meter:
         self._process_table = ProcessTable(handles["proc"], pids, handles["init"])
         self._memory = MemoryWatch(self._process_table, handles, limits.memory.amount, self._check_scratch)
         self._is_in_memory = limits.disk.mechanism != "watcher"
-        self._kept = KeptFolder(*kept, walker=walker) if kept else None
+        self._measurer = measurer
+        self._kept = KeptFolder(*kept, walker=measurer.size if measurer else None) if kept else None
         self._kill_workload = kill_workload
         self._end_sandbox = end_sandbox
         self._enforces = not all(limit.by_cgroup for limit in (limits.memory, limits.processes, limits.cpus) if limit)
@@ -251,7 +252,7 @@ class Meter:
             # Skip deleted files in shared memory and in the private tmpfs, which are counted separately.
             in_memory = [os.fstat(each).st_dev for each in (self._scratch, *self._sized) if self._is_in_memory]
             ignored = (kernel_objects.shared_memory().device, *in_memory)
-            deleted = self._process_table.deleted_file_bytes(ignored_devices=ignored)
+            deleted = self._process_table.deleted_file_bytes(ignored, self._measurer)
             elsewhere = self._check_scratch() + deleted + self._growth()
         size = self._kept.size(threshold=(self._disk_ceiling or limit) - elsewhere, wait=wait)
         with self._lock:

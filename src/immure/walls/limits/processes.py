@@ -9,8 +9,8 @@ import signal
 import stat
 import struct
 import termios
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from immure.inside.core import linux
 
@@ -52,6 +52,14 @@ class OpenDescriptor(NamedTuple):
     path: str
     #: None if the process is undumpable or another user's.
     status: os.stat_result | None
+
+
+class Measurer(Protocol):
+    """Measures what belongs to a sandbox's subordinate ids, which the supervisor cannot open."""
+
+    def size(self, folders: Sequence[str]) -> float: ...
+
+    def deleted_file_bytes(self, proc: int, ignored_devices: Sequence[int]) -> int: ...
 
 
 class ProcessTable:
@@ -144,11 +152,16 @@ class ProcessTable:
                 return int(struct.unpack("i", fcntl.ioctl(end, termios.FIONREAD, bytes(4)))[0])
         return None
 
-    def deleted_file_bytes(self, *, ignored_devices: tuple[int, ...]) -> int:
-        """Return the size of the files that have no name, and that a process has open."""
+    def deleted_file_bytes(self, ignored_devices: Sequence[int], helper: Measurer | None = None) -> int:
+        """Return the size of the files that have no name, and that a process has open.
+
+        If any process is another user's, the `helper` counts them all instead.
+        """
         sizes: dict[tuple[int, int], int] = {}
         everything = (each for process in self.measure() if process.folder for each in self.descriptors(process))
         for _, status in itertools.islice(everything, MAX_DESCRIPTORS):
+            if helper and not status:
+                return helper.deleted_file_bytes(self._proc, ignored_devices)
             if status and stat.S_ISREG(status.st_mode) and not status.st_nlink and status.st_dev not in ignored_devices:
                 sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
         return sum(sizes.values())

@@ -1,12 +1,12 @@
 """What a root file system gives to a wall's plan."""
 
-from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import msgspec
 
 from immure.policy import Policy
 from immure.walls.init import Init
+from immure.walls.limits.processes import Measurer
 from immure.walls.plan import MountStep, NetworkConfiguration, Overlay
 from immure.walls.rootfs.settings import UserSettings
 from immure.walls.rootfs.view import Access
@@ -24,7 +24,7 @@ class RootPlan(msgspec.Struct, frozen=True, kw_only=True):
     capabilities: tuple[int, ...] = ()
     owners: tuple[tuple[str, int, int], ...] = ()
     allows_set_id: bool = False
-    measure: Callable[[Sequence[str]], float] | None = None
+    measurer: Measurer | None = None
     description: dict[str, object] = {}
 
 

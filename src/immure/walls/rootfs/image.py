@@ -18,6 +18,7 @@ from immure.images.pull import Image
 from immure.policy import Policy
 from immure.walls import description
 from immure.walls.init import Init
+from immure.walls.limits.processes import Measurer
 from immure.walls.plan import Bind, Mask, MountStep, NetworkConfiguration, Overlay
 from immure.walls.rootfs import ids, image_user, one_user, view
 from immure.walls.rootfs.base import RootPlan
@@ -25,15 +26,13 @@ from immure.walls.rootfs.image_view import ImageView
 from immure.walls.rootfs.settings import UserSettings
 
 
-class IdHelper(layers.IdHelper, Protocol):
+class IdHelper(layers.IdHelper, Measurer, Protocol):
     """A helper that can read the files that subordinate ids own, which the caller cannot."""
 
     @property
     def range(self) -> ids.Range: ...
 
     def reclaim_path(self, folder: str) -> None: ...
-
-    def size(self, folders: Sequence[str]) -> float: ...
 
 
 class ImageLayer(NamedTuple):
@@ -44,6 +43,8 @@ class ImageLayer(NamedTuple):
     bundles: Sequence[str]
     #: Whether it comes from a checkpoint of a sandbox that had subordinate ids.
     has_owners: bool = False
+    #: The names of the folders in that checkpoint.
+    restored: Sequence[str] = ()
 
 
 class ImageRoot:
@@ -81,7 +82,7 @@ class ImageRoot:
         access.folder = seen.folder(policy, access)
         if self._layer.is_fresh:  # A checkpoint's layer already has the settings files, perhaps with changes.
             access.files = seen.settings_files(variables["HOME"], access, settings) | access.files
-        mounts = seen.mounts(variables["HOME"], access, network)
+        mounts = seen.mounts(variables["HOME"], access, network, self._layer.restored)
         overlay, is_fresh = self._layer.overlay, self._layer.is_fresh
         own = seen.own_folders(variables["HOME"], access)
         owners: tuple[tuple[str, int, int], ...] = ()
@@ -108,7 +109,7 @@ class ImageRoot:
             capabilities=tuple(ids.CAPABILITIES.values()) if helper else (),
             owners=owners,
             allows_set_id=bool(helper) and self.allows_set_id,
-            measure=helper.size if helper else None,
+            measurer=helper,
             description=self._description() | origins,
         )
 

@@ -36,23 +36,28 @@ class ImageView:
     def __init__(self, image: Image, account: Account, bundles: Sequence[str], *, has_one_id: bool) -> None:
         self.image, self.account, self._bundles, self._has_one_id = image, account, bundles, has_one_id
 
-    def mounts(self, home: str, access: view.Access, network: NetworkConfiguration) -> tuple[MountStep, ...]:
+    def mounts(
+        self, home: str, access: view.Access, network: NetworkConfiguration, restored: Sequence[str]
+    ) -> tuple[MountStep, ...]:
+        """`restored` names the folders in the checkpoint that the sandbox starts from."""
         home = self._real(self._usable_home(home))
         # Of two steps for one place the later wins, so what the image asks for comes first.
         own: list[MountStep] = [Folder(path) for path in self.own_folders(home, access)]
-        own += [*self._temporary_folders(), *_kept_home(home, access), *self._system(network)]
+        own += [*self._temporary_folders(restored), *_kept_home(home, access), *self._system(network)]
         own += [File(path, content) for path, content in access.files.items()]
         added = [step for step in (self._placed(each, access) for each in access.added) if step]
         shared = {step.target: step for step in added if isinstance(step, Alias | Volume)}
         own = [step for step in own if step.target != "/" and _may_be_made(step, shared)]
         return view.build_over([*own, *added], access)
 
-    def _temporary_folders(self) -> Iterator[MountStep]:
-        """Yield the steps that make the temporary folders which the image lacks."""
+    def _temporary_folders(self, restored: Sequence[str]) -> Iterator[MountStep]:
+        """Yield the steps that make the temporary folders which the image lacks, or a checkpoint has apart from it."""
         # With one id, a user other than root cannot write to the layer.
         is_restricted = self._has_one_id and self.account.uid
         for step in system.TEMPORARY_FOLDERS:
-            if not self._has_folder(step.target):
+            if step.name in restored:
+                yield step
+            elif not self._has_folder(step.target):
                 yield step if is_restricted else Folder(step.target, step.mode)
 
     def _has_folder(self, path: str) -> bool:
