@@ -136,7 +136,7 @@ def random_layers(seed):
 
 
 @pytest.mark.suite("system")
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_the_kernel_and_the_reader_show_what_umoci_unpacks(tmp_path, shell, sandbox, seed):
     image = Image(*random_layers(seed), shell, compress=bytes)
     image.config["mediaType"] = "application/vnd.oci.image.config.v1+json"
@@ -159,6 +159,7 @@ def test_a_shared_file_has_one_link_so_gzip_takes_it(named, sandbox):
         assert sandbox(name).run("stat -c %h /etc/motd").text == "1\n"
 
 
+@pytest.mark.slow
 @pytest.mark.suite("system")
 def test_the_most_layers_can_be_mounted(tmp_path, shell, sandbox):
     name = Image(shell, *(layer(file(f"n/{number}")) for number in range(255)), compress=bytes).write(tmp_path / "many")

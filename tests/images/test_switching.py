@@ -213,6 +213,7 @@ def test_several_users_change_nothing_about_a_granted_file(named, sandbox, tmp_p
         sandbox(named(User="app"), files=files).run("true", user="77")
 
 
+@pytest.mark.slow
 @with_range
 def test_saved_files_stay_their_users(named, tmp_path):
     (tmp_path / "shared").mkdir()
