@@ -254,7 +254,7 @@ class RunningCommand:
     def _tell_of_private_folders(self, after: Reading, hit: set[str]) -> None:
         """Tell the user if files in memory are a likely cause of a failure, which nobody would guess."""
         held, most, limits = after.private_peak, after.private_size, self._sandbox.limits
-        is_full = held >= most * _NEARLY_FULL or (after.full in hit)
+        is_full = held >= most * _NEARLY_FULL or after.full in hit - {"processes"}
         if not most or not (is_full or ("memory" in hit and held >= limits.memory.amount * _LARGE_PART)):
             return
         option = "--disk" if is_full and most >= limits.disk.amount else "--memory"

@@ -155,6 +155,18 @@ def test_the_images_health_check_counts(task, name_image):
         task.compose(document(web={"depends_on": {"db": {"condition": "service_healthy"}}}, db={}))
 
 
+def test_a_check_that_never_passed_is_told(task):
+    task.compose(document(web={"command": "true", "healthcheck": check("false")}))
+    assert "service web exited before its health check had passed" in map(str, task.notices)
+
+
+@pytest.mark.slow
+def test_a_service_has_its_own_limit_on_processes(task):
+    web = task.compose(document(web={"command": "sleep 90", "pids_limit": 1}))["web"]
+    assert "processes" in web.run("sleep 30").limits_hit
+    assert "--memory" not in str(task.notices)
+
+
 def test_a_later_failure_is_restarted_and_then_told_with_a_bounded_log(task):
     script = "until [ -e /go ]; do usleep 9999; done; echo >>/runs; head -c 700000 /dev/zero; echo; echo broke; exit 1"
     services = task.compose(document(web={"command": sh(script), "restart": "on-failure:1"}))

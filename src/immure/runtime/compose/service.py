@@ -196,10 +196,13 @@ class RunningService:
             self._tell_if_failed()
 
     def _tell_if_failed(self) -> None:
-        was_closed = self.sandbox.init.cause in ("stopped", "time")
-        if self._tells_of_failure and self.outcome and self.outcome.exit_code and not was_closed:
+        if not (self._tells_of_failure and self.outcome) or self.sandbox.init.cause in ("stopped", "time"):
+            return
+        if self.outcome.exit_code:
             last = escape_controls(self.logs().strip().rpartition("\n")[2][-200:])
             self._notify(failures.ending(self.outcome) + (f"; its last line was: {last}" if last else ""))
+        elif self.service.health_check.test and self.health_check and not self.is_healthy:
+            self._notify("exited before its health check had passed")
 
     def close(self) -> None:
         if hasattr(self, "operations"):
