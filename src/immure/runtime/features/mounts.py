@@ -125,7 +125,7 @@ def _second_place(mount: HostFolder, layout: Layout) -> plan.MountStep:
     if paths.enclosing(source, {*access.hidden, *layout.hidden}):
         raise PolicyError(f"cannot mount {mount.source}, which is hidden")
     if not os.path.exists(source):
-        raise PolicyError(f"cannot mount {mount.source}, which does not exist")
+        raise PolicyError(f"cannot mount {mount.source}, which does not exist", fix="create it first")
     is_writable = access.writes(source) and not mount.read_only
     if os.path.isdir(source):
         return plan.Alias(mount.target, source, is_brokered=is_writable)
