@@ -9,6 +9,7 @@ import ipaddress
 SPECIAL = {
     "0.0.0.0/8": "unspecified",
     "10.0.0.0/8": "private",
+    "100.100.100.200/32": "cloud metadata",
     "100.64.0.0/10": "private",
     "127.0.0.0/8": "loopback",
     "168.63.129.16/32": "cloud metadata",
@@ -28,6 +29,7 @@ SPECIAL = {
     "2001::/23": "reserved",
     "2001:db8::/32": "documentation",
     "3fff::/20": "documentation",
+    "fd00:ec2::254/128": "cloud metadata",
     "fc00::/7": "private",
     "fe80::/10": "link-local",
     "ff00::/8": "multicast",
