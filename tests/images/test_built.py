@@ -123,14 +123,14 @@ def test_what_immure_made_is_left_out_and_no_link_is_followed(keep, upper, tmp_p
     assert stat.S_IMODE((outside / "hosts").stat().st_mode) == 0o400
 
 
-def test_with_one_id_a_changed_file_keeps_its_owner(keep, upper):
-    parent = keep(making(folder("d", uid=5, mode=0o2755)))
-    (upper / "d/shut").mkdir(parents=True)
-    (upper / "d/shut/in").touch(0)
-    (upper / "d/shut").chmod(0)
-    (upper / "d").chmod(0o755)
-    image = keep(built.with_changes(parent, Settings(), str(upper), helper=None, owner=(8, 9)))
-    assert [image.root.attributes(path) for path in paths_of(image)] == [(5, 0, 0o2755), (8, 9, 0), (8, 9, 0)]
+def test_with_one_id_a_changed_cache_keeps_its_owner(keep, upper):
+    parent = keep(making(folder("var"), folder("var/cache", uid=5, mode=0o2755)))
+    (upper / "var/cache/shut").mkdir(parents=True)
+    (upper / "var/cache/shut/in").touch(0)
+    (upper / "var/cache/shut").chmod(0)
+    (upper / "var/cache").chmod(0o755)
+    image = keep(built.with_changes(parent, Settings(), str(upper), helper=None))
+    assert [image.root.attributes(path) for path in paths_of(image)[1:]] == [(5, 0, 0o2755), (0, 0, 0), (0, 0, 0)]
 
 
 def test_changes_are_bounded(keep, upper):

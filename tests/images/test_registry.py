@@ -281,21 +281,62 @@ def test_retry_after_is_seconds_or_a_date():
     assert [registry.retry_after(header, now=10) for header in headers] == [7, 50, 0, None, None]
 
 
-def test_an_untrusted_name_reaches_a_private_registry_only_if_the_user_names_it(monkeypatch):
-    with Registry(IMAGE) as server:
-        with pytest.raises(ImmureError, match=f"(?s)is not public.*{routes.PRIVATE_REGISTRIES}={server.host}"):
+def as_a_registry(path, _):
+    return (200, {"Docker-Distribution-API-Version": "registry/2.0"}, b"{}") if path == "/v2/" else None
+
+
+@pytest.mark.parametrize("answer", [(200, {}, b"<html>"), (404, {}, b""), (302, {"Location": "/login"}, b"")])
+def test_an_untrusted_name_reaches_a_loopback_port_only_if_that_answers_as_a_registry(monkeypatch, answer):
+    with Registry(IMAGE, lambda path, _: answer if path == "/v2/" else None) as server:
+        with pytest.raises(ImmureError, match=f"(?s)not answer as a registry.*PRIVATE_REGISTRIES={server.host}"):
             pull(server.name, UntrustedName)
-        assert not server.seen
-        monkeypatch.setenv(routes.PRIVATE_REGISTRIES, f"other.test {server.host}")
+        assert server.seen == [("/v2/", None)]
+        with monkeypatch.context() as changed:
+            changed.setenv(routes.PRIVATE_REGISTRIES, f"other.test {server.host}")
+            assert pull(server.name, UntrustedName) == "pulled"
+        server.before = as_a_registry
         assert pull(server.name, UntrustedName) == "pulled"
     assert UntrustedName.read(server.name).pinned_to(IMAGE.digest).place.is_untrusted
 
 
-@pytest.mark.parametrize("address", ["10.0.0.1", "169.254.169.254", "::ffff:192.168.0.1", "fd00::1"])
-def test_a_private_address_is_not_among_those_to_dial(monkeypatch, address):
+def test_a_registry_on_loopback_leads_to_another_port_only_with_a_login(monkeypatch):
+    with Registry(IMAGE) as other, Registry(IMAGE) as server:
+        server.before = lambda path, _: as_a_registry(path, _) or (307, {"Location": other.url + path}, b"")
+        with pytest.raises(ImmureError, match="is not public"):
+            pull(server.name, UntrustedName)
+        assert not other.seen
+        monkeypatch.setenv(logins.CREDENTIALS, f"{server.host}=me:dummy-password")
+        assert pull(server.name, UntrustedName) == "pulled"
+
+
+def test_a_private_registry_needs_a_login_and_a_tenant_gets_none_nearby(tmp_path, monkeypatch):
+    authority = Authority(tmp_path)
+    monkeypatch.setenv("SSL_CERT_FILE", authority.path)
+    monkeypatch.setattr(routes, "look_up", lambda host: {"127.0.0.1": "private" if host == "a.test" else "loopback"})
+    with Registry(IMAGE, as_a_registry, authority.context("a.test")) as server, Registry(IMAGE, as_a_registry) as local:
+        host = f"a.test:{server.server_port}"
+        with pytest.raises(ImmureError, match="is not public"):
+            pull(f"{host}/app:1", UntrustedName)
+        configure(auths={host: {"auth": LOGIN}, local.host: {"auth": LOGIN}})
+        for name in (f"{host}/app:1", local.name):
+            with pytest.raises(ImmureError, match="is not public"):
+                pull(name, UntrustedName, namespace="tenant")
+        assert server.seen == local.seen == []
+        assert pull(f"{host}/app:1", UntrustedName) == pull(local.name, UntrustedName) == "pulled"
+
+
+@pytest.mark.parametrize(
+    ("address", "permitted"),
+    [
+        *((each, routes.PUBLIC) for each in ("10.0.0.1", "169.254.169.254", "::ffff:192.168.0.1", "fd00::1")),
+        *((each, routes.WITH_A_LOGIN) for each in ("169.254.169.254", "100.100.100.200", "fd00:ec2::254")),
+    ],
+)
+def test_a_private_or_metadata_address_is_not_among_those_to_dial(monkeypatch, address, permitted):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(None, None, None, "", (address, 0))])
+    route = routes.route_for(UntrustedName.read("a.test/x").place)
     with pytest.raises(BadImage, match="is not public"):
-        routes.public_among(routes.look_up("a.test"), "a.test", routes.route_for(UntrustedName.read("a.test/x").place))
+        routes.permitted_among(routes.look_up("a.test"), permitted, "a.test", route)
 
 
 def test_an_untrusted_name_is_dialled_at_the_address_that_was_checked_and_so_is_each_redirect(tmp_path, monkeypatch):

@@ -63,21 +63,20 @@ def with_changes(
     upper: str,
     *,
     helper: layers.IdHelper | None,
-    owner: tuple[int, int] = (0, 0),
     leave_out: Mapping[str, str | None] | None = None,
     tick: Callable[[], None] = lambda: None,
 ) -> AbstractContextManager[Image]:
     """Make an image that has what a sandbox changed. Its `upper` folder is moved, so its processes must have ended.
 
-    `helper` is None if the sandbox had one id; new files then belong to `owner`. `leave_out` has the paths that immure
-    made. A folder among them stays unless it is empty, and a path with a text stays unless it is a link with that text.
+    `helper` is None if the sandbox had one id, which was root's. `leave_out` has the paths that immure
+    made. A folder among them stays unless it is empty, and a path with a text stays unless it still has that text.
     """
 
     def fill(draft: str, below: tuple[Layer, ...]) -> layers.Facts:
         from immure.images.changes import Changes
 
         changes = Changes(draft, below, tick)
-        changes.take(upper, helper, owner, leave_out or {})
+        changes.take(upper, helper, leave_out or {})
         return changes.finish()
 
     return _derived(parent, settings, fill, tick)

@@ -47,8 +47,9 @@ def use(
 ) -> Iterator[Image]:
     """Provide an image, and keep it from being pruned during the block.
 
-    A built image of that name comes first, in `namespace` or else in none. A registry is contacted only if the image is
-    not cached, or with `refresh`. With `complete`, a copy that lacks its command and set-id bits counts as not cached.
+    `namespace` is the name of the server's tenant who asks, if one does. A built image comes first: that tenant's, or
+    else one that is no tenant's. A registry is contacted only if the image is not cached, or with `refresh`.
+    With `complete`, a copy that lacks its command and set-id bits counts as not cached.
     With `pinned`, it is that image, whatever the name stands for now. `tick` is called often during a pull, and can
     cancel it by raising an exception.
     """
@@ -60,7 +61,8 @@ def use(
             if image is None:
                 if named and named.digest == named.id and not name.path:
                     raise BadImage("it was built here, and is no longer in the cache", fix="build it again")
-                image = _fetched(name.pinned_to(pinned.digest) if pinned else name, held_locks, progress)
+                wanted = name.pinned_to(pinned.digest) if pinned else name
+                image = _fetched(wanted, held_locks, progress, is_tenants=namespace is not None)
         yield image._replace(name=str(name))
 
 
@@ -102,8 +104,8 @@ def opened(named: cache.Name, settings: Settings, stack: tuple[Layer, ...]) -> I
     return Image(named.name, named.digest, named.id, layers.tree_of(stack), settings, highest_id, stack)
 
 
-def _fetched(name: ImageName, held_locks: contextlib.ExitStack, progress: Progress) -> Image:
-    with _find(name, progress) as found:
+def _fetched(name: ImageName, held_locks: contextlib.ExitStack, progress: Progress, *, is_tenants: bool) -> Image:
+    with _find(name, progress, is_tenants=is_tenants) as found:
         config = formats.read_config(found)
         named = cache.Name(text.escape_controls(str(name)), found.digest, formats.digest_of(found.config))
         image = held_locks.enter_context(cached(named, progress, complete=True))
@@ -117,14 +119,14 @@ def _fetched(name: ImageName, held_locks: contextlib.ExitStack, progress: Progre
     return image
 
 
-def _find(name: ImageName, progress: Progress) -> contextlib.AbstractContextManager[Found]:
+def _find(name: ImageName, progress: Progress, *, is_tenants: bool) -> contextlib.AbstractContextManager[Found]:
     if isinstance(place := name.place, Local):
         from immure.images import local
 
         return local.find(place)
     from immure.images.registry import Repository
 
-    return contextlib.nullcontext(Repository(place, progress.tick).find())
+    return contextlib.nullcontext(Repository(place, progress.tick, is_tenants=is_tenants).find())
 
 
 def _layers(blobs: list[tuple[Blob, str]], held: contextlib.ExitStack, progress: Progress) -> tuple[Layer, ...]:

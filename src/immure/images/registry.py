@@ -72,21 +72,29 @@ def retry_after(header: str, now: float) -> float | None:
 class Repository:
     """One repository of a registry, or of its mirror. It authenticates when the registry asks.
 
-    `tick` is called often while it waits, and can cancel the pull by raising an exception.
+    `tick` is called often while it waits, and can cancel the pull by raising an exception. With `is_tenants`, the pull
+    is for a server's client, to whom this machine's own registries are not open.
     """
 
-    def __init__(self, remote: Remote, tick: Callable[[], None] = lambda: None) -> None:
-        self._remote, self._tick = remote, tick
+    def __init__(self, remote: Remote, tick: Callable[[], None] = lambda: None, *, is_tenants: bool) -> None:
+        self._remote, self._tick, self._is_tenants = remote, tick, is_tenants
         self._route = routes.route_for(remote)
         self._base = f"https://{self._route.host}"
         self._context = system_trust.client_context()
         self._authorization: str | None = None
         #: What a refusal says about the credentials that were tried.
         self._login_note = "no login for it was sent"
+        #: The kinds of address that an untrusted name may lead to.
+        self._permitted: tuple[str, ...] = routes.PUBLIC
 
     def find(self) -> Found:
+        is_nearby = self._route.must_be_public and not self._is_tenants and self._is_nearby()
+        if is_nearby and self._login() != Login():
+            self._permitted = routes.WITH_A_LOGIN
         if is_loopback(self._base) and not self._speaks_tls():
             self._base = f"http://{self._route.host}"
+        if is_nearby:
+            self._require_registry()
         top = self.open_manifest(self._remote.digest or self._remote.tag or "latest")
         return formats.descend(self, formats.read_document(top, self._remote.digest))
 
@@ -95,6 +103,21 @@ class Repository:
 
     def open_blob(self, digest: str) -> contextlib.AbstractContextManager[http_client.Response]:
         return self._open(f"blobs/{digest}")
+
+    def _is_nearby(self) -> bool:
+        """Return whether the registry has no public address."""
+        try:
+            return "public" not in routes.look_up(urlsplit(self._base).hostname or "").values()
+        except socket.gaierror:
+            return False
+
+    def _require_registry(self) -> None:
+        """Refuse a port unless it answers a fixed request as a registry does. Only then is it sent a name's text."""
+        with self._explaining(), self._request(f"{self._base}/v2/", None, None) as response:
+            version = response.header("Docker-Distribution-API-Version")
+            if response.status not in (200, 401) or not version.startswith("registry/2."):
+                problem = f"{self._route.host} does not answer as a registry does"
+                raise BadImage(problem, fix=f"check the port; {routes.how_to_trust(self._route)}")
 
     def _speaks_tls(self) -> bool:
         try:
@@ -106,7 +129,7 @@ class Repository:
     @contextlib.contextmanager
     def _open(self, path: str) -> Iterator[http_client.Response]:
         url = f"{self._base}/v2/{self._route.repository}/{path}"
-        try:
+        with self._explaining():
             response = self._follow(url, self._authorization)
             # Only the registry may ask for credentials, and not a place that it redirects to.
             if response.status == 401 and _origin(response.url) == _origin(url):
@@ -115,6 +138,11 @@ class Repository:
                 response = self._follow(url, self._authorization)
             with response:
                 yield self._successful(response)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except http_client.Unanswered as error:
             if error.cause:
                 raise BadImage(f"cannot reach the registry {self._route.host}: {error.cause}") from None
@@ -202,16 +230,17 @@ class Repository:
 
     def _checked_addresses(self, url: str) -> list[str] | None:
         """Return the only addresses that may be dialled for a URL, or None to leave that to the system or a proxy."""
-        if not self._route.must_be_public:
+        is_own_port = is_loopback(url) and urlsplit(url).netloc == self._route.host
+        if not self._route.must_be_public or (is_own_port and not self._is_tenants):
             return None
         host, is_proxied = urlsplit(url).hostname or "", http_client.is_proxied(url)
         try:
-            public = routes.public_among(routes.look_up(host), clipped(host, 200), self._route)
+            found = routes.permitted_among(routes.look_up(host), self._permitted, clipped(host, 200), self._route)
         except socket.gaierror as error:
             if is_proxied:  # On many such networks, only the proxy can look up an outside name.
                 return None
             raise BadImage(f"cannot reach the registry {clipped(host, 200)}: {error.strerror}") from None
-        return None if is_proxied else public
+        return None if is_proxied or is_loopback(url) else found
 
     def _successful(self, response: http_client.Response) -> http_client.Response:
         if response.status == 200:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from immure.images.formats import BadImage
@@ -15,6 +15,10 @@ from immure.policy.sections.image import DOCKER_HUB, Remote, normalise_registry
 MIRRORS = "IMMURE_REGISTRY_MIRROR"
 #: The registries, with white space between them, that an untrusted name may reach though they are not public.
 PRIVATE_REGISTRIES = "IMMURE_PRIVATE_REGISTRIES"
+
+#: The kinds of address that an untrusted name may lead to, and those once the user has a login for its registry.
+PUBLIC = ("public",)
+WITH_A_LOGIN = (*PUBLIC, "private", "loopback", "this machine's own")
 
 _DOCKER_HUB_API = "registry-1.docker.io"
 
@@ -74,13 +78,15 @@ def _kind_of(address: str) -> str:
     return kind
 
 
-def public_among(kinds: Mapping[str, str], host: str, route: Route) -> list[str]:
-    """Return those of a host's addresses that an untrusted name may lead to. Raises `BadImage` if there are none."""
-    if public := [address for address, kind in kinds.items() if kind == "public"]:
-        return public
-    name, port = hosts.split_port(route.registry)
-    flag = hosts.as_flag("--allow", name.strip("[]"), port or 443)
-    raise BadImage(
-        f"{host} is not public ({next(iter(kinds.values()))}), and this name comes from a file that is not trusted",
-        fix=f"if you trust the registry, set {PRIVATE_REGISTRIES}={route.registry}, or build with {flag}",
+def permitted_among(kinds: Mapping[str, str], permitted: Collection[str], host: str, route: Route) -> list[str]:
+    """Return those of a host's addresses that are of a permitted kind. Raises `BadImage` if there are none."""
+    if found := [address for address, kind in kinds.items() if kind in permitted]:
+        return found
+    problem = (
+        f"{host} is not public ({next(iter(kinds.values()))}), and this name comes from a file that is not trusted"
     )
+    raise BadImage(problem, fix=how_to_trust(route))
+
+
+def how_to_trust(route: Route) -> str:
+    return f"if you trust the registry, set {PRIVATE_REGISTRIES}={route.registry}"

@@ -7,6 +7,7 @@ import lzma
 import random
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import IMMURE, eventually, images, immure, record
@@ -85,19 +86,48 @@ def test_a_command_keeps_its_owners_and_removals(build, several_ids):
     assert before.keys() ^ after.keys() == {"/etc/motd", "/workspace", "/home/app/own"}
 
 
+def test_a_step_can_change_the_index_settings_that_it_is_given_and_write_beside_them(build, several_ids):
+    (settings := Path.home() / ".config/pip/pip.conf").parent.mkdir(parents=True, exist_ok=True)
+    settings.write_text("[global]\nindex-url = https://files.test/\n")
+    text = "USER app\nRUN touch ~/.config/own && echo pre = true >> ~/.config/pip/pip.conf"
+    files = build.files(build(text, policy={"network": [{"host": "files.test"}]}))
+    assert files["/home/app/.config"][:2] == files["/home/app/.config/own"][:2] == (1000, 1001)
+    assert files["/home/app/.config/pip/pip.conf"][3].endswith(b"files.test/\npre = true\n")
+
+
 def test_hard_links_stay_linked_between_stages(build):
     made = build("FROM base AS a\nRUN mkdir /d && touch /d/a && ln /d/a /d/b\nFROM base\nCOPY --from=a /d /e")
     with Sandbox({"image": made.name}) as box:
         assert box.run("stat -c %h /e/a /e/b").text.split() == ["2", "2"]
 
 
-def test_with_one_id_no_owner_is_faked(build, monkeypatch):
+@pytest.fixture
+def one_id(monkeypatch):
     monkeypatch.setattr(subordinate_ids, "find", lambda: None)
-    files = build.files(build("COPY --chown=app:app a /\nRUN echo 2 >> /a && touch /b && chown 0:0 /b", {"a": "1"}))
-    assert (files["/a"][:2], files["/a"][3], files["/b"][:2]) == ((1000, 1001), b"12\n", (0, 0))
+
+
+def test_with_one_id_no_owner_is_faked(build, one_id):
+    text = "COPY --chown=app:app a /\nCOPY --chmod=4755 a /c\nRUN cat /a > /b && chown 0:0 /b && chmod 700 /c"
+    files = build.files(build(text, {"a": "1"}))
+    assert [files[path][:3] for path in ("/a", "/b", "/c")] == [(1000, 1001, 0o644), (0, 0, 0o644), (0, 0, 0o700)]
     for text in ("RUN chown app /etc/motd", "USER app\nRUN true"):
         with pytest.raises(BuildFailed, match=r"(?s)one id.*subuid"):
             build(text)
+
+
+@pytest.mark.parametrize(
+    ("flag", "command"),
+    [
+        ("--chown=app", "mv /d/a /b"),
+        ("--chown=app", "cp -a /d /e"),
+        ("--chown=app", "rm /d/a && echo new > /d/a"),
+        ("--chown=app", "chown 0:0 /d"),
+        ("--chmod=4755", "chmod 755 /d/a"),
+    ],
+)
+def test_with_one_id_a_step_whose_owners_or_modes_are_uncertain_is_refused(build, one_id, flag, command):
+    with pytest.raises(BuildFailed, match=r"changed or copied /d.*one id"):
+        build(f"COPY {flag} d /d\nRUN {command}", {"d/a": "1"})
 
 
 def test_only_what_follows_a_change_is_done_again(build):

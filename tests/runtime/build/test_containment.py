@@ -1,12 +1,14 @@
 """A Dockerfile gets no more than an agent does, and nothing of the caller's ends up in its image."""
 
 import os
+from pathlib import Path
 
 import pytest
 from support import images, immure, record
+from support.registry import Registry
 from support.servers import Http
 
-from immure import BuildFailed, ImmureError, Sandbox, build_image
+from immure import BuildFailed, Denied, ImmureError, Sandbox, build_image
 
 
 @pytest.fixture
@@ -96,6 +98,19 @@ def test_nothing_of_the_callers_or_the_tasks_is_in_the_image(build, server, monk
             build(f"RUN {command}", policy=policy)
 
 
+def test_a_step_gets_only_the_settings_that_name_a_granted_host_and_the_image_gets_none(build, server, monkeypatch):
+    (settings := Path.home() / ".config/pip/pip.conf").parent.mkdir(parents=True, exist_ok=True)
+    monkeypatch.setenv("NPM_CONFIG_REGISTRY", "https://other.test/")
+    text = "RUN echo $NPM_CONFIG_REGISTRY $(cat ~/.config/pip/pip.conf) > /seen"
+    policy = {"network": [server.grant("files.test")]}
+    for path in ("one", "two"):
+        settings.write_text(f"[global]\nindex-url = https://me:dummy-password@files.test/{path}\n")
+        files = build.files(build(text, policy=policy))
+        assert files.pop("/seen")[3] == f"[global] index-url = https://files.test/{path}\n".encode()
+        assert files == build.files(build(""))
+    assert build.files(build(text, policy=policy | {"files": {"settings": False}}))["/seen"][3] == b"\n"
+
+
 def test_credential_files_and_hidden_paths_stay_out(build):
     context = {".env": "API_KEY=dummy-0123456789abcdef\n", "notes/a": "", "b": "", "immure.toml": "not a policy"}
     policy = {"files": {"hide": [str(build.folder / "notes")]}}
@@ -129,17 +144,19 @@ def test_no_link_or_archive_leads_to_the_host(build, tmp_path):
     assert [path.name for path in outside.iterdir()] == ["secret"]
 
 
-def test_an_image_comes_from_no_host_path_or_private_registry_unless_granted(build, base_layout, server):
+def test_an_image_comes_from_no_host_path(build, base_layout):
     with pytest.raises(ImmureError, match="path on the host"):
         build(f"FROM {base_layout}")
-    server.answer = lambda _: (404, {}, b"")
-    text = f"COPY --from=127.0.0.1:{server.port}/app / /"
-    with pytest.raises(ImmureError, match=f"--allow 127.0.0.1:{server.port}"):
-        build(text)
-    assert server.requests == []
-    with pytest.raises(ImmureError):
-        build(text, policy={"network": [{"host": "127.0.0.1", "ports": [server.port]}]})
-    assert server.requests
+
+
+def test_a_registry_on_loopback_needs_no_grant_and_is_asked_only_once_the_gate_allows(build, tmp_path):
+    (rules := tmp_path / "rules.cedar").write_text('forbid(principal, action == Action::"image.load", resource);')
+    answers = {"/v2/": (200, {"Docker-Distribution-API-Version": "registry/2.0"}, b"{}")}
+    with Registry(images.Image(images.layer(images.file("note", "pulled"))), lambda path, _: answers.get(path)) as near:
+        with pytest.raises(Denied):
+            build(f"FROM {near.name}", policy={"rules": [str(rules)]})
+        assert near.seen == []
+        assert build.files(build(f"FROM {near.name}"))["/note"][3] == b"pulled"
 
 
 def test_limits_bound_commands_and_copies(build):

@@ -20,20 +20,20 @@ from immure.images.dockerfile import planning
 from immure.images.dockerfile.plan import Copy, MakeFolder, Plan, Run, Stage, Step
 from immure.images.formats import BadImage, Settings
 from immure.images.pull import Image
-from immure.policy import Policy, hosts
+from immure.policy import Policy
 from immure.policy.sections.basic import usual_limits
-from immure.policy.sections.image import ImageName, Remote
-from immure.policy.sections.network import deciding
-from immure.runtime.build import copying, grants
+from immure.policy.sections.image import ImageName
+from immure.runtime.build import copying, grants, index_settings
 from immure.runtime.build.context_files import ContextFiles
 from immure.runtime.build.reporting import BuildFailed, Log
-from immure.runtime.delegation import Tenant
 from immure.runtime.feature import TaskFeature
 from immure.runtime.features.registry import start_task
 from immure.runtime.features.tree_image import TreeImage
 from immure.runtime.results import Notice
 from immure.runtime.task import TaskRuntime
 from immure.text import escape_controls, listed
+from immure.walls.rootfs import ids
+from immure.walls.rootfs.settings import UserSettings
 
 if TYPE_CHECKING:
     from immure.gate.approvals.questions import Approver
@@ -70,12 +70,10 @@ class Built(msgspec.Struct, frozen=True):
     task: str
 
 
-def start_build(
-    policy: Policy, *, approver: "Approver | None" = None, tenant: Tenant | None = None, logs: bool = True
-) -> TaskRuntime:
+def start_build(policy: Policy, *, approver: "Approver | None" = None, logs: bool = True) -> TaskRuntime:
     """Start a task for `build_in`. The Dockerfile chooses its images, so the policy's own is dropped."""
     policy = msgspec.structs.replace(grants.for_building(policy), image=None)
-    return start_task(policy, approver=approver, tenant=tenant, logs=logs)
+    return start_task(policy, approver=approver, logs=logs)
 
 
 def build(request: BuildRequest, policy: Policy, approver: "Approver | None" = None) -> Built:
@@ -84,8 +82,8 @@ def build(request: BuildRequest, policy: Policy, approver: "Approver | None" = N
         return build_in(task, request)
 
 
-def build_in(task: TaskRuntime, request: BuildRequest, plan: Plan | None = None) -> Built:
-    """Build an image under a running task's grants. A `plan` is used in the place of a Dockerfile."""
+def build_in(task: TaskRuntime, request: BuildRequest) -> Built:
+    """Build an image under a running task's grants."""
     if request.name:
         built.require_nameable(request.name)
     if not os.path.isdir(request.folder):
@@ -94,7 +92,7 @@ def build_in(task: TaskRuntime, request: BuildRequest, plan: Plan | None = None)
     task.start_clock()
     with contextlib.ExitStack() as held:
         builder = _Builder(task, request, held)
-        image = builder.carry_out(plan or builder.plan())
+        image = builder.carry_out(builder.plan())
         task.require_running()
         if request.name:
             built.tag(image, request.name, builder.namespace)
@@ -142,12 +140,6 @@ class _Builder:
         return planning.plan_file(self._file, settings_of, target=target, arguments=args, context=request.folder)
 
     def _load(self, name: ImageName) -> Image:
-        """Return an image that the Dockerfile names. A registry at a private address needs a grant."""
-        if isinstance(place := name.place, Remote):
-            host, port = hosts.split_port(place.registry)
-            found = [deciding(policy.network, host, port or 443) for policy in self._task.scope.policies]
-            if all(grant and grant.host == host and not grant.is_opened for grant in found):
-                name = ImageName(name)
         return self._task.root.feature(TreeImage).get(self._task, name)
 
     def carry_out(self, plan: Plan) -> Image:
@@ -242,14 +234,19 @@ class _Builder:
         if isinstance(step, MakeFolder):
             return (), lambda: built.with_entries(parent, Settings(), copying.new_folders(parent, step))
         if isinstance(step, Run):
-            return grants.fingerprint(self._task), lambda: self._run(step, parent, base)
-        inputs, sources = self._sources(step, files)
-        return inputs, lambda: self._copy(step, parent, sources())
+            granted, indexes = grants.fingerprint(self._task), index_settings.collect(self._task)
+            # With one id, a command that ignores the failure of `chown` makes something else.
+            inputs = granted and [granted, msgspec.to_builtins(indexes), ids.find() is not None]
+            return inputs, lambda: self._run(step, parent, base, indexes)
+        digests, sources = self._sources(step, files)
+        return digests, lambda: self._copy(step, parent, sources())
 
-    def _run(self, step: Run, parent: Image, base: ImageName | None) -> AbstractContextManager[Image]:
+    def _run(
+        self, step: Run, parent: Image, base: ImageName | None, indexes: UserSettings
+    ) -> AbstractContextManager[Image]:
         from immure.runtime.build import running
 
-        return running.changed_by(self._task, step, parent, base, self._log)
+        return running.changed_by(self._task, step, parent, base, indexes, self._log)
 
     @contextlib.contextmanager
     def _copy(self, step: Copy, parent: Image, sources: list[copying.Source]) -> Iterator[Image]:

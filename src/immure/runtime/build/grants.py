@@ -29,7 +29,7 @@ def for_building(policy: Policy) -> Policy:
         workdir=None,
         # The context takes the workspace's place, so it keeps the labels.
         workspace=Workspace(mode="empty", labels=labels) if labels else None,
-        files=msgspec.structs.replace(policy.files, home=None, cache=False, settings=False),
+        files=msgspec.structs.replace(policy.files, home=None, cache=False),
         home=Home(),
         publish=(),
         sign=False,

@@ -21,6 +21,7 @@ from immure.runtime.build import copying, grants, leaks
 from immure.runtime.build.reporting import BuildFailed, Log, Output
 from immure.runtime.feature import SandboxFeature
 from immure.runtime.features import image as image_feature
+from immure.runtime.features.index_credentials import IndexCredentials
 from immure.runtime.features.mounts import Mounts, Tmpfs
 from immure.runtime.features.registry import start_sandbox
 from immure.runtime.launch import Launch
@@ -33,6 +34,7 @@ from immure.steps import block_on
 from immure.text import escape_controls
 from immure.walls.base import SandboxSpec
 from immure.walls.plan import File, Folder, Link, Listeners, MountStep, Plan
+from immure.walls.rootfs.settings import UserSettings
 from immure.walls.rootfs.view import OWN_FOLDER
 from immure.workspace import subordinate_ids
 
@@ -44,12 +46,18 @@ _NOT_IN_STEPS = ("LANG", "USER", "LOGNAME", "TZ", "TERM", "COLORTERM", "NO_COLOR
 
 class _StepVariant(Variant, frozen=True, kw_only=True):
     def policy_in(self, task: TaskRuntime) -> Policy:
-        return grants.for_building(super().policy_in(task))
+        policy = grants.for_building(super().policy_in(task))
+        return msgspec.structs.replace(policy, files=msgspec.structs.replace(policy.files, settings=False))
 
 
 @contextlib.contextmanager
-def changed_by(task: TaskRuntime, step: Run, parent: Image, base: ImageName | None, log: Log) -> Iterator[Image]:
-    """Provide the image that a step makes of `parent`, which was built on the image `base`."""
+def changed_by(
+    task: TaskRuntime, step: Run, parent: Image, base: ImageName | None, indexes: UserSettings, log: Log
+) -> Iterator[Image]:
+    """Provide the image that a step makes of `parent`, which was built on the image `base`.
+
+    `indexes` has the settings that the step gets of the caller's.
+    """
     copying.look_up(parent, step.user)
     settings = Settings(
         env=[f"{name}={value}" for name, value in step.env.items()], user=step.user, working_dir=step.workdir
@@ -58,7 +66,7 @@ def changed_by(task: TaskRuntime, step: Run, parent: Image, base: ImageName | No
     variant = _StepVariant(
         image=base or built.name_of(parent),
         built=parent._replace(settings=settings),
-        features=lambda sandbox: [Mounts(sandbox, scratch), _LikeDocker(sandbox, step, parent)],
+        features=lambda sandbox: [Mounts(sandbox, scratch), _LikeDocker(sandbox, step, parent, indexes)],
     )
     with contextlib.ExitStack() as held:
         made: list[Image] = []
@@ -123,6 +131,9 @@ def _with_changes(sandbox: SandboxRuntime, parent: Image) -> contextlib.Abstract
             fix="use `update-ca-certificates`, or grant its hosts with --pass-tls",
         )
     own = {each.target: each.to if isinstance(each, Link) else None for each in plan.mounts}
+    # A settings file that the step has rewritten, as `pip config set` does, is the step's own.
+    texts = sandbox.feature(_LikeDocker).settings_texts
+    own |= {each.target: each.content for each in plan.mounts if isinstance(each, File) and each.content in texts}
     own.pop(plan.folder, None)
     helper = subordinate_ids.current() if plan.capabilities else None
     settings = grants.noting_labels(sandbox.task)
@@ -133,16 +144,18 @@ def _with_changes(sandbox: SandboxRuntime, parent: Image) -> contextlib.Abstract
 class _LikeDocker(SandboxFeature):
     """Takes out of a sandbox the comforts that would change what a step makes."""
 
-    def __init__(self, sandbox: SandboxRuntime, step: Run, parent: Image) -> None:
-        self._sandbox, self._step, self._parent = sandbox, step, parent
+    def __init__(self, sandbox: SandboxRuntime, step: Run, parent: Image, indexes: UserSettings) -> None:
+        self._sandbox, self._step, self._parent, self._indexes = sandbox, step, parent, indexes
 
     def contribute(self, spec: SandboxSpec) -> SandboxSpec:
         self._git_file = spec.git_config
         self._sandbox.feature(image_feature.Image).root.fakes_owners = False
+        spec = IndexCredentials(self._sandbox).contribute(spec.replace(settings=self._indexes))
+        self.settings_texts = {*spec.settings.home_files.values(), *spec.settings.other_files.values()}
         return spec.with_amendment(self._amended)
 
     def _amended(self, plan: Plan) -> Plan:
-        step, root = self._step, self._parent.root
+        step = self._step
         mounts = [self._moved(each) for each in plan.mounts if not _is_comfort(each, plan.folder)]
         mounts += [File(_SCRIPT, step.script)] if step.script else []
         environment = self._environment(plan.environment)
@@ -150,11 +163,12 @@ class _LikeDocker(SandboxFeature):
             # wget reads no variable for this, and installing `ca-certificates` replaces the link that it relies on.
             mounts.append(File(_WGET_SETTINGS, f"ca_certificate = {bundle}\n"))
             environment.setdefault("WGETRC", _WGET_SETTINGS)
+        made = {plan.folder, *(path for each in mounts for path in paths.lineage(each.target))}
         return msgspec.structs.replace(
             plan,
             mounts=tuple(sorted(mounts, key=lambda each: each.target)),
             environment=environment,
-            owners=tuple(each for each in plan.owners if each[0] == plan.folder or root.kind(each[0])),
+            owners=tuple(each for each in plan.owners if each[0] in made),
             listeners=plan.listeners if step.has_network else Listeners(),
         )
 
