@@ -21,7 +21,9 @@ from immure.attest import snp, structures, tdx, tsm
 from immure.attest.evidence import Refused
 from immure.credentials import sigv4
 from immure.images import kernel_files, kernel_modules
-from immure.images.formats import BadImage
+from immure.images.dockerfile import ignore, planning
+from immure.images.dockerfile.plan import DockerfileError
+from immure.images.formats import BadImage, Settings
 from immure.inside.vm import fuse, multiplexer
 from immure.network.secrets import compressed, redaction
 from immure.policy import values
@@ -102,6 +104,15 @@ def _image_name(data):
     assert image.ImageName.read(str(name), "/").place == name.place
 
 
+def _dockerfile(data):
+    planning.plan_text(data.decode(errors="replace"), "Dockerfile", lambda name: Settings(), arguments={"A": "a"})
+
+
+def _dockerignore(data):
+    patterns = ignore.IgnoreRules(data.decode(errors="replace"))
+    patterns.judge(patterns.judge(patterns.top, "src"), "a.py")
+
+
 def _cedar(data):
     file = rules.RuleFile("rules.cedar")
     file.text = _text(data)
@@ -179,6 +190,12 @@ mcp.d.command = ["e"]
 memory.f.read = true
 devices = [{ thing = "g", gateway = "https://a.test", key = "env:K", actions = ["h"] }]
 """
+_DOCKERFILES = [
+    b'# escape=\\\nARG A B=${A:-b}\nFROM a:$B AS c\nENV D="${A%%a*}" \\\n E=${D//a/b}',
+    b"FROM a AS b\nFROM b\nCOPY --from=0 --chmod=7 a* /b/",
+    b"FROM a\nRUN --mount=type=cache,target=/a <<-A cat\n\tb\nA\nADD <<B /\n$C\nB\nEXPOSE 1-2/udp\nSTOPSIGNAL 9",
+    b'FROM scratch\nHEALTHCHECK --interval=1m2s CMD ["a"]\nSHELL ["b"]\nLABEL c=d\nVOLUME ["/e"]\nWORKDIR f\nCMD g',
+]
 
 PARSERS = {
     "git-config": Parser(
@@ -192,6 +209,8 @@ PARSERS = {
     "image-name": Parser(
         _image_name, (ValueError,), [b"a.test:1/b/c:d@sha256:" + b"a" * 64, b"oci:./a:b", b".@sha256/:" + b"a" * 64]
     ),
+    "dockerfile": Parser(_dockerfile, (DockerfileError,), _DOCKERFILES),
+    "dockerignore": Parser(_dockerignore, (DockerfileError,), [b"# a\n**/*.py\n!src/[^a-c]?\\*\n/b/../c/**"]),
     "cedar": Parser(_cedar, (PolicyError,), [b'// a\n@id("b;") forbid(principal, action, resource) when { true };']),
     "policy": Parser(_policy, (PolicyError,), [_POLICY]),
     "description": Parser(_from_a_file(description.load), (PolicyError,), [(EXAMPLE / "dispenser.json").read_bytes()]),

@@ -124,6 +124,11 @@ def test_a_fifo_is_not_read_and_a_socket_is_left_out(folder, monkeypatch):
     assert taken(folder, "src/deep") == ["src/deep", "src/deep/d.txt", "src/deep/fifo"]
 
 
+def test_a_device_is_refused():
+    with Context("/dev") as context, pytest.raises(DockerfileError, match="line 7: null is a device"):
+        context.select(copy("null"))
+
+
 @pytest.mark.parametrize(("limit", "most"), [("MAX_ENTRIES", 3), ("MAX_BYTES", 10), ("MAX_DEPTH", 1)])
 def test_limits(folder, monkeypatch, limit, most):
     monkeypatch.setattr(contexts, limit, most)
