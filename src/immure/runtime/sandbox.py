@@ -230,12 +230,16 @@ class SandboxRuntime:
         finally:
             wire.close_all(list(set(streams.descriptors)))
 
-    def permit_code(self, code: str, number: int, env: Mapping[str, str], by: str = "") -> Steps[str]:
+    def permit_code(
+        self, code: str, number: int, env: Mapping[str, str], by: str = "", language: str = "python"
+    ) -> Steps[str]:
         """Ask the gate for a cell of code, and return the cell as the record has it."""
         concealed = self._concealed(code, env)
         resource = clipped(concealed, RECORDED_LENGTH)
-        details = self._details(by, cell=number)
+        details = self._details(by, cell=number, language=language)
         arguments = {"code": concealed, **({"env": env} if env else {})}
+        if language != "python":  # An approval of this text in one language is none for another.
+            arguments["language"] = language
         facts = {"command": code, **(yield from self.identify(None)).facts}
         yield from self._permit(Request("code.run", resource, details, None, arguments, lambda: [facts]))
         return resource
