@@ -5,6 +5,7 @@ import codecs
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
+from typing import Literal
 
 import msgspec
 from starlette.requests import Request
@@ -29,8 +30,15 @@ _MEDIA_FIELDS = {
     "image/svg+xml": "svg",
     "image/png": "png",
     "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/javascript": "javascript",
 }
-_JSON_FIELDS = {"application/json": "json", "application/x-columns+json": "data"}
+_JSON_FIELDS = {
+    "application/json": "json",
+    "application/x-columns+json": "data",
+    "application/x-chart+json": "chart",
+    "application/x-extra+json": "extra",
+}
 
 
 class _Cell(msgspec.Struct):
@@ -46,11 +54,11 @@ class _NewContext(msgspec.Struct):
 
 
 class _Output:
-    """Output that a cell has printed and the client has yet to get. The policy's output limit bounds it."""
+    """What a cell has printed or displayed and the client has yet to get. The policy's output limit bounds it."""
 
     def __init__(self) -> None:
         self.has_output = asyncio.Event()
-        self._pending: list[tuple[Source, bytearray]] = []
+        self._pending: list[tuple[Source | Literal["result"], bytearray]] = []
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
 
     def append(self, source: Source, data: bytes) -> None:
@@ -62,11 +70,18 @@ class _Output:
             self._pending.append((source, bytearray(data)))
         self.has_output.set()
 
+    def show(self, rich: Rich) -> None:
+        self._pending.append(("result", bytearray(_result(rich, is_main=False))))
+        self.has_output.set()
+
     def take(self) -> bytes:
         self.has_output.clear()
         pending, self._pending = self._pending, []
-        texts = ((source, self._decoders[source].decode(data)) for source, data in pending)
-        return b"".join(_printed(source, text) for source, text in texts if text)
+        return b"".join(data if kind == "result" else self._decoded(kind, data) for kind, data in pending)
+
+    def _decoded(self, source: Source, data: bytearray) -> bytes:
+        text = self._decoders[source].decode(data)
+        return _printed(source, text) if text else b""
 
 
 def _line(kind: str, **fields: object) -> bytes:
