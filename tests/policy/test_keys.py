@@ -47,6 +47,7 @@ PLACES = {
     "Budget": (lambda table: {"network": [{"host": "a.test", "budget": table}]}, {}),
     "SshGrant": (lambda table: {"ssh": [table]}, {"host": "a.test"}),
     "Published": (lambda table: {"publish": [table]}, {"port": 3000}),
+    "Previews": (lambda table: {"previews": table}, {}),
     "Secret": (lambda table: lent(table, AWS), {"from": "env:T"}),
     "Source": (lambda table: lent({"from": table}), {}),
     "Tool": (lambda table: {"tools": {"pay": table}}, {"operation": "write"}),
@@ -88,6 +89,7 @@ EXAMPLES = {
         "isolation": ("container", "process"),
         "min_isolation": ("container", "process"),
         "publish": (None, [3000]),
+        "previews": (None, {"public": True}),
         "ssh": (None, ["a.test"]),
         "sign": (False, True),
         "tools": (None, TRUSTING["tools"]),
@@ -148,6 +150,7 @@ EXAMPLES = {
         "push": ("ask", "allow"),
     },
     "Published": {**FLOW, "port": (3000, 3001), "host_port": (None, 4000)},
+    "Previews": {**FLOW, "ports": ([3000], None), "public": (False, True), "budget": ({"requests": 1}, None)},
     "Secret": {
         **dict.fromkeys(("from", "access_key_id", "session_token"), ("env:A", "env:B")),
         "ttl": ("1m", "2m"),

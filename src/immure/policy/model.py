@@ -37,6 +37,7 @@ from immure.policy.sections.home import Home
 from immure.policy.sections.image import ImageName, ImagePath, ImageUser
 from immure.policy.sections.memory import MEMORY, Namespaces
 from immure.policy.sections.network import PUBLISH, NetworkGrant, Published, check_claims
+from immure.policy.sections.previews import PREVIEWS, Previews
 from immure.policy.sections.secrets import SECRETS, Secret, Secrets, check_secrets
 from immure.policy.sections.servers import (
     NETWORK,
@@ -106,6 +107,8 @@ class Policy(SandboxSection, frozen=True):
     ssh: Annotated[tuple[SshGrant, ...], SSH] = ()
     #: Whether git's commits and tags are signed with the caller's key.
     sign: Annotated[bool, SIGN] = False
+    #: The terms on which `immure serve` lets visitors reach the sandbox's ports. Without it, every port may be reached.
+    previews: Annotated[Previews | None, PREVIEWS] = None
     #: The files that were merged into this policy, if there are several. Those of profiles come last.
     added_up: Annotated[tuple[PolicyFile, ...], _ORIGIN] = ()
     #: The user's settings file, if `isolation` comes from there.
@@ -273,7 +276,7 @@ class Policy(SandboxSection, frozen=True):
         if keeps_files or self.mcp or self.is_for_server or any(each.read for each in self.memory.values()):
             return True
         given = [each.labels for table in (self.network, self.ssh, self.publish, self.tools.values()) for each in table]
-        return label in self.initial_labels.union(*given)
+        return label in self.initial_labels.union(*given, self.previews.labels if self.previews else ())
 
     def checked_rules(self) -> "Sequence[Rule]":
         """Return the policy's Cedar rules. Cedar is imported only if there are any."""
