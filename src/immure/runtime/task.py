@@ -113,7 +113,9 @@ class TaskRuntime:
         self._lock = threading.Condition(threading.RLock())
         self._closing = threading.RLock()
         self._members: list[TaskRuntime | OwnedSandbox] = []
-        self._sandboxes_started = self._starts_under_way = self._denials = 0
+        self._sandboxes_started = self._starts_under_way = 0
+        #: The denials that count towards a quarantine.
+        self.denials = 0
         self._endpoint: Endpoint | None = None
         self._handlers = {op: late_handler(where, self) for op, where in _CALLS.items()}
         self.listen("stop", self._on_stop_request)
@@ -425,10 +427,10 @@ class TaskRuntime:
         """Quarantine this task, or an ancestor, once its policy's count of denials is reached."""
         if self.stopped:  # A stopped child's denials do not count against its parent.
             return
-        self._denials += 1
+        self.denials += 1
         own = self.scope.layers[: -len(self.parent.scope.layers)] if self.parent else self.scope.layers
-        if any(self._denials >= (layer.policy.quarantine.denials or math.inf) for layer in own):
-            self.order_stop(StopOrder("quarantined", f"its policy, after {self._denials} denials"))
+        if any(self.denials >= (layer.policy.quarantine.denials or math.inf) for layer in own):
+            self.order_stop(StopOrder("quarantined", f"its policy, after {self.denials} denials"))
             self.abandon()
         if self.parent:
             self.parent._count_denial()
