@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from immure.inside.core import wire
 from immure.runtime.command import Sandbox
@@ -14,6 +14,8 @@ from immure.runtime.results import FileInfo
 from immure.steps import BLOCK, Steps, Wait
 from immure.text import clipped, escape_controls
 from immure.walls import replies
+
+R = TypeVar("R", bound=replies.Reply)
 
 MAX_ENTRIES = 1_000_000
 
@@ -76,25 +78,39 @@ class FileRequest(contextlib.AbstractContextManager["FileRequest"]):
             with contextlib.suppress(BlockingIOError):
                 data = data[os.write(pipe, data[: 16 * BLOCK]) :]
 
-    def finish(self, most: int | None = None) -> Steps[list[FileInfo]]:
-        most = most or MAX_ENTRIES
+    def finish(self) -> Steps[list[FileInfo]]:
         entries: list[FileInfo] = []
-        while True:
-            yield from self.wait(Wait((self._channel.fileno(),)))
-            reply, descriptors = self._init.receive(self._channel)
-            wire.close_all(descriptors)
-            if isinstance(reply, replies.Done):
-                return entries
-            if isinstance(reply, replies.Failed) and self._op in ("upload", "download"):
-                path, _, reason = reply.detail.rpartition(": ")  # Only init knows which entry it was.
-                raise OSError(reply.errno, escape_controls(clipped(reason, 200)), path or self._path)
-            if isinstance(reply, replies.Failed):
-                raise self.error(reply.errno)
-            if not isinstance(reply, replies.Entries):
-                raise self._init.fail("garbled")
+        while reply := (yield from self._next(replies.Entries)):
             entries += [FileInfo.of(*entry) for entry in reply.entries]
-            if len(entries) > most:
-                raise OSError(errno.EFBIG, f"a listing has at most {most} entries", self._path)
+            if len(entries) > MAX_ENTRIES:
+                raise OSError(errno.EFBIG, f"a listing has at most {MAX_ENTRIES} entries", self._path)
+        return entries
+
+    def examined(self, most: int, longest: int) -> Steps[list[replies.FileDetails]]:
+        """Take the details of at most `most` files, whose lengths add up to at most `longest`."""
+        files: list[replies.FileDetails] = []
+        while reply := (yield from self._next(replies.Examined)):
+            files += reply.files
+            longest -= sum(file.length for file in reply.files)
+            if len(files) > most or longest < 0:
+                raise OSError(errno.EFBIG, f"a listing has at most {most} entries, of a limited length", self._path)
+        return files
+
+    def _next(self, kind: type[R]) -> Steps[R | None]:
+        """Return init's next reply, which must be of this kind, or None once it is done."""
+        yield from self.wait(Wait((self._channel.fileno(),)))
+        reply, descriptors = self._init.receive(self._channel)
+        wire.close_all(descriptors)
+        if isinstance(reply, replies.Done):
+            return None
+        if isinstance(reply, replies.Failed) and self._op in ("upload", "download"):
+            path, _, reason = reply.detail.rpartition(": ")  # Only init knows which entry it was.
+            raise OSError(reply.errno, escape_controls(clipped(reason, 200)), path or self._path)
+        if isinstance(reply, replies.Failed):
+            raise self.error(reply.errno)
+        if not isinstance(reply, kind):
+            raise self._init.fail("garbled")
+        return reply
 
     def error(self, code: int) -> OSError:
         return OSError(code, _MEANINGS.get((self._op, code)) or os.strerror(code), self._path)

@@ -8,9 +8,9 @@ import errno
 import os
 import stat
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from immure.inside.core import tree_stream
+from immure.inside.core import tree_stream, wire
 from immure.runtime.features.workspace import Workspace
 from immure.runtime.file_requests import FileRequest, open_pipe, read_file
 from immure.runtime.launch import Identity, StrPath, User, as_text, user_text
@@ -18,13 +18,23 @@ from immure.runtime.pipes import Data, as_bytes
 from immure.runtime.results import FileInfo
 from immure.runtime.sandbox import SandboxRuntime
 from immure.steps import BLOCK, Steps, Wait
+from immure.walls.replies import FileDetails
 
 if TYPE_CHECKING:
     from immure.runtime.file_watch import Watch
     from immure.runtime.withheld import PolicyPaths
 
+T = TypeVar("T")
+
 #: How many entries of a transfer are judged before an event loop gets its turn.
 _ENTRIES_PER_TURN = 100
+
+
+class Attributes(NamedTuple):
+    """A file's extended attributes whose names begin with `namespace`, by the rest of their names."""
+
+    namespace: str
+    values: dict[str, str]
 
 
 class FileOperations:
@@ -47,39 +57,52 @@ class FileOperations:
         request = yield from self._permitted("read", path, limit=limit)
         yield from read_file(self._sandbox, request, keep)
 
-    def write(self, path: StrPath, content: Data, mode: int | None) -> Steps[None]:
+    def write(
+        self, path: StrPath, content: Data, mode: int | None, attributes: Attributes | None = None
+    ) -> Steps[None]:
+        """Write a file. `attributes` replace all that it had in their namespace."""
         data = as_bytes(content)
         if mode is not None and not (isinstance(mode, int) and 0 <= mode <= 0o777):
             raise ValueError("`mode` is permission bits, from 0 to 0o777")
         # Copy the data, so that it cannot change between its approval and the write.
         data = memoryview(bytes(data)) if self._sandbox.task.scope.has_rules else data
-        request = yield from self._permitted("write", path, data, mode=mode)
+        shown = {"attributes": attributes.values} if attributes and attributes.values else {}
+        request = yield from self._permitted("write", path, data, mode=mode, **shown)
+        if attributes:
+            request |= {"namespace": attributes.namespace, "attributes": attributes.values}
         with open_pipe(ours=1) as (reader, writer), FileRequest(self._sandbox, request, reader) as sent:
             with contextlib.suppress(BrokenPipeError):  # init has refused, and its reply says why.
                 yield from sent.feed(writer[0], data)
             os.close(writer.pop())
             yield from sent.finish()
 
-    def list_folder(self, path: StrPath, most: int | None = None) -> Steps[list[FileInfo]]:
+    def list_folder(self, path: StrPath) -> Steps[list[FileInfo]]:
         request = yield from self._permitted("list", path)
-        return sorted((yield from self._send(request, most)), key=lambda entry: entry.name)
+        return sorted((yield from self._send(request)), key=lambda entry: entry.name)
 
     def stat(self, path: StrPath) -> Steps[FileInfo]:
-        return (yield from self._one_entry((yield from self._permitted("stat", path))))
+        return self._only((yield from self._send((yield from self._permitted("stat", path)))))
 
-    def follow(self, link: StrPath) -> Steps[FileInfo]:
-        """Return what a link leads to, with the link's text as its name. If it dangles, the kind is "other"."""
-        return (yield from self._one_entry({**(yield from self._permitted("stat", link)), "op": "follow"}))
+    def examine(self, path: StrPath, namespace: str) -> Steps[FileDetails]:
+        """Like `stat`, with the file's owner, a link's target, and the extended attributes in `namespace`."""
+        request = yield from self._permitted("stat", path)
+        with FileRequest(self._sandbox, {**request, "op": "examine", "namespace": namespace}) as sent:
+            return self._only((yield from sent.examined(1, wire.MAX_PACKET)))
 
-    def _one_entry(self, request: dict[str, Any]) -> Steps[FileInfo]:
-        entries = yield from self._send(request)
+    def examine_folder(self, path: StrPath, namespace: str, most: int, longest: int) -> Steps[list[FileDetails]]:
+        """Examine each of a folder's entries. Raises if there are more than `most`, or their text is too long."""
+        request = yield from self._permitted("list", path)
+        with FileRequest(self._sandbox, {**request, "op": "examine_folder", "namespace": namespace}) as sent:
+            return sorted((yield from sent.examined(most, longest)), key=lambda file: file.name)
+
+    def _only(self, entries: list[T]) -> T:
         if len(entries) != 1:
             raise self._sandbox.init.fail("garbled")
         return entries[0]
 
-    def _send(self, request: dict[str, Any], most: int | None = None) -> Steps[list[FileInfo]]:
+    def _send(self, request: dict[str, Any]) -> Steps[list[FileInfo]]:
         with FileRequest(self._sandbox, request) as sent:
-            return (yield from sent.finish(most))
+            return (yield from sent.finish())
 
     def exists(self, path: StrPath) -> Steps[bool]:
         try:
@@ -91,6 +114,7 @@ class FileOperations:
     def remove(self, path: StrPath, *, recursive: bool) -> Steps[None]:
         request = yield from self._permitted("remove", path, recursive=bool(recursive))
         yield from self._send(request)
+        self._sandbox.meter.wake()  # So that the room that it frees is counted.
 
     def make_folder(self, path: StrPath) -> Steps[None]:
         """Make a folder, and any that are missing above it. The gate judges it as a write."""
@@ -104,12 +128,12 @@ class FileOperations:
         yield from self._permitted("remove", source, recursive=True)
         yield from self._send({**request, "op": "move", "to": to})
 
-    def watch(self, path: StrPath, *, recursive: bool) -> "Steps[Watch]":
-        """Start watching a folder. The gate judges it as a listing."""
+    def watch(self, path: StrPath, *, recursive: bool, namespace: str | None = None) -> "Steps[Watch]":
+        """Start watching a folder, which the gate judges as a listing. With a `namespace`, each file is examined."""
         from immure.runtime.file_watch import Watch
 
         request, init = (yield from self._permitted("list", path, recursive=recursive)), self._sandbox.init
-        watch = Watch(init, init.ask({**request, "op": "watch"}), request["path"])
+        watch = Watch(init, init.ask({**request, "op": "watch", "namespace": namespace}), request["path"])
         try:
             yield from watch.begin()
         except BaseException:

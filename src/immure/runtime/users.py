@@ -1,6 +1,7 @@
 """Decide who a command or a file operation acts as: the sandbox's own user, or the one that its caller names."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from immure.errors import HostUnsupported, UnknownUser
 from immure.gate import Denial
@@ -19,9 +20,32 @@ from immure.walls.rootfs.base import RootFileSystem
 from immure.walls.rootfs.image import ImageRoot
 from immure.walls.rootfs.one_user import Obstacle
 
-_MAX_TABLE_BYTES = 4 << 20
+_MAX_TABLE_BYTES, _MAX_TABLE_LINES = 4 << 20, 20_000
 _NO_IMAGE = Obstacle("it has no image", "give it an `image`, or leave `user` out")
 _ADD_ONE = 'add it first, as root, or give numbers such as "1000:1000"'
+
+
+class Names(NamedTuple):
+    """The names of a sandbox's users and groups, by id."""
+
+    users: dict[int, str]
+    groups: dict[int, str]
+
+
+def names(sandbox: Sandbox) -> Steps[Names]:
+    """Read the names from the sandbox's present accounts. A table that cannot be read gives none."""
+    found: list[dict[int, str]] = []
+    for path in ("/etc/passwd", "/etc/group"):
+        try:
+            rows = yield from _table(sandbox, path)
+        except UnknownUser:
+            rows = []
+        found.append({int(row[2]): row[0][:256] for row in reversed(rows) if len(row) > 2 and _is_number(row[2])})
+    return Names(*found)
+
+
+def _is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) <= 10
 
 
 def named_users(task: TaskRuntime, image: Image) -> Iterator[tuple[Layer, Account]]:
@@ -72,7 +96,7 @@ def _identity(
 
 
 def _table(sandbox: Sandbox, path: str) -> Steps[list[list[str]]]:
-    """Read a table of accounts with init's own rights. The gate is not asked, since no caller gets the content."""
+    """Read a table of accounts with init's own rights. The gate is not asked, since callers get only names."""
     content = bytearray()
     try:
         yield from read_file(sandbox, {"op": "read", "path": path, "limit": _MAX_TABLE_BYTES}, content.extend)
@@ -80,7 +104,9 @@ def _table(sandbox: Sandbox, path: str) -> Steps[list[list[str]]]:
         return []
     except OSError as error:
         raise UnknownUser(f"user: the sandbox's {path} cannot be read: {error.strerror}") from None
-    return [line.split(":") for line in content.decode(errors="replace").split("\n") if "\0" not in line]
+    if content.count(b"\n") > _MAX_TABLE_LINES:
+        raise UnknownUser(f"user: the sandbox's {path} has more than {_MAX_TABLE_LINES:,} lines")
+    return [line.split(":", 7) for line in content.decode(errors="replace").split("\n") if "\0" not in line]
 
 
 def _cannot_switch(user: str, obstacle: Obstacle) -> HostUnsupported:

@@ -11,6 +11,7 @@ import msgspec
 
 from immure.inside.core import wire
 
+_Mode = Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -41,9 +42,30 @@ class Started(Reply, frozen=True):
     pid: Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 
 
+class FileDetails(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    #: The kind of file, and its permission bits.
+    mode: _Mode
+    size: _Count
+    modified: float
+    uid: _Count
+    gid: _Count
+    #: A link's text, and the mode of what it leads to, which is 0 if it dangles.
+    target: str | None = None
+    target_mode: _Mode = 0
+    #: The extended attributes in the namespace that was asked for, without its prefix.
+    attributes: dict[str, str] = {}
+
+    @property
+    def length(self) -> int:
+        """The number of characters that it holds, with an allowance for each attribute."""
+        return len(self.name) + len(self.target or "") + sum(len(k) + len(v) + 64 for k, v in self.attributes.items())
+
+
 class Changed(Reply, frozen=True):
     name: str
     how: Literal["create", "write", "remove", "rename", "chmod"]
+    details: FileDetails | None = None
 
 
 class Terminal(Reply, frozen=True):
@@ -59,7 +81,11 @@ class Paused(Reply, frozen=True):
 
 
 class Entries(Reply, frozen=True):
-    entries: tuple[tuple[str, Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)], _Count, float], ...]
+    entries: tuple[tuple[str, _Mode, _Count, float], ...]
+
+
+class Examined(Reply, frozen=True):
+    files: tuple[FileDetails, ...]
 
 
 class Done(Reply, frozen=True):
@@ -70,7 +96,7 @@ class Garbled(OSError):
     """init sent an invalid reply. If `errno` is set, the reply's descriptors could not be received."""
 
 
-_ANY = Ready | Failed | Started | Exited | Changed | Terminal | Socket | Paused | Entries | Done
+_ANY = Ready | Failed | Started | Exited | Changed | Terminal | Socket | Paused | Entries | Examined | Done
 _decode: Callable[[bytes], Reply] = msgspec.json.Decoder(_ANY).decode
 
 

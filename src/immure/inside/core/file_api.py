@@ -10,13 +10,15 @@ import socket
 import stat
 from collections.abc import Iterator
 
-from immure.inside.core import tree_stream, wire
+from immure.inside.core import file_details, tree_stream, wire
 from immure.inside.core.wire import Message, Waits
 
 _BLOCK = 65536
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # A name takes at most 255 * 6 bytes as JSON, so this many always fit in a packet.
 _NAMES_PER_PACKET = 32
+# A batch of details is sent once it is this long, so that the longest further file would still have fitted.
+_DETAILS_PER_PACKET = 8192
 
 #: The devices of file systems that init can read and the workload cannot.
 forbidden_devices: set[int] = set()
@@ -56,7 +58,15 @@ def _send_blocks(blocks: Iterator[bytes], pipe: int, channel: socket.socket) -> 
 def write(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
     pipe = descriptors[0]
     _make_parents(request["path"])
+    is_new = not os.path.lexists(request["path"])
     file = _open_regular(request["path"], os.O_WRONLY | os.O_CREAT, descriptors)
+    if "namespace" in request:  # Before the content, so that a file that cannot take the attributes stays as it was.
+        try:
+            file_details.replace_attributes(file, request["namespace"], request["attributes"])
+        except OSError:
+            if is_new:
+                os.unlink(request["path"])
+            raise
     os.ftruncate(file, 0)
     if request["mode"] is not None:
         os.fchmod(file, request["mode"])
@@ -158,15 +168,31 @@ def describe(request: Message, channel: socket.socket, descriptors: list[int]) -
     return iter(())
 
 
-def follow(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
-    """Reply with an entry for a link's target, named by the link's text. Its mode is 0 if there is no target."""
-    descriptors.append(os.open(request["path"], os.O_PATH | os.O_NOFOLLOW))
-    require_allowed(descriptors[-1])
-    text = os.readlink("", dir_fd=descriptors[-1])
-    entry = _entry(text, os.stat(request["path"])) if os.path.exists(request["path"]) else (text, 0, 0, 0.0)
-    wire.send(channel, {"kind": "entries", "entries": [entry]})
+def examine(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    path = request["path"]
+    details = file_details.examine(path, os.path.basename(path.rstrip("/")), request["namespace"], forbidden_devices)
+    wire.send(channel, {"kind": "examined", "files": [details]})
     wire.send(channel, {"kind": "done"})
     return iter(())
+
+
+def examine_folder(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
+    descriptors.append(os.open(request["path"], os.O_RDONLY | os.O_DIRECTORY))
+    require_allowed(descriptors[-1])
+    batch, length = [], 0
+    with os.scandir(descriptors[-1]) as entries:
+        for entry in entries:
+            path = os.path.join(request["path"], entry.name)
+            with contextlib.suppress(FileNotFoundError):
+                batch.append(file_details.examine(path, entry.name, request["namespace"], forbidden_devices))
+                length += len(ascii(batch[-1]))
+            if length > _DETAILS_PER_PACKET:
+                yield channel.fileno(), select.POLLOUT
+                wire.send(channel, {"kind": "examined", "files": batch})
+                batch, length = [], 0
+    yield channel.fileno(), select.POLLOUT
+    wire.send(channel, {"kind": "examined", "files": batch})
+    wire.send(channel, {"kind": "done"})
 
 
 def make_folder(request: Message, channel: socket.socket, descriptors: list[int]) -> Waits:
@@ -262,7 +288,8 @@ HANDLERS = {
     "upload": upload,
     "download": download,
     "stat": describe,
-    "follow": follow,
+    "examine": examine,
+    "examine_folder": examine_folder,
     "list": list_folder,
     "mkdir": make_folder,
     "move": move,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import select
 import socket
 from collections.abc import Iterator
 
-from immure.inside.core import file_api, linux, wire
+from immure.inside.core import file_api, file_details, linux, wire
 from immure.inside.core.wire import Message, Waits
 
 MAX_FOLDERS = 10_000
@@ -29,7 +30,8 @@ def watch(request: Message, channel: socket.socket, descriptors: list[int]) -> W
     descriptors.append(os.open(request["path"], os.O_RDONLY | os.O_DIRECTORY))
     file_api.require_allowed(descriptors[-1])
     descriptors.append(inotify := linux.inotify_init())
-    tree = _WatchedTree(inotify, os.path.realpath(request["path"]), is_recursive=request["recursive"])
+    root = os.path.realpath(request["path"])
+    tree = _WatchedTree(inotify, root, is_recursive=request["recursive"])
     for _ in tree.add(""):
         yield channel.fileno(), select.POLLOUT  # This is ready at once, and lets init serve other requests.
     wire.send(channel, {"kind": "done"})
@@ -42,7 +44,13 @@ def watch(request: Message, channel: socket.socket, descriptors: list[int]) -> W
                 return
             for name, how in tree.changes():
                 yield channel.fileno(), select.POLLOUT
-                wire.send(channel, {"kind": "changed", "name": name, "how": how})
+                change: Message = {"kind": "changed", "name": name, "how": how}
+                if request["namespace"] and how not in ("remove", "rename"):
+                    with contextlib.suppress(OSError):  # It has gone again.
+                        change["details"] = file_details.examine(
+                            os.path.join(root, name), "", request["namespace"], file_api.forbidden_devices
+                        )
+                wire.send(channel, change)
 
 
 class _WatchedTree:

@@ -13,6 +13,7 @@ from immure.runtime.launch import Launch
 from immure.runtime.pipes import Size
 from immure.runtime.results import Result
 from immure.services.e2b import rpc
+from immure.services.e2b.users import Caller
 from immure.services.hosting.commands import Command
 from immure.services.hosting.hosted import HostedSandbox
 from immure.services.web import Refusal
@@ -69,8 +70,8 @@ class _Selector(msgspec.Struct):
 class _CommandRequest(msgspec.Struct):
     process: _Selector
 
-    def command(self, hosted: HostedSandbox) -> Command:
-        return hosted.commands.find(self.process.pid, self.process.tag)
+    def command(self, caller: Caller) -> Command:
+        return caller.hosted.commands.find(self.process.pid, self.process.tag)
 
 
 class _Update(_CommandRequest):
@@ -106,21 +107,22 @@ def launch_of(argv: Sequence[str], env: dict[str, str], cwd: str, seconds: float
         raise Refusal(400, str(error)) from None
 
 
-async def _start(hosted: HostedSandbox, asked: _Start, seconds: float) -> AsyncGenerator[object, None]:
-    config = asked.process
+async def _start(caller: Caller, asked: _Start, seconds: float) -> AsyncGenerator[object, None]:
+    hosted, config = caller.hosted, asked.process
     size = asked.pty.as_size() if asked.pty else None
-    launch = launch_of(
-        [config.cmd, *config.args], hosted.options.env | config.envs, hosted.path(config.cwd or ""), seconds
-    )
-    launch = msgspec.structs.replace(launch, has_no_input=not (asked.stdin or size))
+    cwd = caller.path(config.cwd or "")
+    if not config.cwd and cwd != hosted.folder and not await hosted.perform(caller.files.exists(cwd)):
+        cwd = "/"  # As at a login, for a user whose home was never made.
+    launch = launch_of([config.cmd, *config.args], hosted.options.env | config.envs, cwd, seconds)
+    launch = msgspec.structs.replace(launch, has_no_input=not (asked.stdin or size), user=caller.user)
     command = await hosted.commands.start(launch, size, config.abridged(), asked.tag)
     async with contextlib.aclosing(_events(hosted, command)) as events:
         async for event in events:
             yield event
 
 
-def _connect(hosted: HostedSandbox, asked: _CommandRequest, seconds: float) -> AsyncGenerator[object, None]:
-    return _events(hosted, asked.command(hosted))
+def _connect(caller: Caller, asked: _CommandRequest, seconds: float) -> AsyncGenerator[object, None]:
+    return _events(caller.hosted, asked.command(caller))
 
 
 async def _events(hosted: HostedSandbox, command: Command) -> AsyncGenerator[object, None]:
@@ -152,24 +154,24 @@ def _end_event(result: Result) -> dict[str, object]:
     return {"exitCode": result.exit_code if has_exited else -1, "exited": has_exited, "status": status, **error}
 
 
-async def _list(hosted: HostedSandbox, asked: msgspec.Struct) -> object:
-    return {"processes": [_Listed(each.pid, each.config, each.tag or None) for each in hosted.commands.running]}
+async def _list(caller: Caller, asked: msgspec.Struct) -> object:
+    return {"processes": [_Listed(each.pid, each.config, each.tag or None) for each in caller.hosted.commands.running]}
 
 
-async def _update(hosted: HostedSandbox, asked: _Update) -> None:
-    if asked.pty and (command := asked.command(hosted)).has_terminal:
+async def _update(caller: Caller, asked: _Update) -> None:
+    if asked.pty and (command := asked.command(caller)).has_terminal:
         command.spawned.resize(*asked.pty.as_size())
 
 
-async def _signal(hosted: HostedSandbox, asked: _Signal) -> None:
+async def _signal(caller: Caller, asked: _Signal) -> None:
     if asked.signal == "SIGNAL_SIGKILL":
-        asked.command(hosted).spawned.kill()
+        asked.command(caller).spawned.kill()
     else:
-        asked.command(hosted).spawned.signal(signal.SIGTERM)
+        asked.command(caller).spawned.signal(signal.SIGTERM)
 
 
-async def _send(hosted: HostedSandbox, asked: _Send) -> None:
-    await _write(asked.command(hosted), asked.input)
+async def _send(caller: Caller, asked: _Send) -> None:
+    await _write(asked.command(caller), asked.input)
 
 
 async def _write(command: Command, given: _Input, *, then_close: bool = False) -> None:
@@ -179,18 +181,18 @@ async def _write(command: Command, given: _Input, *, then_close: bool = False) -
         raise Refusal(400, "the command's input is closed; start it with `stdin` set") from None
 
 
-async def _stream_input(hosted: HostedSandbox, messages: AsyncGenerator[_InputMessage, None]) -> None:
+async def _stream_input(caller: Caller, messages: AsyncGenerator[_InputMessage, None]) -> None:
     command = None
     async for message in messages:
-        command = message.start.command(hosted) if message.start else command
+        command = message.start.command(caller) if message.start else command
         if message.data and not command:
             raise Refusal(400, "the first message must name a command")
         if message.data and command:
             await _write(command, message.data.input)
 
 
-async def _close_input(hosted: HostedSandbox, asked: _CommandRequest) -> None:
-    if (command := asked.command(hosted)).has_terminal:
+async def _close_input(caller: Caller, asked: _CommandRequest) -> None:
+    if (command := asked.command(caller)).has_terminal:
         raise Refusal(400, "a terminal's input is ended with Ctrl-D")
     await _write(command, _Input(), then_close=True)
 

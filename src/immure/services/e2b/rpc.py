@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from immure.services import web
-from immure.services.e2b import entry
-from immure.services.hosting.hosted import HostedSandbox
+from immure.services.e2b import entry, users
+from immure.services.e2b.users import Caller
 from immure.services.web import Refusal
 
 M = TypeVar("M")
@@ -41,11 +41,11 @@ _CODES = {
 }
 
 
-def unary(path: str, model: type[M], handle: Callable[[HostedSandbox, M], Awaitable[object]]) -> Route:
+def unary(path: str, model: type[M], handle: Callable[[Caller, M], Awaitable[object]]) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
-            hosted = await _addressed(request, "application/json")
-            return web.answer(await handle(hosted, await web.body(request, model)) or {})
+            caller = await _addressed(request, "application/json")
+            return web.answer(await handle(caller, await web.body(request, model)) or {})
         except web.EXPECTED as error:
             refusal = web.as_refusal(error)
             return web.answer(_described(refusal), refusal.status, refusal.headers)
@@ -54,16 +54,16 @@ def unary(path: str, model: type[M], handle: Callable[[HostedSandbox, M], Awaita
 
 
 def server_streaming(
-    path: str, model: type[M], handle: Callable[[HostedSandbox, M, float], AsyncGenerator[object, None]]
+    path: str, model: type[M], handle: Callable[[Caller, M, float], AsyncGenerator[object, None]]
 ) -> Route:
     """Route a call that returns a stream. `handle` is also given the seconds that the client allows."""
 
     async def endpoint(request: Request) -> Response:
         try:
-            hosted = await _addressed(request, _STREAMED)
+            caller = await _addressed(request, _STREAMED)
             if len(given := [each async for each in _messages(request, model, web.MAX_BODY_BYTES)]) != 1:
                 raise Refusal(400, "this call takes one message")
-            return web.Stream(_frames(handle(hosted, given[0], _seconds(request))), _STREAMED)
+            return web.Stream(_frames(handle(caller, given[0], _seconds(request))), _STREAMED)
         except web.EXPECTED as error:
             return Response(_error_frame(error), media_type=_STREAMED)
 
@@ -71,7 +71,7 @@ def server_streaming(
 
 
 def client_streaming(
-    path: str, model: type[M], handle: Callable[[HostedSandbox, AsyncGenerator[M, None]], Awaitable[None]]
+    path: str, model: type[M], handle: Callable[[Caller, AsyncGenerator[M, None]], Awaitable[None]]
 ) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
@@ -91,13 +91,13 @@ async def next_or_keepalive(source: asyncio.Queue[T]) -> T | None:
     return None
 
 
-async def _addressed(request: Request, kind: str) -> HostedSandbox:
+async def _addressed(request: Request, kind: str) -> Caller:
     hosted = await entry.addressed(request)
     headers = request.headers
     encoding = headers.get("connect-content-encoding") or headers.get("content-encoding") or "identity"
     if headers.get("content-type", "").partition(";")[0].strip() != kind or encoding != "identity":
         raise web.unsupported(f"this call other than as uncompressed {kind}")
-    return hosted
+    return await users.caller(request, hosted)
 
 
 def _seconds(request: Request) -> float:

@@ -1,6 +1,7 @@
 """Uploads and downloads. Each file is spooled whole first, so a client that fails leaves no partial file."""
 
 import asyncio
+import errno
 import mmap
 import posixpath
 import tempfile
@@ -15,8 +16,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from immure import text
+from immure.inside.core.file_details import MAX_ATTRIBUTE_BYTES
+from immure.runtime.files import Attributes
 from immure.services import web
-from immure.services.e2b import entry
+from immure.services.e2b import entry, users
+from immure.services.e2b.filesystem import METADATA
 from immure.services.hosting import service
 from immure.services.hosting.hosted import HostedSandbox
 from immure.services.web import Refusal
@@ -26,6 +30,9 @@ MAX_FILES = 1000
 DOWNLOAD_TIMEOUT = 30.0
 
 _BLOCK = 1 << 20
+_METADATA_HEADER = "x-metadata-"
+#: Linux allows 255 bytes in the name of an extended attribute.
+_MAX_KEY = 255 - len(METADATA)
 # These headers stop a browser from showing a workload's file as a page of this server's origin.
 _AS_A_DOWNLOAD = {"Content-Disposition": "attachment", "Content-Security-Policy": "sandbox; default-src 'none'"}
 
@@ -37,10 +44,11 @@ async def _spool(request: Request, hosted: HostedSandbox) -> IO[bytes]:
 
 async def download(request: Request) -> Response:
     hosted = await entry.signed_for(request, "read")
+    caller = await users.caller(request, hosted)
     largest = service.of(request).largest_file
-    path = hosted.path(request.query_params.get("path", ""))
+    path = caller.path(request.query_params.get("path", ""))
     spool = await _spool(request, hosted)
-    await hosted.perform(hosted.files.read_into(spool.write, path, largest))
+    await hosted.perform(caller.files.read_into(spool.write, path, largest))
     headers = {**_AS_A_DOWNLOAD, "Content-Length": str(spool.tell())}
     return web.Stream(_blocks(spool), "application/octet-stream", headers, DOWNLOAD_TIMEOUT)
 
@@ -54,6 +62,8 @@ async def _blocks(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
 
 async def upload(request: Request) -> Response:
     hosted = await entry.signed_for(request, "write")
+    caller = await users.caller(request, hosted)
+    metadata = _metadata(request)
     largest = service.of(request).largest_file
     named = request.query_params.get("path")
     spool = await _spool(request, hosted)
@@ -66,7 +76,21 @@ async def upload(request: Request) -> Response:
         files = [(named, spool)]
     else:
         raise Refusal(400, "the query has no `path`")
-    return web.answer([await _write(hosted, hosted.path(name), file) for name, file in files])
+    return web.answer([await _write(caller, caller.path(name), file, metadata) for name, file in files])
+
+
+def _metadata(request: Request) -> dict[str, str]:
+    """Return the metadata in an upload's headers. Of a repeated key, the first value counts."""
+    found: dict[str, str] = {}
+    for name, value in request.headers.items():
+        if name.startswith(_METADATA_HEADER):
+            found.setdefault(name.removeprefix(_METADATA_HEADER), value)
+    for key, value in found.items():
+        if not (0 < len(key) <= _MAX_KEY and value.isascii() and value.isprintable()):
+            raise Refusal(400, f"a key of metadata has 1 to {_MAX_KEY} characters, and its value is printable ASCII")
+    if sum(len(METADATA + key + value) for key, value in found.items()) > MAX_ATTRIBUTE_BYTES:
+        raise Refusal(400, f"a file's metadata has at most {MAX_ATTRIBUTE_BYTES} bytes, with `{METADATA}` on each key")
+    return found
 
 
 async def _decompressed(request: Request, largest: int) -> AsyncGenerator[bytes, None]:
@@ -122,15 +146,21 @@ def _filename(part: UploadFile) -> str:
     return (part.filename or "").replace("%22", '"').replace("%0A", "\n").replace("%0D", "\r")
 
 
-async def _write(hosted: HostedSandbox, path: str, file: IO[bytes]) -> dict[str, str]:
+async def _write(caller: users.Caller, path: str, file: IO[bytes], metadata: dict[str, str]) -> dict[str, object]:
     if file.seek(0, 2) > _BLOCK:
         file.flush()
         content = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
     else:
         file.seek(0)
         content = memoryview(file.read())
-    await hosted.perform(hosted.files.write(path, content, None))
-    return {"name": posixpath.basename(path), "type": "file", "path": path}
+    try:
+        await caller.hosted.perform(caller.files.write(path, content, None, Attributes(METADATA, metadata)))
+    except OSError as error:
+        if metadata and error.errno in (errno.ENOTSUP, errno.ENOSYS):
+            raise web.unsupported(f"metadata on {path}, where files cannot have extended attributes") from None
+        raise
+    stored = {"metadata": metadata} if metadata else {}
+    return {"name": posixpath.basename(path), "type": "file", "path": path, **stored}
 
 
 ROUTES = [Route("/files", download, methods=["GET"]), Route("/files", upload, methods=["POST"])]
