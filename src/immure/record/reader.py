@@ -59,6 +59,12 @@ def entries(task: str, *, follows: bool = False, start: int = 0) -> Iterator[Ent
         raise ImmureError(f"cannot read {path}: {error.strerror}") from None
 
 
+def latest(task: str, size: int) -> list[Entry]:
+    """Return the entries that lie within the last `size` bytes of a task's log."""
+    path = log_path(task)
+    return [_parse(line, path) for line in _lines(path, -size)]
+
+
 def _following(file: IO[bytes], task: str) -> Iterator[bytes]:
     offset, may_grow = 0, True
     while True:
@@ -91,7 +97,7 @@ def summarise(task: str) -> Summary:
     try:
         state: State = "running" if is_locked(path) else "crashed"
         head = next(entries(task), None)
-        tail = [_parse(line, path) for line in _lines(path, -_TAIL_BYTES)]
+        tail = latest(task, _TAIL_BYTES)
         if tail and tail[-1]["operation"] == LAST_OPERATION:
             state = _ending(tail[-1])
         last = _latest_command(path, tail, is_running=state == "running")

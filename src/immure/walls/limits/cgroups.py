@@ -138,14 +138,24 @@ class Group:
 
     def shared_bytes(self) -> int:
         """Return the group's shared memory, including files in a tmpfs. It must have the memory controller."""
-        try:
-            with open(f"{self._memory_folder}/memory.stat", "rb", buffering=0) as file:
-                words = file.readall().split()
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENODEV):
-                raise
-            return 0  # The launcher died, and its sandboxes' cgroups have been removed.
-        return int(words[words.index(b"shmem") + 1])
+        return _statistics(f"{self._memory_folder}/memory.stat").get(b"shmem", 0)
+
+    def memory(self) -> tuple[int, int] | None:
+        """Return the bytes in use and the bytes of cached files, or None without the memory controller."""
+        if not self._memory_folder:
+            return None
+        on_v1 = self._versions[self._memory_folder] == 1
+        counts = _statistics(f"{self._memory_folder}/memory.stat")
+        cache = counts.get(b"cache" if on_v1 else b"file", 0) - counts.get(b"shmem", 0)
+        total = _words(f"{self._memory_folder}/{'memory.usage_in_bytes' if on_v1 else 'memory.current'}")
+        return max(sum(map(int, total)) - cache, 0), max(cache, 0)
+
+    def cpu_seconds(self) -> float | None:
+        """Return the CPU time so far, which every v2 cgroup counts, or None if there is no such cgroup."""
+        for folder, version in self._versions.items():
+            if version == 2:
+                return _statistics(f"{folder}/cpu.stat").get(b"usage_usec", 0) / 1e6
+        return None
 
     def hits(self) -> dict[str, int]:
         counts = {}
@@ -164,6 +174,21 @@ class Group:
             os.close(self._counters.popitem()[1][0])
         for folder in self._versions:
             remove_cgroups(folder)
+
+
+def _words(path: str) -> list[bytes]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().split()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
+        return []  # The launcher died, and its sandboxes' cgroups have been removed.
+
+
+def _statistics(path: str) -> dict[bytes, int]:
+    words = _words(path)
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
 def _set_limit(controller: str, place: Hierarchy, amount: float) -> None:

@@ -58,6 +58,11 @@ class KeptFolder:
         finally:
             self._lock.release()
 
+    @property
+    def last_size(self) -> float:
+        """The size of the folders at the latest walk."""
+        return self._size
+
     def abandon(self) -> None:
         self._abandoned = True
 

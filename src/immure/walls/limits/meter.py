@@ -1,11 +1,12 @@
 """Notice each limit that a sandbox hits, and enforce those that the kernel does not."""
 
+import contextlib
 import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from immure import steps
 from immure.walls.limits import kernel_objects
@@ -14,6 +15,9 @@ from immure.walls.limits.disk import KeptFolder
 from immure.walls.limits.limits import ResolvedLimits
 from immure.walls.limits.memory import MemoryWatch
 from immure.walls.limits.processes import MeasuredProcess, Measurer, ProcessTable
+
+if TYPE_CHECKING:
+    from immure.walls.limits.usage import Consumption
 
 _POLICY_NAMES = {"memory": "memory", "pids": "processes", "cpu": "cpus"}
 _ENFORCING_INTERVAL, _NOTICING_INTERVAL, _DISK_INTERVAL = 0.01, 0.1, 0.1
@@ -43,9 +47,19 @@ class Reading(NamedTuple):
 
 
 class Metering(Protocol):
+    #: When the sandbox started, on the monotonic clock.
+    started: float
+
     def wake(self) -> None: ...
 
     def read(self, *, thorough: bool = False) -> Reading: ...
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing has run or been written since `consumption` was last called, so that it still holds."""
+
+    def consumption(self) -> "Consumption | None":
+        """Measure what the sandbox uses now, which may be slow. Returns None once it has ended."""
 
     def close(self) -> None: ...
 
@@ -67,6 +81,7 @@ class Meter:
         self._limits, self._growth = limits, growth
         self._group = group
         self._scratch = handles["scratch"]
+        self._handles, self._pids = handles, pids
         #: The private folders that have a size, and so a file system, of their own.
         self._sized = [descriptor for name, descriptor in handles.items() if name.startswith("tmpfs-")]
         self._process_table = ProcessTable(handles["proc"], pids, handles["init"])
@@ -90,6 +105,8 @@ class Meter:
         self._closed = self._has_ended = False
         self._ticking = False
         self._awake_until = 0.0
+        self.started = time.monotonic()
+        self.is_idle = False
         if self._kept:
             # A small home is counted before anything runs. A large one is not allowed to delay the start.
             steps.in_background(self._watch_disk())
@@ -99,6 +116,7 @@ class Meter:
         """Watch for as long as the sandbox has any process. Call it when a command or a write is starting."""
         with self._lock:
             self._awake_until = time.monotonic() + _LINGER
+            self.is_idle = False
             if not self._ticking:
                 if not (self._limits.memory.by_cgroup or self._closed):
                     self._memory.begin()
@@ -127,6 +145,22 @@ class Meter:
                 private_peak=self._private_peak,
                 indirect_counts=self._indirect_counts,
             )
+
+    def consumption(self) -> "Consumption | None":
+        from immure.walls.limits import usage
+
+        with contextlib.ExitStack() as stack:
+            with self._lock:
+                if self._closed:
+                    return None
+                self.is_idle = not self._ticking
+                kept = min(self._kept.last_size, self._limits.disk.amount) if self._kept else 0
+                disk = int(self._check_scratch() + kept + self._growth())
+                unreclaimable = self._memory.unreclaimable()
+                # Copies, so that the slow part needs no lock, and the sandbox may end meanwhile.
+                stack.callback(os.close, proc := os.dup(self._handles["proc"]))
+                stack.callback(os.close, init := os.dup(self._handles["init"]))
+            return usage.measure(self._group, ProcessTable(proc, self._pids, init), unreclaimable, disk)
 
     def close(self) -> None:
         with self._lock:

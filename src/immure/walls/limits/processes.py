@@ -75,6 +75,11 @@ class ProcessTable:
         with self._folder(".") as proc:  # Reopen /proc, since threads that list one descriptor would share its offset.
             return [name for name in os.listdir(proc) if name.isdigit() and name != "1"]
 
+    def init_pid(self) -> str:
+        if self._pids() is None:
+            return "1"
+        return self.read(f"self/fdinfo/{self._init}").partition(b"Pid:")[2].split()[0].decode()
+
     def measure(self) -> list[MeasuredProcess]:
         return [process for pid in self.pids() if (process := self._measure_one(pid))]
 
@@ -121,7 +126,7 @@ class ProcessTable:
         """
         if self._init is None or self._pids() is None:
             return False
-        init = self.read(f"self/fdinfo/{self._init}").partition(b"Pid:")[2].split()[0].decode()
+        init = self.init_pid()
         fields = self._status(process.folder or process.pid)
         # Each command adds a seccomp filter to init's, so only init's helpers have the same number as init.
         return b"VmRSS" in fields and fields.get(b"Seccomp_filters") != self._status(init).get(b"Seccomp_filters")

@@ -8,6 +8,7 @@ import threading
 
 from immure.inside.core import linux
 from immure.walls.limits.meter import Metering, Reading
+from immure.walls.limits.usage import Consumption
 
 _COUNTED = ("memory", "processes", "cpus", "unrouted")
 
@@ -44,8 +45,12 @@ class GuestReports:
 
 
 class GuestMeter:
-    def __init__(self, reports: GuestReports, on_host: Metering) -> None:
-        self._reports, self._on_host = reports, on_host
+    #: A guest's kernel runs even when nothing else does.
+    is_idle = False
+
+    def __init__(self, reports: GuestReports, on_host: Metering, of_qemu: Metering) -> None:
+        self._reports, self._on_host, self._of_qemu = reports, on_host, of_qemu
+        self.started = on_host.started
 
     def wake(self) -> None:
         self._on_host.wake()
@@ -56,6 +61,14 @@ class GuestMeter:
         reading.hits.update({name: counts[name] for name in ("memory", "processes", "cpus")})
         reading.kills.update(memory=counts["memory"])
         return reading
+
+    def consumption(self) -> Consumption | None:
+        """Add up what QEMU and the file server use, so that nothing depends on the guest's word."""
+        served, qemu = self._on_host.consumption(), self._of_qemu.consumption()
+        if not served or not qemu:
+            return None
+        cpu_seconds = served.cpu_seconds + qemu.cpu_seconds
+        return Consumption(cpu_seconds, served.memory + qemu.memory, served.cache, served.disk)
 
     def close(self) -> None:
         self._on_host.close()

@@ -133,7 +133,7 @@ class MicroVmWall:
             self.init.handles[name], handles[name] = handles[name], self.init.handles[name]
         self._listeners = set(handles)
         wire.close_all(list(handles.values()))
-        self.meter = GuestMeter(self._reports, self._host.meter)
+        self.meter = GuestMeter(self._reports, self._host.meter, self._qemu.container.meter)
         self.meter.wake()
 
     def _connect(self, qemu: Qemu, reports: GuestReports) -> None:
