@@ -124,6 +124,10 @@ def _sandbox_features(
         from immure.runtime.features.packages import Packages
 
         yield Packages(sandbox)
+    if sandbox.task.tenant and policy.isolation == "container":
+        from immure.runtime.features.boot_id import BootId
+
+        yield BootId()
     yield network
     if sandbox.variant:
         yield from sandbox.variant.features(sandbox)
