@@ -1,5 +1,6 @@
 """What the routes of one server share."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Collection
 
@@ -10,6 +11,7 @@ from immure.services.hosting.fleet import Fleet
 from immure.services.hosting.keys import Keyring
 from immure.services.hosting.logins import Logins
 from immure.services.hosting.templates import Templates
+from immure.services.hosting.usage import Usage
 
 
 class Service:
@@ -18,9 +20,16 @@ class Service:
         self.templates, self.names, self.largest_file = templates, names, largest_file
         self.accounts = Accounts(keyring)
         self.fleet = Fleet(self.accounts)
+        self.usage = Usage(self.fleet)
         self.logins = Logins()
         #: The number of responses so far, by status.
         self.responses: Counter[int] = Counter()
+
+    async def maintain(self) -> None:
+        """Do the timed work, for as long as the server runs."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.fleet.maintain())
+            group.create_task(self.usage.maintain())
 
 
 def of(request: Request) -> Service:
