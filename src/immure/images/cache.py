@@ -3,6 +3,7 @@
     v2/images/ID/facts.json    the `Metadata` of an image; the folder's time is that of its last use
     v1/names, v2/names         the image that each pulled name, and each built name, stands for
     v2/steps                   the image that each step of a build gave
+    v2/kept/ID.HOLDER          an empty file for each template of the server's that needs an image
     v1/locks                   a file for each lock
 
 A pulled image's id is the digest of its configuration, which fixes the content of every layer. A process that uses or
@@ -25,6 +26,7 @@ from immure.images.formats import Digest, Settings
 from immure.state import locks, saved, store
 
 _IMAGES, _PULLED_NAMES, _BUILT_NAMES, _STEPS = "v2/images", "v1/names", "v2/names", "v2/steps"
+_KEPT = "v2/kept"
 
 
 class Metadata(msgspec.Struct, frozen=True):
@@ -121,6 +123,16 @@ def _locked(
 def in_use(image: str, on_wait: Callable[[], None]) -> contextlib.AbstractContextManager[int]:
     """Keep an image from being pruned during the block."""
     return _locked(image, shared=True, on_wait=on_wait)
+
+
+def keep(image: str, holder: str) -> None:
+    """Keep an image from being pruned until `release`. The caller must be inside `in_use`."""
+    store.write(layers.path_of(_KEPT, f"{image}.{holder}"), b"", durable=True)
+
+
+def release(image: str, holder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(layers.path_of(_KEPT, f"{image}.{holder}"))
 
 
 def making(key: str, on_wait: Callable[[], None] | None) -> contextlib.AbstractContextManager[int]:
@@ -222,6 +234,8 @@ def evict(entry: Entry) -> str | None:
     with contextlib.suppress(BlockingIOError), _locked(entry.id):
         if name := saved.images().get(entry.id):
             return f"the saved state `{name}` needs it"
+        if any(each.startswith(f"{entry.id}.") for each in _ids(_KEPT)):
+            return "a template of the server's needs it"
         with contextlib.suppress(FileNotFoundError):
             if os.path.getmtime(folder_of(entry.id)) != entry.last_used:
                 return "it has just been used"

@@ -112,7 +112,7 @@ def _fetched(name: ImageName, held_locks: contextlib.ExitStack, progress: Progre
         if image is None:
             settings = config.config or Settings()
             with cache.adding() as held_layers:
-                stack = _layers(list(zip(found.layers, config.rootfs.diff_ids, strict=True)), held_layers, progress)
+                stack = layers_of(found, config, held_layers, progress)
                 cache.add(named.id, settings, stack, is_built=False)
             image = opened(named, settings, stack)
     cache.save_name(named)
@@ -129,25 +129,38 @@ def _find(name: ImageName, progress: Progress, *, is_tenants: bool) -> contextli
     return contextlib.nullcontext(Repository(place, progress.tick, is_tenants=is_tenants).find())
 
 
-def _layers(blobs: list[tuple[Blob, str]], held: contextlib.ExitStack, progress: Progress) -> tuple[Layer, ...]:
+def layers_of(
+    found: Found,
+    config: formats.Config,
+    held: contextlib.ExitStack,
+    progress: Progress,
+    tenants_room: int | None = None,
+) -> tuple[Layer, ...]:
     """Return an image's layers, topmost first, and fetch those that the cache lacks.
 
     A layer's key comes from the digests of its content and of all beneath it. It is stored only once its content has
     been checked, so no source can put anything under the key of another's layer.
+
+    For a server's tenant the layers may take `tenants_room` bytes, and all are fetched. Otherwise its registry could
+    claim a private layer by the digest alone, or stall while others wait for that layer.
     """
     from immure.images import unpack
 
-    if sum(blob.size for blob, _ in blobs) > unpack.MAX_BYTES:
-        raise BadImage(f"its layers are larger than the size limit, {text.size(unpack.MAX_BYTES)}")
+    is_trusted = tenants_room is None
+    room = unpack.MAX_BYTES if tenants_room is None else min(tenants_room, unpack.MAX_BYTES)
+    if sum(blob.size for blob in found.layers) > room:
+        raise BadImage(f"its layers are larger than the size limit, {text.size(room)}")
+    blobs = list(zip(found.layers, config.rootfs.diff_ids, strict=True))
     stack: tuple[Layer, ...] = ()
     key = ""
     for number, (blob, diff_id) in enumerate(blobs, 1):
         key = hashlib.sha256(f"{key} {diff_id}".encode()).hexdigest()
-        with cache.making(key, progress.waiting):
-            if not (layer := layers.hold(key, held)):
+        with cache.making(key, progress.waiting) if is_trusted else contextlib.nullcontext():
+            if not (layer := layers.hold(key, held) if is_trusted else None):
                 progress.say(f"layer {number} of {len(blobs)}, {text.size(blob.size)}")
                 draft = layers.draft(held)
                 unpacker = unpack.Unpacker(draft, stack, progress.tick)
+                unpacker.limit_to(room - sum(each.facts.written for each in stack))
                 with tempfile.TemporaryFile(dir=draft) as spool:
                     _download(blob, spool, progress)
                     unpacker.apply(spool, diff_id)

@@ -73,11 +73,14 @@ class Repository:
     """One repository of a registry, or of its mirror. It authenticates when the registry asks.
 
     `tick` is called often while it waits, and can cancel the pull by raising an exception. With `is_tenants`, the pull
-    is for a server's client, to whom this machine's own registries are not open.
+    is for a server's client, to whom this machine's own registries are not open. With a `login`, the user's own
+    logins are never read, and a mirror gets none.
     """
 
-    def __init__(self, remote: Remote, tick: Callable[[], None] = lambda: None, *, is_tenants: bool) -> None:
-        self._remote, self._tick, self._is_tenants = remote, tick, is_tenants
+    def __init__(
+        self, remote: Remote, tick: Callable[[], None] = lambda: None, *, is_tenants: bool, login: Login | None = None
+    ) -> None:
+        self._remote, self._tick, self._is_tenants, self._given_login = remote, tick, is_tenants, login
         self._route = routes.route_for(remote)
         self._base = f"https://{self._route.host}"
         self._context = system_trust.client_context()
@@ -152,8 +155,10 @@ class Repository:
 
     def _login(self) -> Login:
         """Return the user's login. One that cannot be read is no error yet, since most images need none."""
+        if self._given_login and (self._route.is_mirror or self._given_login == Login()):
+            return Login()
         try:
-            if login := logins.find(self._route.registry, self._tick):
+            if login := self._given_login or logins.find(self._route.registry, self._tick):
                 self._login_note = "your login for it was sent"
                 return login
         except logins.UnreadableLogin as error:

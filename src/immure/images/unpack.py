@@ -41,6 +41,10 @@ class NewLayer:
         self._writing_left = MAX_BYTES - sum(layer.facts.written for layer in below)
         self._reading_left = MAX_BYTES - sum(layer.facts.read for layer in below)
 
+    def limit_to(self, size: int) -> None:
+        """Lower the limit on the bytes that are still to be written."""
+        self._writing_left = min(self._writing_left, size)
+
     def finish(self) -> layers.Facts:
         """Set the folders' times, and write the table of owners."""
         own = tree.Tree([self._root])  # A later entry may have removed a path, or put a link above it.

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
@@ -44,9 +44,18 @@ _VERSION = 1
 _Make = Callable[[], AbstractContextManager[Image]]
 
 
+class Files(Protocol):
+    def select(self, step: Copy) -> tuple[list[copying.Source], str]:
+        """Return a step's sources, and a text that changes whenever their content does."""
+
+
 class BuildRequest(msgspec.Struct, frozen=True, kw_only=True):
     #: The context.
     folder: str
+    #: What `COPY` reads in the place of `folder`.
+    files: Files | None = None
+    #: Whose cached steps and names these are, if not the user's own.
+    namespace: str | None = None
     #: The Dockerfile's path, by default in `folder`, or else its text.
     file: str | None = None
     text: str | None = None
@@ -91,11 +100,11 @@ def build_in(task: TaskRuntime, request: BuildRequest) -> Built:
     task.refuse_leaks(request.args)
     task.start_clock()
     with contextlib.ExitStack() as held:
-        builder = _Builder(task, request, held)
+        builder = Builder(task, request, held)
         image = builder.carry_out(builder.plan())
         task.require_running()
         if request.name:
-            built.tag(image, request.name, builder.namespace)
+            built.tag(image, request.name, request.namespace)
         name = request.name or built.name_of(image)
         task.note("image.build", str(name), id=image.id)
         task.feature(_HeldImages).locks.enter_context(held.pop_all())
@@ -116,13 +125,14 @@ class _NotReusable(Exception):
     """Carries a step's image past the cache."""
 
 
-class _Builder:
+class Builder:
+    """Makes images step by step. `held` keeps each from being pruned."""
+
     def __init__(self, task: TaskRuntime, request: BuildRequest, held: contextlib.ExitStack) -> None:
         self._task, self._request, self._held = task, request, held
         self._log = request.log or (lambda line: None)
         self._file = request.file or os.path.join(request.folder, "Dockerfile")
         self._disk = task.limits.disk or usual_limits()["disk"]
-        self.namespace = task.tenant.name if task.tenant else None
         #: Each finished stage's image, and the image of a registry's that it started from, by its index.
         self._stages: dict[int, tuple[Image, ImageName | None]] = {}
         #: The present step's number, how many there are, and the bytes that they have added so far.
@@ -175,14 +185,15 @@ class _Builder:
         for step in stage.steps:
             self._number += 1
             try:
-                image = self._step(step, image, base)
+                title = f"[{self._number}/{self._total}] {step.origin.text}"
+                image = self.step(step, image, base, title, fresh=self._request.no_cache)
             except (ImmureError, BadImage, OSError, ValueError) as error:
                 raise self._failure(step, error) from None
         return image, base
 
-    def _step(self, step: Step, parent: Image, base: ImageName | None) -> Image:
-        title, began = f"[{self._number}/{self._total}] {step.origin.text}", time.monotonic()
-        policy = self._task.policy
+    def step(self, step: Step, parent: Image, base: ImageName | None, title: str, *, fresh: bool) -> Image:
+        """Return what a step makes of `parent`, which was built on `base`. With `fresh`, no earlier result is used."""
+        policy, began = self._task.policy, time.monotonic()
         #: What has been said of this step so far.
         said: set[str] = set()
 
@@ -207,7 +218,7 @@ class _Builder:
             inputs, work = self._work(step, parent, base, files)
             fields = msgspec.to_builtins(step, enc_hook=str) | {"origin": None}
             key = json.dumps([_VERSION, parent.id, fields, inputs], sort_keys=True, default=str)
-            cached = built.step(key, make, namespace=self.namespace, fresh=self._request.no_cache, on_wait=waiting)
+            cached = built.step(key, make, namespace=self._request.namespace, fresh=fresh, on_wait=waiting)
             try:
                 image = self._held.enter_context(make() if inputs is None else cached)
             except _NotReusable as made:
@@ -261,7 +272,9 @@ class _Builder:
             yield image
 
     @cached_property
-    def _context(self) -> ContextFiles:
+    def _context(self) -> Files:
+        if self._request.files:
+            return self._request.files
         files = ContextFiles(self._task, self._request.folder, self._file, secrets=self._request.secrets)
         self._held.callback(files.close)
         return files

@@ -45,6 +45,10 @@ class TreeImage(TaskFeature):
                     tick=asking.require_running,
                 )
                 self._images[name] = self._holds.enter_context(using)
+                if asking.tenant and name.startswith(pull.BUILT):  # A template holds whatever its build has read.
+                    from immure.runtime.build.grants import take_labels
+
+                    take_labels(asking, self._images[name].settings)
             return self._images[name]
 
     def close(self) -> None:

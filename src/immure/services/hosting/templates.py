@@ -65,6 +65,9 @@ class Templates:
         files = os.listdir(self._folder) if self._folder else ()
         return sorted(name[:-5] for name in files if name.endswith(".toml") and _NAME.fullmatch(name[:-5]))
 
+    def offers(self, name: str) -> bool:
+        return name in DEFAULT_NAMES or name in self.names()
+
     def _load(self, files: _Files) -> Policy:
         policy, as_of = self._loaded.get(files, (None, None))
         if policy is None or as_of != _versions(policy.loaded_files()):
@@ -92,11 +95,10 @@ class Templates:
         protected = [self._folder] if self._folder else []
         protected += [path for each in others for path in _relied_on(each)]
         secrets = [HostPath(path) for each in others for path in (*each.secret_files(), *each.dotenv_files())]
-        owner = key.id if key.id in TEMPORARY_NAMES.values() else f"{key.id}-{key.digest[:8]}"
         files = msgspec.structs.replace(
             policy.files,
             hide=tuple(dict.fromkeys((*policy.files.hide, *self._hidden, *secrets))),
-            home=policy.files.home and HomeName(f"{owner}.{policy.files.home}"),
+            home=policy.files.home and HomeName(f"{owner_of(key)}.{policy.files.home}"),
         )
         return msgspec.structs.replace(policy, files=files), Tenant(key.id, ceiling, tuple(protected), policy)
 
@@ -121,6 +123,11 @@ class Templates:
             except ImmureError:
                 found += [self._loaded[files][0]] if files in self._loaded else [Policy(source=path) for path in files]
         return found
+
+
+def owner_of(key: Key) -> str:
+    """Return the name under which a key's things are stored. A later key of the same name has another."""
+    return key.id if key.id in TEMPORARY_NAMES.values() else f"{key.id}-{key.digest[:8]}"
 
 
 def _relied_on(policy: Policy) -> list[str]:
