@@ -88,9 +88,13 @@ def serve_options(parser: Parser) -> None:
     parser.add_argument("--templates", metavar="FOLDER", help="each NAME.toml in it is the template NAME")
     listening_options(parser, 8740)
     repeatable(parser, "--name", "HOST", "a name that the console answers to")
+    parser.add_argument("--domain", metavar="DOMAIN", help="previews are at PORT-SANDBOX.DOMAIN; by default localhost")
     confidential_option(parser)
     parser.add_argument(
         "--largest-file", metavar="SIZE", default="256M", help="of an upload or download; by default 256M"
+    )
+    parser.add_argument(
+        "--keep-processes", metavar="DURATION", default="5m", help="of a paused sandbox, in memory; by default 5m"
     )
     keys = add_action(
         actions_of(parser, required=False), "keys", "serve:list_keys", "Manage the server's keys.", "list"
@@ -105,5 +109,6 @@ def serve_options(parser: Parser) -> None:
     add.add_argument("--ceiling", metavar="FILE", help="a policy that bounds its sandboxes, and is its usual template")
     add.add_argument("--sandboxes", metavar="N", type=int, help="at once; by default 256")
     add.add_argument("--memory", metavar="SIZE", help="the sum of their memory limits; by default no limit")
+    add.add_argument("--disk", metavar="SIZE", help="for all that it has saved; by default 64G")
     add.add_argument("--timeout", metavar="DURATION", help="the longest time-out of one; by default 24h")
     add.add_argument("--rate", metavar="N", type=float, help="requests a second; by default 1000")

@@ -1,12 +1,24 @@
 """Charge requests and uploaded bytes to the budgets of every policy over a task, or to none if any is exceeded."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 from immure.gate import Denial
-from immure.network.terms import Terms
 from immure.text import size
+
+if TYPE_CHECKING:
+    from immure.network.previews import PreviewTerm
+    from immure.network.terms import Term
 
 
 def charge(
-    terms: Terms, resource: str, commit: bool, *, requests: int = 0, upload: int = 0, to_follow: int = 0
+    terms: "Iterable[Term | PreviewTerm]",
+    resource: str,
+    commit: bool,
+    *,
+    requests: int = 0,
+    upload: int = 0,
+    to_follow: int = 0,
 ) -> Denial | None:
     """Check every budget, and with `commit` spend from them. The caller holds the task tree's lock.
 
@@ -14,7 +26,7 @@ def charge(
     """
     amounts = {"requests": (requests, requests), "upload": (upload, upload + to_follow)}
     due = []
-    for term in terms.budgeted:
+    for term in terms:
         for name, (taken, needed) in amounts.items():
             if (budget := getattr(term.grant.budget, name)) is None or not needed:
                 continue

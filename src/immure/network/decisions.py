@@ -150,7 +150,7 @@ class Destination(NamedTuple):
         """Charge bytes to the upload budgets before they are sent. Raises `Denied`."""
         if self.terms.budgeted:
             with self.gate.scope.tree.lock:
-                denial = budgets.charge(self.terms, str(self), True, upload=count)
+                denial = budgets.charge(self.terms.budgeted, str(self), True, upload=count)
             if denial:
                 raise self.gate.refusal("network.upload", denial.resource, denial.rule, denial.reason, denial.fix)
 

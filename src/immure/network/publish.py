@@ -37,17 +37,21 @@ def serve(
     client: socket.socket,
 ) -> None:
     """Relay a host connection to the sandbox's port. `open_socket(is_ipv6, port)` gives a socket inside it."""
-    port = published.port
     activity = gate.scope.tree.activity
     activity.begin()
     connection.at_close(activity.end)
     _admit(gate, published, connection, client)
-    try:
-        inside = _connected(connection.own(open_socket(False, port)), "127.0.0.1", port)
-    except ConnectionRefusedError:  # A server that listens on `localhost` may have only its IPv6 address.
-        inside = _connected(connection.own(open_socket(True, port)), "::1", port)
+    inside = dial(connection, open_socket, published.port)
     with tunnel.relaying(connection, inside, client):
         tunnel.relay(client, inside)
+
+
+def dial(connection: Connection, open_socket: Callable[[bool, int], socket.socket], port: int) -> socket.socket:
+    """Connect to a port inside a sandbox, with a socket that `connection` then owns. Raises OSError."""
+    try:
+        return _connected(connection.own(open_socket(False, port)), "127.0.0.1", port)
+    except ConnectionRefusedError:  # A server that listens on `localhost` may have only its IPv6 address.
+        return _connected(connection.own(open_socket(True, port)), "::1", port)
 
 
 def _admit(gate: NetworkGate, published: Published, connection: Connection, client: socket.socket) -> None:

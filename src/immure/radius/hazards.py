@@ -9,7 +9,7 @@ import msgspec
 
 from immure.paths import within
 from immure.radius.files import WRITABLE
-from immure.radius.model import Flag, Radius
+from immure.radius.model import Flag, Port, Preview, Radius
 from immure.text import listed
 
 #: Folders of the system from which the host runs programs or takes its configuration.
@@ -72,11 +72,19 @@ def _with_servers(radius: Radius) -> Radius:
     return replace(radius, files=files, **{name: joined(name, parts) for name in ("network", "host_commands")})
 
 
+def visited(radius: Radius) -> list[tuple[str, Port | Preview]]:
+    """List the ways by which visitors come in, each with its name."""
+    return [
+        *((f"port {each.port}", each) for each in radius.publish),
+        *(("previews", each) for each in radius.previews),
+    ]
+
+
 def sources_of(radius: Radius, label: str) -> list[str]:
     found = [place.path for place in (*radius.files.write, *radius.files.read) if label in place.labels]
     found += [host.host for host in radius.network if label in host.labels]
     found += [host.host for host in radius.ssh if label in host.labels]
-    found += [f"port {port.port}" for port in radius.publish if label in port.labels]
+    found += [name for name, port in visited(radius) if label in port.labels]
     found += [f"the server {server.name}" for server in radius.servers if label in server.labels]
     return list(dict.fromkeys([*found, *(tool.name for tool in radius.tools if label in tool.labels)]))
 
@@ -89,7 +97,7 @@ def ways_out(radius: Radius, *, for_private: bool) -> list[str]:
 
     found = [host.host for host in radius.network if takes(host.accepts) and host.allow != ()]
     found += [host.host for host in radius.ssh if takes(host.accepts)]
-    found += [f"port {port.port}" for port in radius.publish if takes(port.accepts)]
+    found += [name for name, port in visited(radius) if takes(port.accepts)]
     for tool in radius.tools:
         sends = tool.operation != "read" or ("private" in tool.accepts and "private" not in tool.labels)
         if sends and takes(tool.accepts) and not tool.asks:
@@ -100,7 +108,7 @@ def ways_out(radius: Radius, *, for_private: bool) -> list[str]:
 def _trifecta(radius: Radius) -> Iterator[Flag]:
     """Flag private data together with outside input and a way to send data out. Any input may be untrusted."""
     outside = [*sources_of(radius, "untrusted"), *(host.host for host in radius.network)]
-    outside += [*(f"port {port.port}" for port in radius.publish), *(tool.name for tool in radius.tools)]
+    outside += [*(name for name, _ in visited(radius)), *(tool.name for tool in radius.tools)]
     outside += [host.host for host in radius.ssh]
     private = sources_of(radius, "private")
     if private and outside and (out := ways_out(radius, for_private=True)):
@@ -175,7 +183,7 @@ def approvals(radius: Radius) -> list[str]:
     if sources_of(radius, "private"):
         held = [host.host for host in radius.network if "private" not in host.accepts]
         held += [host.host for host in radius.ssh if "private" not in host.accepts]
-        held += [f"port {port.port}" for port in radius.publish if "private" not in port.accepts]
+        held += [name for name, port in visited(radius) if "private" not in port.accepts]
         held += [tool.name for tool in radius.tools if "private" not in tool.accepts]
         if held:
             found.append(f"once it has read private data: {', '.join(dict.fromkeys(held))}")

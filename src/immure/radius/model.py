@@ -18,6 +18,7 @@ from immure.policy.requirement import required
 from immure.policy.sections.basic import usual_limits
 from immure.policy.sections.labels import accepted
 from immure.policy.sections.network import matching
+from immure.policy.sections.previews import Previews
 from immure.policy.sections.ssh import PUSHES, SshGrant, labels_of, push_rules
 from immure.policy.sections.tools import Argument, Tool, ToolBudget
 from immure.radius import files
@@ -67,6 +68,18 @@ class Port(msgspec.Struct, frozen=True):
     host_port: int
     labels: tuple[str, ...]
     accepts: tuple[str, ...]
+
+
+class Preview(msgspec.Struct, frozen=True):
+    """What visitors can reach if `immure serve` runs the policy."""
+
+    #: None means every port.
+    ports: tuple[int, ...] | None
+    is_public: bool
+    labels: tuple[str, ...]
+    accepts: tuple[str, ...]
+    requests: int | None
+    upload: int | None
 
 
 class Credential(msgspec.Struct, frozen=True):
@@ -189,6 +202,8 @@ class Radius(msgspec.Struct, kw_only=True):
     quiet_hosts: tuple[str, ...] = ()
     #: Whether the task's owner can add hosts and published ports while it runs. An attested task keeps its policy.
     can_be_widened: bool = False
+    #: The terms of its previews, if it has a `[previews]` table that leaves any port open.
+    previews: list[Preview] = []
     flags: list[Flag] = []
     #: A description of each action that would wait for a person's approval.
     approvals: list[str] = []
@@ -228,6 +243,7 @@ def measure(policy: Policy, *, under_ceiling: bool = True) -> Radius:
         asks_about_hosts=policy.asks_about_hosts,
         quiet_hosts=tuple(map(str, policy.quiet_hosts)),
         publish=[Port(*each.ports, each.labels, _accepted(each.accepts, each.labels)) for each in policy.publish],
+        previews=_previews(policies) if policy.previews else [],
         credentials=[Credential(name, str(each.source), each.ttl) for name, each in policy.secrets.items()],
         tools=[_granted_tool(name, [_with_servers_labels(each, name) for each in policies]) for name in policy.tools],
         rules=[Rule(rule.name, rule.asks, rule.text) for each in policies for rule in each.checked_rules()],
@@ -284,6 +300,22 @@ def host_commands(policy: Policy) -> Iterator[HostCommand]:
         yield HostCommand("approvals.notify", policy.approvals.notify, policy.approvals.folder or "/")
     if policy.record.forward:
         yield HostCommand("record.forward", policy.record.forward, policy.record.folder or "/")
+
+
+def _previews(policies: Sequence[Policy]) -> list[Preview]:
+    tables = [policy.previews or Previews() for policy in policies]
+    listed = {port for each in tables for port in each.ports or ()}
+    ports = tuple(sorted(port for port in listed if all(each.has(port) for each in tables)))
+    is_listed = any(each.ports is not None for each in tables)
+    preview = Preview(
+        ports=ports if is_listed else None,
+        is_public=all(each.public for each in tables),
+        labels=tuple(sorted({label for each in tables for label in each.labels})),
+        accepts=tuple(sorted(set.intersection(*(accepted(each.accepts, each.labels) for each in tables)))),
+        requests=_least([each.budget.requests for each in tables]),
+        upload=_least([each.budget.upload for each in tables]),
+    )
+    return [preview] if ports or not is_listed else []
 
 
 def _accepted(accepts: Sequence[str], gives: Sequence[str]) -> tuple[str, ...]:

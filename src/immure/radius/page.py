@@ -71,7 +71,7 @@ def _boxes(radius: Radius) -> tuple[list[_Box], list[_Box]]:
     private = hazards.sources_of(radius, "private")
     unasked = hazards.ways_out(radius, for_private=bool(private))
     paths = [place.path for place in (*radius.files.write, *radius.files.read) if radius.files.level(place.path)]
-    remote = [*(host.host for host in radius.network), *(f"port {port.port}" for port in radius.publish)]
+    remote = [*(host.host for host in radius.network), *(name for name, _ in hazards.visited(radius))]
     remote += [host.host for host in radius.ssh]
     reading = [tool.name for tool in radius.tools if tool.operation == "read" or tool.labels]
     sources = [_Box(name, "hot" if name in private else "") for name in dict.fromkeys((*paths, *remote, *reading))]

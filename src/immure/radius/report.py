@@ -199,6 +199,12 @@ def _destinations(radius: Radius) -> Iterator[tuple[str, str]]:
             f"localhost:{port.host_port}",
             _joined(f"whoever visits port {port.port}", _flow(port.labels, port.accepts)),
         )
+    for preview in radius.previews:
+        who = "whoever knows the name" if preview.is_public else "whoever has the token, or on loopback the name"
+        ports = f"port {', '.join(map(str, preview.ports))}" if preview.ports else "any port"
+        requests = preview.requests is not None and f"at most {preview.requests} requests"
+        upload = preview.upload is not None and f"at most {text.size(preview.upload)}"
+        yield "the server's previews", _joined(who, ports, requests, upload, _flow(preview.labels, preview.accepts))
 
 
 def _credentials(radius: Radius) -> Iterator[tuple[str, str]]:

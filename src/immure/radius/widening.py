@@ -13,13 +13,14 @@ from immure.paths import within
 from immure.policy import NetworkGrant, Policy, compare
 from immure.policy.sections import hiding
 from immure.policy.sections.network import Published
+from immure.policy.sections.previews import Previews
 from immure.policy.sections.ssh import SshGrant
 from immure.policy.sections.tools import Tool
 from immure.radius import files, hazards
 from immure.text import listed
 from immure.tools.trust import Trust, trusted_values
 
-_Labelled = NetworkGrant | SshGrant | Published | Tool
+_Labelled = NetworkGrant | SshGrant | Published | Previews | Tool
 
 _LEVELS = ("out of reach", "readable", "writable")
 _MAX_VALUES = 20
@@ -99,6 +100,7 @@ def _held_by(label: str, policy: Policy) -> list[str]:
         named = [(each.host, each) for each in policy.network]
         named += [(each.destination, each) for each in policy.ssh]
         named += [*((f"port {each.port}", each) for each in policy.publish), *policy.tools.items()]
+        named += [("previews", policy.previews)] if policy.previews else []
         return [name for name, each in named if label not in (*each.accepts, *each.labels)]
     named = [(each.host, each) for each in policy.network if each.secret]
     named += [(each.destination, each) for each in policy.ssh if each.push != "deny"]

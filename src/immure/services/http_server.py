@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import re
 import resource
 import select
 import signal
@@ -12,15 +13,18 @@ from asyncio.sslproto import SSLProtocol
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple, cast
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from immure.network.transport.connections import reset_on_close
 from immure.services import web
 
 _MAX_HEAD_BYTES = 64 << 10
 #: Seconds that requests in progress get to finish when the server stops.
 _SHUTDOWN_TIMEOUT = 2
+_TLS_HANDSHAKE = b"\x16"
 
 
 class Limits(NamedTuple):
@@ -48,9 +52,13 @@ class Connection(H11Protocol):
         self._is_ending = self._has_seen_eof = False
         #: The connection is counted while its socket is open, and during each `kept_counted` block.
         self._holds = 0
+        #: What the client has sent since `switch_protocols`.
+        self._switched: asyncio.StreamReader | None = None
 
     def tcp_opened(self, tcp: asyncio.Transport) -> None:
         """Count the connection and start its timer, or drop it if there are too many."""
+        if self._holds:
+            return
         self._tcp = tcp
         self._descriptor = tcp.get_extra_info("socket").fileno()
         self.address: str = (tcp.get_extra_info("peername") or ("",))[0]
@@ -102,7 +110,45 @@ class Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self.scheme == "http":
             self.tcp_closed()
+        if self._switched:
+            self._switched.feed_eof()
         super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._switched:
+            self._switched.feed_data(data)
+        else:
+            super().data_received(data)
+
+    def switch_protocols(self, headers: list[tuple[bytes, bytes]]) -> asyncio.StreamReader:
+        """Agree to the request's Upgrade. From then on, read from the stream that is returned, and use `write`."""
+        agreement = h11.InformationalResponse(status_code=101, headers=headers, reason="Switching Protocols")
+        if self.transport.is_closing() or self.cycle.more_body:
+            raise ConnectionAbortedError("the client is not waiting for an upgrade")
+        self.transport.write(self.conn.send(agreement))
+        self.cycle.response_started = self.cycle.disconnected = True
+        self.flow.resume_reading()
+        self._switched = asyncio.StreamReader()
+        self._switched.set_transport(self.transport)
+        self._switched.feed_data(self.conn.trailing_data[0])
+        return self._switched
+
+    async def write(self, data: bytes) -> None:
+        """Send bytes after `switch_protocols`, and wait while the client is behind."""
+        if self.transport.is_closing():
+            raise ConnectionAbortedError("the client has left")
+        self.transport.write(data)
+        await self.flow.drain()
+
+    def has_begun_response(self) -> bool:
+        return self.cycle.response_started
+
+    def abort(self) -> None:
+        """Reset the connection in the middle of a response."""
+        self.cycle.disconnected = True
+        if not self._tcp.is_closing():
+            reset_on_close(self._tcp.get_extra_info("socket"))
+        self._tcp.abort()
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Return whether the connection stays open for a response."""
@@ -155,6 +201,48 @@ class _TlsLayer(SSLProtocol):
         return False
 
 
+class _EitherScheme(asyncio.Protocol):
+    """Serve HTTP or HTTPS, as a client's first bytes say.
+
+    A client whose resolver lacks the names beneath `localhost` can use the server as its proxy for them. Its CONNECT
+    only ever leads to the server itself.
+    """
+
+    def __init__(self, connection: Connection, context: ssl.SSLContext) -> None:
+        self._connection, self._context = connection, context
+        self._received = b""
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._connection.tcp_opened(transport)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._connection.tcp_closed()
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if b"CONNECT ".startswith(self._received[:8]):
+            head, end, rest = self._received.partition(b"\r\n\r\n")
+            if not end and len(head) < _MAX_HEAD_BYTES:
+                return
+            if end and re.match(rb"CONNECT [\w.-]+\.localhost:\d+ ", head):
+                self._transport.write(b"HTTP/1.1 200 OK\r\n\r\n")
+                self._received = rest
+        if self._received:
+            self._hand_over(self._received)
+
+    def _hand_over(self, data: bytes) -> None:
+        is_tls = data.startswith(_TLS_HANDSHAKE)
+        protocol = _TlsLayer(self._connection, self._context) if is_tls else self._connection
+        self._transport.set_protocol(protocol)
+        protocol.connection_made(self._transport)
+        if isinstance(protocol, _TlsLayer):
+            protocol.get_buffer(len(data))[: len(data)] = data
+            protocol.buffer_updated(len(data))
+        else:
+            protocol.data_received(data)
+
+
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -164,14 +252,16 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, limits: Limits
+    app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, limits: Limits, *, needs_tls: bool = True
 ) -> AsyncIterator[asyncio.Task[None]]:
     """Serve `app` during the block. The task that it gives is done early only if the server has failed."""
     open_by_address = collections.Counter[str]()
 
     def new_protocol(**options: Any) -> asyncio.BaseProtocol:
         connection = Connection(limits, open_by_address, **options)
-        return _TlsLayer(connection, tls) if tls else connection
+        if tls is None:
+            return connection
+        return _TlsLayer(connection, tls) if needs_tls else _EitherScheme(connection, tls)
 
     config = uvicorn.Config(
         app,

@@ -129,7 +129,7 @@ class _RequestDecision:
         declared = [int(value) for value in head.values(b"content-length") if value.isdigit() and len(value) < 20]
         to_follow = max([self._body_size, *declared])
         terms = self._destination.terms
-        return budgets.charge(terms, self._resource, commit, requests=1, upload=head.size, to_follow=to_follow)
+        return budgets.charge(terms.budgeted, self._resource, commit, requests=1, upload=head.size, to_follow=to_follow)
 
     def _paths(self) -> set[bytes]:
         return {b"/" + b"/".join(reading) for reading in self._readings} or {self.head.target.partition(b"?")[0]}

@@ -1,4 +1,4 @@
-"""A task's own certificate authority. Its key exists only in the supervisor's memory."""
+"""A certificate authority: a task's own, whose key exists only in the supervisor's memory, or one for `localhost`."""
 
 import datetime
 import functools
@@ -24,12 +24,16 @@ _USAGES = (
 
 
 class Authority:
-    def __init__(self, task: str) -> None:
-        self._key = ec.generate_private_key(ec.SECP256R1())
+    def __init__(self, owner: str, *, local_key: str | None = None) -> None:
+        """`owner` is a task's id. With a `local_key` from `new_key`, it is a name and only loopback is signed for."""
+        self._key = ec.generate_private_key(ec.SECP256R1()) if local_key is None else _loaded(local_key)
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _named(f"immure task {task}")
-        constraints = x509.BasicConstraints(ca=True, path_length=0)
-        certificate = self._issue(self._name, self._key, [constraints, _usage("key_cert_sign", "crl_sign")], [])
+        self._name = _named(f"immure task {owner}" if local_key is None else owner)
+        critical = [x509.BasicConstraints(ca=True, path_length=0), _usage("key_cert_sign", "crl_sign")]
+        if local_key is not None:
+            addresses = [x509.IPAddress(ipaddress.ip_network(each)) for each in ("127.0.0.1", "::1")]
+            critical.append(x509.NameConstraints([x509.DNSName(hosts.LOCALHOST), *addresses], None))
+        certificate = self._issue(self._name, self._key, critical, [])
         self.pem = certificate.public_bytes(_PEM).decode()
         self.context = functools.lru_cache(maxsize=256)(self._context)
 
@@ -83,6 +87,17 @@ class Authority:
         for extension in (*critical, *other, *identifiers):
             builder = builder.add_extension(extension, critical=extension in critical)
         return builder.sign(self._key, hashes.SHA256())
+
+
+def new_key() -> str:
+    key = ec.generate_private_key(ec.SECP256R1())
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()).decode()
+
+
+def _loaded(pem: str) -> ec.EllipticCurvePrivateKey:
+    if not isinstance(key := serialization.load_pem_private_key(pem.encode(), None), ec.EllipticCurvePrivateKey):
+        raise ValueError("it is another kind of key")
+    return key
 
 
 def _named(name: str) -> x509.Name:

@@ -166,6 +166,8 @@ def _policy_of(task: str) -> Policy:
     workspace = data.get("workspace")
     if workspace is not None and "path" not in workspace and workspace.get("mode") != "empty":
         workspace["path"] = _project(task, early)
+    if "key" in early[0]:  # A server's sandbox has previews even if its template says nothing of them.
+        data.setdefault("previews", {})
     policy = Policy.from_dict(data)
     for file in policy.rules:
         if early[0].get("rules", {}).get(file) != file.digest:

@@ -13,10 +13,11 @@ from immure.services.hosting import service
 from immure.services.hosting.accounts import Account
 from immure.services.hosting.hosted import HostedSandbox
 from immure.services.hosting.keys import digest_of
+from immure.services.previews import names
 from immure.services.web import Refusal
 
 #: The ports at which E2B's SDKs expect commands and files, and the code interpreter.
-_PORTS = ("49983", "49999")
+PORTS = (49983, 49999)
 
 
 def account(request: Request) -> Account:
@@ -47,11 +48,15 @@ async def addressed(request: Request, *, may_resume: bool = True) -> HostedSandb
     if not token:
         raise Refusal(401, "the sandbox's access token is missing")
     hosted = service.of(request).fleet.find(headers.get("e2b-sandbox-id", ""))
-    if hosted is None or not hmac.compare_digest(token.encode(), hosted.token.encode()):
+    if hosted is None or not any(names.is_same(token, each) for each in _tokens_for(request, hosted)):
         raise web.gone("it has ended, or the token is not its own")
-    if headers.get("e2b-sandbox-port", _PORTS[0]) not in _PORTS:
-        raise web.unsupported("reaching a sandbox's own ports through the server")
     return await _admit(request, hosted, may_resume=may_resume)
+
+
+def _tokens_for(request: Request, hosted: HostedSandbox) -> list[str]:
+    """List the tokens that open a route. Some releases of the SDKs send only the traffic token about contexts."""
+    is_about_contexts = request.scope["path"].split("/")[1] == "contexts"
+    return [hosted.token, names.traffic_token(hosted)] if is_about_contexts else [hosted.token]
 
 
 async def signed_for(request: Request, operation: Literal["read", "write"]) -> HostedSandbox:
@@ -65,13 +70,11 @@ async def signed_for(request: Request, operation: Literal["read", "write"]) -> H
     for hosted in list(fleet.live.values()):
         (whole := start.copy()).update((hosted.token if expiry is None else f"{hosted.token}:{expiry}").encode())
         expected = b"v1_" + base64.b64encode(whole.digest()).rstrip(b"=")
-        if (
-            hmac.compare_digest(expected, given["signature"].encode())
-            and _is_unexpired(expiry)
-            and fleet.find(hosted.id)
-        ):
+        if hmac.compare_digest(expected, given["signature"].encode()) and fleet.find(hosted.id):
+            if not _is_unexpired(expiry):
+                raise Refusal(401, "signature is already expired")  # E2B's clients look for these words.
             return await _admit(request, hosted, may_resume=True)
-    raise Refusal(401, "the signature is wrong or has expired")
+    raise Refusal(401, "the signature is wrong")
 
 
 def _is_unexpired(expiry: str | None) -> bool:
@@ -80,17 +83,5 @@ def _is_unexpired(expiry: str | None) -> bool:
 
 async def _admit(request: Request, hosted: HostedSandbox, *, may_resume: bool) -> HostedSandbox:
     _charge(request, hosted.account)
-    hosted.require_user(request.query_params.get("username") or _basic_user(request))
-    if hosted.is_paused and may_resume and hosted.options.resumes_on_use:
-        await hosted.resume(hosted.options.timeout)
-    if hosted.is_paused:
-        raise web.gone("it is paused, and `connect` resumes it")
+    await service.of(request).fleet.wake(hosted, may_resume=may_resume)
     return hosted
-
-
-def _basic_user(request: Request) -> str | None:
-    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-    try:
-        return base64.b64decode(credentials).decode().partition(":")[0] if scheme == "Basic" else None
-    except ValueError:
-        raise Refusal(400, "the Authorization header cannot be read") from None

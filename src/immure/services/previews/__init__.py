@@ -1,0 +1,1 @@
+"""Previews: the ports of sandboxes, reached by name through the server."""
