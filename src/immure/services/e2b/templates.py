@@ -354,6 +354,7 @@ ROUTES = [
         ("DELETE", "/templates/tags", remove_tags),
         ("GET", "/templates/aliases/{alias:path}", alias),
         ("GET", "/templates/{template}", show),
+        ("DELETE", "/templates/{template}", delete),
         ("GET", "/templates/{template}/tags", tags_of),
         ("GET", "/templates/{template}/files/{hash}", upload_link),
         ("PUT", "/templates/{template}/files/{hash}", upload),
