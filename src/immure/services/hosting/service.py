@@ -9,7 +9,9 @@ from starlette.requests import Request
 from immure.services.hosting.accounts import Accounts
 from immure.services.hosting.fleet import Fleet
 from immure.services.hosting.keys import Keyring
+from immure.services.hosting.library import Libraries
 from immure.services.hosting.logins import Logins
+from immure.services.hosting.template_builds import Builds
 from immure.services.hosting.templates import Templates
 from immure.services.hosting.usage import Usage
 
@@ -21,6 +23,7 @@ class Service:
         self.accounts = Accounts(keyring)
         self.fleet = Fleet(self.accounts)
         self.usage = Usage(self.fleet)
+        self.libraries, self.builds = Libraries(self.accounts), Builds(self.accounts)
         self.logins = Logins()
         #: The number of responses so far, by status.
         self.responses: Counter[int] = Counter()
