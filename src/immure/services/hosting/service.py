@@ -11,6 +11,7 @@ from immure.services.hosting.fleet import Fleet
 from immure.services.hosting.keys import Keyring
 from immure.services.hosting.library import Libraries
 from immure.services.hosting.logins import Logins
+from immure.services.hosting.snapshots import Snapshots
 from immure.services.hosting.template_builds import Builds
 from immure.services.hosting.templates import Templates
 from immure.services.hosting.usage import Usage
@@ -22,6 +23,7 @@ class Service:
         self.templates, self.names, self.largest_file = templates, names, largest_file
         self.accounts = Accounts(keyring)
         self.fleet = Fleet(self.accounts)
+        self.snapshots = Snapshots(self.accounts, self.fleet)
         self.usage = Usage(self.fleet)
         self.libraries, self.builds = Libraries(self.accounts), Builds(self.accounts)
         self.logins = Logins()
@@ -30,7 +32,9 @@ class Service:
 
     async def maintain(self) -> None:
         """Do the timed work, for as long as the server runs."""
+        self.snapshots.open()  # Before the first await, and so before the first request.
         async with asyncio.TaskGroup() as group:
+            group.create_task(self.snapshots.maintain())
             group.create_task(self.fleet.maintain())
             group.create_task(self.usage.maintain())
 

@@ -12,7 +12,18 @@ from starlette.types import Message, Receive, Scope, Send
 
 from immure.services import web
 from immure.services.console import guard, openapi, routes
-from immure.services.e2b import code, entry, filesystem, logs, processes, sandboxes, transfers, usage, watchers
+from immure.services.e2b import (
+    code,
+    entry,
+    filesystem,
+    logs,
+    processes,
+    sandboxes,
+    snapshots,
+    transfers,
+    usage,
+    watchers,
+)
 from immure.services.e2b import templates as built_templates
 from immure.services.hosting import service
 from immure.services.hosting.service import Service
@@ -88,6 +99,7 @@ _ROUTES = [
     *usage.ROUTES,
     *logs.ROUTES,
     *built_templates.ROUTES,
+    *snapshots.ROUTES,  # After the templates', since its DELETE would take /templates/tags too.
     *(route for part in (sandboxes, processes, transfers, filesystem, code, watchers, routes) for route in part.ROUTES),
     *(Route(path, _console) for path in _CONSOLE),
     Route("/health", _health),
