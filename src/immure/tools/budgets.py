@@ -76,13 +76,12 @@ class Spent(msgspec.Struct, frozen=True):
 
 def spending(layer: Layer, now: float) -> dict[str, Spent]:
     """Return what each tool has spent, for the device ledger to store across a restart of the gateway."""
-    accounts = {name: _account(layer, name) for name, tool in layer.policy.tools.items() if tool.budget != _NO_BUDGET}
     return {
         name: Spent(
             [now - when for when in account.latest],
             [(now - when, {key: str(each) for key, each in amounts.items()}) for when, amounts in account.counted],
         )
-        for name, account in accounts.items()
+        for name, account in _accounts(layer).items()
     }
 
 
@@ -93,6 +92,29 @@ def restore(layer: Layer, spent: Mapping[str, Spent], now: float) -> None:
         account.latest.extend(now - age for age in spent[name].latest)
         for age, amounts in spent[name].counted:
             account.count({key: Fraction(each) for key, each in amounts.items()}, now - age)
+
+
+class Total(msgspec.Struct, frozen=True):
+    """All that a tool has spent of a budget that has no window. The sums are fractions, as text."""
+
+    calls: int
+    sums: dict[str, str]
+
+
+def totals(layer: Layer) -> dict[str, Total]:
+    return {
+        name: Total(account.calls, {key: str(each) for key, each in account.sums.items()})
+        for name, account in _accounts(layer).items()
+        if not account.budget.per
+    }
+
+
+def restore_totals(layer: Layer, spent: Mapping[str, Total]) -> None:
+    """Charge a layer's budgets with what `totals` returned for an earlier task."""
+    for name in spent.keys() & layer.policy.tools.keys():
+        if not (account := _account(layer, name)).budget.per:
+            account.calls = spent[name].calls
+            account.sums = {key: Fraction(spent[name].sums.get(key, 0)) for key in account.sums}
 
 
 def charge(layers: Sequence[Layer], tool: str, values: Mapping[str, object], commit: bool) -> Denial | None:
@@ -113,6 +135,10 @@ def charge(layers: Sequence[Layer], tool: str, values: Mapping[str, object], com
         for _, account in accounts:
             account.spend(amounts, now)
     return None
+
+
+def _accounts(layer: Layer) -> dict[str, _Account]:
+    return {name: _account(layer, name) for name, tool in layer.policy.tools.items() if tool.budget != _NO_BUDGET}
 
 
 def _account(layer: Layer, tool: str) -> _Account:

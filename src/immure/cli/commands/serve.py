@@ -20,6 +20,7 @@ from immure.text import size
 _VARIABLES: dict[Role, str] = {"tenant": "IMMURE_API_KEY", "operator": "IMMURE_OPERATOR_KEY"}
 #: The shortest key that a person may choose for a server that other machines can reach.
 _MIN_LENGTH = 24
+_MAX_PROBLEMS = 20
 
 
 def main(options: argparse.Namespace) -> None:
@@ -27,9 +28,11 @@ def main(options: argparse.Namespace) -> None:
 
     require_linux()
     with extras.required("server", "the server"):
-        from immure.services.hosting import service, templates
+        from immure.services.hosting import service, storage, templates
+        from immure.services.previews.names import Site
         from immure.services.server import listening
     largest = read_amount("--largest-file", Size, options.largest_file)
+    keep_processes = read_amount("--keep-processes", Duration, options.keep_processes)
     stored = _valid_keys()
     private_key = options.tls_key or options.tls_cert
     hidden = [private_key] if private_key else []
@@ -37,9 +40,22 @@ def main(options: argparse.Namespace) -> None:
     offered.check(stored)
     with flags.listening(options, options.name[0] if options.name else None) as (listener, tls, url):
         temporary, generated = _temporary_keys(stored, is_local=flags.is_loopback(listener))
+        made = []
+        if "tenant" in generated:  # A key that an earlier server made goes on, for as long as it has saved sandboxes.
+            made = storage.Storage().made_keys() or [generated["tenant"]]
+            generated["tenant"] = made[0]
+            temporary = [key for key in temporary if key.role != "tenant"]
+            temporary += [_temporary("tenant", text) for text in made]
         names = [name.lower().rstrip(".") for name in (*options.name, options.host)]
-        shared = service.Service(keys.Keyring(temporary), offered, names=names, largest_file=largest)
-        listening.serve(shared, listener, tls, lambda: _announce(url, generated))
+        shared = service.Service(keys.Keyring(temporary, made), offered, names=names, largest_file=largest)
+        is_local = flags.is_loopback(listener) and not options.name
+        site = Site.of(options.domain, listener.getsockname()[1], has_tls=bool(tls), is_local=is_local)
+        shared.fleet.open(offered, keep_processes)
+        for name, problem in sorted(shared.fleet.pauser.storage.problems.items())[:_MAX_PROBLEMS]:
+            say(f"the saved sandbox {name.removesuffix('.json')} is not served: {problem}")
+        listening.serve(shared, listener, tls, site, lambda more: _announce(url, generated, more))
+    if unsaved := shared.fleet.unsaved:
+        raise ImmureError(f"{len(unsaved)} of the sandboxes could not be saved, and have lost their latest files")
 
 
 def _valid_keys() -> list[Key]:
@@ -62,8 +78,12 @@ def _temporary_keys(stored: list[Key], *, is_local: bool) -> tuple[list[Key], di
         if text and any(key.digest == keys.digest_of(text) for key in (*temporary, *stored)):
             raise ImmureError(f"{variable} repeats another key, and a key has one role", fix="unset it, or change it")
         if text:
-            temporary.append(Key(id=keys.TEMPORARY_NAMES[role], role=role, digest=keys.digest_of(text)))
+            temporary.append(_temporary(role, text))
     return temporary, generated
+
+
+def _temporary(role: Role, text: str) -> Key:
+    return Key(id=keys.TEMPORARY_NAMES[role], role=role, digest=keys.digest_of(text))
 
 
 def _check(variable: str, text: str, role: Role, *, is_local: bool) -> None:
@@ -77,14 +97,15 @@ def _check(variable: str, text: str, role: Role, *, is_local: bool) -> None:
         say(f"some releases of the E2B SDKs take only a key of `e2b_` and hexadecimal digits, unlike {variable}")
 
 
-def _announce(url: str, generated: dict[Role, str]) -> None:
+def _announce(url: str, generated: dict[Role, str], more: list[str]) -> None:
     lines = [f"export E2B_API_URL={url}", f"export E2B_SANDBOX_URL={url}"]
     if "tenant" in generated:
         lines.append(f"export E2B_API_KEY={generated['tenant']}")
     if "operator" in generated:
         lines.append(f"# The console's key: {generated['operator']}")
-    print("\n".join(lines), flush=True)
-    say(f"serving at {url}; the keys above last until it stops" if generated else f"serving at {url}")
+    print("\n".join([*lines, *more]), flush=True)
+    lasting = "; the keys above last until it stops, or the API key while it has saved sandboxes" if generated else ""
+    say(f"serving at {url}{lasting}")
 
 
 def add_key(options: argparse.Namespace) -> None:
@@ -92,6 +113,7 @@ def add_key(options: argparse.Namespace) -> None:
         "sandboxes": options.sandboxes,
         "rate": options.rate,
         "memory": options.memory and int(read_amount("--memory", Size, options.memory)),
+        "disk": options.disk and int(read_amount("--disk", Size, options.disk)),
         "timeout": options.timeout and float(read_amount("--timeout", Duration, options.timeout)),
     }
     try:
@@ -124,6 +146,8 @@ def _row(key: Key) -> tuple[str, ...]:
     shown = [f"{quotas.sandboxes} sandboxes", f"{quotas.timeout:g} s"] if key.role == "tenant" else []
     if quotas.memory:
         shown.append(size(quotas.memory))
+    if key.role == "tenant":
+        shown.append(f"{size(quotas.disk)} on disk")
     shown.append(f"{quotas.rate:g} requests/s")
     created = time.strftime("%Y-%m-%d %H:%M", time.gmtime(key.created))
     return key.id, key.role, "revoked" if key.revoked else "valid", created, ", ".join(shown), key.ceiling or ""

@@ -57,9 +57,12 @@ def require_free(name: str, own: Collection[str]) -> None:
 
 
 @contextlib.contextmanager
-def new_save(name: str) -> Iterator[str]:
-    """Provide the empty folder of a new save. Unless it is committed within the block, it is removed again."""
-    saved.clear_remains(remove_tree)
+def new_save(name: str, *, sweeps: bool = True) -> Iterator[str]:
+    """Provide the empty folder of a new save. Unless it is committed within the block, it is removed again.
+
+    With `sweeps`, what is left of other names' saves is removed first, which takes longer the more states there are.
+    """
+    saved.clear_remains(remove_tree, None if sweeps else name)
     with contextlib.ExitStack() as stack:
         stack.callback(saved.clear_remains, remove_tree, name)
         with saved.locked():

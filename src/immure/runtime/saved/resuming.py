@@ -79,6 +79,11 @@ class Source(TaskFeature):
         self._is_open = False
         self._require_files()
 
+    @property
+    def first_policy(self) -> Policy:
+        """The saved task's policy before any narrowing."""
+        return self._contents.policies[0].policy(self.state.name)
+
     def start_task(
         self,
         policy: Policy | None = None,

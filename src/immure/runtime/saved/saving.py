@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -35,11 +35,13 @@ def save(
     by: str = "its caller",
     replace: bool = False,
     metadata: Mapping[str, Any] | None = None,
+    admit: Callable[[int], None] | None = None,
 ) -> SavedState:
     """Save a sandbox's files, policy and labels, and return once they would survive a power cut.
 
     Without `replace`, the name must be free, or be that of a state which this sandbox came from or made. `by` says who
-    asked, for the record. `metadata` is any JSON, which is kept with the state.
+    asked, for the record. `metadata` is any JSON, which is kept with the state. `admit` is given the size in bytes,
+    and can refuse the save by raising.
     """
     task = sandbox.task
     folders.require_name(name)
@@ -52,8 +54,11 @@ def save(
     if not replace:
         folders.require_free(name, own)
     block_on(sandbox.permit_wall("sandbox.save", name=name, by=by))
-    with checkpoints.copying("save the sandbox"), folders.new_save(name) as folder:
+    # A server saves hundreds of sandboxes at once, so it sweeps only when it starts.
+    with checkpoints.copying("save the sandbox"), folders.new_save(name, sweeps=task.tenant is None) as folder:
         state = _fill(sandbox, name, folder, json.loads(json.dumps(dict(metadata or {}))))
+        if admit:
+            admit(state.size)
         own.add(state.id)
         folders.commit(state, None if replace else own)
     task.note("sandbox.saved", name, sandbox=sandbox.number, id=state.id, size=state.size)

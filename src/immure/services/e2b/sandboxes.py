@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import time
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
@@ -13,20 +12,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from immure.runtime.features.workspace import Workspace
 from immure.services import web
 from immure.services.e2b import entry
 from immure.services.e2b.processes import Variables, launch_of
 from immure.services.hosting import network_options, service, templates
 from immure.services.hosting.accounts import Account
-from immure.services.hosting.fleet import StartRequest
 from immure.services.hosting.hosted import HostedSandbox, SandboxOptions
+from immure.services.hosting.opening import StartRequest
+from immure.services.previews import names
 from immure.services.web import Refusal
 
-#: The SDKs choose their features by this version. Later versions promise metadata on files.
-ENVD_VERSION = "0.5.7"
-#: The SDKs make a URL for a sandbox's port from this. Without it, they would make one that leads to E2B.
-DOMAIN = "immure.invalid"
+#: The SDKs choose their features by this version, so raise it only with those that it promises.
+ENVD_VERSION = "0.6.4"
 DEFAULT_TIMEOUT = 300
 MAX_REQUEST_BYTES, MAX_METADATA_LENGTH = 256 << 10, 16 << 10
 
@@ -38,9 +35,9 @@ class _Network(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     allow_out: _Hosts = []
     deny_out: _Hosts = []
     allow_internet_access: bool = msgspec.field(default=True, name="allow_internet_access")
-    # The server exposes no sandbox's ports, so these three fields are accepted and ignored.
-    allow_public_traffic: bool = False
-    mask_request_host: str = ""
+    allow_public_traffic: bool = True
+    mask_request_host: Annotated[str, msgspec.Meta(pattern=names.MASK_PATTERN)] = ""
+    #: Accepted and ignored, since a preview always reaches a port on loopback.
     expose_localhost_ports: bool = False
     rules: Any = None
     egress_proxy: Any = None
@@ -77,6 +74,7 @@ class _NewSandbox(_Size, rename="camel", forbid_unknown_fields=True, kw_only=Tru
     auto_resume: _Switch = msgspec.field(default_factory=_Switch)
     paused_retention_seconds: _Seconds | None = None
     secure: bool = True
+    #: The SDK itself starts the gateway for these, as a command.
     mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
@@ -101,13 +99,13 @@ class _Listing(msgspec.Struct, rename="camel"):
     next_token: str = ""
 
 
-def _timeout(account: Account, asked: int | None) -> float:
+def timeout_of(account: Account, asked: int | None) -> float:
     return min(DEFAULT_TIMEOUT, account.key.quotas.timeout) if asked is None else account.checked_timeout(asked)
 
 
 def _start_request(shared: service.Service, account: Account, new: _NewSandbox) -> StartRequest:
-    if new.mcp or new.iam or new.volume_mounts:
-        raise web.unsupported("E2B's MCP gateway, identity tokens or volumes")
+    if new.iam or new.volume_mounts:
+        raise web.unsupported("E2B's identity tokens or volumes")
     if len(web.encoded(new.metadata)) > MAX_METADATA_LENGTH:
         raise Refusal(400, f"a sandbox's metadata has at most {MAX_METADATA_LENGTH} bytes")
     launch_of(["true"], new.env_vars, ".")
@@ -116,11 +114,13 @@ def _start_request(shared: service.Service, account: Account, new: _NewSandbox) 
         template=new.template,
         metadata=new.metadata,
         env=new.env_vars,
-        timeout=_timeout(account, new.timeout),
+        timeout=timeout_of(account, new.timeout),
         retention=account.checked_timeout(new.paused_retention_seconds or account.key.quotas.timeout),
         pauses_at_timeout=new.auto_pause,
         keeps_processes_at_timeout=new.auto_pause_memory,
         resumes_on_use=new.auto_resume.enabled,
+        allows_public_traffic=new.network.allow_public_traffic,
+        request_host=new.network.mask_request_host,
     )
     policy = templates.with_limits(policy, tenant, new.memory_mb and new.memory_mb << 20, new.cpu_count)
     return StartRequest(policy, tenant, new.network.as_options(has_internet=new.allow_internet_access), options)
@@ -131,12 +131,11 @@ async def create(request: Request) -> Response:
     account = entry.account(request)
     wanted = _start_request(shared, account, await web.body(request, _NewSandbox, MAX_REQUEST_BYTES))
     hosted = await shared.fleet.start(account, wanted, request.headers.get("idempotency-key"))
-    shared.templates.remember_access(hosted.sandbox.feature(Workspace).layout.access)
-    return web.answer(_described(hosted), 201)
+    return web.answer(described(request, hosted), 201)
 
 
 async def show(request: Request) -> Response:
-    return web.answer(_described(entry.owned(request)))
+    return web.answer(described(request, entry.owned(request)))
 
 
 async def listing(request: Request) -> Response:
@@ -169,17 +168,14 @@ async def kill(request: Request) -> Response:
 async def set_timeout(request: Request) -> Response:
     hosted = entry.owned(request)
     asked = await web.body(request, _Timeout)
-    if hosted.is_paused:
-        raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
-    hosted.deadline = time.monotonic() + hosted.account.checked_timeout(asked.timeout)
+    await service.of(request).fleet.set_timeout(hosted, hosted.account.checked_timeout(asked.timeout))
     return Response(status_code=204)
 
 
 async def pause(request: Request) -> Response:
     hosted = entry.owned(request)
     asked = await web.body(request, _Resume)
-    if not await hosted.pause(keeps_processes=asked.memory):
-        raise Refusal(409, "the sandbox is paused already")
+    await service.of(request).fleet.pause(hosted, keeps_processes=asked.memory)
     return Response(status_code=204)
 
 
@@ -188,23 +184,36 @@ async def connect(request: Request) -> Response:
     asked = await web.body(request, _Resume)
     if asked.cpu_count or asked.memory_mb:
         raise web.unsupported("changing the size of a sandbox")
-    was_paused = await hosted.resume(_timeout(hosted.account, asked.timeout), keeps_processes=asked.memory)
-    return web.answer(_described(hosted), 201 if was_paused else 200)
+    timeout = timeout_of(hosted.account, asked.timeout)
+    was_paused = await service.of(request).fleet.resume(hosted, timeout, keeps_processes=asked.memory)
+    return web.answer(described(request, hosted), 201 if was_paused else 200)
 
 
 async def narrow_network(request: Request) -> Response:
     hosted = entry.owned(request)
     asked = await web.body(request, _Network, MAX_REQUEST_BYTES)
     network = asked.as_options()
-    if not network.denied and len(hosted.task.scope.policies) > 1:
-        raise Refusal(403, "the sandbox has given up part of its network, and cannot have that back")
-    await asyncio.to_thread(network_options.restrict, hosted.task, network)
+    fleet = service.of(request).fleet
+
+    async def narrow() -> None:
+        if not hosted.loaded and hosted.is_paused:
+            raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
+        if not hosted.loaded:
+            await fleet.pauser.run(hosted)
+        if not network.denied and len(hosted.task.scope.policies) > 1:
+            raise Refusal(403, "the sandbox has given up part of its network, and cannot have that back")
+        await asyncio.to_thread(network_options.restrict, hosted.task, network)
+        hosted.options.allows_public_traffic &= asked.allow_public_traffic
+        if hosted.is_stored:
+            await fleet.pauser.write_facts(hosted)
+
+    await fleet.change(hosted, narrow)
     return Response(status_code=204)
 
 
 def _listed(hosted: HostedSandbox) -> dict[str, object]:
-    limits = hosted.sandbox.limits
-    ends = datetime.fromtimestamp(time.time() + min(hosted.deadline, hosted.task.deadline) - time.monotonic(), UTC)
+    facts = hosted.facts
+    ends = datetime.fromtimestamp(min(facts.ends, facts.expires or math.inf), UTC)
     return {
         "sandboxID": hosted.id,
         "templateID": hosted.options.template,
@@ -217,19 +226,18 @@ def _listed(hosted: HostedSandbox) -> dict[str, object]:
         "endAt": ends,
         "expiresAt": ends if hosted.is_paused else None,
         "pausedRetentionSeconds": int(hosted.options.retention),
-        "cpuCount": math.ceil(limits.cpus.amount) if limits.cpus else os.cpu_count(),
-        "memoryMB": int(limits.memory.amount) >> 20,
-        "diskSizeMB": int(limits.disk.amount) >> 20,
+        "cpuCount": math.ceil(facts.cpus) if facts.cpus else os.cpu_count(),
+        "memoryMB": facts.memory >> 20,
+        "diskSizeMB": facts.disk >> 20,
     }
 
 
-def _described(hosted: HostedSandbox) -> dict[str, object]:
+def described(request: Request, hosted: HostedSandbox) -> dict[str, object]:
     options = hosted.options
-    return _listed(hosted) | {
-        "domain": DOMAIN,
+    return {
+        **_listed(hosted),
+        **names.described(request, hosted),
         "envdAccessToken": hosted.token,
-        # The code interpreter's SDK sends only this token with its requests about contexts.
-        "trafficAccessToken": hosted.token,
         "lifecycle": {
             "autoResume": options.resumes_on_use,
             "onTimeout": "pause" if options.pauses_at_timeout else "kill",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Iterator, Mapping
 
@@ -14,8 +15,8 @@ from immure.services.web import Refusal
 MAX_OPEN = 2048
 #: The total bytes in the bodies of a key's open requests, other than files.
 MAX_BUFFERED = 128 << 20
-#: The most sandbox starts, and the most file transfers, that a key may have in progress. Others wait their turn.
-MAX_STARTING, MAX_TRANSFERS = 4, 8
+#: The most sandbox starts, saves and file transfers that a key may have in progress. Others wait their turn.
+MAX_STARTING, MAX_SAVING, MAX_TRANSFERS = 4, 4, 8
 
 _DO_NOT_RETRY = {"Should-Retry": "false"}
 
@@ -29,8 +30,9 @@ class Quota:
         self._used = 0
 
     @contextlib.contextmanager
-    def using(self, amount: int = 1) -> Iterator[None]:
-        if self._used + amount > self._limit:
+    def using(self, amount: int = 1, *, must: bool = False) -> Iterator[None]:
+        """With `must`, the amount is counted even beyond the limit."""
+        if self._used + amount > self._limit and not must:
             raise Refusal(
                 429, self._message.format(used=text.size(self._used), wanted=text.size(amount)), self._headers
             )
@@ -41,10 +43,47 @@ class Quota:
             self._used -= amount
 
 
+class DiskQuota:
+    """The bytes that a key keeps on disk, by the name of each thing that takes them. It is thread-safe."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit, self._lock = limit, threading.Lock()
+        self._sizes: dict[str, int] = {}
+        self.used = 0
+
+    @property
+    def room(self) -> int:
+        return max(int(self._limit) - self.used, 0)
+
+    def size_of(self, name: str) -> int | None:
+        return self._sizes.get(name)
+
+    def charge(self, name: str, size: int | None, *, must: bool = False) -> None:
+        """Set a thing's size, or with None forget it. Growth beyond the limit is refused, unless it `must` be."""
+        with self._lock:
+            growth = (size or 0) - self._sizes.get(name, 0)
+            if growth > self.room and not must:
+                raise self._refusal(f"and this needs {text.size(growth)} more")
+            self.used += growth
+            if size is None:
+                self._sizes.pop(name, None)
+            else:
+                self._sizes[name] = size
+
+    def require_room(self) -> None:
+        if not self.room:
+            raise self._refusal("so remove something first")
+
+    def _refusal(self, rest: str) -> Refusal:
+        message = f"this key may have {text.size(self._limit)} saved on disk; it has {text.size(self.used)}, {rest}"
+        return Refusal(429, message, _DO_NOT_RETRY)
+
+
 class Account:
     def __init__(self, key: Key) -> None:
         self.key = key
         self.starting, self.transfers = asyncio.Semaphore(MAX_STARTING), asyncio.Semaphore(MAX_TRANSFERS)
+        self.saving, self.disk = asyncio.Semaphore(MAX_SAVING), DiskQuota(key.quotas.disk)
         count, memory = key.quotas.sandboxes, key.quotas.memory
         self.sandboxes = Quota(count, f"this key may have {count} sandboxes at once", _DO_NOT_RETRY)
         no_memory = f"this key's sandboxes may have {text.size(memory or 0)} of memory"

@@ -1,33 +1,29 @@
-"""Every sandbox that the server keeps, from its start to its time-out."""
+"""Every sandbox that the server keeps, in memory or on disk, from its start to its time-out."""
 
 import asyncio
 import contextlib
+import functools
 import itertools
-import logging
 import time
-from collections.abc import Coroutine
-from typing import NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TypeVar
 
-from immure.policy import Policy
-from immure.runtime.delegation import Tenant
-from immure.runtime.features.registry import start_sandbox, start_task
-from immure.runtime.sandbox import SandboxRuntime
+from immure.errors import ImmureError
 from immure.runtime.task import StopOrder, TaskRuntime
-from immure.services.hosting import network_options
+from immure.services import web
+from immure.services.hosting import keys, opening
 from immure.services.hosting.accounts import Account, Accounts
-from immure.services.hosting.hosted import HostedSandbox, SandboxOptions
+from immure.services.hosting.hosted import Facts, HostedSandbox, paused
+from immure.services.hosting.opening import StartRequest
+from immure.services.hosting.pausing import Pauser, log
+from immure.services.hosting.templates import Templates
 from immure.services.web import Refusal
 
 T = TypeVar("T")
 
 _CHECK_INTERVAL, _CHECKS_PER_RELOAD = 0.2, 5
-
-
-class StartRequest(NamedTuple):
-    policy: Policy
-    tenant: Tenant
-    network: network_options.NetworkOptions
-    options: SandboxOptions
+#: Seconds between two looks for what has to be written to disk, or taken over from another server.
+_STORAGE_INTERVAL = 1.0
 
 
 class Fleet:
@@ -35,11 +31,30 @@ class Fleet:
         self._accounts = accounts
         self.live: dict[str, HostedSandbox] = {}
         self._reservations: dict[HostedSandbox, contextlib.ExitStack] = {}
-        self._opening: dict[TaskRuntime, Account] = {}
         self._starts: dict[object, asyncio.Task[HostedSandbox]] = {}
         self._tasks: set[asyncio.Task[object]] = set()
-        self.is_closing = False
         self.started, self.seconds_starting = 0, 0.0
+        #: The sandboxes that could not be saved at the shutdown.
+        self.unsaved: list[str] = []
+
+    def open(self, offered: Templates, keep_processes: float) -> None:
+        """Take over the sandboxes that earlier servers saved. A paused one keeps its processes for some seconds."""
+        self.pauser = Pauser(self._accounts, offered, keep_processes)
+        self.pauser.storage.open()
+        self._admit(self.pauser.storage.take_over(self._accounts.keyring.current().__contains__))
+
+    def _admit(self, taken: list[tuple[Facts, int]]) -> None:
+        for facts, size in taken:
+            with contextlib.suppress(Refusal):  # Its key has just been revoked, and the next server removes it.
+                hosted = HostedSandbox(account := self._accounts.authenticate(facts.digest, "tenant"), facts)
+                hosted.is_stored = True
+                account.disk.charge(facts.saved_as, size, must=True)
+                self.live[hosted.id], self._reservations[hosted] = hosted, contextlib.ExitStack()
+                self._reservations[hosted].enter_context(account.sandboxes.using(must=True))
+
+    @property
+    def is_closing(self) -> bool:
+        return self.pauser.is_closing
 
     async def start(self, account: Account, wanted: StartRequest, retry_key: str | None) -> HostedSandbox:
         """Start a sandbox. A client that repeats a `retry_key` gets the same one, for as long as it lasts."""
@@ -52,61 +67,113 @@ class Fleet:
         with contextlib.ExitStack() as reservation:
             reservation.callback(self._starts.pop, name)
             reservation.enter_context(account.sandboxes.using())
-            reservation.enter_context(account.memory.using(wanted.policy.limits.memory or 0))
-            async with account.starting:
-                if self.is_closing:
-                    raise Refusal(503, "the server is shutting down")
-                began = time.monotonic()
-                sandbox = await asyncio.to_thread(self._open, account, wanted)
+            began = time.monotonic()
+            hosted = await self.pauser.start(account, wanted)
             self.started, self.seconds_starting = self.started + 1, self.seconds_starting + time.monotonic() - began
-            hosted = HostedSandbox(sandbox, account, wanted.options)
             self.live[hosted.id], self._reservations[hosted] = hosted, reservation.pop_all()
             return hosted
-
-    def _open(self, account: Account, wanted: StartRequest) -> SandboxRuntime:
-        """Start the task and its sandbox. This blocks, so it runs in a thread."""
-        task = start_task(wanted.policy, tenant=wanted.tenant)
-        self._opening[task] = account
-        try:
-            network_options.restrict(task, wanted.network)
-            sandbox = start_sandbox(task)
-            sandbox.init.never_wait()
-            return sandbox
-        except BaseException:
-            task.close()
-            raise
-        finally:
-            del self._opening[task]
-
-    def _stop_unwanted_starts(self) -> None:
-        """Stop the starts that no longer matter, since one may be waiting for a person or a registry."""
-        for task, account in self._opening.copy().items():
-            if not task.stopped and (self.is_closing or not self._accounts.is_valid(account)):
-                task.order_stop(StopOrder("stopped", "the server's shutdown, or the revocation of its key"))
-                task.abandon()
 
     def find(self, name: str) -> HostedSandbox | None:
         if hosted := self.live.get(name):
             self._check(hosted)
-        return self.live.get(name)
+        hosted = self.live.get(name)
+        return hosted if hosted and self._accounts.is_valid(hosted.account) else None
 
     def of(self, account: Account) -> list[HostedSandbox]:
         return [each for each in self.live.values() if each.account is account and each.is_alive]
 
-    def end(self, hosted: HostedSandbox, why: str) -> asyncio.Future[None]:
-        """Remove a sandbox at once. The future is done when nothing of it runs and its record is sealed."""
-        del self.live[hosted.id]
-        if hosted.is_alive:
-            hosted.task.note("sandbox.release", hosted.task.policy.isolation, why=why)
-        return asyncio.shield(self._in_background(self._close(hosted)))
+    def change(self, hosted: HostedSandbox, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        """Do some work on a sandbox while nothing else pauses, loads or removes it. It cannot be cancelled."""
 
-    async def _close(self, hosted: HostedSandbox) -> None:
-        with self._reservations.pop(hosted):
+        async def in_turn() -> T:
             try:
-                await asyncio.to_thread(hosted.task.close)
-            except Exception:
-                logging.getLogger("immure").exception("immure: task %s did not close cleanly", hosted.id)
-            await hosted.release()
+                async with hosted.changing:
+                    if hosted.has_ended:
+                        raise Refusal(404, "the sandbox was not found")
+                    return await work()
+            finally:
+                hosted.changes -= 1
+
+        hosted.changes += 1
+        return asyncio.shield(self._in_background(in_turn()))
+
+    def _change_unasked(self, hosted: HostedSandbox, work: Callable[[], Awaitable[object]]) -> None:
+        def report(done: asyncio.Future[object]) -> None:
+            if not done.cancelled() and (error := done.exception()) and not hosted.has_ended:
+                log.warning("immure: sandbox %s: %s", hosted.id, error)
+
+        self.change(hosted, work).add_done_callback(report)
+
+    async def pause(self, hosted: HostedSandbox, *, keeps_processes: bool) -> None:
+        """Pause a sandbox, and return once its files would survive a power cut."""
+
+        async def work() -> None:
+            if hosted.is_paused:
+                raise Refusal(409, "the sandbox is paused already")
+            await self.pauser.pause(hosted, keeps_processes=keeps_processes)
+
+        await self.change(hosted, work)
+
+    async def resume(self, hosted: HostedSandbox, timeout: float, *, keeps_processes: bool = True) -> bool:
+        """Resume a sandbox. If it was running, only extend its time-out, and return False."""
+
+        async def work() -> bool:
+            was_paused = hosted.is_paused
+            if was_paused and not keeps_processes and not await self.pauser.put_away(hosted, "its client"):
+                raise Refusal(507, "the sandbox cannot be saved, so it cannot be resumed without its processes")
+            if was_paused or hosted.is_frozen or not hosted.loaded:
+                await self.pauser.run(hosted)
+            if was_paused or time.monotonic() + timeout > hosted.deadline:
+                hosted.end_at(time.time() + timeout)
+            return was_paused
+
+        return await self.change(hosted, work)
+
+    async def wake(self, hosted: HostedSandbox, *, may_resume: bool = True) -> None:
+        """Make a sandbox ready for a request. Raises if it is paused, unless it resumes on use and `may_resume`."""
+
+        async def work() -> None:
+            if (was_paused := hosted.is_paused) and not (may_resume and hosted.options.resumes_on_use):
+                raise paused()
+            if hosted.is_frozen or not hosted.loaded:
+                await self.pauser.run(hosted)
+            if was_paused:
+                hosted.end_at(time.time() + hosted.options.timeout)
+
+        if hosted.is_frozen or not hosted.loaded:
+            try:
+                await self.change(hosted, work)
+            except Refusal as refusal:
+                raise web.gone("it has ended") if hosted.has_ended else refusal from None
+
+    async def set_timeout(self, hosted: HostedSandbox, timeout: float) -> None:
+        async def work() -> None:
+            if hosted.is_paused:
+                raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
+            if not hosted.loaded:
+                await self.pauser.write_facts(hosted, ends=time.time() + timeout)
+            hosted.end_at(time.time() + timeout if hosted.loaded else hosted.facts.ends)
+
+        await self.change(hosted, work)
+
+    def end(self, hosted: HostedSandbox, why: str) -> asyncio.Future[None]:
+        """Remove a sandbox at once. The future is done when its files are gone and its record is sealed."""
+        del self.live[hosted.id]
+        hosted.has_ended = True
+        return asyncio.shield(self._in_background(self._remove(hosted, why)))
+
+    async def _remove(self, hosted: HostedSandbox, why: str) -> None:
+        with self._reservations.pop(hosted):
+            if hosted.loaded and hosted.changes:  # A change may be waiting for a person or a command.
+                await asyncio.to_thread(hosted.task.kill, "stopped")
+            async with hosted.changing:
+                await self.pauser.unload(hosted, why)
+                try:
+                    if hosted.is_stored:
+                        await asyncio.to_thread(self.pauser.storage.remove, hosted.facts)
+                except (ImmureError, OSError) as error:
+                    log.warning("immure: the files of sandbox %s cannot be removed: %s", hosted.id, error)
+                hosted.account.disk.charge(hosted.facts.saved_as, None)
 
     def _in_background(self, work: Coroutine[object, None, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -114,40 +181,86 @@ class Fleet:
         return task
 
     def _check(self, hosted: HostedSandbox) -> None:
-        if hosted.is_alive and not self._accounts.is_valid(hosted.account):
-            hosted.task.order_stop(StopOrder("stopped", f"the revocation of the key `{hosted.account.key.id}`"))
+        key = hosted.account.key
+        if self._accounts.is_valid(hosted.account) or not hosted.is_alive:
+            self._end_if_due(hosted)
+        elif keys.is_revoked(key.id, key.digest):
+            if hosted.loaded:
+                hosted.task.order_stop(StopOrder("stopped", f"the revocation of the key `{key.id}`"))
             self.end(hosted, "its key was revoked")
+        elif not (hosted.is_paused or hosted.changes):  # The key's file is damaged, and may yet be restored.
+            self._change_unasked(hosted, lambda: self.pauser.pause(hosted, keeps_processes=False, must=True))
         else:
             self._end_if_due(hosted)
 
     def _end_if_due(self, hosted: HostedSandbox) -> None:
+        options, now = hosted.options, time.monotonic()
         if not hosted.is_alive:
             self.end(hosted, "it has ended")
-        elif time.monotonic() < hosted.deadline:
+        elif hosted.changes or self.is_closing:
             return
-        elif hosted.options.pauses_at_timeout and not hosted.is_paused:
-            self._in_background(hosted.pause(keeps_processes=hosted.options.keeps_processes_at_timeout))
-        else:
+        elif hosted.loaded and hosted.sandbox.init.cause:
+            self._change_unasked(hosted, lambda: self.pauser.fall_back(hosted))
+        elif now >= hosted.deadline and options.pauses_at_timeout and not hosted.is_paused:
+            keeps = options.keeps_processes_at_timeout
+            self._change_unasked(hosted, lambda: self.pauser.pause(hosted, keeps_processes=keeps, must=True))
+        elif now >= hosted.deadline:
             self.end(hosted, "its time-out")
+        elif now >= hosted.unloads_at:
+            self._change_unasked(hosted, lambda: self.pauser.put_away(hosted, "it is paused, and saved"))
 
     async def maintain(self) -> None:
-        """End the sandboxes that time out or lose their key, for as long as the server runs."""
-        for count in itertools.count():
-            await asyncio.sleep(_CHECK_INTERVAL)
-            try:
-                if count % _CHECKS_PER_RELOAD == 0:  # Two changes to the keys can share one folder timestamp.
-                    self._accounts.keyring.reload()
-                for hosted in list(self.live.values()):
-                    self._check(hosted)
-                self._stop_unwanted_starts()
-            except OSError as error:
-                logging.getLogger("immure").warning("immure: cannot read the keys: %s", error.strerror)
-                for hosted in list(self.live.values()):  # Descriptors may be short, and this frees some.
-                    self._end_if_due(hosted)
+        """End or put away the sandboxes that time out or lose their key, for as long as the server runs."""
+        async with web.running(self._maintain_storage()) as storing:
+            for count in itertools.count():
+                await asyncio.sleep(_CHECK_INTERVAL)
+                if storing.done():
+                    storing.result()
+                try:
+                    if count % _CHECKS_PER_RELOAD == 0:  # Two changes to the keys can share one folder timestamp.
+                        self._accounts.keyring.reload()
+                    for hosted in list(self.live.values()):
+                        self._check(hosted)
+                    self.pauser.opener.stop_unwanted()
+                except OSError as error:
+                    log.warning("immure: cannot read the keys: %s", error.strerror)
+                    for hosted in list(self.live.values()):  # Descriptors may be short, and this frees some.
+                        self._end_if_due(hosted)
+
+    async def _maintain_storage(self) -> None:
+        """Write down what resumed sandboxes have spent, and take over from any server that has gone."""
+        while not self.is_closing:
+            with contextlib.suppress(ImmureError, OSError):  # The next round tries again.
+                resumed = [(each, each.task) for each in self.live.values() if each.is_stored and each.loaded]
+                for hosted in await asyncio.to_thread(_out_of_date, resumed):
+                    if not hosted.changes:
+                        self._change_unasked(hosted, functools.partial(self.pauser.write_facts, hosted))
+                known = self._accounts.keyring.current().__contains__
+                self._admit(await asyncio.to_thread(self.pauser.storage.take_over, known))
+            await asyncio.sleep(_STORAGE_INTERVAL)
 
     async def close(self) -> None:
-        self.is_closing = True
-        while self.live or self._tasks:
-            for hosted in list(self.live.values()):
-                self.end(hosted, "the server's shutdown")
+        """Save every sandbox, and end its task."""
+        self.pauser.is_closing = True
+        while (loaded := [each for each in self.live.values() if each.loaded]) or self._tasks:
+            for hosted in loaded:
+                hosted.task.gate.stop_asking()
+                self._change_unasked(hosted, functools.partial(self._shut_down, hosted))
             await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.pauser.storage.close()
+
+    async def _shut_down(self, hosted: HostedSandbox) -> None:
+        if not hosted.is_alive:
+            self.end(hosted, "it has ended")
+            return
+        try:
+            if not await self.pauser.put_away(hosted, "the server's shutdown") and not hosted.has_ended:
+                self.unsaved.append(hosted.id)
+        finally:
+            if hosted.loaded:
+                self.live.pop(hosted.id, None)  # Whatever is on disk is older, so it must not be served as running.
+                await self.pauser.unload(hosted, "the server's shutdown")
+
+
+def _out_of_date(resumed: list[tuple[HostedSandbox, TaskRuntime]]) -> list[HostedSandbox]:
+    return [hosted for hosted, task in resumed if opening.updated(hosted.facts, task) != hosted.facts]

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
@@ -19,7 +20,7 @@ from immure.text import did_you_mean
 Role = Literal["tenant", "operator", "viewer"]
 
 FOLDER = "server-keys"
-#: The names of the keys that last only as long as one server.
+#: The names of the keys that are not stored: those from the environment, and those that a server makes.
 TEMPORARY_NAMES: dict[Role, str] = {"tenant": "default", "operator": "operator"}
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -34,6 +35,8 @@ class Quotas(msgspec.Struct, frozen=True):
     timeout: _Positive = 86_400
     #: Requests a second. Twice as many may come at once.
     rate: _Positive = 1000
+    #: The bytes of all that the key has saved.
+    disk: _Positive = 64 << 30
 
 
 class Key(store.Versioned, kw_only=True):
@@ -87,6 +90,15 @@ def revoke(name: str) -> None:
     store.write(path, msgspec.json.encode(key), durable=True)
 
 
+def is_revoked(name: str, digest: str) -> bool:
+    """Return whether a key is gone for good: revoked, or replaced by another. A damaged or missing file is neither."""
+    try:
+        key = store.load(store.path_of(FOLDER, name), Key)
+    except ImmureError:
+        return False
+    return key is not None and (key.revoked is not None or key.digest != digest)
+
+
 def stored(damaged: list[ImmureError]) -> list[Key]:
     return list(store.load_all(FOLDER, Key, damaged))
 
@@ -94,8 +106,10 @@ def stored(damaged: list[ImmureError]) -> list[Key]:
 class Keyring:
     """The keys that are valid now. A key whose file is damaged is not."""
 
-    def __init__(self, temporary: list[Key]) -> None:
+    def __init__(self, temporary: list[Key], made: Iterable[str] = ()) -> None:
+        """`made` has the text of each tenant's key that a server has made, which is stored with its sandboxes."""
         self._temporary = temporary
+        self.made = {digest_of(text): text for text in made}
         self._by_digest: dict[str, Key] = {}
         self._as_of: object = None
 

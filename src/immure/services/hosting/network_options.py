@@ -25,6 +25,12 @@ def restrict(task: TaskRuntime, options: NetworkOptions) -> None:
         narrow(task, narrowed, (), (), ())
 
 
+def keep_only(task: TaskRuntime, hosts: Sequence[str]) -> None:
+    """Narrow a task to those of the hosts that its policy grants."""
+    granted = [host for host in hosts if _within(task.policy.network, _pattern(host))]
+    restrict(task, NetworkOptions(granted, _EVERYTHING))
+
+
 def _narrowed(policy: Policy, options: NetworkOptions) -> Policy:
     """Apply the options. As in E2B, allowing beats denying, and without a denial nothing is taken away."""
     if any(each not in _EVERYTHING for each in options.denied):
@@ -37,11 +43,16 @@ def _narrowed(policy: Policy, options: NetworkOptions) -> Policy:
         grants |= {(grant.host, grant.ports[0]): grant for grant in found}
     if not options.denied or "*" in patterns:
         return policy
+    return with_grants(policy, list(grants.values()))
+
+
+def with_grants(policy: Policy, grants: Sequence[NetworkGrant]) -> Policy:
+    """Return a policy whose network is only these grants, and which has only their secrets."""
     replace = msgspec.structs.replace
-    used = {name for grant in grants.values() for name in grant.secret}
+    used = {name for grant in grants for name in grant.secret}
     return replace(
         policy,
-        network=tuple(grants.values()),
+        network=tuple(grants),
         secrets=Secrets({name: secret for name, secret in policy.secrets.items() if name in used}),
         approvals=policy.approvals and replace(policy.approvals, unlisted_hosts="deny"),
     )
