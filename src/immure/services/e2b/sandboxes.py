@@ -1,6 +1,7 @@
 """E2B's control API: create, list, pause, resume and kill sandboxes."""
 
 import asyncio
+import contextlib
 import math
 import os
 from datetime import UTC, datetime
@@ -103,14 +104,13 @@ def timeout_of(account: Account, asked: int | None) -> float:
     return min(DEFAULT_TIMEOUT, account.key.quotas.timeout) if asked is None else account.checked_timeout(asked)
 
 
-def _start_request(shared: service.Service, account: Account, new: _NewSandbox) -> StartRequest:
+def _options(account: Account, new: _NewSandbox) -> SandboxOptions:
     if new.iam or new.volume_mounts:
         raise web.unsupported("E2B's identity tokens or volumes")
     if len(web.encoded(new.metadata)) > MAX_METADATA_LENGTH:
         raise Refusal(400, f"a sandbox's metadata has at most {MAX_METADATA_LENGTH} bytes")
     launch_of(["true"], new.env_vars, ".")
-    policy, tenant = shared.templates.choose(new.template, account.key, shared.accounts.keyring.current().values())
-    options = SandboxOptions(
+    return SandboxOptions(
         template=new.template,
         metadata=new.metadata,
         env=new.env_vars,
@@ -122,15 +122,43 @@ def _start_request(shared: service.Service, account: Account, new: _NewSandbox) 
         allows_public_traffic=new.network.allow_public_traffic,
         request_host=new.network.mask_request_host,
     )
-    policy = templates.with_limits(policy, tenant, new.memory_mb and new.memory_mb << 20, new.cpu_count)
-    return StartRequest(policy, tenant, new.network.as_options(has_internet=new.allow_internet_access), options)
+
+
+def _from_template(shared: service.Service, account: Account, options: SandboxOptions) -> StartRequest:
+    policy, tenant = shared.templates.choose(options.template, account.key, shared.accounts.keyring.current().values())
+    return StartRequest(policy, tenant, network_options.NetworkOptions(), options)
+
+
+def _from_snapshot(saved: StartRequest, asked: SandboxOptions) -> StartRequest:
+    """Give a new sandbox the options that were asked for, and keep those that belong with the snapshot's files."""
+    earlier = saved.options
+    options = msgspec.structs.replace(
+        asked,
+        template=earlier.template,
+        env=earlier.env | asked.env,
+        allows_public_traffic=earlier.allows_public_traffic and asked.allows_public_traffic,
+        start_up=earlier.start_up,
+        family=earlier.family,
+    )
+    launch_of(["true"], options.env, ".")
+    return saved._replace(options=options)
 
 
 async def create(request: Request) -> Response:
     shared = service.of(request)
     account = entry.account(request)
-    wanted = _start_request(shared, account, await web.body(request, _NewSandbox, MAX_REQUEST_BYTES))
-    hosted = await shared.fleet.start(account, wanted, request.headers.get("idempotency-key"))
+    new = await web.body(request, _NewSandbox, MAX_REQUEST_BYTES)
+    options, network = _options(account, new), new.network.as_options(has_internet=new.allow_internet_access)
+    async with contextlib.AsyncExitStack() as stack:
+        if snapshot := shared.snapshots.find(account, new.template):
+            wanted = _from_snapshot(await stack.enter_async_context(shared.snapshots.using(account, snapshot)), options)
+        else:
+            wanted = _from_template(shared, account, options)
+        policy = templates.with_limits(
+            wanted.policy, wanted.tenant, new.memory_mb and new.memory_mb << 20, new.cpu_count
+        )
+        wanted = wanted._replace(policy=policy, network=network)
+        hosted = await shared.fleet.start(account, wanted, request.headers.get("idempotency-key"))
     return web.answer(described(request, hosted), 201)
 
 
