@@ -208,8 +208,8 @@ class AsyncSandbox:
         starting = (await self._started()).spawn(command, timeout, env, cwd, terminal_size(size, pty=pty), user)
         return AsyncProcess(await await_on(starting), self.task)
 
-    async def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
-        return await await_on((await self._started()).run_code(code, timeout))
+    async def run_code(self, code: str, *, language: str = "python", timeout: float | None = None) -> CodeResult:
+        return await await_on((await self._started()).run_code(code, timeout, language=language))
 
     async def _in_thread(self, work: Callable[[Operations], T]) -> T:
         operations = await self._started()

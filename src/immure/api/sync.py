@@ -179,9 +179,9 @@ class Sandbox:
         starting = self._operations.spawn(command, timeout, env, cwd, terminal_size(size, pty=pty), user)
         return Process(block_on(starting), self.task)
 
-    def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
-        """Run a Python cell, with the variables of earlier cells. A time-out interrupts it, and they survive."""
-        return block_on(self._operations.run_code(code, timeout))
+    def run_code(self, code: str, *, language: str = "python", timeout: float | None = None) -> CodeResult:
+        """Run a cell, with the variables of that language's earlier ones. They survive a time-out."""
+        return block_on(self._operations.run_code(code, timeout, language=language))
 
     def checkpoint(self) -> Checkpoint:
         """Save a copy of the sandbox's private files and held changes, for `rollback` or `fork`."""

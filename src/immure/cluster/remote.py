@@ -82,8 +82,8 @@ class RemoteSandbox:
         options = {"timeout": timeout, "env": dict(env or {}), "cwd": _plain(cwd), "pty": pty, "size": _plain(size)}
         return RemoteProcess(*self._handle.make("spawn", _plain(command), user=user, **options))
 
-    def run_code(self, code: str, *, timeout: float | None = None) -> CodeResult:
-        return cast("CodeResult", self._handle.use("run_code", code, timeout=timeout))
+    def run_code(self, code: str, *, language: str = "python", timeout: float | None = None) -> CodeResult:
+        return cast("CodeResult", self._handle.use("run_code", code, language=language, timeout=timeout))
 
     def checkpoint(self) -> RemoteCheckpoint:
         new = self.task._handle.child()  # A checkpoint belongs to the task, and outlasts a fork that made it.

@@ -43,7 +43,8 @@ class SandboxOperations(FileOperations):
     def __init__(self, sandbox: SandboxRuntime, *, is_fork: bool = False) -> None:
         super().__init__(sandbox)
         self._is_fork = is_fork
-        self._interpreter: tuple[SandboxRuntime, Interpreter] | None = None
+        #: Each language's interpreter, and the sandbox that it runs in, which a rollback replaces.
+        self._interpreters: dict[str, tuple[SandboxRuntime, Interpreter]] = {}
         self._making = threading.Lock()
         self._changing = threading.RLock()
         self._take_charge(sandbox)
@@ -88,13 +89,17 @@ class SandboxOperations(FileOperations):
     def _workspace(self) -> Workspace:
         return self._sandbox.feature(Workspace)
 
-    def run_code(self, code: str, timeout: float | None, by: str = "") -> "Steps[CodeResult]":
-        with self._making:
-            if self._interpreter is None or self._interpreter[0] is not self._sandbox:
-                from immure.runtime.code import Interpreter
+    def run_code(self, code: str, timeout: float | None, by: str = "", language: str = "python") -> "Steps[CodeResult]":
+        from immure.runtime import languages
+        from immure.runtime.code import Interpreter
 
-                self._interpreter = self._sandbox, Interpreter(self._sandbox, follows_another=bool(self._interpreter))
-            return self._interpreter[1].run(code, timeout, by=by)
+        language = languages.normalized(language)
+        with self._making:
+            earlier = self._interpreters.get(language)
+            if earlier is None or earlier[0] is not self._sandbox:
+                new = Interpreter(self._sandbox, follows_another=bool(earlier), language=language)
+                self._interpreters[language] = self._sandbox, new
+            return self._interpreters[language][1].run(code, timeout, by=by)
 
     def checkpoint(self) -> "Checkpoint":
         with self._changing:

@@ -75,12 +75,13 @@ class ConnectedOperations:
     ) -> Steps[running.Spawned]:
         return running.Spawned.start(self, Launch.of(command, env, cwd, timeout, user), size)
 
-    def run_code(self, code: str, timeout: float | None) -> Steps[CodeResult]:
+    def run_code(self, code: str, timeout: float | None, language: str = "python") -> Steps[CodeResult]:
         if not isinstance(code, str):
             raise TypeError("code is a str")
+        named = [] if language == "python" else [language]  # A supervisor of an earlier release takes no language.
         with contextlib.closing((yield from self._dial())) as call:
             try:
-                reply, _ = yield from call.exchange({"call": ["run_code", code, timeout]})
+                reply, _ = yield from call.exchange({"call": ["run_code", code, timeout, *named]})
             except SandboxGone:
                 if not self._link.ended:
                     raise

@@ -2,8 +2,8 @@
 
 import asyncio
 import codecs
+import contextlib
 import time
-import uuid
 from collections.abc import AsyncGenerator, Iterator
 from typing import Literal
 
@@ -12,16 +12,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from immure.runtime.code import CodeError, CodeResult, Notebook, Rich
+from immure.errors import HostUnsupported
+from immure.runtime import languages
+from immure.runtime.code import CodeError, CodeResult, Rich
 from immure.runtime.pipes import Source
 from immure.services import web
 from immure.services.e2b import entry
 from immure.services.e2b.processes import Variables, launch_of
-from immure.services.hosting.contexts import DEFAULT_CONTEXT, Context
 from immure.services.hosting.hosted import HostedSandbox
 from immure.services.web import Refusal
-
-MAX_CONTEXTS = 32
 
 _MEDIA_FIELDS = {
     "text/html": "html",
@@ -92,35 +91,61 @@ def _printed(source: str, text: str) -> bytes:
     return _line(source, text=text, timestamp=time.time_ns())
 
 
-def _require_python(language: str | None) -> None:
-    if (language or "python").strip().lower() != "python":
-        raise web.unsupported("languages other than Python in the interpreter: run them as commands")
+@contextlib.contextmanager
+def _checking_language() -> Iterator[None]:
+    """Blame the request for a language that is misnamed, or that the sandbox does not have."""
+    try:
+        yield
+    except ValueError as error:
+        raise Refusal(400, str(error)) from None
+    except HostUnsupported as error:
+        raise Refusal(400, web.as_refusal(error).message) from None
 
 
 async def execute(request: Request) -> Response:
     hosted = await entry.addressed(request)
     cell = await web.body(request, _Cell)
-    _require_python(cell.language)
+    if cell.context_id and cell.language:
+        raise Refusal(400, "a cell names a context or a language, but not both")
     launch_of(["true"], cell.env_vars or {}, ".")  # Raises for a bad variable, before the response has begun.
-    context = _find(hosted, cell.context_id or DEFAULT_CONTEXT)
-    return web.Stream(_execution(hosted, context.id, cell), "application/x-ndjson")
+    if cell.context_id:
+        context = hosted.contexts.find(cell.context_id)
+    else:
+        with _checking_language():
+            context = await hosted.contexts.default(languages.normalized(cell.language))
+    return web.Stream(_execution(request, hosted, context.described.id, cell), "application/x-ndjson")
 
 
-async def _execution(hosted: HostedSandbox, name: str, cell: _Cell) -> AsyncGenerator[bytes, None]:
+async def _execution(request: Request, hosted: HostedSandbox, name: str, asked: _Cell) -> AsyncGenerator[bytes, None]:
     output = _Output()
     try:
-        async with (context := _find(hosted, name)).cell(cell.code, cell.env_vars or {}, output.append) as task:
-            task.add_done_callback(lambda _: output.has_output.set())
-            yield _line("number_of_executions", execution_count=context.count)
-            while not task.done():
+        if hosted.is_paused:
+            await _hang_up(request)
+        context = hosted.contexts.find(name)
+        async with context.cell(asked.code, asked.env_vars or {}, output.append, output.show) as cell:
+            for end in (cell.task, cell.detached):
+                end.add_done_callback(lambda _: output.has_output.set())
+            yield _line("number_of_executions", execution_count=cell.number)
+            while not cell.task.done() and not cell.detached.done():
                 await output.has_output.wait()
                 yield output.take()
-            if task.cancelled():
+            yield output.take()
+            if cell.detached.done() or not hosted.is_alive:
+                await _hang_up(request)
+            if cell.task.cancelled():
                 raise Refusal(409, "the context was restarted or removed")
-            yield output.take() + b"".join(_outcome(task.result()))
+            yield b"".join(_outcome(cell.task.result()))
     except web.EXPECTED as error:
         yield _error(CodeError.of(type(error).__name__, web.as_refusal(error).message))
+    except ValueError as error:  # The language cannot take this cell, or one of its variables.
+        yield _error(CodeError.of("ValueError", str(error)))
     yield _line("end_of_execution")
+
+
+async def _hang_up(request: Request) -> None:
+    """Break off the response. The SDKs then ask whether the sandbox is running, and raise an error that says so."""
+    request.state.connection.transport.close()
+    await asyncio.Event().wait()  # The lost connection cancels this.
 
 
 def _outcome(result: CodeResult) -> Iterator[bytes]:
@@ -162,40 +187,27 @@ def _is_json(form: str | bytes | None) -> bool:
         return False
 
 
-def _described(context: Context) -> dict[str, str]:
-    return {"id": context.id, "language": "python", "cwd": context.cwd}
-
-
-def _find(hosted: HostedSandbox, name: str) -> Context:
-    if name not in hosted.contexts:
-        raise Refusal(404, "there is no such context")
-    return hosted.contexts[name]
-
-
 async def add_context(request: Request) -> Response:
     hosted = await entry.addressed(request)
     new = await web.body(request, _NewContext)
-    _require_python(new.language)
-    name = str(uuid.uuid4())
     cwd = hosted.path(new.cwd or "")
     await hosted.perform(hosted.files.stat(f"{cwd}/."))
-    if len(hosted.contexts) >= MAX_CONTEXTS:
-        raise Refusal(429, f"a sandbox may have {MAX_CONTEXTS} contexts")
-    hosted.contexts[name] = Context(name, hosted.sandbox, Notebook(cwd, hosted.options.env))
-    return web.answer(_described(hosted.contexts[name]))
+    with _checking_language():
+        context = await hosted.contexts.add(languages.normalized(new.language), cwd)
+    return web.answer(context.described)
 
 
 async def list_contexts(request: Request) -> Response:
-    return web.answer([_described(each) for each in (await entry.addressed(request)).contexts.values()])
+    return web.answer((await entry.addressed(request)).contexts.described())
 
 
-async def end_context(request: Request) -> Response:
-    """End a context's interpreter. A DELETE also removes the context, unless it is the default one."""
-    hosted = await entry.addressed(request)
-    context = _find(hosted, request.path_params["context"])
-    if request.method == "DELETE" and context.id != DEFAULT_CONTEXT:
-        del hosted.contexts[context.id]
-    await context.restart()
+async def remove_context(request: Request) -> Response:
+    await (await entry.addressed(request)).contexts.remove(request.path_params["context"])
+    return web.answer(None)
+
+
+async def restart_context(request: Request) -> Response:
+    await (await entry.addressed(request)).contexts.find(request.path_params["context"]).restart()
     return web.answer(None)
 
 
@@ -203,6 +215,6 @@ ROUTES = [
     Route("/execute", execute, methods=["POST"]),
     Route("/contexts", add_context, methods=["POST"]),
     Route("/contexts", list_contexts, methods=["GET"]),
-    Route("/contexts/{context}", end_context, methods=["DELETE"]),
-    Route("/contexts/{context}/restart", end_context, methods=["POST"]),
+    Route("/contexts/{context}", remove_context, methods=["DELETE"]),
+    Route("/contexts/{context}/restart", restart_context, methods=["POST"]),
 ]
