@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, NamedTuple
 
 from immure import text
@@ -33,6 +33,13 @@ class Image(NamedTuple):
     highest_id: int
     #: Its layers, topmost first.
     layers: tuple[Layer, ...]
+
+
+class Allowance(NamedTuple):
+    """What a server's tenant may take in a pull: so many bytes, and these layers from the cache."""
+
+    room: int
+    own_layers: Collection[str]
 
 
 @contextlib.contextmanager
@@ -134,20 +141,19 @@ def layers_of(
     config: formats.Config,
     held: contextlib.ExitStack,
     progress: Progress,
-    tenants_room: int | None = None,
+    allowance: Allowance | None = None,
 ) -> tuple[Layer, ...]:
     """Return an image's layers, topmost first, and fetch those that the cache lacks.
 
     A layer's key comes from the digests of its content and of all beneath it. It is stored only once its content has
     been checked, so no source can put anything under the key of another's layer.
 
-    For a server's tenant the layers may take `tenants_room` bytes, and all are fetched. Otherwise its registry could
-    claim a private layer by the digest alone, or stall while others wait for that layer.
+    A server's tenant has an `allowance`, and fetches even the cached layers that are not its own. Otherwise its
+    registry could claim a private layer by the digest alone, or stall while others wait for that layer.
     """
     from immure.images import unpack
 
-    is_trusted = tenants_room is None
-    room = unpack.MAX_BYTES if tenants_room is None else min(tenants_room, unpack.MAX_BYTES)
+    room = min(allowance.room, unpack.MAX_BYTES) if allowance else unpack.MAX_BYTES
     if sum(blob.size for blob in found.layers) > room:
         raise BadImage(f"its layers are larger than the size limit, {text.size(room)}")
     blobs = list(zip(found.layers, config.rootfs.diff_ids, strict=True))
@@ -155,8 +161,8 @@ def layers_of(
     key = ""
     for number, (blob, diff_id) in enumerate(blobs, 1):
         key = hashlib.sha256(f"{key} {diff_id}".encode()).hexdigest()
-        with cache.making(key, progress.waiting) if is_trusted else contextlib.nullcontext():
-            if not (layer := layers.hold(key, held) if is_trusted else None):
+        with contextlib.nullcontext() if allowance else cache.making(key, progress.waiting):
+            if not (layer := layers.hold(key, held)) or (allowance and layer.name not in allowance.own_layers):
                 progress.say(f"layer {number} of {len(blobs)}, {text.size(blob.size)}")
                 draft = layers.draft(held)
                 unpacker = unpack.Unpacker(draft, stack, progress.tick)

@@ -137,6 +137,8 @@ class Builder:
         self._stages: dict[int, tuple[Image, ImageName | None]] = {}
         #: The present step's number, how many there are, and the bytes that they have added so far.
         self._number = self._total = self._added = 0
+        #: The images that steps have added to the cache, even those that were then refused.
+        self.made: list[Image] = []
 
     def plan(self) -> Plan:
         request = self._request
@@ -209,6 +211,7 @@ class Builder:
         def make() -> AbstractContextManager[Image]:
             say("")
             image = self._held.enter_context(work())
+            self.made.append(image)
             self._charge(image, parent)
             if inputs is None or self._task.policy is not policy:  # `immure allow` may have widened the task.
                 raise _NotReusable(image)
@@ -257,7 +260,7 @@ class Builder:
     ) -> AbstractContextManager[Image]:
         from immure.runtime.build import running
 
-        return running.changed_by(self._task, step, parent, base, indexes, self._log)
+        return running.changed_by(self._task, step, parent, base, indexes, self._log, self.made)
 
     @contextlib.contextmanager
     def _copy(self, step: Copy, parent: Image, sources: list[copying.Source]) -> Iterator[Image]:

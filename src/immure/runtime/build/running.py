@@ -52,11 +52,17 @@ class _StepVariant(Variant, frozen=True, kw_only=True):
 
 @contextlib.contextmanager
 def changed_by(
-    task: TaskRuntime, step: Run, parent: Image, base: ImageName | None, indexes: UserSettings, log: Log
+    task: TaskRuntime,
+    step: Run,
+    parent: Image,
+    base: ImageName | None,
+    indexes: UserSettings,
+    log: Log,
+    made: list[Image],
 ) -> Iterator[Image]:
     """Provide the image that a step makes of `parent`, which was built on the image `base`.
 
-    `indexes` has the settings that the step gets of the caller's.
+    `indexes` has the settings that the step gets of the caller's. The image is added to `made`, even if it is refused.
     """
     copying.look_up(parent, step.user)
     settings = Settings(
@@ -69,14 +75,13 @@ def changed_by(
         features=lambda sandbox: [Mounts(sandbox, scratch), _LikeDocker(sandbox, step, parent, indexes)],
     )
     with contextlib.ExitStack() as held:
-        made: list[Image] = []
         with contextlib.closing(start_sandbox(task, variant=variant)) as sandbox:
             _run(sandbox, step, log)
             # This comes once every process has ended, and before the sandbox's layer is removed.
             sandbox.at_close(lambda: made.append(held.enter_context(_with_changes(sandbox, parent))))
         task.require_running()
-        leaks.refuse(task, made[0], parent)
-        yield made[0]
+        leaks.refuse(task, made[-1], parent)
+        yield made[-1]
 
 
 def _run(sandbox: SandboxRuntime, step: Run, log: Log) -> None:

@@ -125,7 +125,7 @@ def _options(account: Account, new: _NewSandbox) -> SandboxOptions:
 
 
 def _from_template(shared: service.Service, account: Account, options: SandboxOptions) -> StartRequest:
-    policy, tenant = shared.templates.choose(options.template, account.key, shared.accounts.keyring.current().values())
+    policy, tenant, options.start_up = shared.libraries.choose(options.template, account.key, shared.templates)
     return StartRequest(policy, tenant, network_options.NetworkOptions(), options)
 
 

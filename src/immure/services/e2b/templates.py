@@ -126,6 +126,8 @@ async def request_build(request: Request) -> Response:
     tags = _tags(checked(name, "name"), [*([tag] if has_tag else []), *(asked.tags or ())]) or [DEFAULT_TAG]
     if service.of(request).templates.offers(name):
         raise Refusal(400, f"`{name}` is one of the server's own templates; choose another name")
+    if service.of(request).snapshots.named(account, name):
+        raise Refusal(400, f"`{name}` is the name of a snapshot; choose another name")
     build = Build(wanted_tags=tags, memory=asked.memory_mb and asked.memory_mb << 20, cpus=asked.cpu_count)
     async with library.turn:
         await asyncio.to_thread(library.tidy)
@@ -354,7 +356,6 @@ ROUTES = [
         ("DELETE", "/templates/tags", remove_tags),
         ("GET", "/templates/aliases/{alias:path}", alias),
         ("GET", "/templates/{template}", show),
-        ("DELETE", "/templates/{template}", delete),
         ("GET", "/templates/{template}/tags", tags_of),
         ("GET", "/templates/{template}/files/{hash}", upload_link),
         ("PUT", "/templates/{template}/files/{hash}", upload),

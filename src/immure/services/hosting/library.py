@@ -141,6 +141,8 @@ class Library:
     def __init__(self, owner: str, disk: DiskQuota) -> None:
         self.owner, self.folder = owner, os.path.join(state.folder(), FOLDER, owner)
         self.templates: dict[str, Template] = {}
+        #: The layers of its images, when they were last measured.
+        self.layers: set[str] = set()
         self._disk = disk
         self.turn, self._saving = asyncio.Lock(), threading.Lock()
         self._discarded = _Discarded(id=owner)
@@ -255,7 +257,8 @@ class Library:
     def measure(self) -> None:
         """Charge the key for its images, uploads and logs. This blocks, and needs no turn."""
         stacks = filter(None, map(cache.metadata_of, {*self._images(), *self._discarded.images}))
-        size = sum(map(layers.size_of, {layer for each in stacks for layer in each.layers}))
+        self.layers = {layer for each in stacks for layer in each.layers}
+        size = sum(map(layers.size_of, self.layers))
         for path in glob.iglob(f"{glob.escape(self.folder)}/*/*"):
             with contextlib.suppress(FileNotFoundError):
                 size += max(os.path.getsize(path), _DISK_BLOCK)

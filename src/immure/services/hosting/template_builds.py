@@ -127,14 +127,17 @@ class Job:
         draft.is_fresh = recipe.is_fresh
 
         def advance(change: Callable[..., None], *arguments: object) -> None:
-            change(*arguments)
+            try:
+                change(*arguments)
+            finally:  # A step that is refused once its image is stored takes room too.
+                build.images += [each.id for each in draft.made if each.id not in (*build.images, draft.image.id)]
             if draft.image.id not in build.images[-1:]:
                 build.images.append(draft.image.id)
                 library.save(self.template)
                 library.measure()
                 self.account.disk.require_room()
 
-        advance(draft.start_from, recipe.base, recipe.login)
+        advance(draft.start_from, recipe.base, recipe.login, library.layers)
         advance(draft.add_user)
         advance(draft.add_comforts)
         if not template_users.has_sudo(draft.image):

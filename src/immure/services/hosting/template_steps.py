@@ -6,7 +6,7 @@ import itertools
 import posixpath
 import re
 import tarfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Annotated, Literal
 
 import msgspec
@@ -76,12 +76,18 @@ class Draft:
         #: Whether cached steps are passed over.
         self.is_fresh = False
 
-    def start_from(self, name: ImageName, login: Login) -> None:
+    @property
+    def made(self) -> list[Image]:
+        return self._builder.made
+
+    def start_from(self, name: ImageName, login: Login, own_layers: Collection[str]) -> None:
         """Load the base. A name that is not an `UntrustedName` is the server's own, and may lead anywhere."""
         self._task.gate.require(Request("image.load", str(name), {}), Allow("policy", "a template is built on it"))
         tick = self._task.require_running
         if isinstance(name, UntrustedName):
-            self._cached(f"FROM {name}", lambda: tenants.pulled(name, login, self._room, tick))
+            self._cached(
+                f"FROM {name}", lambda: tenants.pulled(name, login, pull.Allowance(self._room, own_layers), tick)
+            )
         else:
             base = self._held.enter_context(pull.use(name, complete=True, tick=tick))
             self.image = self._held.enter_context(built.with_settings(base, base.settings))
@@ -111,14 +117,14 @@ class Draft:
         self.is_fresh = self.is_fresh or bool(step.force)
         planned: plan.Step
         if step.type == "RUN":
-            user = ImageUser.read(step.args[1]) if any(step.args[1:2]) else self._user
+            user = str(ImageUser.read(step.args[1])) if any(step.args[1:2]) else self._user
             argv, folder = start_up.in_a_shell(step.args[0]), self._folder(user)
             env = {"USER": copying.look_up(self.image, user).name or user} | self._env
             planned = plan.Run(origin=origin, argv=argv, env=env, user=user, workdir=folder)
         elif step.type == "COPY":
             planned = self._copy(step, origin)
         elif step.type == "WORKDIR":
-            self._workdir = ImagePath.read(posixpath.normpath(self._path(step.args[0])))
+            self._workdir = str(ImagePath.read(posixpath.normpath(self._path(step.args[0]))))
             planned = plan.MakeFolder(origin=origin, path=self._workdir, user=self._user)
         else:
             self._log(title)
@@ -128,7 +134,7 @@ class Draft:
 
     def _set(self, step: Step) -> None:
         if step.type == "USER":
-            self._user = ImageUser.read(step.args[0])
+            self._user = str(ImageUser.read(step.args[0]))
             name = self._user.partition(":")[0]
             self._add(f"account {name}", lambda image: template_users.new_account(image, name))
             copying.look_up(self.image, self._user)
