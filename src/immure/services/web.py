@@ -161,6 +161,12 @@ class Stream(Response):
         await send({"type": "http.response.body"})
 
 
+async def hang_up(request: Request) -> None:
+    """Break off a `Stream`. The E2B SDKs then ask whether the sandbox is running, and raise an error that says so."""
+    request.state.connection.transport.close()
+    await asyncio.Event().wait()  # The lost connection cancels this.
+
+
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -68,7 +68,7 @@ async def _lines(request: Request) -> list[_Line]:
     hosted = entry.owned(request)
     wanted = web.query(request, _Query)
     async with hosted.account.transfers:
-        return await asyncio.to_thread(_read, hosted.task.record.task, wanted)
+        return await asyncio.to_thread(_read, hosted.facts.task, wanted)
 
 
 async def logs(request: Request) -> Response:

@@ -63,7 +63,7 @@ def server_streaming(
             caller = await _addressed(request, _STREAMED)
             if len(given := [each async for each in _messages(request, model, web.MAX_BODY_BYTES)]) != 1:
                 raise Refusal(400, "this call takes one message")
-            return web.Stream(_frames(handle(caller, given[0], _seconds(request))), _STREAMED)
+            return web.Stream(_frames(request, caller, handle(caller, given[0], _seconds(request))), _STREAMED)
         except web.EXPECTED as error:
             return Response(_error_frame(error), media_type=_STREAMED)
 
@@ -130,12 +130,16 @@ def take_frames(pending: bytearray) -> Iterator[bytes]:
         yield message
 
 
-async def _frames(source: AsyncGenerator[object, None]) -> AsyncGenerator[bytes, None]:
+async def _frames(
+    request: Request, caller: Caller, source: AsyncGenerator[object, None]
+) -> AsyncGenerator[bytes, None]:
     try:
         async with contextlib.aclosing(source):
             async for message in source:
                 yield _frame(message)
     except web.EXPECTED as error:
+        if caller.hosted.has_ended:  # The SDKs would blame any error of ours on the sandbox's time-out.
+            await web.hang_up(request)
         yield _error_frame(error)
     else:
         yield _frame({}, _END)

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import io
 import mmap
 import posixpath
 import tempfile
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import AsyncGenerator
 from typing import IO
 
-from starlette.datastructures import UploadFile
+from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
@@ -128,17 +129,22 @@ class _Form(MultiPartParser):
 async def _parts(
     request: Request, chunks: AsyncGenerator[bytes, None], named: str | None
 ) -> list[tuple[str, IO[bytes]]]:
+    """Return each file's path and content. With a `path` in the query, the content may also be a plain field."""
+    # Latin-1 keeps a field's bytes as they are.
+    headers = Headers({"content-type": request.headers["content-type"] + ("; charset=latin-1" if named else "")})
     try:
-        form = await (parser := _Form(request.headers, chunks, max_files=MAX_FILES, max_fields=0)).parse()
+        form = await (parser := _Form(headers, chunks, max_files=MAX_FILES, max_fields=1 if named else 0)).parse()
     except (MultiPartException, ValueError) as error:
         raise Refusal(400, f"the form cannot be read: {getattr(error, 'message', error)}") from None
     web.at_end(request).push_async_callback(form.close)
     if not parser.is_whole:
         raise Refusal(400, "the body ends in the middle of its form")
-    parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
-    if named and len(parts) != 1:
+    parts = [part for _, part in form.multi_items()]
+    if not named:
+        return [(_filename(part), part.file) for part in parts if isinstance(part, UploadFile)]
+    if len(parts) != 1 or not (isinstance(parts[0], UploadFile) or "file" in form):
         raise Refusal(400, "with a `path`, the form has one file")
-    return [(named or _filename(part), part.file) for part in parts]
+    return [(named, parts[0].file if isinstance(parts[0], UploadFile) else io.BytesIO(parts[0].encode("latin-1")))]
 
 
 def _filename(part: UploadFile) -> str:
@@ -147,7 +153,7 @@ def _filename(part: UploadFile) -> str:
 
 
 async def _write(caller: users.Caller, path: str, file: IO[bytes], metadata: dict[str, str]) -> dict[str, object]:
-    if file.seek(0, 2) > _BLOCK:
+    if file.seek(0, 2) > _BLOCK and not isinstance(file, io.BytesIO):
         file.flush()
         content = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
     else:

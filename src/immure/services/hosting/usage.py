@@ -72,18 +72,17 @@ class _Sampler:
     def __init__(self) -> None:
         self.history = History()
         self._lock = asyncio.Lock()
-        #: The meter that was last read, when that was, and the CPU time that it gave.
-        self._meter: Metering | None = None
-        self._read_at = self._cpu_seconds = 0.0
+        #: When the wall that was last measured started, when it was measured, and its CPU time then.
+        self._started = self._read_at = self._cpu_seconds = 0.0
 
     async def update(self, hosted: HostedSandbox) -> None:
         """Take this interval's sample, unless it has been taken."""
         async with self._lock:
             now, latest = int(time.time()), self.history.latest
-            if hosted.is_paused or (latest and 0 <= now - latest[0] < INTERVAL):
+            if hosted.is_paused or not hosted.loaded or (latest and 0 <= now - latest[0] < INTERVAL):
                 return
             meter = hosted.sandbox.meter
-            if latest and meter is self._meter and meter.is_idle:
+            if latest and meter.started == self._started and meter.is_idle:
                 self._read_at = time.monotonic()
                 self.history.add(now, latest[1]._replace(cpu_percent=0.0))
             elif figures := await self._measure(hosted, meter):
@@ -93,8 +92,8 @@ class _Sampler:
         limits = hosted.sandbox.limits
         if not (used := await asyncio.to_thread(meter.consumption)):
             return None
-        if meter is not self._meter:
-            self._meter, self._read_at, self._cpu_seconds = meter, meter.started, 0.0
+        if meter.started != self._started:
+            self._started, self._read_at, self._cpu_seconds = meter.started, meter.started, 0.0
         cores = math.ceil(limits.cpus.amount) if limits.cpus else os.cpu_count() or 1
         share = (used.cpu_seconds - self._cpu_seconds) / ((now := time.monotonic()) - self._read_at) / cores
         self._read_at, self._cpu_seconds = now, used.cpu_seconds
