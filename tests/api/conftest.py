@@ -1,9 +1,12 @@
 import contextlib
+import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
+from support import SYSTEM_PATH
 
 from immure import Sandbox
 
@@ -29,6 +32,15 @@ def handle(request):
 def box(handle):
     with Sandbox() as own, handle(own) as box:
         yield box
+
+
+@pytest.fixture(scope="module")
+def module_home(tmp_path_factory):
+    """A HOME, a state folder and an environment for a sandbox that a module's tests share."""
+    folders = {name: str(tmp_path_factory.mktemp("module")) for name in ("HOME", "IMMURE_HOME")}
+    kept = {name: value for name, value in os.environ.items() if name.startswith("PYTEST_")}
+    with mock.patch.dict(os.environ, kept | folders | {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}, clear=True):
+        yield
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """The interpreter behind `run_code`: it runs Python cells one after another, and keeps their state.
 
 Requests and replies travel on descriptor 3, as one JSON object per line. An empty line marks an interruption.
+The first line has the source of the `MODULES`, each of which is compiled only once a cell needs it.
 """
 
 from __future__ import annotations
 
+import _thread
 import ast
 import builtins
 import contextlib
@@ -23,6 +25,17 @@ if TYPE_CHECKING:
 TOOLS_FOLDER = "/run/immure/python"
 #: The most displayed values that one reply has.
 MAX_RESULTS = 1000
+MODULES = ("autoreload", "charts", "ipython", "libraries", "magics", "notebook", "packages")
+#: The modules that libraries.py changes, once they are imported.
+ADAPTED = (
+    "matplotlib.pyplot",
+    "matplotlib.figure",
+    "PIL.Image",
+    "IPython.core.display_functions",
+    "IPython.core.display",
+)
+#: The supervisor's answer to a result that was sent while its cell runs.
+RECEIPT = b"\x06"
 
 _REPR_METHODS = {
     "text/html": "_repr_html_",
@@ -31,7 +44,12 @@ _REPR_METHODS = {
     "image/svg+xml": "_repr_svg_",
     "image/png": "_repr_png_",
     "image/jpeg": "_repr_jpeg_",
+    "application/pdf": "_repr_pdf_",
+    "application/javascript": "_repr_javascript_",
+    "application/json": "_repr_json_",
 }
+_BINARY_FORMS = ("image/png", "image/jpeg", "application/pdf")
+_JSON_FORMS = ("application/json", "application/x-columns+json", "application/x-chart+json", "application/x-extra+json")
 _TOP_LEVEL_AWAIT = getattr(ast, "PyCF_ALLOW_TOP_LEVEL_AWAIT", 0)
 _COROUTINE = 0x80
 
@@ -40,31 +58,85 @@ class Cells:
     def __init__(self, channel: int) -> None:
         self._channel, self._unread = channel, b""
         self._pid = os.getpid()
-        self._is_running = False
-        self._notebook: Any = None
+        self._thread = _thread.get_ident()
+        self._is_running = self._missed_interruption = False
+        self._sources = b""
+        self._modules: dict[str, types.ModuleType] = {}
         self._results: list[dict[str, str]] = []
+        #: How many bytes of results may still be sent ahead of the cell's reply.
+        self._room_ahead = 0
         self._loop: Any = None
         self._streams = sys.stdout, sys.stderr
-        self._main = sys.modules["__main__"] = types.ModuleType("__main__")
-        self._main.__dict__.update(__builtins__=builtins)
-        builtins.__dict__.update(display=self.display)
+        self.is_notebook = False
+        self.result_count = 0
+        #: autoreload.py, while `%autoreload` is on.
+        self.reloader: Any = None
+        self.main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self.main.__dict__.update(__builtins__=builtins)
+        builtins.__dict__.update(display=self.display, __magic__=self._magic)
 
     def serve(self) -> None:
         self._send(b"{}")
+        self._sources = self._read_line()
+        hook = _ImportHook(self)
         while True:
-            while b"\n" not in self._unread:
-                data = os.read(self._channel, 1 << 20)
-                if not data:
-                    return
-                self._unread += data
-            line, _, self._unread = self._unread.partition(b"\n")
+            line = self._read_line()
             if line:
                 request = json.loads(line)
-                if request["notebook"] and not self._notebook:
-                    self._notebook = _load_notebook(request["notebook"])
+                self.is_notebook = request["is_notebook"]
+                hook.install()
+                self._room_ahead = request["room_ahead"]
                 with _temporary_environment(request["env"]):
                     reply = self._run(request["code"], f"<cell {request['number']}>")
-                    self._send(_encode_within(reply, request["room"]))
+                    room = request["room"] - (request["room_ahead"] - self._room_ahead)
+                    sent = self.result_count - len(reply["results"])
+                    self._send(_encode_within(reply, room, MAX_RESULTS - sent))
+
+    def _read_until(self, mark: bytes) -> None:
+        while mark not in self._unread:
+            self._unread += os.read(self._channel, 1 << 20) or sys.exit()
+
+    def _read_line(self) -> bytes:
+        self._read_until(b"\n")
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line.lstrip(RECEIPT)
+
+    def module(self, name: str) -> Any:
+        """Load one of the `MODULES`, with the workspace off the path so that no file there stands in for an import."""
+        if name not in self._modules:
+            module, path = types.ModuleType(name), sys.path[:]
+            sys.path[:] = filter(None, path)
+            try:
+                source = json.loads(self._sources)[name]
+                exec(compile(source, _describe_error.__code__.co_filename, "exec"), module.__dict__)
+            finally:
+                sys.path[:] = path
+            self._modules[name] = module
+        return self._modules[name]
+
+    def _magic(self, line: str, body: str = "") -> object:
+        return self.module("magics").run(self, line, body, sys._getframe(1).f_locals)
+
+    def overlay(self) -> str:
+        """Return the virtual environment that `%pip` makes for a Python that can write to no site-packages."""
+        return os.path.expanduser(f"~/.local/share/immure/python{sys.version_info[0]}.{sys.version_info[1]}")
+
+    def find_packages(self) -> None:
+        """Put the folders that pip has made since the interpreter started on the path, and their programs on PATH."""
+        import site
+
+        version = f"python{sys.version_info[0]}.{sys.version_info[1]}"
+        for base in (site.getuserbase(), self.overlay()) if site.ENABLE_USER_SITE else (self.overlay(),):
+            folder = f"{base}/lib/{version}/site-packages"
+            if not os.path.isdir(folder):
+                continue
+            if folder not in sys.path:
+                installed = (place for place, path in enumerate(sys.path) if path.endswith("-packages"))
+                sys.path.insert(next(installed, len(sys.path)), folder)
+                site.addsitedir(folder)
+            getattr(sys.path_importer_cache.get(folder), "invalidate_caches", lambda: None)()
+            if f"{base}/bin" not in os.get_exec_path():
+                os.environ["PATH"] = os.pathsep.join([f"{base}/bin", *os.get_exec_path()])
 
     def _send(self, line: bytes) -> None:
         rest = memoryview(line + b"\n")
@@ -75,53 +147,70 @@ class Cells:
         """Handle SIGINT. One meant for an earlier cell can arrive late, so it counts only if an empty line came too."""
         if os.getpid() != self._pid or (self._is_running and (self._unread or _is_readable(self._channel))):
             raise KeyboardInterrupt
+        self._missed_interruption = True
 
     def _run(self, code: str, name: str) -> dict[str, Any]:
         reply: dict[str, Any] = {"results": []}
-        self._results = reply["results"]
+        self._results, self.result_count = reply["results"], 0
         signal.signal(signal.SIGINT, self._interrupt)
         try:
             try:
                 self._is_running = True
-                value = self._evaluate(self._notebook.as_python(code) if self._notebook else code, name)
+                self.find_packages()
+                if self.reloader:
+                    self.reloader.reload_changed()
+                value = self.evaluate(code, name)
                 if value is not None:
                     builtins.__dict__["_"] = value
                     forms = self._render(value)
                     reply["value"] = forms["text/plain"]
                     if len(forms) > 1 or _is_figure(value):
-                        self._results.append(forms)
+                        self._keep(forms)
             finally:
                 self._is_running = False
         except BaseException as error:
             self._is_running = False  # The interruption may have landed in the `finally`.
             reply["error"] = _describe_error(error)
         if os.getpid() != self._pid:  # The cell has forked.
-            self._flush()
+            self.flush()
             os._exit(int("error" in reply))
         try:
             self.show_figures()
+            if self.reloader:
+                self.reloader.note_versions()
         except Exception as error:
             reply.setdefault("error", _describe_error(error))
-        self._flush()
+        self.flush()
         return reply
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         for stream in (sys.stdout, sys.stderr, *self._streams):
             with contextlib.suppress(Exception):
                 stream.flush()
 
-    def _evaluate(self, code: str, name: str) -> object:
+    def _parse(self, code: str, name: str) -> Any:
         import linecache
 
+        flags = ast.PyCF_ONLY_AST | _TOP_LEVEL_AWAIT
         linecache.cache[name] = (len(code), None, code.splitlines(True), name)
-        tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST | _TOP_LEVEL_AWAIT, dont_inherit=True)
+        with contextlib.suppress(SyntaxError):
+            return compile(code, name, "exec", flags, dont_inherit=True)
+        code = self.module("notebook").as_python(code)
+        linecache.cache[name] = (len(code), None, code.splitlines(True), name)
+        return compile(code, name, "exec", flags, dont_inherit=True)
+
+    def evaluate(self, code: str, name: str, scope: dict[str, Any] | None = None) -> object:
+        """Run code among the cells' variables, and return its last value. `scope` has its local variables, if any."""
+        tree = self._parse(code, name)
+        if "IPython" in code:
+            self.module("libraries").stand_in_for_ipython(self, tree)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         parts = [(tree, "exec")]
         if last:
             parts.append((ast.Expression(last.value), "eval"))
         value = None
         for compiled in [compile(part, name, mode, _TOP_LEVEL_AWAIT, dont_inherit=True) for part, mode in parts]:
-            value = eval(compiled, self._main.__dict__)
+            value = eval(compiled, self.main.__dict__, scope)
             if compiled.co_flags & _COROUTINE:
                 value = self._run_coroutine(value)
         return None if code.rstrip().endswith(";") else value
@@ -136,12 +225,45 @@ class Cells:
         finally:
             task.cancel()  # After an interruption, it would otherwise go on in a later cell.
 
-    def display(self, *values: object) -> None:
-        """Add these to the cell's results."""
-        self._results.extend(map(self._render, values))
+    def display(self, *values: Any, raw: bool = False, **_: object) -> None:
+        """Add these to the cell's results. With `raw`, each is a dict from media type to content."""
+        for value in values:
+            self.publish(_as_texts(value) if raw else self._render(value))
 
-    def _render(self, value: object) -> dict[str, str]:
-        return {**_mime_bundle(value), **(self._notebook.data_forms(value) if self._notebook else {})}
+    def publish(self, forms: dict[str, str]) -> None:
+        """Send a result at once, if it can be. Otherwise it, and all after it, wait for the cell's reply."""
+        is_free = self._is_running and os.getpid() == self._pid and _thread.get_ident() == self._thread
+        if is_free and self._room_ahead and not self._results and self.result_count < MAX_RESULTS:
+            line = _encoded({"results": [forms], "is_partial": True})
+            if len(line) < self._room_ahead:
+                return self._send_ahead(line)
+        return self._keep(forms)
+
+    def _keep(self, forms: dict[str, str]) -> None:
+        self._results.append(forms)
+        self.result_count += 1
+
+    def _send_ahead(self, line: bytes) -> None:
+        """Wait for the receipt, so that later output cannot overtake the result. No interruption may cut the line."""
+        self.flush()
+        self._missed_interruption = self._is_running = False
+        self._room_ahead -= len(line) + 1
+        self.result_count += 1
+        self._send(line)
+        self._read_until(RECEIPT)
+        self._unread = self._unread.replace(RECEIPT, b"")
+        self._is_running = True
+        if self._missed_interruption:
+            self._interrupt()
+
+    def _render(self, value: Any) -> dict[str, str]:
+        found = _mime_bundle(value)
+        if _is_figure(value):
+            with contextlib.suppress(Exception):  # A figure that cannot be read still has its image.
+                found["application/x-chart+json"] = self.module("charts").chart_of(value)
+        elif self.is_notebook and (isinstance(value, (dict, list)) or hasattr(type(value), "to_json")):
+            found = {**self.module("libraries").data_forms(value), **found}
+        return _as_texts(found)
 
     def show_figures(self) -> None:
         pyplot: Any = sys.modules.get("matplotlib.pyplot")
@@ -164,17 +286,6 @@ def _temporary_environment(given: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _load_notebook(source: str) -> types.ModuleType:
-    """Load notebook.py's source, with the workspace off the path so that no file there stands in for a module."""
-    module = types.ModuleType("notebook")
-    path = sys.path[:]
-    sys.path[:] = [entry for entry in path if entry]
-    exec(compile(source, _describe_error.__code__.co_filename, "exec"), module.__dict__)
-    sys.path[:] = path
-    module.install()
-    return module
-
-
 def _tools_folder() -> str:
     return os.environ.get("IMMURE_TOOLS") or TOOLS_FOLDER
 
@@ -189,8 +300,8 @@ def _is_figure(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ()))
 
 
-def _mime_bundle(value: Any) -> dict[str, str]:
-    """Return a value's representations by media type. Images are in base64."""
+def _mime_bundle(value: Any) -> dict[str, Any]:
+    """Return a value's representations by media type."""
     found: dict[str, Any] = {"text/plain": repr(value)}
     if _is_figure(value):
         import io
@@ -202,25 +313,39 @@ def _mime_bundle(value: Any) -> dict[str, str]:
             if "matplotlib.pyplot" in sys.modules:
                 sys.modules["matplotlib.pyplot"].close(value)
         found["image/png"] = image.getvalue()
+    if hasattr(type(value), "_repr_mimebundle_"):
+        with contextlib.suppress(Exception):
+            bundle = value._repr_mimebundle_(include=None, exclude=None)
+            found.update(bundle[0] if isinstance(bundle, tuple) else bundle)
     for kind, method in _REPR_METHODS.items():
         if kind not in found and hasattr(type(value), method):
             with contextlib.suppress(Exception):
                 form = getattr(value, method)()
                 found[kind] = form[0] if isinstance(form, tuple) else form
-    texts = {kind: _as_text(form, kind) for kind, form in found.items() if isinstance(form, (str, bytes))}
-    return {kind: text for kind, text in texts.items() if text is not None}
+    return found
 
 
-def _as_text(form: str | bytes, kind: str) -> str | None:
+def _as_texts(bundle: dict[str, Any]) -> dict[str, str]:
+    """Turn each representation into text, and leave out any that is not what its media type says."""
+    known = ("text/plain", *_REPR_METHODS, *_JSON_FORMS)
+    extra = {kind: form for kind, form in bundle.items() if kind not in known}
+    texts = {"text/plain": ""}
+    for kind, form in {**bundle, "application/x-extra+json": extra or None}.items():
+        if kind in known and form is not None:
+            with contextlib.suppress(Exception):
+                texts[kind] = _as_text(form, kind)
+    return texts
+
+
+def _as_text(form: Any, kind: str) -> str:
     import binascii
 
-    if kind not in ("image/png", "image/jpeg"):
-        return form if isinstance(form, str) else form.decode(errors="replace")
-    try:  # As in IPython, an image that is given as text is in base64 already.
-        image = binascii.a2b_base64(form) if isinstance(form, str) else form
-    except ValueError:
-        return None
-    return binascii.b2a_base64(image, newline=False).decode()
+    if kind in _JSON_FORMS:
+        return json.dumps(form, allow_nan=False, default=lambda array: array.tolist())
+    if kind not in _BINARY_FORMS:
+        return form if isinstance(form, str) else str(form, errors="replace")
+    # As in IPython, an image that is given as text is in base64 already.
+    return binascii.b2a_base64(binascii.a2b_base64(form) if isinstance(form, str) else form, newline=False).decode()
 
 
 def _describe_error(error: BaseException) -> dict[str, str]:
@@ -251,12 +376,12 @@ def _abridged(text: str, most: int) -> str:
     return f"{text[:half]}\n[immure: {len(text[half:-half].encode(errors='replace'))} bytes left out]\n{text[-half:]}"
 
 
-def _encode_within(reply: dict[str, Any], limit: int) -> bytes:
+def _encode_within(reply: dict[str, Any], limit: int, most_results: int) -> bytes:
     """Encode a reply in at most `limit` bytes, by shortening its texts and leaving out results."""
     line = _encoded(reply)
-    if len(line) <= limit and len(reply["results"]) <= MAX_RESULTS:
+    if len(line) <= limit and len(reply["results"]) <= most_results:
         return line
-    results, reply = reply["results"][:MAX_RESULTS], {**reply, "results": [], "truncated": True}
+    results, reply = reply["results"][:most_results], {**reply, "results": [], "truncated": True}
     if len(_encoded(reply)) > limit // 2:
         most = limit // 52  # Four texts, at up to six bytes a character, then fit in half of `limit`.
         if "value" in reply:
@@ -265,6 +390,8 @@ def _encode_within(reply: dict[str, Any], limit: int) -> bytes:
         error.update({key: _abridged(text, most) for key, text in error.items()})
     limit -= len(_encoded(reply))
     for result in results:
+        if len(_encoded(result)) + len(", ") > limit:  # A table or a figure may fit without its data.
+            result = {kind: form for kind, form in result.items() if kind not in _JSON_FORMS}
         size = len(_encoded(result)) + len(", ")
         if size <= limit:
             reply["results"].append(result)
@@ -272,20 +399,26 @@ def _encode_within(reply: dict[str, Any], limit: int) -> bytes:
     return _encoded(reply)
 
 
-class _PyplotHook:
-    """Makes `pyplot.show` add the open figures to the cell's results, once `pyplot` has been imported."""
+class _ImportHook:
+    """Has each of the `ADAPTED` modules changed as soon as it is imported."""
 
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
+        self._is_installed = False
+
+    def install(self) -> None:
+        if not self._is_installed:
+            self._is_installed = True
+            sys.meta_path.insert(0, self)
+            for name in ADAPTED:
+                if name in sys.modules:
+                    self.adapt(sys.modules[name])
 
     def adapt(self, module: Any) -> None:
-        def show(*_: object, **__: object) -> None:
-            self._cells.show_figures()
-
-        module.show = show
+        self._cells.module("libraries").adapt(self._cells, module)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "matplotlib.pyplot":
+        if name not in ADAPTED:
             return None
         from importlib.machinery import PathFinder
 
@@ -312,9 +445,6 @@ def main() -> None:
         for number in (1, 2)
     )
     cells = Cells(channel)
-    if "matplotlib.pyplot" in sys.modules:
-        _PyplotHook(cells).adapt(sys.modules["matplotlib.pyplot"])
-    sys.meta_path.insert(0, _PyplotHook(cells))
     if os.path.isdir(_tools_folder()):
         sys.path.append(_tools_folder())
         builtins.__dict__.update(tools=__import__("immure_tools").tools)

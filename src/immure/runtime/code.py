@@ -11,15 +11,15 @@ import signal
 import socket
 import threading
 import time
-from typing import Annotated, NamedTuple, Self
-
-import msgspec
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
 
 from immure import guest, steps
 from immure.errors import HostUnsupported
-from immure.gate import Denial
-from immure.guest.cells import MAX_RESULTS
+from immure.guest.cells import MODULES, RECEIPT
+from immure.runtime import languages
 from immure.runtime.capture import Capture
+from immure.runtime.code_results import CodeError, CodeResult, EarlyResults, Rich, parse_reply
 from immure.runtime.launch import MAX_COMMAND_BYTES, Launch
 from immure.runtime.pipes import Listener, Pipes
 from immure.runtime.results import Notice, Result
@@ -28,10 +28,14 @@ from immure.runtime.task_record import redactor_of
 from immure.steps import BLOCK, Steps, Wait, waiting_in
 from immure.text import clipped, escape_controls
 
+__all__ = ["CodeError", "CodeResult", "Interpreter", "Notebook", "Rich"]
+
 #: Seconds that an interrupted cell has to stop in, before its interpreter is killed.
 GRACE = 2.0
 #: The most characters that a cell may have.
 MAX_LENGTH = 8 * MAX_COMMAND_BYTES
+
+_T = TypeVar("_T")
 
 _START_TIMEOUT, _INTERRUPT_AGAIN = 60.0, 0.5
 _LEAST_ROOM = 64 << 10
@@ -47,97 +51,22 @@ exec(compile(text, "<immure>", "exec"), names)
 names["main"]()"""
 
 
-class CodeError(str):
-    """What a cell raised. As text, it is the traceback."""
-
-    name: str
-    message: str
-
-    @classmethod
-    def of(cls, name: str, message: str, traceback: str | None = None) -> Self:
-        error = cls(traceback or f"{name}: {message}")
-        error.name, error.message = name, message
-        return error
-
-    @property
-    def traceback(self) -> str:
-        return str(self)
-
-
-class Rich(dict[str, str | bytes]):
-    """One displayed value, by media type. The workload made it: show its HTML only where a script can do no harm."""
-
-    def _text(self, kind: str) -> str | None:
-        return form if isinstance(form := self.get(kind), str) else None
-
-    @property
-    def text(self) -> str | None:
-        return self._text("text/plain")
-
-    @property
-    def html(self) -> str | None:
-        return self._text("text/html")
-
-    @property
-    def png(self) -> bytes | None:
-        return form if isinstance(form := self.get("image/png"), bytes) else None
-
-
-class CodeResult(msgspec.Struct, frozen=True, repr_omit_defaults=True):
-    #: The `repr` of the last expression, unless that is None.
-    value: str | None = None
-    stdout: str = ""
-    stderr: str = ""
-    error: CodeError | None = None
-    #: Figures, data frames, and whatever was given to `display`.
-    results: tuple[Rich, ...] = ()
-    #: "exited" if the cell came to its end, even by an exception; "time"; "crashed"; or as for a command.
-    ended: str = "exited"
-    #: Whether the variables of earlier cells are gone, because the interpreter ended during or just before this cell.
-    state_lost: bool = False
-    truncated: bool = False
-    denials: tuple[Denial, ...] = ()
-
-
-class _Raised(msgspec.Struct, forbid_unknown_fields=True):
-    name: str
-    message: str
-    traceback: str
-
-
-class _Forms(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """One displayed value, by media type. `text` is required, so that empty values cannot decode to much memory."""
-
-    text: str = msgspec.field(name="text/plain")
-    html: str | None = msgspec.field(name="text/html", default=None)
-    markdown: str | None = msgspec.field(name="text/markdown", default=None)
-    latex: str | None = msgspec.field(name="text/latex", default=None)
-    svg: str | None = msgspec.field(name="image/svg+xml", default=None)
-    png: bytes | None = msgspec.field(name="image/png", default=None)
-    jpeg: bytes | None = msgspec.field(name="image/jpeg", default=None)
-    #: `plain_data` and `columns` are JSON text. Only a notebook's interpreter sends them.
-    plain_data: str | None = msgspec.field(name="application/json", default=None)
-    columns: str | None = msgspec.field(name="application/x-columns+json", default=None)
-
-
-class _Reply(msgspec.Struct, forbid_unknown_fields=True):
-    value: str | None = None
-    error: _Raised | None = None
-    results: Annotated[list[_Forms], msgspec.Meta(max_length=MAX_RESULTS)] = []
-    truncated: bool = False
-
-
 @functools.cache
 def _program(name: str = "cells.py") -> bytes:
     with open(os.path.join(os.path.dirname(guest.__file__), name), "rb") as file:
         return file.read()
 
 
+@functools.cache
+def _modules() -> bytes:
+    return json.dumps({name: _program(f"{name}.py").decode() for name in MODULES}).encode() + b"\n"
+
+
 class _Process:
     """One interpreter, from its start to its end."""
 
     @classmethod
-    def start(cls, sandbox: SandboxRuntime, launch: Launch) -> Steps[Self]:
+    def start(cls, sandbox: SandboxRuntime, launch: Launch, program: bytes) -> Steps[Self]:
         ours, theirs = socket.socketpair()
         try:
             with theirs:
@@ -145,9 +74,9 @@ class _Process:
         except BaseException:
             ours.close()
             raise
-        return cls(sandbox, pipes, ours)
+        return cls(sandbox, pipes, ours, program)
 
-    def __init__(self, sandbox: SandboxRuntime, pipes: Pipes, channel: socket.socket) -> None:
+    def __init__(self, sandbox: SandboxRuntime, pipes: Pipes, channel: socket.socket, program: bytes) -> None:
         self.pipes, self.socket = pipes, channel
         self.pipes.close_stdin()
         self.socket.setblocking(False)
@@ -155,8 +84,8 @@ class _Process:
         self.limit = int(sandbox.limits.output.amount)
         #: The most bytes that one reply may have.
         self.room = max(self.limit, _LEAST_ROOM)
-        # A preloaded interpreter is forked from one that has the program already.
-        self.unsent = memoryview(b"" if sandbox.policy.python.preload else _program())
+        self.unsent = memoryview(program)
+        self.early = EarlyResults(None, 0)
         self._received = bytearray()
         self._is_mute = False
 
@@ -174,7 +103,9 @@ class _Process:
             if channel in ready and (line := self._receive()) is not None:
                 for pipe, source in pipes.outputs.items():  # The interpreter flushed its output before it replied.
                     capture.add(source, os.read(pipe, count) if (count := waiting_in(pipe)) else b"")
-                return line
+                if not self.early.take(line):
+                    return line
+                self.unsent = memoryview(bytes(self.unsent) + RECEIPT)
             job.advance(readable=job.fileno() in ready)
         return None
 
@@ -233,7 +164,7 @@ class _Process:
 
 
 class Notebook(NamedTuple):
-    """The settings of an interpreter that also takes `!command` and `%pip`, and gives values as JSON."""
+    """The settings of an interpreter that also gives lists, dicts and tables as JSON, and shows saved images."""
 
     cwd: str
     env: dict[str, str]
@@ -242,7 +173,20 @@ class Notebook(NamedTuple):
 class Interpreter:
     """Runs a sandbox's cells, one at a time. The process starts with the first cell, and again after a crash."""
 
-    def __init__(self, sandbox: SandboxRuntime, *, follows_another: bool, notebook: Notebook | None = None) -> None:
+    def __init__(
+        self,
+        sandbox: SandboxRuntime,
+        *,
+        follows_another: bool,
+        notebook: Notebook | None = None,
+        language: str = "python",
+    ) -> None:
+        self.language = language
+        self._driver = None
+        if language != "python":
+            self._driver = languages.driver_for(
+                language, sandbox.policy.python.program, notebook.env if notebook else ()
+            )
         self._sandbox, self._notebook = sandbox, notebook
         self._process: _Process | None = None
         self._turn = threading.Lock()
@@ -274,10 +218,12 @@ class Interpreter:
         env: dict[str, str] | None = None,
         listener: Listener | None = None,
         by: str = "",
+        on_result: Callable[[Rich], None] | None = None,
     ) -> Steps[CodeResult]:
         """Run a cell. `env` applies to this cell alone, and `listener` is given its output as it comes.
 
-        `by` names a caller from another process, for the record.
+        `by` names a caller from another process, for the record. `on_result` is given displayed values in order with
+        the output, as far as they can come early. Those are then not in the `CodeResult`.
         """
         if not isinstance(code, str):
             raise TypeError("code is a str")
@@ -285,6 +231,13 @@ class Interpreter:
             raise ValueError(f"a cell has at most {MAX_LENGTH >> 20} MiB; pass data as a file")
         if timeout is not None and not timeout > 0:
             raise ValueError("`timeout` is a number of seconds above zero, or None")
+        return (yield from self._in_turn(self._recorded(code, timeout or math.inf, env or {}, listener, by, on_result)))
+
+    def start(self) -> Steps[None]:
+        """Start the interpreter now, rather than with its first cell."""
+        yield from self._in_turn(self._started())
+
+    def _in_turn(self, work: Steps[_T]) -> Steps[_T]:
         self._sandbox.task.require_ours()
         if not self._turn.acquire(blocking=False):
             with self._bell.listening() as rung:
@@ -292,40 +245,56 @@ class Interpreter:
                     yield Wait((rung,))
                     self._bell.hush(rung)
         try:
-            self._count += 1
-            return (yield from self._recorded(code, timeout or math.inf, env or {}, listener, by))
+            return (yield from work)
         finally:
             self._pass_turn()
             if self._sandbox.init.cause:  # After releasing the lock: a `close_if_idle` during the cell did nothing.
                 self.close_if_idle()
 
     def _recorded(
-        self, code: str, timeout: float, env: dict[str, str], listener: Listener | None, by: str
+        self,
+        code: str,
+        timeout: float,
+        env: dict[str, str],
+        listener: Listener | None,
+        by: str,
+        on_result: Callable[[Rich], None] | None,
     ) -> Steps[CodeResult]:
         sandbox = self._sandbox
-        resource = yield from sandbox.permit_code(code, self._count, env, by)
+        self._count += 1
+        resource = yield from sandbox.permit_code(code, self._count, env, by, self.language)
         outcome = {"ended": "stopped"}
         try:
-            result = yield from self._run(code, timeout, env, listener)
+            result = yield from self._run(code, timeout, env, listener, on_result)
             outcome = {"ended": result.ended} | ({"raised": clipped(result.error.name, 200)} if result.error else {})
             return result
         finally:
             start = redactor_of(sandbox.task.scope).start_of(resource, 80)
             sandbox.task.note("code.end", start, sandbox=sandbox.number, cell=self._count, **outcome)
 
-    def _run(self, code: str, timeout: float, env: dict[str, str], listener: Listener | None) -> Steps[CodeResult]:
+    def _run(
+        self,
+        code: str,
+        timeout: float,
+        env: dict[str, str],
+        listener: Listener | None,
+        on_result: Callable[[Rich], None] | None,
+    ) -> Steps[CodeResult]:
         sandbox = self._sandbox
         process = yield from self._started()
         capture = Capture(process.limit, listener)
         denied_before = sandbox.denials()
+        process.early = EarlyResults(on_result, process.room // 2)
         order = {
             "code": code,
             "number": self._count,
             "room": process.room,
             "env": env,
-            "notebook": self._notebook and _program("notebook.py").decode(),
+            "room_ahead": process.early.room,
+            "is_notebook": self._notebook is not None,
         }
-        process.unsent = memoryview(bytes(process.unsent) + json.dumps(order).encode() + b"\n")
+        encoded = self._driver.encode(order) if self._driver else json.dumps(order).encode()
+        process.unsent = memoryview(bytes(process.unsent) + encoded + b"\n")
         sandbox.meter.wake()
         try:
             line = yield from process.listen(capture, time.monotonic() + timeout)
@@ -337,7 +306,10 @@ class Interpreter:
             raise
         is_late = line is None and not process.job.done
         line = (yield from self._stop(process, capture)) if is_late else line
-        reply = _parsed(line)
+        process.early = EarlyResults(None, 0)
+        reply = parse_reply(line)
+        if reply and reply.is_partial:
+            reply = None
         ended = "time" if is_late else "exited"
         error = (
             CodeError.of(reply.error.name, reply.error.message, reply.error.traceback)
@@ -359,7 +331,7 @@ class Interpreter:
             stdout=stdout,
             stderr=stderr,
             error=error,
-            results=tuple(map(_rich, reply.results)) if reply else (),
+            results=tuple(each.rich() for each in reply.results) if reply else (),
             ended="time" if is_late else ended,
             state_lost=state_lost,
             truncated=capture.truncated or bool(reply and reply.truncated),
@@ -395,7 +367,7 @@ class Interpreter:
         if self._process:
             return self._process
         usual = self._sandbox.policy.python.program
-        if own := self._sandbox.callers_python:
+        if self._driver is None and (own := self._sandbox.callers_python):
             try:
                 return (yield from self._start(own))
             except HostUnsupported as error:  # The caller's Python is hidden, or its layout cannot be shown inside.
@@ -405,10 +377,17 @@ class Interpreter:
 
     def _start(self, executable: str) -> Steps[_Process]:
         sandbox = self._sandbox
-        argv = [executable, "-c", _BOOTSTRAP, str(len(_program()))]
         cwd, env = self._notebook or (".", {})
-        launch = Launch(argv, f"{executable} (for run_code)", env, cwd, math.inf)
-        process = self._process = yield from _Process.start(sandbox, launch)
+        if driver := self._driver:
+            launch = Launch(driver.argv, f"{driver.argv[0]} (for run_code)", env, cwd, math.inf, descriptors=(3,))
+            program, name, fix = driver.program, self.language, driver.fix
+        else:
+            argv = [executable, "-c", _BOOTSTRAP, str(len(_program()))]
+            launch = Launch(argv, f"{executable} (for run_code)", env, cwd, math.inf)
+            # A preloaded interpreter is forked from one that has the program already.
+            program = (b"" if sandbox.policy.python.preload else _program()) + _modules()
+            name, fix = executable, "set `executable` under [python]"
+        process = self._process = yield from _Process.start(sandbox, launch, program)
         capture = Capture(process.limit)
         try:
             if (yield from process.listen(capture, time.monotonic() + _START_TIMEOUT)) is not None:
@@ -425,18 +404,7 @@ class Interpreter:
             escape_controls(clipped(said.removeprefix("immure: "), 300))
             or f"it ended with {result.exit_code} ({result.ended})"
         )
-        raise HostUnsupported(f"cannot start {executable} in the sandbox: {why}", fix="set `executable` under [python]")
-
-
-def _parsed(line: bytes | None) -> _Reply | None:
-    try:
-        return None if line is None else msgspec.json.decode(line, type=_Reply)
-    except ValueError:
-        return None
-
-
-def _rich(forms: _Forms) -> Rich:
-    return Rich(msgspec.to_builtins(forms, builtin_types=(bytes,)))
+        raise HostUnsupported(f"cannot start {name} in the sandbox: {why}", fix=fix)
 
 
 def _crash(result: Result, cause: str | None) -> tuple[str, CodeError]:

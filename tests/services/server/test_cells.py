@@ -1,0 +1,83 @@
+"""Python cells on the server: results in order with output, and `%pip`."""
+
+import json
+import os
+import sys
+
+import pytest
+from support import PYTHON, SYSTEM_PATH, need
+from support.indexes import Index
+from support.serving import toml
+
+from immure import Sandbox
+
+INSTALL = "%pip install --index-url {}/simple greeting"
+
+
+def execute(box, code):
+    """Return the lines of a cell's answer that say what it did."""
+    lines = map(json.loads, box.ask("POST", "/execute", {"code": code}).body.splitlines())
+    return [line for line in lines if line["type"] in ("stdout", "stderr", "result", "error")]
+
+
+def printed(box, code):
+    return "".join(line.get("text") or line["value"] for line in execute(box, code))
+
+
+@pytest.fixture
+def index():
+    with Index() as index:
+        index.add_wheel(index)
+        index.grant = {"host": "localhost", "ports": [index.port], "private_addresses": True}
+        yield index
+
+
+def test_results_come_in_order_with_output(server):
+    lines = execute(server.create(), "for n in range(50): print(n, end=''); display(n)\n'last'")
+    expected = [(kind, str(n)) for n in range(50) for kind in ("stdout", "result")]
+    assert [(line["type"], line["text"]) for line in lines] == [*expected, ("result", "last")]
+    assert [line["text"] for line in lines if line.get("is_main_result")] == ["last"]
+
+
+def test_a_cell_gives_at_most_a_thousand_results_however_it_sends_them(server):
+    box = server.create()
+    lines = execute(box, "display(*range(1500))")
+    assert [line["text"] for line in lines if line["type"] == "result"] == list(map(str, range(1000)))
+    forged = json.dumps({"results": [{"text/plain": "x"}], "is_partial": True}).encode() + b"\n"
+    lines = execute(box, f"import os\nfor _ in range(1500): os.write(100, {forged}); os.read(100, 1)")
+    assert ([line["type"] for line in lines].count("result"), lines[-1]["name"]) == (1000, "Crashed")
+
+
+@pytest.mark.slow
+def test_pip_installs_in_the_default_template_and_the_package_outlasts_a_pause(serve, index, tmp_path):
+    box = serve("-p", toml(tmp_path, "ceiling", index.grant), PATH=SYSTEM_PATH).create()
+    assert "No module named" in printed(box, "import greeting")
+    assert "Successfully installed" in printed(box, INSTALL.format(index.base))
+    assert printed(box, "import greeting") == "hello\n"
+    assert box.server.api("POST", f"/sandboxes/{box.id}/pause").status == 204
+    assert box.server.api("POST", f"/sandboxes/{box.id}/connect", {"timeout": 60}).status in (200, 201)
+    other = box.ask("POST", "/contexts/default/restart")
+    assert (other.status, printed(box, "import greeting")) == (200, "hello\n")
+    assert box.run("python3 -m greeting").output == "hello\n"
+
+
+@pytest.mark.slow
+def test_pip_without_a_grant_says_what_to_grant(server):
+    error = execute(server.create(), INSTALL.format("https://index.test"))[-1]
+    assert (error["name"], 'profiles = ["packages"]' in error["value"]) == ("PipError", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["read-only", "preloaded", "without pip", "uv alone"])
+def test_pip_installs_for_any_python(index, kind):
+    python = {"preloaded": {"preload": ["json"]}, "without pip": {"executable": "env/bin/python"}}.get(kind, {})
+    with Sandbox({"python": python, "network": [index.grant]}) as box:
+        box.run([PYTHON, "-m", "venv", "--without-pip", "env"])
+        if kind == "uv alone":
+            box.run_code(f"import os; os.environ['PATH'] += ':{os.path.dirname(sys.executable)}'")
+            need(f"{os.path.dirname(sys.executable)}/uv")
+            box.run_code("import glob, sys; glob.glob = lambda _: []; sys.modules['pip'] = None")
+        installed = box.run_code(INSTALL.format(index.base).replace("%", "!"), timeout=120)
+        assert box.run_code("import greeting").stdout == "hello\n", installed
+        box.run_code("import os; os._exit(0)")
+        assert box.run_code("import greeting").stdout == "hello\n"
