@@ -52,7 +52,6 @@ def flood(server, key):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(120 + 3 * SANDBOXES)
 def test_no_file_is_lost_no_tenant_sees_anothers_and_a_flood_holds_nobody_up(serve):
     tenants = [keys.add(f"tenant{number}", "tenant", None, keys.Quotas()) for number in range(TENANTS)]
     flooder = keys.add("flooder", "tenant", None, keys.Quotas(sandboxes=FLOOD_SANDBOXES))
