@@ -23,6 +23,7 @@ SUITES = {
     # Real programs and terminals on the host's kernel. CI runs all as an ordinary user, and some as root.
     "system": [
         "api/test_connect.py",
+        "api/test_languages.py",
         "api/test_terminal.py",
         "api/test_transfers.py",
         "cases",

@@ -272,7 +272,6 @@ def test_what_is_not_supported_says_so(box):
     for attempt in (
         box.get_metrics,
         box.create_snapshot,
-        lambda: box.run_code("1", language="r"),
         lambda: box.commands.run("true", user="nobody"),
         lambda: Sandbox.create(volume_mounts={"/data": "volume"}),
     ):
