@@ -20,6 +20,13 @@ withBox("a life", async (box) => {
   await again.setTimeout(100000);
   const listed = await Plain.list({ query: { metadata: { name: "a life" } } }).nextItems();
   assert.deepEqual(listed.map((each) => each.sandboxId), [box.sandboxId]);
+  await box.files.write("note", "kept");
+  const { snapshotId } = await again.createSnapshot();
+  for (const copy of [await Plain.create(snapshotId), ...(await again.fork())]) {
+    assert.equal(await copy.files.read("note"), "kept");
+    await copy.kill();
+  }
+  assert.equal(await Plain.deleteSnapshot(snapshotId), true);
   await again.pause();
   assert.equal((await again.getInfo()).state, "paused");
   await again.connect();

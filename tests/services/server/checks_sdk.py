@@ -268,10 +268,21 @@ def test_rich_results():
     assert ("<table" in frame.html, frame.data, frame.is_main_result) == (True, {"a": [1, 2]}, True)
 
 
+def test_snapshots_and_forks(box):
+    box.files.write("note", "kept")
+    made = box.create_snapshot(name="ready")
+    assert Sandbox.list_snapshots(sandbox_id=box.sandbox_id).next_items() == [made]
+    for copy in (Sandbox.create("ready"), *box.fork(count=2)):
+        with copy:
+            assert copy.files.read("note") == "kept"
+    assert [Sandbox.delete_snapshot(made.snapshot_id) for _ in range(2)] == [True, False]
+
+
 def test_what_is_not_supported_says_so(box):
     for attempt in (
         box.get_metrics,
         box.create_snapshot,
+        lambda: box.run_code("1", language="r"),
         lambda: box.commands.run("true", user="nobody"),
         lambda: Sandbox.create(volume_mounts={"/data": "volume"}),
     ):
