@@ -236,7 +236,7 @@ def test_a_shell_line_takes_pythons_values_and_gives_its_lines(box):
     assert box.run_code("v = 3\nlines = !echo {v + 1} $v \\\n  '$v'; echo b\nlines").text == "['4 3 $v', 'b']"
     box.run_code("%%writefile made\ntext")
     assert (box.files.read("made"), box.run_code("%env A=b\n!echo $A").logs.stdout) == ("text", ["b\n"])
-    assert "does not support this use of %time" in box.run_code("%time 1").error.value
+    assert "Wall time" in "".join(box.run_code("%time 1").logs.stdout)
 
 
 def test_a_cell_whose_client_gives_up_is_interrupted(box):
