@@ -143,7 +143,7 @@ def test_each_cell_passes_the_gate_and_is_recorded_with_its_language(tmp_path):
 def test_every_kind_of_interpreter_behind_every_wall(wall):
     need("node")
     need_r()
-    with Sandbox({"isolation": wall}) as box:
+    with Sandbox({"isolation": wall, **({"vm": {"emulate": True}} if wall == "microvm" else {})}) as box:
         for language, code in (
             ("bash", "echo $((6 * 7))"),
             ("js", "console.log(6 * 7)"),

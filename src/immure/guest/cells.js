@@ -15,6 +15,8 @@ const channel = new net.Socket({ fd: 3 });
 const hooks = { load };
 /** Ends the wait for the running cell, if there is one. */
 let interrupt = null;
+/** Whether an empty line has followed the cell. A SIGINT that comes without one was meant for an earlier cell. */
+let isToStop = false;
 
 /** Return a function that turns TypeScript into JavaScript, or exit if there is none. */
 function typeStripper() {
@@ -178,10 +180,13 @@ process.execArgv.length = 0; // A forked child would otherwise become another in
 Object.defineProperty(globalThis, "__immure", { value: hooks });
 session.connect();
 session.post("Runtime.evaluate", { expression: "__immure" }, (_, reply) => (hooks.id = reply.result.objectId));
-process.on("SIGINT", () => {}); // It stops running code. The empty line that comes with it stops a wait.
+process.on("SIGINT", () => isToStop && interrupt?.());
 process.on("uncaughtException", (error) => console.error(describeError(error).traceback));
 readline
   .createInterface({ input: channel })
-  .on("line", (line) => (line ? run(JSON.parse(line)) : interrupt?.()))
+  .on("line", (line) => {
+    isToStop = !line;
+    if (line) run(JSON.parse(line));
+  })
   .on("close", () => process.exit());
 channel.write("{}\n");

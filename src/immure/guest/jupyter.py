@@ -137,7 +137,7 @@ def _needs_unix_sockets(spec: dict[str, Any]) -> bool:
     try:
         socket.socket(socket.AF_NETLINK, socket.SOCK_RAW).close()
     except OSError:
-        return os.path.basename(spec["argv"][0]) != "java"
+        return os.path.basename(str(spec["argv"][0])) != "java"
     return False
 
 
