@@ -278,9 +278,19 @@ def test_snapshots_and_forks(box):
     assert [Sandbox.delete_snapshot(made.snapshot_id) for _ in range(2)] == [True, False]
 
 
+def test_metadata_entries_and_metrics(box):
+    box.files.make_dir("described")
+    watch = box.files.watch_dir("described", include_entry=True, allow_network_mounts=True)
+    assert box.files.write("described/a", "text", metadata={"k": "v"}, gzip=True).metadata == {"k": "v"}
+    assert eventually(lambda: [each for each in watch.get_new_events() if each.entry.metadata == {"k": "v"}])
+    watch.stop()
+    assert box.files.read("described/a", gzip=True) == "text"
+    sample = box.get_metrics()[-1]
+    assert 0 < sample.mem_used < sample.mem_total
+
+
 def test_what_is_not_supported_says_so(box):
     for attempt in (
-        box.get_metrics,
         box.create_snapshot,
         lambda: box.run_code("1", language="r"),
         lambda: box.commands.run("true", user="nobody"),
