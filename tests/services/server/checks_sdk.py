@@ -300,7 +300,7 @@ def test_what_is_not_supported_says_so(box):
             attempt()
     with pytest.raises(SandboxException, match="no template `other`"):
         Sandbox.create("other")
-    assert box.get_host(3000).endswith(".invalid")
+    assert ".localhost:" in box.get_host(3000)
 
 
 def test_the_async_sdks():
