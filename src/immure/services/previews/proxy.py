@@ -64,6 +64,7 @@ class Exchange:
         headers = _end_to_end(headers) + (_UPGRADE if is_websocket else [(b"connection", b"close")])
         if "transfer-encoding" in given:
             headers.append((b"transfer-encoding", b"chunked"))
+        headers = [(name.title(), value) for name, value in headers]  # Some small servers know no other spelling.
         target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
         self._writer.write(self._http.send(h11.Request(method=scope["method"], target=target, headers=headers)))
         await until_either(self._send_body(), self._relay_response(edit))

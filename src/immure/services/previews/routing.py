@@ -59,6 +59,20 @@ class _Visitors:
         self.dialling = asyncio.Semaphore(MAX_DIALLING)
 
 
+class _Lifetime:
+    """Ends a sandbox's visits when its wall comes down. A visitor who reads nothing would otherwise keep a place."""
+
+    def __init__(self, hosted: HostedSandbox) -> None:
+        self._is_over = asyncio.Event()
+
+    async def close(self) -> None:
+        self._is_over.set()
+
+    async def raise_at_end(self) -> None:
+        await self._is_over.wait()
+        raise web.gone("it has ended, or has been paused")
+
+
 class Previews:
     """An application that serves previews, and passes every other request to `app`."""
 
@@ -93,12 +107,12 @@ class Previews:
             if request.state.connection.has_begun_response():
                 request.state.connection.abort()  # The visitor must not take a part for the whole.
             else:
-                await _page(request, _refusal(error, address))(request.scope, request.receive, send)
+                await _page(request, _refusal(error, address), address)(request.scope, request.receive, send)
 
     def _find(self, address: Address) -> HostedSandbox:
         hosted = self._service.fleet.find(address.sandbox)
         if hosted is None or (address.domain and not names.is_same(address.domain, self._site.domain_of(hosted))):
-            raise web.gone("it has ended, or this is not its name")
+            raise Refusal(502, "The sandbox was not found")  # E2B's clients look for these words.
         if not 0 < address.port < 65536:
             raise Refusal(400, "a port is from 1 to 65535")
         return hosted
@@ -118,6 +132,7 @@ class Previews:
             visitors = self._visitors[hosted.account] = _Visitors(hosted.account)
         with visitors.account.request(), visitors.visits.using(), contextlib.closing(Connection()) as connection:
             await self._service.fleet.wake(hosted, may_resume=True)
+            lifetime = hosted.part(_Lifetime)
             visit = Visit(hosted.task.gate, hosted.sandbox.feature(Network).own.gate, address.port, connection)
             await await_on(visit.admit(request.state.connection.has_hung_up))
             async with visitors.dialling:
@@ -126,7 +141,8 @@ class Previews:
             try:
                 exchange = proxy.Exchange(request, send, (reader, writer), visit.send_out)
                 edit = access.confined if address.domain else _inert
-                await exchange.run(self._headers(request, hosted, address), edit)
+                headers = self._headers(request, hosted, address)
+                await proxy.until_either(exchange.run(headers, edit), lifetime.raise_at_end())
             finally:
                 writer.transport.abort()
 
@@ -180,9 +196,10 @@ def _refusal(error: Exception, address: Address) -> Refusal:
     return web.as_refusal(error)
 
 
-def _page(request: Request, refusal: Refusal) -> Response:
+def _page(request: Request, refusal: Refusal, address: Address) -> Response:
     """Return a refusal as text for a browser, and otherwise in E2B's form."""
     headers = {**(refusal.headers or {}), **_OWN_PAGE}
     if "text/html" in request.headers.get("accept", ""):
         return PlainTextResponse(f"No preview: {refusal.message}.\n", refusal.status, headers)
-    return Refusal(refusal.status, refusal.message, headers).response()
+    facts = {"code": refusal.status, "message": refusal.message, "sandboxId": address.sandbox, "port": address.port}
+    return web.answer(facts, refusal.status, headers)

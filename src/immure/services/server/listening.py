@@ -1,6 +1,7 @@
 """Run the E2B server and the console until a signal, and save every sandbox before the process exits."""
 
 import asyncio
+import functools
 import resource
 import shlex
 import socket
@@ -47,9 +48,9 @@ def serve(
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "immure-server"))
         async with web.running(service.maintain()) as maintenance:
             async with http_server.serving(app, listener, tls, _LIMITS, needs_tls=needs_tls) as server:
-                await http_server.until_signalled(
-                    lambda: ready(lines), lambda: not (server.done() or maintenance.done())
-                )
+                announce = functools.partial(ready, lines)
+                await http_server.until_signalled(announce, lambda: not (server.done() or maintenance.done()))
+                await service.builds.close()
                 await service.fleet.close()
             if maintenance.done():
                 maintenance.result()

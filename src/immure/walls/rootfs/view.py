@@ -171,7 +171,9 @@ def _defaults(access: Access, tools: Toolchains, user: User) -> list[MountStep]:
         Bind(home, access.kept_home, writable=True) if access.kept_home else Scratch(home, "home", 0o700),
         *(Bind(path, path) for path in tools.shown if not paths.enclosing(path, system.PROGRAMS)),
     ]
-    if access.folder == EMPTY_WORKSPACE and not paths.enclosing(EMPTY_WORKSPACE, access.grants):
+    # E2B lets a client make any folder, and agent frameworks make this one. Here the root is read-only.
+    is_wanted = access.folder == EMPTY_WORKSPACE or (access.is_tenants and not access.workspace)
+    if is_wanted and not paths.enclosing(EMPTY_WORKSPACE, access.grants):
         steps.append(Scratch(EMPTY_WORKSPACE, "workspace"))
     return steps
 
