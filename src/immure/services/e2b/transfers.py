@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import io
 import mmap
 import posixpath
 import tempfile
@@ -10,7 +9,8 @@ import zlib
 from collections.abc import AsyncGenerator
 from typing import IO
 
-from starlette.datastructures import Headers, UploadFile
+from python_multipart.multipart import parse_options_header
+from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
@@ -122,6 +122,14 @@ async def _decompressed(request: Request, largest: int) -> AsyncGenerator[bytes,
 class _Form(MultiPartParser):
     is_whole = False
 
+    def on_headers_finished(self) -> None:
+        """Take a plain field named `file` as a file, since decoding it as text would change its bytes."""
+        part = self._current_part
+        options = parse_options_header(part.content_disposition)[1]
+        if options.get(b"name") == b"file" and b"filename" not in options:
+            part.content_disposition = b'form-data; name="file"; filename=""'
+        super().on_headers_finished()
+
     def on_end(self) -> None:
         self.is_whole = True
 
@@ -129,22 +137,19 @@ class _Form(MultiPartParser):
 async def _parts(
     request: Request, chunks: AsyncGenerator[bytes, None], named: str | None
 ) -> list[tuple[str, IO[bytes]]]:
-    """Return each file's path and content. With a `path` in the query, the content may also be a plain field."""
-    # Latin-1 keeps a field's bytes as they are.
-    headers = Headers({"content-type": request.headers["content-type"] + ("; charset=latin-1" if named else "")})
     try:
-        form = await (parser := _Form(headers, chunks, max_files=MAX_FILES, max_fields=1 if named else 0)).parse()
+        form = await (parser := _Form(request.headers, chunks, max_files=MAX_FILES, max_fields=0)).parse()
     except (MultiPartException, ValueError) as error:
         raise Refusal(400, f"the form cannot be read: {getattr(error, 'message', error)}") from None
     web.at_end(request).push_async_callback(form.close)
     if not parser.is_whole:
         raise Refusal(400, "the body ends in the middle of its form")
-    parts = [part for _, part in form.multi_items()]
-    if not named:
-        return [(_filename(part), part.file) for part in parts if isinstance(part, UploadFile)]
-    if len(parts) != 1 or not (isinstance(parts[0], UploadFile) or "file" in form):
+    parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
+    if named and len(parts) != 1:
         raise Refusal(400, "with a `path`, the form has one file")
-    return [(named, parts[0].file if isinstance(parts[0], UploadFile) else io.BytesIO(parts[0].encode("latin-1")))]
+    if not named and not all(part.filename for part in parts):
+        raise Refusal(400, "with no `path`, each file in the form has a name")
+    return [(named or _filename(part), part.file) for part in parts]
 
 
 def _filename(part: UploadFile) -> str:
@@ -153,7 +158,7 @@ def _filename(part: UploadFile) -> str:
 
 
 async def _write(caller: users.Caller, path: str, file: IO[bytes], metadata: dict[str, str]) -> dict[str, object]:
-    if file.seek(0, 2) > _BLOCK and not isinstance(file, io.BytesIO):
+    if file.seek(0, 2) > _BLOCK:
         file.flush()
         content = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
     else:
