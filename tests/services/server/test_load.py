@@ -94,6 +94,7 @@ def test_no_file_is_lost_no_tenant_sees_anothers_and_a_flood_holds_nobody_up(ser
             made += pool.map(create, range(first, second))
             assert len(statuses) < FLOOD_REQUESTS, "the others were served only once the flood was over"
         assert set(statuses) == {201, 429}
+        assert statuses.count(201) < 10 * (second - first), "the flood took nearly every turn"
         print(f"the flood: {len(statuses)} creates, of which {statuses.count(201)} were admitted")
         report("in the flood")
         with timed("the shutdown"):

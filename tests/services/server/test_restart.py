@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import IMMURE, eventually, immure, need, serving
+from support import IMMURE, eventually, images, immure, need, serving
 from support.processes import Sleeper
 from support.servers import Http
 from support.serving import KEY, Box, fetching, new_key, toml
@@ -101,6 +101,28 @@ def test_a_kill_leaves_the_last_saved_state(serve):
 
 
 @slow
+def test_files_and_the_interpreter_come_back_behind_each_wall(serve, tmp_path, wall):
+    policy = toml(tmp_path, "policy", more=f"isolation = '{wall}'\n[vm]\nemulate = true")
+    first = serve("-p", policy)
+    box = first.create()
+    box.ask("POST", "/execute", {"code": "open('note', 'w').write('kept'); number = 1"})
+    first.stop()
+    box = on(serve("-p", policy), box)
+    assert box.run("cat note").output == "kept"
+    assert b"kept False" in box.ask("POST", "/execute", {"code": "print(open('note').read(), 'number' in dir())"}).body
+
+
+@slow
+def test_changes_to_an_image_come_back_even_without_the_template(serve, tmp_path):
+    toml(tmp_path, "busy", more=f"image = '{images.Image(images.busybox()).write(tmp_path / 'layout')}'")
+    first = serve("--templates", tmp_path)
+    box = first.create(templateID="busy")
+    assert box.run("echo mine >> /etc/motd").exit_code == 0
+    first.stop()
+    assert on(serve(), box).run("cat /etc/motd").output == "from the image\nmine\n"
+
+
+@slow
 def test_a_paused_sandbox_gives_back_its_memory_and_keeps_its_place(serve):
     server, sleeper = serve("--keep-processes", "0.1s"), Sleeper()
     key = new_key("small", "--memory", "128M", "--sandboxes", "2")
@@ -175,6 +197,22 @@ def test_budgets_labels_and_a_narrowed_network_carry_on(serve, tmp_path, is_kill
         assert "untrusted" in [line["resource"] for line in second.record(tasks()[-1])]
         assert [reaches(box, host) for host in ("b.test", "a.test", "a.test")] == [False, True, False]
         assert reaches(connected(second, control), "b.test")
+
+
+@slow
+def test_what_a_resumed_sandbox_spends_is_written_down_unasked(serve, tmp_path):
+    need("curl")
+    with Http() as site:
+        policy = toml(tmp_path, "policy", site.grant("a.test"))
+        policy.write_text(policy.read_text() + "budget.requests = 1\n")
+        first = serve("-p", policy)
+        pause(box := first.create())
+        connected(first, box)
+        before = (facts := stored()[-1]).read_bytes()
+        assert box.run(fetching(site.url("a.test"))).exit_code == 0
+        eventually(lambda: facts.read_bytes() != before)
+        kill(first)
+        assert "budget" in connected(serve("-p", policy), box).run(fetching(site.url("a.test"))).error
 
 
 @slow

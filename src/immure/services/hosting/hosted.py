@@ -110,12 +110,24 @@ class Loaded:
         """Closing `memory` gives the sandbox's share of its key's quota back."""
         self.sandbox, self._memory = sandbox, memory
         self.files, self.commands = FileOperations(sandbox), Commands(sandbox)
-        self.contexts = Contexts(sandbox, Notebook(sandbox.plan.folder, facts.options.env), earlier=facts.contexts)
+        folder = PurePosixPath(sandbox.plan.folder)
+        earlier = [msgspec.structs.replace(each, cwd=str(folder / each.cwd)) for each in facts.contexts]
+        self.contexts = Contexts(sandbox, Notebook(sandbox.plan.folder, facts.options.env), earlier)
         self.parts: dict[type, Part] = {}
         #: Closing this lets the processes of a paused sandbox go on.
         self.frozen = contextlib.ExitStack()
         #: The length of the task's record when its files were saved, or None if they have not been since the pause.
         self.saved_at: int | None = None
+
+    def contexts_to_save(self) -> list[Described]:
+        """Describe the contexts, with folders relative to the sandbox's, which behind the process wall will change."""
+        folder, found = self.sandbox.plan.folder, self.contexts.worth_saving()
+        return [
+            msgspec.structs.replace(each, cwd=str(cwd.relative_to(folder)))
+            if (cwd := PurePosixPath(each.cwd)).is_relative_to(folder)
+            else each
+            for each in found
+        ]
 
     async def release(self) -> None:
         """Free all of it, once the sandbox's task has closed."""

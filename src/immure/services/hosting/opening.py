@@ -43,7 +43,8 @@ class Opener:
                 sandbox = start_sandbox(task)
         else:
             with resuming.opened(wanted.state) as source:
-                task = source.start_task(_policy_to_resume(source.first_policy, wanted), tenant=wanted.tenant)
+                policy = _policy_to_resume(source.first_policy, wanted)
+                task = source.start_task(policy, tenant=_tenant_of(policy, wanted.tenant))
                 with self._prepared(task, wanted, is_wanted):
                     sandbox = source.start_sandbox()
         sandbox.init.never_wait()
@@ -99,6 +100,15 @@ def _policy_to_resume(earlier: Policy, wanted: StartRequest) -> Policy:
     except PolicyError as error:
         problem = f"the sandbox is kept, and cannot run under today's ceiling: {error.message}"
         raise PolicyError(problem, fix="have the operator allow that again") from None
+
+
+def _tenant_of(policy: Policy, tenant: Tenant) -> Tenant:
+    """Leave out today's template unless a resumed policy lies within it, since attestation vouches for the template."""
+    with contextlib.suppress(PolicyError):
+        if tenant.template and tenant.template.image == policy.image:
+            compare.require_within(policy, tenant.template, "its template")
+            return tenant
+    return tenant._replace(template=None)
 
 
 def _allows(ceiling: Policy, policy: Policy, grant: NetworkGrant) -> bool:

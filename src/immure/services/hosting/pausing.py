@@ -110,7 +110,6 @@ class Pauser:
         except (Refusal, ImmureError):
             policy, tenant = self._templates.choose(templates.DEFAULT_NAMES[0], account.key, keys)
             policy = templates.with_limits(policy, tenant, None, None)
-            tenant = tenant._replace(template=None)
         return StartRequest(policy, tenant, network_options.NetworkOptions(), facts.options, state, facts)
 
     def ceilings_of(self, hosted: HostedSandbox) -> list[Policy]:
@@ -165,7 +164,7 @@ class Pauser:
         """Bring a sandbox's facts up to date, on disk and then in memory."""
         facts = msgspec.structs.replace(hosted.facts, **changed)
         if hosted.loaded:
-            facts.contexts = hosted.contexts.described()
+            facts.contexts = hosted.loaded.contexts_to_save()
             facts = await asyncio.to_thread(opening.updated, facts, hosted.task)
         hosted.is_stored = True
         await asyncio.to_thread(self.storage.write, facts)
