@@ -232,7 +232,8 @@ async def start_build(request: Request) -> Response:
             policy = policy_for_building(templates.with_limits(policy, tenant, build.memory, build.cpus), tenant)
             own = StartUp(asked.start_cmd, asked.ready_cmd)
             build.start_up = inherited if own == StartUp() else own
-            build.memory, build.uploads = policy.limits.memory, [it.files_hash for it in asked.steps if it.files_hash]
+            build.memory = int(policy.limits.memory or 0)
+            build.uploads = [each.files_hash for each in asked.steps if each.files_hash]
             recipe = Recipe(base, _login(asked.from_image_registry), asked.steps, asked.force, policy, tenant)
             service.of(request).builds.start(Job(account, library, template, build, recipe))
         except (Refusal, ImmureError) as error:
