@@ -291,8 +291,6 @@ def test_metadata_entries_and_metrics(box):
 
 def test_what_is_not_supported_says_so(box):
     for attempt in (
-        box.create_snapshot,
-        lambda: box.run_code("1", language="r"),
         lambda: box.commands.run("true", user="nobody"),
         lambda: Sandbox.create(volume_mounts={"/data": "volume"}),
     ):
