@@ -163,7 +163,7 @@ class Stream(Response):
 
 async def hang_up(request: Request) -> None:
     """Break off a `Stream`. The E2B SDKs then ask whether the sandbox is running, and raise an error that says so."""
-    request.state.connection.transport.close()
+    request.state.connection.abort()  # The Python SDK takes only a reset for a lost connection.
     await asyncio.Event().wait()  # The lost connection cancels this.
 
 

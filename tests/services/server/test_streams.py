@@ -1,6 +1,5 @@
 """What a client that follows a command is told, and the variables that the command gets."""
 
-import http.client
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +13,7 @@ def test_a_kill_breaks_off_a_commands_stream_and_the_health_check_says_why(serve
         sleeper.started()
         assert box.ask("GET", "/health").status == 204
         server.api("DELETE", f"/sandboxes/{box.id}")
-        with pytest.raises(http.client.IncompleteRead):
+        with pytest.raises(ConnectionResetError):
             following.result()
     assert box.ask("GET", "/health").status == 502
 
