@@ -1,18 +1,27 @@
 """Charge requests and uploaded bytes to the budgets of every policy over a task, or to none if any is exceeded."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from immure.gate import Denial
+from immure.gate import Denial, Layer
+from immure.policy.sections.network import NetworkGrant
+from immure.policy.sections.previews import Previews
 from immure.text import size
 
-if TYPE_CHECKING:
-    from immure.network.previews import PreviewTerm
-    from immure.network.terms import Term
+
+class Budgeted(Protocol):
+    """An entry that may have a budget, with the layer of policy that it is in and its name for messages."""
+
+    @property
+    def layer(self) -> Layer: ...
+    @property
+    def grant(self) -> NetworkGrant | Previews: ...
+    @property
+    def entry(self) -> str: ...
 
 
 def charge(
-    terms: "Iterable[Term | PreviewTerm]",
+    terms: Iterable[Budgeted],
     resource: str,
     commit: bool,
     *,

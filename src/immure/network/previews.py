@@ -15,7 +15,7 @@ from immure.steps import Steps
 _ALLOWED = Allow("previews", "the port may be previewed")
 
 
-class PreviewTerm(NamedTuple):
+class _Term(NamedTuple):
     """What one policy over the task says about previews."""
 
     layer: Layer
@@ -35,8 +35,8 @@ class Visit:
         self._gives = frozenset(label for term in self._terms() for label in term.grant.labels)
         self._has_upload_budget = any(term.grant.budget.upload is not None for term in self._terms())
 
-    def _terms(self) -> list[PreviewTerm]:
-        return [PreviewTerm(layer, layer.policy.previews or Previews()) for layer in reversed(self._gate.scope.layers)]
+    def _terms(self) -> list[_Term]:
+        return [_Term(layer, layer.policy.previews or Previews()) for layer in reversed(self._gate.scope.layers)]
 
     def admit(self, gone: Callable[[], bool]) -> Steps[None]:
         """Ask the gate, and wait if a person must answer, until the visitor is `gone`. Raises `Denied`."""

@@ -257,7 +257,6 @@ def test_behind_the_process_wall(serve, tmp_path):
 
 @pytest.mark.slow
 def test_behind_the_micro_vm_wall(give_guest, serve, tmp_path):
-    give_guest()
     server = serve("-p", toml(tmp_path, "policy", more="isolation = 'microvm'\nvm.emulate = true"))
     server.connect = lambda: http.client.HTTPConnection("127.0.0.1", server.port, timeout=300)
     preview = Preview(box := server.create())

@@ -16,9 +16,6 @@ from immure.services.hosting.keys import digest_of
 from immure.services.previews import names
 from immure.services.web import Refusal
 
-#: The ports at which E2B's SDKs expect commands and files, and the code interpreter.
-PORTS = (49983, 49999)
-
 
 def account(request: Request) -> Account:
     found = service.of(request).accounts.authenticate(digest_of(request.headers.get("x-api-key", "")), "tenant")

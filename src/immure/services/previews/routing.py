@@ -17,7 +17,6 @@ from immure.network.previews import Visit
 from immure.network.transport.connections import Connection
 from immure.runtime.features.network import Network
 from immure.services import web
-from immure.services.e2b import entry
 from immure.services.hosting.accounts import Account, Quota
 from immure.services.hosting.hosted import HostedSandbox
 from immure.services.hosting.service import Service
@@ -32,6 +31,8 @@ MAX_VISITS = 512
 #: The connections that may be under way for one key. Each takes a thread, and a place in its init's queue.
 MAX_DIALLING = 8
 
+#: The ports at which E2B's SDKs expect commands and files, and the code interpreter. The server answers these itself.
+_SERVERS_PORTS = (49983, 49999)
 _OWN_PAGE = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 #: These say where a request came from, so only the server may set them.
 _FORWARDING = (b"host", b"forwarded", b"x-forwarded-host", b"x-forwarded-proto")
@@ -84,7 +85,7 @@ class Previews:
         request = Request(_in_origin_form(scope) | {"previews": self._site}, receive)
         named = self._site.address(request.headers.get("host", ""))
         address = named or _addressed_by_headers(request)
-        if address and address.port not in entry.PORTS:
+        if address and address.port not in _SERVERS_PORTS:
             await self._answer(request, send, address)
             return
         if named:
