@@ -167,7 +167,8 @@ class _LikeDocker(SandboxFeature):
         if bundle := environment.get("SSL_CERT_FILE"):
             # wget reads no variable for this, and installing `ca-certificates` replaces the link that it relies on.
             mounts.append(File(_WGET_SETTINGS, f"ca_certificate = {bundle}\n"))
-            environment.setdefault("WGETRC", _WGET_SETTINGS)
+            # Unlike WGETRC, this does no harm to whoever keeps a step's variables for later, when the file is gone.
+            environment.setdefault("SYSTEM_WGETRC", _WGET_SETTINGS)
         made = {plan.folder, *(path for each in mounts for path in paths.lineage(each.target))}
         return msgspec.structs.replace(
             plan,

@@ -23,6 +23,7 @@ from immure.runtime.delegation import Tenant, ceilings_over, limits_of
 from immure.runtime.features.registry import start_sandbox, start_task
 from immure.runtime.task import StopOrder, TaskRuntime
 from immure.runtime.variant import Variant
+from immure.services import web
 from immure.services.hosting import start_up, template_users
 from immure.services.hosting.accounts import Account, Accounts
 from immure.services.hosting.library import Build, Level, Library, LogLine, Template, in_image
@@ -181,21 +182,33 @@ class Builds:
     async def _run(self, job: Job, reservation: contextlib.ExitStack) -> None:
         problem = "the server failed; its log says why"
         with reservation, _logging_faults():
-            async with self._turns.setdefault(job.library.owner, asyncio.Semaphore(MAX_RUNNING)):
-                problem = await self._watch(job)
+            problem = await self._watch(job)
         async with job.library.turn:
             with _logging_faults():
                 await asyncio.to_thread(job.library.conclude, job.template, job.build, problem)
 
     async def _watch(self, job: Job) -> str:
-        if job.stopped_by:
-            return f"the build was stopped by {job.stopped_by}"
-        work = asyncio.ensure_future(asyncio.to_thread(job.carry_out))
-        while not (await asyncio.wait([work], timeout=_CHECK_INTERVAL))[0]:
-            with contextlib.suppress(OSError):
-                if job.stopped_by or not self._accounts.is_valid(job.account):
-                    job.stop("the revocation of its key")
-        return work.result()
+        """Carry out a build in its turn, and stop it if its key is revoked. Returns why it failed, if it did."""
+        turns = self._turns.setdefault(job.library.owner, asyncio.Semaphore(MAX_RUNNING))
+        async with web.running(turns.acquire()) as turn:
+            while not await self._is_done(turn, job):
+                if job.stopped_by:
+                    return f"the build was stopped by {job.stopped_by}"
+        try:
+            work = asyncio.create_task(asyncio.to_thread(job.carry_out))
+            while not await self._is_done(work, job):
+                if job.stopped_by:
+                    job.stop(job.stopped_by)  # Its task may have started since.
+            return work.result()
+        finally:
+            turns.release()
+
+    async def _is_done(self, work: asyncio.Task[object], job: Job) -> bool:
+        await asyncio.wait([work], timeout=_CHECK_INTERVAL)
+        with contextlib.suppress(OSError):
+            if not self._accounts.is_valid(job.account):
+                job.stop("the revocation of its key")
+        return work.done()
 
     async def stop(self, by: str, template: Template | None = None) -> None:
         """Stop a template's builds, or all, and wait until they are over."""
