@@ -1,7 +1,7 @@
 """Sample what each hosted sandbox uses, and keep the last hour of it. An idle sandbox is not measured again."""
 
 import asyncio
-import contextlib
+import logging
 import math
 import os
 import time
@@ -127,5 +127,9 @@ class Usage:
 
     async def _sample(self, account: Account) -> None:
         for hosted in self._fleet.of(account):
-            with contextlib.suppress(OSError):  # Descriptors are short, or it has just ended. The history gets a gap.
+            try:
                 await self.history(hosted)
+            except OSError:
+                continue  # Descriptors are short, or it has just ended. The history gets a gap.
+            except Exception:  # One sandbox's figures are not worth every tenant's server.
+                logging.getLogger("immure").exception("immure: sandbox %s cannot be measured", hosted.id)
