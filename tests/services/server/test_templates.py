@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from support import IMMURE, entries, eventually, immure, need
+from support import IMMURE, eventually, immure, need, record
 from support.images import Image, busybox, file, hard_link, layer, symlink
 from support.island import on_an_island
 from support.processes import finish
@@ -111,8 +111,8 @@ def test_a_sandbox_has_the_templates_files_variables_user_folder_and_size(server
     assert ran.output == "user /home/user /srv/app hello yes /opt/bin:/bin\nmade by root\nonetwo"
     assert box.run("cat /etc/renamed").exit_code == 1
     assert box.described["memoryMB"] == 256
-    record = server.record(log.split("(task ")[1].split(")")[0])
-    assert {"template.build", "image.load", "build.step", "image.build"} <= {each["operation"] for each in record}
+    entries = server.record(log.split("(task ")[1].split(")")[0])
+    assert {"template.build", "image.load", "build.step", "image.build"} <= {each["operation"] for each in entries}
 
 
 @pytest.mark.slow
@@ -292,7 +292,7 @@ def test_a_waiting_build_can_be_deleted_and_a_revoked_keys_builds_stop(serve, mi
     assert server.api("DELETE", "/templates/three", key=key).status == 204
     immure("serve", "keys", "revoke", "busy")
     for task in (log.split("(task ")[1].rstrip(")") for log in logs):
-        eventually(lambda task=task: "task.stop" in {each["operation"] for each in entries(task)})
+        eventually(lambda task=task: "task.stop" in {each["operation"] for each in record(task)})
     server.stop()
     serve()
     assert not list(Path(os.environ["IMMURE_HOME"]).glob("server-templates/busy-*/*/*"))

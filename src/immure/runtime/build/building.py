@@ -28,7 +28,7 @@ from immure.runtime.build.context_files import ContextFiles
 from immure.runtime.build.reporting import BuildFailed, Log
 from immure.runtime.feature import TaskFeature
 from immure.runtime.features.registry import start_task
-from immure.runtime.features.tree_image import TreeImage
+from immure.runtime.features.tree_image import TreeImage, take_labels
 from immure.runtime.results import Notice
 from immure.runtime.task import TaskRuntime
 from immure.text import escape_controls, listed
@@ -226,7 +226,7 @@ class Builder:
                 image = self._held.enter_context(make() if inputs is None else cached)
             except _NotReusable as made:
                 image = made.args[0]
-        grants.take_labels(self._task, image.settings)
+        take_labels(self._task, image.settings)
         if is_cached := "" not in said:
             say(" (cached)")
         elif (seconds := time.monotonic() - began) >= 1:

@@ -10,14 +10,12 @@ from immure.images.formats import Settings
 from immure.policy import Policy
 from immure.policy.sections.basic import Workspace
 from immure.policy.sections.home import Home
-from immure.policy.values import Label
 from immure.runtime.task import TaskRuntime
 
 #: The keys of a policy that cannot change what a command that succeeds has made.
 _WITHOUT_EFFECT = ("agent", "purpose", "limits", "record", "quarantine", "terminal", "quiet_hosts")
 #: The most granted files that are looked at to tell whether any has changed.
 _MAX_GRANTED_FILES = 50_000
-_LABELS: tuple[Label, ...] = ("private", "untrusted")
 
 
 def for_building(policy: Policy) -> Policy:
@@ -39,11 +37,6 @@ def for_building(policy: Policy) -> Policy:
 def noting_labels(task: TaskRuntime) -> Settings:
     """Return the configuration of a step's image. It only says what the task had read by then."""
     return Settings(labels=dict.fromkeys(task.scope.tree.labels, ""))
-
-
-def take_labels(task: TaskRuntime, settings: Settings) -> None:
-    """Label a task as the one that made a step was. A later step could otherwise send out what that one fetched."""
-    task.scope.tree.label([label for label in _LABELS if label in (settings.labels or ())], "a cached step")
 
 
 def fingerprint(task: TaskRuntime) -> list[object] | None:

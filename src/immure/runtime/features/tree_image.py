@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from immure.gate import Allow, Request
 from immure.images import cache, pull
+from immure.images.formats import Settings
 from immure.policy.sections.image import ImageName
+from immure.policy.values import Label
 from immure.runtime.feature import TaskFeature
 from immure.runtime.task import TaskRuntime
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 _NAMED = Allow("policy", "the policy names this image")
 _CHOSEN = Allow("policy", "the policy leaves the image to its caller")
+_LABELS: tuple[Label, ...] = ("private", "untrusted")
 
 
 class TreeImage(TaskFeature):
@@ -46,13 +49,16 @@ class TreeImage(TaskFeature):
                 )
                 self._images[name] = self._holds.enter_context(using)
                 if asking.tenant and name.startswith(pull.BUILT):  # A template holds whatever its build has read.
-                    from immure.runtime.build.grants import take_labels
-
                     take_labels(asking, self._images[name].settings)
             return self._images[name]
 
     def close(self) -> None:
         self._holds.close()
+
+
+def take_labels(task: TaskRuntime, settings: Settings) -> None:
+    """Label a task as the one that built an image was. It could otherwise send out what that one fetched."""
+    task.scope.tree.label([label for label in _LABELS if label in (settings.labels or ())], "a cached step")
 
 
 def image_of(sandbox: "SandboxRuntime", name: ImageName) -> pull.Image:

@@ -26,6 +26,7 @@ from immure.policy.sections.image import ImageName, ImagePath, ImageUser, Untrus
 from immure.runtime.build import archives, copying, grants
 from immure.runtime.build.building import Builder, BuildRequest
 from immure.runtime.build.reporting import Log
+from immure.runtime.features.tree_image import take_labels
 from immure.runtime.task import TaskRuntime
 from immure.services.hosting import start_up, template_users
 from immure.services.hosting.template_users import USER
@@ -94,7 +95,7 @@ class Draft:
         settings = self.image.settings
         self._env |= dict(each.partition("=")[::2] for each in settings.env or ())
         if name.startswith(pull.BUILT):
-            grants.take_labels(self._task, settings)
+            take_labels(self._task, settings)
             self._user, self._workdir = settings.user or USER, settings.working_dir or ""
 
     def add_user(self) -> None:
