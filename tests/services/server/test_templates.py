@@ -85,7 +85,7 @@ class Build:
         return self.run(*steps, **fields)["reason"]["message"]
 
     def stall(self):
-        assert self.start(step("RUN", "echo begun; sleep 60", "root")).status == 202
+        assert self.start(step("RUN", f"echo begun; sleep 60 # {self.id}", "root")).status == 202
         eventually(lambda: "  | begun" in self.status()["logs"])
         return self
 
