@@ -1,5 +1,6 @@
 """A sandbox's metrics and its log."""
 
+import http.client
 import math
 import time
 
@@ -48,6 +49,8 @@ def test_metrics_follow_what_the_sandbox_does(serve, tmp_path, wall, has_cgroups
         monkeypatch.setattr("support.serving.IMMURE", IMMURE_WITHOUT_CGROUPS)
     more = f"isolation = '{wall}'\n[vm]\nemulate = true\n[limits]\ndisk = '100M'"
     server = serve("-p", toml(tmp_path, "policy", more=more))
+    # An emulated guest of this size has no snapshot yet, so it has to boot.
+    monkeypatch.setattr(server, "connect", lambda: http.client.HTTPConnection("127.0.0.1", server.port, timeout=300))
     box = server.create(memoryMB=512, cpuCount=1)
 
     def samples():
