@@ -182,7 +182,7 @@ def _matches(hosted: HostedSandbox, wanted: _Listing, metadata: set[tuple[str, s
     return (
         hosted.state in wanted.state.split(",")
         and wanted.template in (None, hosted.options.template)
-        and (wanted.started_after is None or hosted.started >= wanted.started_after.timestamp())
+        and (wanted.started_after is None or datetime.fromtimestamp(hosted.started, UTC) >= wanted.started_after)
         and metadata <= hosted.options.metadata.items()
         and (is_past_token or not wanted.next_token)
     )
