@@ -84,5 +84,5 @@ withBox("code", async (box) => {
   const context = await box.createCodeContext();
   assert.equal((await box.runCode("x", { context })).error.name, "NameError");
   await box.removeCodeContext(context);
-  await assert.rejects(box.runCode("1", { language: "java" }), /501/);
+  await assert.rejects(box.runCode("1", { language: "java" }), /400/);
 });
