@@ -125,3 +125,43 @@ def test_a_task_cannot_take_in_the_callers_files(task, tmp_path):
     assert reward(task, "echo 42 > answer") == 1
     (task / "environment/docker-compose.yaml").write_text(f"services: {{main: {{volumes: ['{tmp_path}:/host']}}}}")
     assert "grant" in run(task, "true")[0].exception_info.exception_message
+
+
+def test_a_tasks_own_credential_files_reach_its_image_but_no_hidden_one_is_left_out(task):
+    (task / "environment/.env").write_text("API_KEY=planted-0123456789abcdef\n")
+    write_dockerfile(task / "environment", "COPY . /app", "WORKDIR /app")
+    assert reward(task, "grep -q planted .env && echo 42 > answer") == 1
+    result, _ = run(task, "true", build_policy={"files": {"hide": [str(task / "environment/.env")]}})
+    assert ".env is hidden" in result.exception_info.exception_message
+
+
+@pytest.mark.parametrize("table", ["environment", "verifier", "solution"])
+def test_a_task_gets_none_of_the_callers_variables_unless_the_policy_passes_it(task, monkeypatch, table):
+    (task / "task.toml").write_text(f'{table}.env.TAKEN = "${{CALLERS:-default}}"\n')
+    (task / "tests/test.sh").write_text(f"#!/bin/sh\necho $TAKEN $(cat seen) > /logs/verifier/seen\n{TEST}")
+
+    def seen(**options):
+        result, folder = run(task, "echo $TAKEN > seen", **options)
+        error = result.exception_info
+        return error.exception_message if error else (folder / "verifier/seen").read_text()
+
+    assert "default" in seen()
+    monkeypatch.setenv("CALLERS", "dummy-value")
+    assert "asks for your variable 'CALLERS'" in seen()
+    assert "dummy-value" in seen(policy={"env": {"pass": ["CALLERS"]}})
+
+
+def test_a_variable_that_is_a_secret_of_the_policys_goes_in_as_its_placeholder(task, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "dummy-0123456789abcdef")
+    policy = {
+        "secrets": {"API_TOKEN": {"from": "env:API_TOKEN"}},
+        "network": [{"host": "a.test", "secret": "API_TOKEN"}],
+    }
+    (task / "task.toml").write_text(
+        'environment.env.API_TOKEN = "${API_TOKEN}"\nsolution.env.API_TOKEN = "${API_TOKEN}"'
+    )
+    assert reward(task, "echo $API_TOKEN | grep -q ^immure_ && echo 42 > answer", policy=policy) == 1
+    server = 'name = "a", transport = "streamable-http", url = "http://a.test/", headers.API_TOKEN = "${API_TOKEN}"'
+    for setting in ('env.OTHER = "${API_TOKEN}"', f"mcp_servers = [{{{server}}}]"):
+        (task / "task.toml").write_text(f"environment.{setting}")
+        assert "asks for your variable" in run(task, "true", policy=policy)[0].exception_info.exception_message

@@ -61,15 +61,16 @@ def test_self_check_passes_whole(tmp_path):
     assert len(results) >= 50
 
 
-@pytest.mark.parametrize("where", ["Dockerfile", "compose.yaml", "named", "sample", "in code"])
+@pytest.mark.parametrize("where", ["Dockerfile", "compose.yaml", "named", "env.yaml", "sample", "in code"])
 def test_a_task_gets_the_environment_that_docker_would_give_it(tmp_path, where):
     write_dockerfile(tmp_path, "ENV WHICH=beside")
     named = write_dockerfile(tmp_path / "other", "ENV WHICH=other", name="other.Dockerfile")
     service = {"build": {"context": "other", "dockerfile": "other.Dockerfile"}}
-    if where == "compose.yaml":
+    if where.endswith(".yaml"):
         (tmp_path / where).write_text(f"services: {{default: {service}}}")
     specs = {
         "named": ("docker", named),
+        "env.yaml": ("docker", "env.yaml"),
         "in code": SandboxEnvironmentSpec("docker", ComposeConfig(services={"default": service})),
     }
     sample = Sample("Go.", sandbox=("docker", named) if where == "sample" else None)
@@ -119,6 +120,8 @@ def test_the_build_and_the_run_each_get_only_their_own_policy(tmp_path, monkeypa
             outputs("true")
         assert not server.requests
         monkeypatch.setenv("IMMURE_INSPECT_BUILD_POLICY", str(policy))
+        assert outputs(f"wget -qO /dev/null {url} 2>/dev/null || echo offline") == ["offline"]  # As under Docker.
+        (tmp_path / "compose.yaml").write_text("services: {default: {build: .}}")
         assert outputs(f"wget -qO /dev/null {url} && echo reached") == ["reached"]
         monkeypatch.delenv("IMMURE_INSPECT_POLICY")
         assert "denied files.test" in outputs(f"wget -qO /dev/null {url}")[0]
@@ -131,3 +134,34 @@ def test_a_samples_dockerfile_does_not_silently_displace_a_named_policy(tmp_path
     assert outputs("echo $WHICH", spec=docker, override=override) == ["policy"]
     with pytest.raises(ImmureError, match="in the place of the policy"):
         outputs("true", Sample("Go.", sandbox=docker), override=override)
+
+
+def test_a_samples_compose_file_is_not_dropped_for_its_name(tmp_path):
+    (tmp_path / "env.yaml").write_text("services: {}")
+    with pytest.raises(ImmureError, match=r"without env\.yaml"):
+        outputs("true", Sample("Go.", sandbox=("docker", "env.yaml")))
+
+
+@pytest.mark.parametrize("question", ["config_files", "is_docker_compatible"])
+def test_an_inspect_that_asks_from_elsewhere_is_refused(question):
+    def resolve_sandbox():
+        return getattr(ImmureSandboxEnvironment, question)()
+
+    for ask in (getattr(ImmureSandboxEnvironment, question), resolve_sandbox):
+        with pytest.raises(ImmureError, match="this version of Inspect"):
+            ask()
+
+
+def test_a_credential_file_is_neither_copied_nor_left_out_unasked(tmp_path, monkeypatch):
+    (folder := tmp_path / "task").mkdir()
+    (folder / ".env").write_text("API_KEY=planted-0123456789abcdef\n")
+    spec = "docker", write_dockerfile(folder, "COPY *.tar /app/")
+    assert outputs("ls -A /app", spec=spec) == ["busybox.tar\nmore.tar"]
+    write_dockerfile(folder, "COPY . /app")
+    with pytest.raises(ImmureError, match=r"(?s)\.env is hidden.*IMMURE_INSPECT_COPY_SECRETS"):
+        outputs("true", spec=spec)
+    monkeypatch.setenv("IMMURE_INSPECT_COPY_SECRETS", str(folder))
+    assert outputs("cat /app/.env", spec=spec) == ["API_KEY=planted-0123456789abcdef"]
+    monkeypatch.delenv("IMMURE_INSPECT_COPY_SECRETS")
+    (folder / ".dockerignore").write_text(".env\n")
+    assert outputs("test -e /app/.env || echo absent", spec=spec) == ["absent"]

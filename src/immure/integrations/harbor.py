@@ -9,8 +9,9 @@ import functools
 import json
 import os
 import tempfile
+import tomllib
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,16 @@ from harbor.environments.capabilities import EnvironmentCapabilities, Environmen
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode
 from harbor.models.trial.config import ResourceMode
+from harbor.utils.env import embedded_env_var_templates, get_required_host_vars, resolve_env_vars
 from harbor.utils.path_filter import filter_paths_by_patterns
 
-from immure import AsyncSandbox, AsyncTask, Denied, ImmureError, Policy, SandboxGone, paths
-from immure.integrations.remarks import REFUSED, naming_the_build_policy, refusal, with_remarks
+from immure import AsyncSandbox, AsyncTask, Denied, ImmureError, Policy, PolicyError, SandboxGone, paths
+from immure.integrations.building import advising, with_whole_builds
+from immure.integrations.remarks import REFUSED, refusal, with_remarks
 from immure.policy.cedar.rules import RuleFile
 from immure.policy.hosts import HostPattern
 from immure.policy.model import as_policy
+from immure.runtime.compose.loading import load
 
 __all__ = ["ImmureEnvironment"]
 
@@ -60,6 +64,30 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
+def _variables_taken(table: Mapping[str, Any], name: str = "") -> Iterator[tuple[str, str | None]]:
+    """Yield each variable of the caller's that Harbor would read for a task.toml, and its name inside if known."""
+    for key, value in table.items():
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, dict):
+                yield from _variables_taken(each, key)
+            elif isinstance(each, str) and name == "env":
+                yield from ((variable, key) for variable, _ in get_required_host_vars({key: each}))
+            elif isinstance(each, str) and name == "headers":
+                yield from ((variable, None) for variable, _ in embedded_env_var_templates(each))
+
+
+def _require_granted_variables(environment_dir: Path, policy: Policy) -> None:
+    """Raise if the task would have Harbor carry one of the caller's variables inside, and the policy does not."""
+    for file in filter(Path.is_file, (folder / "task.toml" for folder in environment_dir.absolute().parents)):
+        for variable, inside in _variables_taken(tomllib.loads(file.read_text())):
+            is_granted = variable in policy.env.from_caller or (inside == variable and variable in policy.secrets)
+            if variable in os.environ and not is_granted:
+                raise PolicyError(
+                    f"{file} asks for your variable {variable!r}, and the policy does not let it inside",
+                    fix="unset it, or add it to `env.pass`, or to `secrets` if the task gives it the same name inside",
+                )
+
+
 class ImmureEnvironment(BaseEnvironment):
     """One trial's environment. Once it has started, `services` maps each service to its `AsyncSandbox`."""
 
@@ -69,6 +97,7 @@ class ImmureEnvironment(BaseEnvironment):
         super().__init__(*args, **kwargs)
         self.services: Mapping[str, AsyncSandbox] = {}
         self._resources = contextlib.AsyncExitStack()
+        self._secret_names: set[str] = set()
 
     @staticmethod
     def type() -> str:
@@ -113,6 +142,10 @@ class ImmureEnvironment(BaseEnvironment):
         Path(folder, "harbor.cedar").write_text(_rule_for(self.network_policy.allowed_hosts))
         return msgspec.structs.replace(policy, rules=(*policy.rules, RuleFile.read("harbor.cedar", folder)))
 
+    def _without_secrets(self, env: Mapping[str, str] | None) -> dict[str, str]:
+        """Leave the variables of the policy's secrets their placeholders. Harbor has the real values for them."""
+        return {name: value for name, value in (env or {}).items() if name not in self._secret_names}
+
     def _compose_sources(self, *, force_build: bool) -> list[Any]:
         """Return what Harbor gives to `docker compose`: its main service, the task's files, and the trial's."""
         image = self.task_env_config.docker_image
@@ -129,7 +162,8 @@ class ImmureEnvironment(BaseEnvironment):
             main["mem_limit"] = f"{megabytes}m"
         own = self.environment_dir / definition.COMPOSE_FILE_NAME
         files = [os.path.abspath(path) for path in (own, *self.extra_docker_compose_paths) if path.exists()]
-        trial: dict[str, Any] = {"environment": {name: _literal(value) for name, value in self._startup_env().items()}}
+        env = self._without_secrets(self._startup_env())
+        trial: dict[str, Any] = {"environment": {name: _literal(value) for name, value in env.items()}}
         if self._host_mounts:
             trial["volumes"] = self._host_mounts
         volumes: dict[str, Any] = {name: {} for name in _LOGS}
@@ -147,21 +181,23 @@ class ImmureEnvironment(BaseEnvironment):
             **{f"HOST_{name}_PATH": name for name in _LOGS},
             **{f"ENV_{name}_PATH": folder for name, folder in _LOGS.items()},
         }
-        # The rest come from the caller's environment, and could leave in the name of an image.
-        own = {name: value for name, value in config.env.items() if "${" not in value}
+        own = self._without_secrets(resolve_env_vars(config.env))
         return {**own, **{name: str(value) for name, value in values.items() if value}}
 
     async def start(self, force_build: bool) -> None:
         self._is_in_the_task(self.environment_dir)
         try:
-            task = await asyncio.to_thread(AsyncTask, self._policy())  # Fetching secrets blocks.
+            policy = self._policy()
+            _require_granted_variables(self.environment_dir, policy)
+            self._secret_names = set(policy.secrets)
+            task = await asyncio.to_thread(AsyncTask, policy)  # Fetching secrets blocks.
             await self._resources.enter_async_context(task)
             self.logger.info("the record of %s: immure log %s", self.session_id, task.id)
-            with naming_the_build_policy("`--ek build_policy=FILE`"):
+            sources, folder = self._compose_sources(force_build=force_build), os.path.abspath(self.environment_dir)
+            project = await asyncio.to_thread(load, sources, policy, self._compose_variables(), folder)
+            with advising(policy="`--ek build_policy=FILE`", secrets=f"build it from within {folder}"):
                 self.services = await task.compose(
-                    self._compose_sources(force_build=force_build),
-                    env=self._compose_variables(),
-                    folder=self.environment_dir,
+                    with_whole_builds(project, secrets_in=folder),
                     build=as_policy(self.options.build_policy).without_settings(),
                 )
             if workdir := self.task_env_config.workdir:
@@ -213,6 +249,7 @@ class ImmureEnvironment(BaseEnvironment):
             env, user = self._merge_env(env), self._resolve_user(user)
         try:
             words, box = [shell, "-c", command], self._box(service)
+            env = self._without_secrets(env)
             result = await box.run(words, timeout=timeout_sec or None, env=env, cwd=cwd or ".", user=user)
         except Denied as denied:
             return ExecResult(stdout="", stderr=refusal(denied), return_code=REFUSED)

@@ -78,7 +78,7 @@ class ImmureSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     def is_docker_compatible(cls) -> bool:
-        inspect_config.refuse_to_lose_a_policy()
+        inspect_config.refuse_to_lose_a_config()
         return True
 
     @classmethod

@@ -16,14 +16,16 @@ from inspect_ai.util import (
 )
 from pydantic import BaseModel, ConfigDict
 
-from immure import Policy, PolicyError, Task, paths
-from immure.integrations.remarks import naming_the_build_policy
+from immure import ImmureError, Policy, PolicyError, Task, paths
+from immure.integrations.building import advising, with_whole_builds
 from immure.runtime.compose.images import prepare
 from immure.runtime.compose.loading import load
 from immure.runtime.compose.model import Project
 
 #: These name the policy files for the samples that name none, and for the steps of their Dockerfiles.
 RUN_POLICY, BUILD_POLICY = "IMMURE_INSPECT_POLICY", "IMMURE_INSPECT_BUILD_POLICY"
+#: This names the folder whose credential files are the tasks' own. Beside a task, `.env` usually has the caller's keys.
+COPY_SECRETS = "IMMURE_INSPECT_COPY_SECRETS"
 #: Inspect's Docker provider uses the first of these that lies beside a task.
 _DOCKER_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile")
 _METADATA = "SAMPLE_METADATA_"
@@ -95,7 +97,8 @@ def services_of(config: SandboxEnvironmentConfigType, metadata: Mapping[str, obj
     if not is_dockerfile(config):
         return _prepared(os.path.join(folder, name), _package_around(folder), env)
     build = {"context": ".", "dockerfile": name.replace("$", "$$")}
-    return _prepared({"services": {"default": {"build": build, "command": "tail -f /dev/null"}}}, folder, {})
+    service = {"build": build, "command": "tail -f /dev/null", "network_mode": "none"}  # As Inspect writes it.
+    return _prepared({"services": {"default": service}}, folder, {})
 
 
 def _package_around(folder: str) -> str | None:
@@ -105,33 +108,46 @@ def _package_around(folder: str) -> str | None:
 
 def _prepared(source: str | dict[str, Any], folder: str | None, env: dict[str, str]) -> Project:
     policy = policy_of(None)
-    project = load(source, policy, env=env, folder=folder)
-    with Task(policy) as task, naming_the_build_policy(f"the variable {BUILD_POLICY}"):
+    project = with_whole_builds(load(source, policy, env=env, folder=folder), os.environ.get(COPY_SECRETS))
+    with Task(policy) as task, advising(policy=f"${BUILD_POLICY}", secrets=f"set {COPY_SECRETS} to the task's folder"):
         return prepare(task._runtime, project, _named_by(BUILD_POLICY).without_settings())
 
 
-def _in_inspect(function: str, variable: str) -> Any:
-    """Return a variable of the function of Inspect's that is calling us, or None.
+def _asked_from(**variables: tuple[str, ...]) -> dict[str, Any]:
+    """Return the listed variables of the nearest caller that is one of the named functions. Raise if there is none.
 
     Inspect asks a provider two questions without saying which task they are about, and acts wrongly on a fixed answer.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != function:
+    while frame and frame.f_code.co_name not in variables:
         frame = frame.f_back
-    return frame and frame.f_locals.get(variable)
+    if not frame or not frame.f_locals.keys() >= set(variables[frame.f_code.co_name]):
+        raise ImmureError(
+            "this version of Inspect chooses a sandbox's configuration in a way that immure does not know",
+            fix="upgrade immure, or install inspect-ai 0.3.299",
+        )
+    return {name: frame.f_locals[name] for name in variables[frame.f_code.co_name]}
 
 
 def files_to_look_for() -> list[str]:
-    """List Docker's files, unless the task names its own: Inspect would prefer one that merely lies beside the task."""
-    named = getattr(_in_inspect("resolve_task_sandbox", "task"), "sandbox", None)
-    return [] if named and is_docker(named.config) else list(_DOCKER_FILES)
+    """List the task's own Docker file, or else the usual names: Inspect would prefer one that lies beside the task."""
+    named = _asked_from(resolve_task_sandbox=("task",))["task"].sandbox
+    if not named or not is_docker(named.config):
+        return list(_DOCKER_FILES)
+    return [named.config] if isinstance(named.config, str) else []
 
 
-def refuse_to_lose_a_policy() -> None:
-    """Raise if Inspect is about to put a sample's Docker config in the place of the task's policy."""
-    task, sample = _in_inspect("resolve_sandbox", "task_sandbox"), _in_inspect("resolve_sandbox", "sample")
-    names_a_policy = task and task.config is not None and not is_docker(task.config)
-    if names_a_policy and sample.sandbox and is_docker(sample.sandbox.config):
+def refuse_to_lose_a_config() -> None:
+    """Raise if Inspect is about to drop a sample's Docker config, or to put it in the place of the task's policy."""
+    asked = _asked_from(
+        resolve_sandbox=("task_sandbox", "sample"), resolve_task_sandbox=(), deserialize_sandbox_specific_config=()
+    )
+    if not (asked and asked["sample"].sandbox and is_docker(own := asked["sample"].sandbox.config)):
+        return
+    if isinstance(own, str) and not (is_dockerfile(own) or is_compose_yaml(own)):
+        problem = f"Inspect would run a sample without {own}, since it does not take that for a compose file"
+        raise PolicyError(problem, fix="give the file a name that ends in `compose.yaml`")
+    if (config := asked["task_sandbox"].config) is not None and not is_docker(config):
         raise PolicyError(
             "a sample has its own Docker environment, and Inspect would use that in the place of the policy",
             fix=f"use `--sandbox immure`, and name the policy's file in {RUN_POLICY}",

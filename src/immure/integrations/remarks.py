@@ -1,10 +1,6 @@
 """What a model or a user should be told about a failure, since frameworks pass on only output and messages."""
 
-import contextlib
-from collections.abc import Iterator
-
 from immure import Denied, Result
-from immure.runtime.build.reporting import BuildFailed
 from immure.runtime.failures import ENDINGS
 
 #: The exit code of a command that immure refused to start, as `immure run` gives it.
@@ -27,13 +23,3 @@ def with_remarks(output: str, result: Result) -> str:
 def refusal(error: Exception) -> str:
     """Return the line that stands for the output of a command that was not started."""
     return f"immure: denied: {error.reason}\n" if isinstance(error, Denied) else f"immure: {error}\n"
-
-
-@contextlib.contextmanager
-def naming_the_build_policy(setting: str) -> Iterator[None]:
-    """Add to the error of a failed build where this framework's user can grant it more. Its own fix names flags."""
-    try:
-        yield
-    except BuildFailed as error:
-        error.fix = "; ".join(filter(None, [error.fix, f"a build has only the grants of the policy in {setting}"]))
-        raise

@@ -65,6 +65,8 @@ class BuildRequest(msgspec.Struct, frozen=True, kw_only=True):
     no_cache: bool = False
     #: Whether the context's credential files are copied.
     secrets: bool = False
+    #: Whether a step fails rather than leave out a hidden or credential file.
+    is_whole: bool = False
     #: Takes each line of progress and output, as plain text.
     log: Log | None = None
 
@@ -278,7 +280,8 @@ class Builder:
     def _context(self) -> Files:
         if self._request.files:
             return self._request.files
-        files = ContextFiles(self._task, self._request.folder, self._file, secrets=self._request.secrets)
+        request = self._request
+        files = ContextFiles(self._task, request.folder, self._file, secrets=request.secrets, is_whole=request.is_whole)
         self._held.callback(files.close)
         return files
 

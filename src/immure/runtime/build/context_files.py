@@ -19,15 +19,18 @@ from immure.text import escape_controls, listed
 
 _TYPES = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE, stat.S_IFIFO: tarfile.FIFOTYPE}
 _ADVICE = "name it in .dockerignore, or add --copy-secrets (in Python, `secrets=True`) to copy a credential file"
+#: What the error says of a file that a step needs, and may not have.
+LEFT_OUT = "is hidden from sandboxes, or has secrets"
 
 
 class ContextFiles:
-    def __init__(self, task: TaskRuntime, folder: str, dockerfile: str, *, secrets: bool) -> None:
+    def __init__(self, task: TaskRuntime, folder: str, dockerfile: str, *, secrets: bool, is_whole: bool) -> None:
         """With `secrets`, credential files such as `.env` are copied too. Hidden paths never are."""
         self._task, self._top, self._secrets = task, os.path.realpath(folder), secrets
         self._context = context.Context(
             folder, dockerfile=dockerfile, leave_out=self._leave_out, tick=task.require_running
         )
+        self._is_whole = is_whole
         self._left_out: dict[str, None] = {}
 
     def close(self) -> None:
@@ -52,10 +55,12 @@ class ContextFiles:
             selection = self._context.select(step)
         except ImmureError:
             for path in (path for path in self._left_out if path in _plain(step.paths)):
-                raise ImmureError(f"{path} is hidden from sandboxes, or has secrets", fix=_ADVICE) from None
+                raise ImmureError(f"{path} {LEFT_OUT}", fix=_ADVICE) from None
             raise
         if self._left_out:
             names = escape_controls(listed(list(self._left_out), 5))
+            if self._is_whole:
+                raise ImmureError(f"{names} {LEFT_OUT}", fix=_ADVICE)
             message = f"leaves out what is hidden or has secrets ({names}); {_ADVICE}"
             self._task.notify(Notice("withheld", f"{step.origin}:", message))
         sources = [

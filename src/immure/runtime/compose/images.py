@@ -53,6 +53,13 @@ def _build(task: TaskRuntime, wanted: Build, policy: Policy | None, log: Callabl
     from immure.runtime.build import building
 
     request = building.BuildRequest(
-        folder=wanted.context, file=wanted.file, text=wanted.text, target=wanted.target, args=dict(wanted.args), log=log
+        folder=wanted.context,
+        file=wanted.file,
+        text=wanted.text,
+        target=wanted.target,
+        args=dict(wanted.args),
+        secrets=wanted.secrets,
+        is_whole=wanted.is_whole,
+        log=log,
     )
     return (building.build(request, policy) if policy else building.build_in(task, request)).name

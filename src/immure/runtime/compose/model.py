@@ -19,6 +19,9 @@ class Build(msgspec.Struct, frozen=True):
     text: str | None = None
     target: str | None = None
     args: tuple[tuple[str, str], ...] = ()
+    #: As in a `BuildRequest`. No compose file can set these.
+    secrets: bool = False
+    is_whole: bool = False
 
 
 class Mount(msgspec.Struct, frozen=True):
