@@ -16,7 +16,12 @@ from support.images import Image, busybox, file, hard_link, layer, symlink
 from support.island import on_an_island
 from support.processes import finish
 from support.registry import Registry
+from support.servers import Http
 from support.serving import KEY, Server, new_key, toml
+
+from immure import Policy
+from immure.runtime import delegation
+from immure.services.hosting.start_up import StartUp
 
 BASE, HASH = "team/app:1", "ab" * 32
 HERE = Path(__file__).parent
@@ -163,6 +168,27 @@ def test_the_start_command_runs_in_each_sandbox(server):
     assert (reason["step"], reason["message"]) == ("finalize", "the start command ended with status 3: no port")
 
 
+@pytest.mark.parametrize(
+    ("start", "ready", "only_waits"),
+    [
+        ("tail -f /dev/null", "sleep 20", True),
+        ("/bin/bash", "sleep 20", True),
+        ("bash serve.sh", "sleep 20", False),
+        ("sleep 5; serve", "sleep 20", False),
+        ("sleep infinity", "sleep 1; touch /tmp/made", False),
+        (None, "sleep 20", False),
+    ],
+)
+def test_only_a_wait_for_nothing_is_dropped(start, ready, only_waits):
+    assert StartUp(start, ready).only_waits == only_waits
+
+
+@pytest.mark.slow
+def test_a_cmd_that_only_keeps_a_container_alive_delays_nothing(server):
+    Build(server, "idle").succeed(startCmd="tail -f /dev/null", readyCmd="sleep 200")
+    assert creating(server, "idle").status == 201
+
+
 def test_an_upload_needs_its_signed_url_and_a_waiting_build(server):
     build, archive = Build(server, "uploaded"), layer(file("a", "text"))
     url = build.upload_url()
@@ -262,7 +288,50 @@ def test_a_build_keeps_to_the_ceiling_and_the_quotas(serve, mirror, tmp_path):
     Build(server, "second", key).succeed(filling)
 
 
-@pytest.mark.parametrize("ending", [pytest.param("terminate", marks=pytest.mark.slow), "kill"])
+def test_a_sandbox_has_the_labels_of_what_its_build_read(serve, mirror, tmp_path):
+    with Http() as private, Http() as outside:
+        policy = toml(tmp_path, "policy", private.grant("private.test", labels=["private"]), outside.grant("out.test"))
+        server = serve("-p", policy, IMMURE_REGISTRY_MIRROR=mirror.host)
+        reading = step("RUN", f"wget -O /read {private.url('private.test')}", "root")
+        Build(server, "clean").succeed()
+        Build(server, "read").succeed(reading)
+        assert "cached" in Build(server, "cached").succeed(reading)
+        Build(server, "child").succeed(fromTemplate="read")
+        for name in ("clean", "read", "cached", "child"):
+            server.create(templateID=name).run(f"wget -O - {outside.url('out.test', '/' + name)}")
+        assert [each.target for each in outside.requests] == ["/clean"]
+
+
+@pytest.mark.slow
+def test_no_built_template_gets_past_a_ceilings_user(serve, mirror, tmp_path):
+    key = new_key("bound", "--ceiling", toml(tmp_path, "ceiling"))
+    server = serve(IMMURE_REGISTRY_MIRROR=mirror.host)
+    Build(server, "earlier", key).succeed(step("USER", "root"))
+    box = server.create(key, templateID="earlier")
+    assert box.run("whoami").output == "root\n"
+    assert server.api("POST", f"/sandboxes/{box.id}/pause", {"memory": False}, key).status == 204
+    toml(tmp_path, "ceiling", more=f'image = "{BASE}"\nuser = "app"')
+    assert server.create(key).run("whoami").output == "app\n"
+    assert creating(server, "earlier", key).status == 403
+    assert server.api("POST", f"/sandboxes/{box.id}/connect", {}, key).status == 403
+    for base in ({"fromImage": BASE}, {"fromTemplate": "base"}, {"fromTemplate": "earlier"}):
+        assert Build(server, "later", key).start(**base).status == 403
+
+
+def test_a_sites_ceiling_refuses_builds_by_name(tmp_path, monkeypatch):
+    pytest.importorskip("starlette")
+    from immure.services.hosting.template_builds import policy_for_building
+    from immure.services.web import Refusal
+
+    monkeypatch.setattr(delegation, "CEILING", str(tmp_path / "ceiling.toml"))
+    assert policy_for_building(Policy(), delegation.Tenant("ci")).image
+    toml(tmp_path, "ceiling")
+    with pytest.raises(Refusal, match="the site's ceiling allows no image"):
+        policy_for_building(Policy(), delegation.Tenant("ci"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_templates_outlast_the_server_and_pruning(serve, mirror, ending):
     server = serve(IMMURE_REGISTRY_MIRROR=mirror.host)
     kept = Build(server, "kept")
@@ -328,7 +397,7 @@ def test_user_has_sudo_and_a_login_shell_keeps_the_path(serve, with_bash):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sdk", ["python-newest", "python-2.45", "node-newest", "node-2.45"])
+@pytest.mark.parametrize("sdk", ["python-newest", "python-2.45", "python-2.31", "node-newest", "node-2.45"])
 @pytest.mark.skipif(not (BUILD / "sdks").is_dir(), reason="needs `make sdks`")
 @on_an_island
 def test_the_sdks_build_a_template(sdk, serve, with_bash, tmp_path):

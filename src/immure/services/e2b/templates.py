@@ -231,7 +231,7 @@ async def start_build(request: Request) -> Response:
             policy, tenant = _policy(request, account, build.policy)
             policy = policy_for_building(templates.with_limits(policy, tenant, build.memory, build.cpus), tenant)
             own = StartUp(asked.start_cmd, asked.ready_cmd)
-            build.start_up = inherited if own == StartUp() else own
+            build.start_up = inherited if own == StartUp() else None if own.only_waits else own
             build.memory = int(policy.limits.memory or 0)
             build.uploads = [each.files_hash for each in asked.steps if each.files_hash]
             recipe = Recipe(base, _login(asked.from_image_registry), asked.steps, asked.force, policy, tenant)

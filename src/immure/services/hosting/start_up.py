@@ -1,5 +1,6 @@
 """Run a built template's start command, and wait until its ready command succeeds."""
 
+import re
 import time
 from collections.abc import Mapping
 
@@ -18,11 +19,18 @@ READY_WITHIN = 300
 _PAUSE = 0.2
 #: Runs its argument in a login shell, as E2B does, and with `sh` where there is no bash.
 _IN_A_SHELL = 'command -v bash >/dev/null && exec bash -l -c "$0"; exec /bin/sh -c "$0"'
+#: A start command that serves nothing: one that only keeps a container alive, or an interpreter with no input.
+_IDLE = re.compile(r"(/usr)?(/bin/)?(tail -[fF] /dev/null|sleep (infinity|inf|\d+d?)|bash|sh|python3?|node)")
 
 
 class StartUp(msgspec.Struct, frozen=True):
     start: str | None = None
     ready: str | None = None
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether this is a timed wait for nothing. The SDKs give every Dockerfile's CMD a wait of 20 s."""
+        return bool(_IDLE.fullmatch(self.start or "") and re.fullmatch(r"sleep [\d.]+", self.ready or ""))
 
 
 def in_a_shell(command: str) -> tuple[str, ...]:

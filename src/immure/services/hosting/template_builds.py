@@ -19,7 +19,7 @@ from immure.policy.sections.basic import usual_limits
 from immure.policy.sections.image import ImageName
 from immure.policy.values import Duration, Size
 from immure.runtime.build import grants
-from immure.runtime.delegation import Tenant, ceilings_over, limits_of
+from immure.runtime.delegation import Tenant, ceilings_over, limits_of, load_sites_ceiling
 from immure.runtime.features.registry import start_sandbox, start_task
 from immure.runtime.task import StopOrder, TaskRuntime
 from immure.runtime.variant import Variant
@@ -63,6 +63,10 @@ def policy_for_building(policy: Policy, tenant: Tenant) -> Policy:
     policy = replace(policy, secrets=secrets, network=network, files=files, tools={}, mcp={}, devices=())
     if tenant.ceiling and tenant.ceiling.image:
         raise Refusal(403, f"this key cannot build templates: its ceiling allows only the image {tenant.ceiling.image}")
+    if load_sites_ceiling():
+        raise Refusal(
+            403, "this server cannot build templates: the site's ceiling allows no image that it does not name"
+        )
     most = limits_of([policy], ceilings_over(policy, tenant))
     seconds, disk = min(most.time or MAX_SECONDS, MAX_SECONDS), most.disk or usual_limits()["disk"]
     return replace(policy, limits=replace(policy.limits, time=Duration(seconds), disk=Size(disk)))

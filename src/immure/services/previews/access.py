@@ -21,7 +21,8 @@ Headers = list[tuple[bytes, bytes]]
 
 _NEEDS_TOKEN = (
     "this preview needs the sandbox's traffic access token: send it in the header E2B-Traffic-Access-Token, "
-    f"or in a browser add ?{TOKEN}=TOKEN to the address"
+    f"or in a browser add ?{TOKEN}=TOKEN to the address. Beyond loopback, `allow_public_traffic` does without it only "
+    "if the key's ceiling has `previews.public`"
 )
 
 
