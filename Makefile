@@ -82,6 +82,7 @@ servers:
 sdks: $(VENV)/.test-all
 	$(UV) --target build/sdks/python-newest --upgrade e2b e2b-code-interpreter
 	$(UV) --target build/sdks/python-2.45 'e2b==2.45.*' e2b-code-interpreter
+	$(UV) --target build/sdks/python-2.31 'e2b==2.31.*' 'e2b-code-interpreter==2.8.*'
 	$(NPM) build/sdks/node-newest e2b@latest @e2b/code-interpreter@latest
 	$(NPM) build/sdks/node-2.45 e2b@2.45.0 '@e2b/code-interpreter@<2.8'
 	node -e 'process.exit(parseInt(process.versions.node) < 22 | 0)' || test -x build/node/bin/node \
