@@ -68,6 +68,9 @@ def test_a_cell_has_the_value_that_a_notebook_gives(run, code, value):
         ("one = 1\n%who", "one\n"),
         ("one = 1\n%whos", " int "),
         ("  %%bash\n  cat <<E\n  text\n  E", "text\n"),
+        ("%cd /tmp", "/tmp\n"),
+        ("%%writefile new.txt\na", "Writing new.txt\n"),
+        ("\ufeff!echo a", "a\n"),
         ("len?", "Return the number of items"),
     ],
 )
@@ -79,6 +82,8 @@ def test_a_magic_prints(run, code, printed):
     ("code", "name", "text"),
     [
         ("%prun 1", "UsageError", "%pip install ipython"),
+        ("%history", "UsageError", "needs an interactive IPython session"),
+        ("%%time x = 1\nx", "UsageError", "no statement"),
         ("%%bash\nexit 4", "CalledProcessError", "status 4"),
         ("\n  !true\n  1 / 0", "ZeroDivisionError", "line 3"),
         ("!true\ndef (", "SyntaxError", "line 2"),
@@ -93,6 +98,21 @@ def test_a_mistake_is_named(shared, code, name, text):
     assert shared.run_code("print(1)").stdout == "1\n"
 
 
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [("x = 1\r\n%cd nowhere", "%cd nowhere"), ("  x = %time 1 / 0", "x = %time 1 / 0"), ("\n%%sh\nfalse", "%%sh")],
+)
+def test_a_traceback_shows_a_magic_as_it_was_typed(shared, code, line):
+    lines = [each.strip() for each in shared.run_code(code).error.splitlines()]
+    assert (lines[2], "^" in lines[3]) == (line, False)
+
+
+def test_a_setting_that_has_no_effect_says_so(run):
+    assert run("%matplotlib inline").stderr == ""
+    for line in ("%matplotlib qt", "%config InlineBackend.figure_format = 'svg'", "%precision 2"):
+        assert run(line).stderr == f"immure: `{line}` has no effect here\n"
+
+
 def test_capture_keeps_output_and_results_for_later(run):
     quiet = run("%%capture kept\nprint('a')\n!echo b; echo c >&2\ndisplay(1)")
     assert (quiet.stdout, quiet.stderr, quiet.results) == ("", "", ())
@@ -101,7 +121,7 @@ def test_capture_keeps_output_and_results_for_later(run):
 
 
 def test_run_gives_a_script_its_arguments_and_takes_its_variables(run):
-    run("%%writefile script.py\nimport sys\ngiven = sys.argv[1:], __name__\n")
+    run("%%writefile script.py\nimport sys\ngiven = sys.argv[1:], __name__")
     run("%%writefile -a script.py\nsys.exit(0)")
     assert run("n = 2\n%run script.py -x {n}\ngiven, sys.argv").value == "((['-x', '2'], '__main__'), [''])"
 
@@ -133,6 +153,7 @@ def test_ipythons_display_needs_no_ipython(run):
     require_displays(run(DISPLAYS))
 
 
+@pytest.mark.slow
 @pytest.mark.suite("clients")
 def test_an_installed_ipython_displays_and_runs_the_other_magics():
     pytest.importorskip("IPython")

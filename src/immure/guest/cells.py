@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 TOOLS_FOLDER = "/run/immure/python"
 #: The most displayed values that one reply has.
 MAX_RESULTS = 1000
-MODULES = ("autoreload", "charts", "ipython", "libraries", "magics", "notebook", "packages")
+MODULES = ("autoreload", "charts", "forms", "ipython", "libraries", "magics", "notebook", "packages")
 #: The modules that libraries.py changes, once they are imported.
 ADAPTED = (
     "matplotlib.pyplot",
@@ -37,19 +37,6 @@ ADAPTED = (
 #: The supervisor's answer to a result that was sent while its cell runs.
 RECEIPT = b"\x06"
 
-_REPR_METHODS = {
-    "text/html": "_repr_html_",
-    "text/markdown": "_repr_markdown_",
-    "text/latex": "_repr_latex_",
-    "image/svg+xml": "_repr_svg_",
-    "image/png": "_repr_png_",
-    "image/jpeg": "_repr_jpeg_",
-    "application/pdf": "_repr_pdf_",
-    "application/javascript": "_repr_javascript_",
-    "application/json": "_repr_json_",
-}
-_BINARY_FORMS = ("image/png", "image/jpeg", "application/pdf")
-_JSON_FORMS = ("application/json", "application/x-columns+json", "application/x-chart+json", "application/x-extra+json")
 _TOP_LEVEL_AWAIT = getattr(ast, "PyCF_ALLOW_TOP_LEVEL_AWAIT", 0)
 _COROUTINE = 0x80
 
@@ -195,9 +182,7 @@ class Cells:
         linecache.cache[name] = (len(code), None, code.splitlines(True), name)
         with contextlib.suppress(SyntaxError):
             return compile(code, name, "exec", flags, dont_inherit=True)
-        code = self.module("notebook").as_python(code)
-        linecache.cache[name] = (len(code), None, code.splitlines(True), name)
-        return compile(code, name, "exec", flags, dont_inherit=True)
+        return self.module("notebook").parse(code, name, flags)
 
     def evaluate(self, code: str, name: str, scope: dict[str, Any] | None = None) -> object:
         """Run code among the cells' variables, and return its last value. `scope` has its local variables, if any."""
@@ -228,7 +213,7 @@ class Cells:
     def display(self, *values: Any, raw: bool = False, **_: object) -> None:
         """Add these to the cell's results. With `raw`, each is a dict from media type to content."""
         for value in values:
-            self.publish(_as_texts(value) if raw else self._render(value))
+            self.publish(self.module("forms").as_texts(value) if raw else self._render(value))
 
     def publish(self, forms: dict[str, str]) -> None:
         """Send a result at once, if it can be. Otherwise it, and all after it, wait for the cell's reply."""
@@ -257,13 +242,18 @@ class Cells:
             self._interrupt()
 
     def _render(self, value: Any) -> dict[str, str]:
-        found = _mime_bundle(value)
-        if _is_figure(value):
+        is_figure = _is_figure(value)
+        is_data = self.is_notebook and (isinstance(value, (dict, list)) or hasattr(type(value), "to_json"))
+        if not (is_figure or is_data or any(name.startswith("_repr_") for name in type.__dir__(type(value)))):
+            return {"text/plain": repr(value)}
+        found = self.module("forms").mime_bundle(value, is_figure)
+        if is_figure:
             with contextlib.suppress(Exception):  # A figure that cannot be read still has its image.
                 found["application/x-chart+json"] = self.module("charts").chart_of(value)
-        elif self.is_notebook and (isinstance(value, (dict, list)) or hasattr(type(value), "to_json")):
+        elif is_data:
             found = {**self.module("libraries").data_forms(value), **found}
-        return _as_texts(found)
+        texts: dict[str, str] = self.module("forms").as_texts(found)
+        return texts
 
     def show_figures(self) -> None:
         pyplot: Any = sys.modules.get("matplotlib.pyplot")
@@ -298,54 +288,6 @@ def _is_readable(descriptor: int) -> bool:
 
 def _is_figure(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ()))
-
-
-def _mime_bundle(value: Any) -> dict[str, Any]:
-    """Return a value's representations by media type."""
-    found: dict[str, Any] = {"text/plain": repr(value)}
-    if _is_figure(value):
-        import io
-
-        image = io.BytesIO()
-        try:
-            value.savefig(image, format="png", bbox_inches="tight")
-        finally:
-            if "matplotlib.pyplot" in sys.modules:
-                sys.modules["matplotlib.pyplot"].close(value)
-        found["image/png"] = image.getvalue()
-    if hasattr(type(value), "_repr_mimebundle_"):
-        with contextlib.suppress(Exception):
-            bundle = value._repr_mimebundle_(include=None, exclude=None)
-            found.update(bundle[0] if isinstance(bundle, tuple) else bundle)
-    for kind, method in _REPR_METHODS.items():
-        if kind not in found and hasattr(type(value), method):
-            with contextlib.suppress(Exception):
-                form = getattr(value, method)()
-                found[kind] = form[0] if isinstance(form, tuple) else form
-    return found
-
-
-def _as_texts(bundle: dict[str, Any]) -> dict[str, str]:
-    """Turn each representation into text, and leave out any that is not what its media type says."""
-    known = ("text/plain", *_REPR_METHODS, *_JSON_FORMS)
-    extra = {kind: form for kind, form in bundle.items() if kind not in known}
-    texts = {"text/plain": ""}
-    for kind, form in {**bundle, "application/x-extra+json": extra or None}.items():
-        if kind in known and form is not None:
-            with contextlib.suppress(Exception):
-                texts[kind] = _as_text(form, kind)
-    return texts
-
-
-def _as_text(form: Any, kind: str) -> str:
-    import binascii
-
-    if kind in _JSON_FORMS:
-        return json.dumps(form, allow_nan=False, default=lambda array: array.tolist())
-    if kind not in _BINARY_FORMS:
-        return form if isinstance(form, str) else str(form, errors="replace")
-    # As in IPython, an image that is given as text is in base64 already.
-    return binascii.b2a_base64(binascii.a2b_base64(form) if isinstance(form, str) else form, newline=False).decode()
 
 
 def _describe_error(error: BaseException) -> dict[str, str]:
@@ -391,7 +333,7 @@ def _encode_within(reply: dict[str, Any], limit: int, most_results: int) -> byte
     limit -= len(_encoded(reply))
     for result in results:
         if len(_encoded(result)) + len(", ") > limit:  # A table or a figure may fit without its data.
-            result = {kind: form for kind, form in result.items() if kind not in _JSON_FORMS}
+            result = {kind: form for kind, form in result.items() if not kind.endswith("json")}
         size = len(_encoded(result)) + len(", ")
         if size <= limit:
             reply["results"].append(result)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import getopt
 import importlib.util
+import itertools
 import os
 import re
 import runpy
@@ -36,8 +37,11 @@ _MARKUP = {
     "%%svg": "image/svg+xml",
     "%%javascript": "application/javascript",
 }
-#: These set up a notebook's front end, and there is none.
-_IGNORED = ("%matplotlib", "%config")
+#: These set up a notebook's front end or IPython's own loop, and cells have neither.
+_SETTINGS = re.compile(r"%(?:matplotlib|config|precision|pprint|xmode|colors|pdb|automagic|autocall|gui|logstart)")
+#: These work on IPython's history, or wait for a person.
+_INTERACTIVE = re.compile(r"%(?:history|hist|load|loadpy|recall|rep|rerun|save|macro|notebook|edit|tb|%?debug)")
+_cell_numbers = itertools.count(1)
 
 
 class UsageError(Exception):
@@ -61,6 +65,8 @@ class Captured(types.SimpleNamespace):
     def show(self) -> None:
         sys.stdout.write(self.stdout)
         sys.stderr.write(self.stderr)
+
+    __call__ = show
 
 
 def run(cells: Cells, line: str, body: str, scope: dict[str, Any]) -> object:
@@ -95,7 +101,12 @@ class _Magic:
             self._script(_PROGRAMS[word], rest)
         elif word in _MARKUP:
             self._cells.display({_MARKUP[word]: self._body}, raw=True)
-        elif word not in _IGNORED:
+        elif _INTERACTIVE.fullmatch(word):
+            raise UsageError(f"{word} needs an interactive IPython session, and cells have none")
+        elif _SETTINGS.fullmatch(word):
+            if (word, rest.lower()) not in (("%matplotlib", "inline"), ("%matplotlib", "agg")):
+                print(f"immure: `{line}` has no effect here", file=sys.stderr)
+        else:
             method = getattr(self, word.replace("%%", "cell_").replace("%", "line_"), None)
             if method is None:
                 raise _Unsupported
@@ -157,6 +168,8 @@ class _Magic:
         before = os.getcwd()
         os.chdir(os.environ.get("OLDPWD", ".") if folder == "-" else os.path.expanduser(folder))
         os.environ["OLDPWD"] = before
+        if not rest.startswith("-q"):
+            print(os.getcwd())
 
     def line_env(self, rest: str) -> object:
         name, *value = re.split(r"\s*=\s*|\s+", rest, maxsplit=1)
@@ -171,8 +184,11 @@ class _Magic:
         options, paths = getopt.gnu_getopt(shlex.split(rest), "a", ["append"])
         if len(paths) != 1:
             raise UsageError("%%writefile takes one file name")
-        with open(os.path.expanduser(paths[0]), "a" if options else "w", encoding="utf-8") as file:
+        path = os.path.expanduser(paths[0])
+        verb = ("Appending to" if options else "Overwriting") if os.path.exists(path) else "Writing"
+        with open(path, "a" if options else "w", encoding="utf-8") as file:
             file.write(self._body)
+        print(verb, paths[0])
 
     def line_who_ls(self, rest: str) -> list[str]:
         kinds = rest.split()
@@ -223,8 +239,10 @@ class _Magic:
             self._names.update({name: value for name, value in vars(module).items() if not name.startswith("__")})
 
     def line_time(self, rest: str) -> object:
+        if self._body and rest:
+            raise UsageError("%%time takes no statement on its own line")
         began, used = time.perf_counter(), time.process_time()
-        value = self._cells.evaluate(self._body or rest, "<cell timed>", self._scope)
+        value = self._cells.evaluate(self._body or rest, f"<cell timed {next(_cell_numbers)}>", self._scope)
         print(f"CPU times: total: {_duration(time.process_time() - used)}")
         print(f"Wall time: {_duration(time.perf_counter() - began)}")
         return value
@@ -263,7 +281,7 @@ class _Magic:
             if "--no-display" not in options:
                 stack.callback(setattr, self._cells, "publish", self._cells.publish)
                 self._cells.publish = captured.outputs.append  # type: ignore[method-assign]
-            value = self._cells.evaluate(self._body, "<cell captured>")
+            value = self._cells.evaluate(self._body, f"<cell captured {next(_cell_numbers)}>")
             if value is not None:
                 self._cells.display(value)
             self._cells.show_figures()

@@ -5,8 +5,11 @@ Only a cell that is not valid Python comes here. Every line keeps its number, fo
 
 from __future__ import annotations
 
+import ast
+import linecache
 import re
 
+_CALL = "__magic__"
 _TARGETS = r"[\w.,()\[\]'\"* \t]+"
 _MAGIC = re.compile(rf"([ \t]*)((?:{_TARGETS}=[ \t]*)?)((?:!(?!=)|%(?=[A-Za-z_]))(?:\\\n|.)*)")
 _HELP = re.compile(r"([ \t]*)(?:\?\??([\w.]+)|([\w.]+)\?\??)[ \t]*$", re.MULTILINE)
@@ -17,8 +20,21 @@ _TOKEN = re.compile(
 _FIRST_STATEMENT = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
 
 
+def parse(code: str, name: str, flags: int) -> ast.AST:
+    """Parse a cell, and have tracebacks show its magics as they were typed."""
+    python = as_python(code)
+    typed = code.split("\n")
+    lines = [typed[number] if _CALL in line else line for number, line in enumerate(python.split("\n"))]
+    linecache.cache[name] = (len(code), None, [f"{line}\n" for line in lines], name)
+    tree: ast.AST = compile(python, name, "exec", flags, dont_inherit=True)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == _CALL:
+            node.col_offset = node.end_col_offset = -1  # The typed line has other columns, so underline nothing.
+    return tree
+
+
 def as_python(code: str) -> str:
-    code = code.replace("\r\n", "\n")
+    code = code.lstrip("\ufeff").replace("\r\n", "\n")
     first = _FIRST_STATEMENT.search(code)
     if first is None:
         return code
@@ -30,9 +46,10 @@ def as_python(code: str) -> str:
     skipped = code[: len(code) - len(code.lstrip())].count("\n")
     head, _, body = code.lstrip().partition("\n")
     if head.startswith("%%"):
-        return "\n" * skipped + f"__magic__({head.strip()!r}, {body!r})"
+        body += "\n" if body and not body.endswith("\n") else ""  # As in IPython, so that a written file ends its line.
+        return "\n" * skipped + f"{_CALL}({head.strip()!r}, {body!r})"
     if head.startswith("pip install ") and not body.strip():  # IPython needs no `%` in a cell of one line.
-        code = f"%{head}"
+        code = "\n" * skipped + f"%{head}"
     statements, position = [], 0
     while position < len(code):
         statement, position = _statement(code, position)
@@ -52,7 +69,7 @@ def _statement(code: str, start: int) -> tuple[str, int]:
         line = text.replace("\\\n", " ").strip()
         if assignment and line.startswith("!") and not line.startswith("!!"):
             line = f"!{line}"
-        return f"{indent}{assignment}__magic__({line!r})" + "\n" * (text.count("\n") + 1), magic.end() + 1
+        return f"{indent}{assignment}{_CALL}({line!r})" + "\n" * (text.count("\n") + 1), magic.end() + 1
     question = _HELP.match(code, start)
     if question:
         return f"{question[1]}help({question[2] or question[3]})\n", question.end() + 1
