@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from immure.guest.cells import Cells
 
 _PIP_SETTINGS = {
-    "PIP_BREAK_SYSTEM_PACKAGES": "1",  # pip then installs into the home, since it cannot write the system's packages.
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     "PIP_ROOT_USER_ACTION": "ignore",
     "PIP_NO_WARN_SCRIPT_LOCATION": "0",  # pip reads this as the value of `warn_script_location`.
@@ -55,8 +54,10 @@ def pip(cells: Cells, arguments: str) -> None:
 
 def _installer(overlay: str) -> str:
     """Return the shell command that stands for `pip`."""
-    is_writable = os.access(sysconfig.get_path("purelib"), os.W_OK)
-    python = sys.executable if is_writable or site.ENABLE_USER_SITE else _make_overlay(overlay)
+    is_open = not _is_protected()
+    is_writable = is_open and os.access(sysconfig.get_path("purelib"), os.W_OK)
+    has_user_site = is_open and site.ENABLE_USER_SITE and _can_make(site.getusersitepackages())
+    python = sys.executable if is_writable or has_user_site else _make_overlay(overlay)
     if importlib.util.find_spec("pip"):
         return f"{shlex.quote(python)} -m pip"
     for folder in (f"{sysconfig.get_path('stdlib')}/ensurepip/_bundled", "/usr/share/python-wheels"):
@@ -65,6 +66,16 @@ def _installer(overlay: str) -> str:
     if shutil.which("uv"):  # It cannot install into the user's site-packages.
         return f"UV_PYTHON={shlex.quote(python if is_writable else _make_overlay(overlay))} uv pip"
     raise PipError(f"{sys.executable} has no pip, and uv is not on PATH: install either on the host or in the image")
+
+
+def _is_protected() -> bool:
+    """Check whether pip will refuse to install for this Python, as it is externally managed (PEP 668)."""
+    is_marked = sys.prefix == sys.base_prefix and os.path.exists(f"{sysconfig.get_path('stdlib')}/EXTERNALLY-MANAGED")
+    return is_marked and os.environ.get("PIP_BREAK_SYSTEM_PACKAGES", "").lower() not in ("1", "true", "yes", "on")
+
+
+def _can_make(folder: str) -> bool:
+    return os.access(folder, os.W_OK) if os.path.exists(folder) else _can_make(os.path.dirname(os.path.abspath(folder)))
 
 
 def _make_overlay(folder: str) -> str:

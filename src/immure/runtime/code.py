@@ -17,7 +17,7 @@ from typing import NamedTuple, Self, TypeVar
 from immure import guest, steps
 from immure.errors import HostUnsupported
 from immure.guest.cells import MODULES, RECEIPT
-from immure.runtime import languages
+from immure.runtime import languages, pip
 from immure.runtime.capture import Capture
 from immure.runtime.code_results import CodeError, CodeResult, EarlyResults, Rich, parse_reply
 from immure.runtime.launch import MAX_COMMAND_BYTES, Launch
@@ -378,6 +378,7 @@ class Interpreter:
     def _start(self, executable: str) -> Steps[_Process]:
         sandbox = self._sandbox
         cwd, env = self._notebook or (".", {})
+        env = pip.defaults(sandbox) | env
         if driver := self._driver:
             launch = Launch(driver.argv, f"{driver.argv[0]} (for run_code)", env, cwd, math.inf, descriptors=(3,))
             program, name, fix = driver.program, self.language, driver.fix

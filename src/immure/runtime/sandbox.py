@@ -118,6 +118,7 @@ class SandboxRuntime:
                 spec = spec.with_amendment(self._with_limits_shown)
             planned = self.wall.plan(spec.with_amendment(self._without_leaks))
             self.plan, self.limits, self.folder = planned.init, planned.limits, planned.folder
+            self.writable_grants = sorted(path for path, writable in spec.access.grants.items() if writable)
             described = self._description(spec, planned) | ({} if follows is None else {"follows": follows})
             request = Request("sandbox.start", self.policy.isolation, described, arguments=described)
             self.task.gate.require(request, _GRANTED)
@@ -153,7 +154,7 @@ class SandboxRuntime:
             "sandbox": self.number,
             **({"service": self.service} if self.service else {}),
             "folder": planned.folder,
-            "write": sorted(path for path, writable in spec.access.grants.items() if writable),
+            "write": self.writable_grants,
             "read": sorted(path for path, writable in spec.access.grants.items() if not writable),
             "hide": sorted(spec.access.hidden),
             "environment": sorted(planned.init.environment),

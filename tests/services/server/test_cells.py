@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from support import PYTHON, SYSTEM_PATH, need
@@ -59,6 +60,27 @@ def test_pip_installs_in_the_default_template_and_the_package_outlasts_a_pause(s
     other = box.ask("POST", "/contexts/default/restart")
     assert (other.status, printed(box, "import greeting")) == (200, "hello\n")
     assert box.run("python3 -m greeting").output == "hello\n"
+
+
+@pytest.mark.parametrize(("granted", "expected"), [("data", "1"), (".local", ""), (".local/lib", ""), ("tools", "")])
+def test_pip_keeps_its_guard_wherever_it_could_write_the_hosts_packages(granted, expected):
+    (folder := Path.home() / granted).mkdir(parents=True)
+    path = f"{SYSTEM_PATH}:{Path.home()}/tools/bin"
+    with Sandbox({"files": {"write": [str(folder)]}, "env": {"set": {"PATH": path}}}) as box:
+        assert box.run_code("printf %s $PIP_BREAK_SYSTEM_PACKAGES", language="bash").stdout == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("access", ["read", "write"])
+def test_pip_installs_beside_the_hosts_own_user_packages(index, access):
+    with Sandbox({"python": {"executable": PYTHON}}) as box:
+        if box.run_code("import os; os.stat(os.path.dirname(os.__file__) + '/EXTERNALLY-MANAGED')").error:
+            pytest.skip("needs an externally managed Python")
+    (own := Path.home() / ".local/lib").mkdir(parents=True)
+    with Sandbox({"python": {"executable": PYTHON}, "files": {access: [str(own)]}, "network": [index.grant]}) as box:
+        installed = box.run_code(INSTALL.format(index.base), timeout=120)
+        assert box.run_code("import greeting").stdout == "hello\n", installed
+    assert list(own.iterdir()) == []
 
 
 @pytest.mark.slow

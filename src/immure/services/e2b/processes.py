@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from immure.integrations.remarks import with_remarks
+from immure.runtime import pip
 from immure.runtime.launch import Launch
 from immure.runtime.pipes import Size
 from immure.runtime.results import Result
@@ -107,19 +108,14 @@ def launch_of(argv: Sequence[str], env: dict[str, str], cwd: str, seconds: float
         raise Refusal(400, str(error)) from None
 
 
-def _defaults(hosted: HostedSandbox) -> dict[str, str]:
-    """Let pip install into the home. The host's Python may forbid that, to protect packages that are read-only here."""
-    sandbox, name = hosted.sandbox, "PIP_BREAK_SYSTEM_PACKAGES"
-    return {} if sandbox.policy.image or name in sandbox.plan.environment else {name: "1"}
-
-
 async def _start(caller: Caller, asked: _Start, seconds: float) -> AsyncGenerator[object, None]:
     hosted, config = caller.hosted, asked.process
     size = asked.pty.as_size() if asked.pty else None
     cwd = caller.path(config.cwd or "")
     if not config.cwd and cwd != hosted.folder and not await hosted.perform(caller.files.exists(cwd)):
         cwd = "/"  # As at a login, for a user whose home was never made.
-    launch = launch_of([config.cmd, *config.args], _defaults(hosted) | hosted.options.env | config.envs, cwd, seconds)
+    defaults = {} if hosted.sandbox.policy.image else pip.defaults(hosted.sandbox)
+    launch = launch_of([config.cmd, *config.args], defaults | hosted.options.env | config.envs, cwd, seconds)
     launch = msgspec.structs.replace(launch, has_no_input=not (asked.stdin or size), user=caller.user)
     command = await hosted.commands.start(launch, size, config.abridged(), asked.tag)
     async with contextlib.aclosing(_events(hosted, command)) as events:
