@@ -1,7 +1,6 @@
 """Contexts in each language, and what a client sees when its cell is cut short."""
 
 import contextlib
-import http.client
 import json
 
 import pytest
@@ -83,7 +82,7 @@ def test_the_end_of_the_sandbox_breaks_off_the_response(server, method, path, bo
     box = server.create()
     with begun(box, "sleep 600") as response:
         assert server.api(method, f"/sandboxes/{box.id}{path}", body).status == 204
-        with pytest.raises(http.client.IncompleteRead):
+        with pytest.raises(ConnectionResetError):
             response.read()
     assert box.ask("GET", "/health").status == 502
 
@@ -92,7 +91,7 @@ def test_a_pause_breaks_off_the_response_and_the_cell_goes_on_afterwards(server)
     box = server.create()
     with begun(box, "until [ -e go ]; do sleep 0.05; done; finished=yes") as response:
         assert server.api("POST", f"/sandboxes/{box.id}/pause", {}).status == 204
-        with pytest.raises(http.client.IncompleteRead):
+        with pytest.raises(ConnectionResetError):
             response.read()
     assert box.ask("GET", "/health").status == 502
     assert server.api("POST", f"/sandboxes/{box.id}/connect", {"timeout": 60}).status == 201

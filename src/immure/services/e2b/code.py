@@ -120,7 +120,7 @@ async def _execution(request: Request, hosted: HostedSandbox, name: str, asked: 
     output = _Output()
     try:
         if hosted.is_paused:
-            await _hang_up(request)
+            await web.hang_up(request)
         context = hosted.contexts.find(name)
         async with context.cell(asked.code, asked.env_vars or {}, output.append, output.show) as cell:
             for end in (cell.task, cell.detached):
@@ -131,7 +131,7 @@ async def _execution(request: Request, hosted: HostedSandbox, name: str, asked: 
                 yield output.take()
             yield output.take()
             if cell.detached.done() or not hosted.is_alive:
-                await _hang_up(request)
+                await web.hang_up(request)
             if cell.task.cancelled():
                 raise Refusal(409, "the context was restarted or removed")
             yield b"".join(_outcome(cell.task.result()))
@@ -140,12 +140,6 @@ async def _execution(request: Request, hosted: HostedSandbox, name: str, asked: 
     except ValueError as error:  # The language cannot take this cell, or one of its variables.
         yield _error(CodeError.of("ValueError", str(error)))
     yield _line("end_of_execution")
-
-
-async def _hang_up(request: Request) -> None:
-    """Break off the response. The SDKs then ask whether the sandbox is running, and raise an error that says so."""
-    request.state.connection.transport.close()
-    await asyncio.Event().wait()  # The lost connection cancels this.
 
 
 def _outcome(result: CodeResult) -> Iterator[bytes]:
