@@ -28,10 +28,10 @@ LAYER = "layer"
 class Checkpoint:
     """A sandbox's files at one moment. It lasts until its task ends, or until `discard`."""
 
-    def __init__(self, task: str, folder: str | None = None, *, has_owners: bool = False) -> None:
+    def __init__(self, task: str, folder: str | None = None, *, has_owners: bool = False, size: int = 0) -> None:
         """A saved state keeps its checkpoint in a `folder` of its own, which outlasts the task."""
         self.id = os.urandom(5).hex()
-        self._task = task
+        self._task, self._size = task, size
         self._folder = folder or os.path.join(os.path.realpath(state.ensure(state.HELD, task, FOLDER)), self.id)
         #: The host folders whose held changes (writes that await review) are in this checkpoint.
         self._roots: tuple[str, ...] = ()
@@ -45,10 +45,10 @@ class Checkpoint:
         """Delete the checkpoint's files, to free their disk space."""
         subordinate_ids.remove(self._folder)
 
-    def _copy(self, source: int, name: str, target: int) -> int:
+    def _copy(self, source: int, name: str, target: int, omitted: list[str] | None = None) -> int:
         if self._has_owners:
-            return subordinate_ids.current().copy(source, name, target)
-        return trees.Copier(target).copy_one(source, name, name)
+            return subordinate_ids.current().copy(source, name, target, omitted)
+        return trees.Copier(target, omitted).copy_one(source, name, name)
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.id} of task {self._task}>"
@@ -88,8 +88,12 @@ def take(
     credentials: "Callable[[], HeldCredentials] | None" = None,
     *,
     with_held: bool = True,
+    omitted: list[str] | None = None,
 ) -> int:
-    """Copy a sandbox's files into an empty checkpoint, and return their size. The workload is paused meanwhile."""
+    """Copy a sandbox's files into an empty checkpoint, and return their size. The workload is paused meanwhile.
+
+    `omitted` is as for `trees.Copier`.
+    """
     overlays = sandbox.plan.overlays if with_held else ()
     checkpoint._roots = tuple(overlay.real for overlay in overlays)
     checkpoint._base = _base_of(sandbox)
@@ -108,14 +112,15 @@ def take(
         os.mkdir(checkpoint._folder, 0o700)
         undo.callback(checkpoint.discard)
         with trees.open_real(checkpoint._folder) as target:
-            size = sum(checkpoint._copy(scratch, name, target) for name in private_names(sandbox))
+            size = sum(checkpoint._copy(scratch, name, target, omitted) for name in private_names(sandbox))
             for index, overlay in enumerate(overlays):
                 with trees.open_real(os.path.dirname(overlay.upper)) as holder:
                     size += trees.Copier(target).copy_one(holder, os.path.basename(overlay.upper), f"upper-{index}")
             if sandbox.plan.image:
                 with trees.open_real(os.path.dirname(sandbox.plan.image.upper)) as holder:
-                    size += checkpoint._copy(holder, LAYER, target)
+                    size += checkpoint._copy(holder, LAYER, target, omitted)
         undo.pop_all()
+    checkpoint._size = size
     return size
 
 
@@ -166,6 +171,31 @@ def restore_layer(checkpoint: Checkpoint, folder: str) -> None:
 
 def restore_private(checkpoint: Checkpoint, sandbox: SandboxRuntime) -> None:
     """Copy the private files into a sandbox in which nothing has run yet."""
-    with copying("restore the private files"), trees.open_real(checkpoint._folder) as source:
-        for name in set(private_names(sandbox)).intersection(os.listdir(source)):
-            checkpoint._copy(source, name, sandbox.init.handles["scratch"])
+    scratch = sandbox.init.handles["scratch"]
+    with (
+        copying("restore the private files"),
+        trees.open_real(checkpoint._folder) as source,
+        _cgroup_to_charge(checkpoint, sandbox) as cgroup,
+    ):
+        names = set(private_names(sandbox)).intersection(os.listdir(source))
+        if checkpoint._has_owners:
+            for name in names:
+                subordinate_ids.current().copy(source, name, scratch, cgroup=cgroup)
+        elif cgroup is None:
+            for name in names:
+                trees.Copier(scratch).copy_one(source, name, name)
+        else:
+            from immure.workspace import charged_copy
+
+            charged_copy.copy(source, list(names), scratch, cgroup)
+
+
+@contextlib.contextmanager
+def _cgroup_to_charge(checkpoint: Checkpoint, sandbox: SandboxRuntime) -> Iterator[int | None]:
+    """Open the file that joins the sandbox's memory cgroup, unless the files are too small to be worth a process."""
+    path = sandbox.init.cgroups and sandbox.init.cgroups.memory_join_file()
+    if not path or checkpoint._size < sandbox.limits.memory.amount / 16:
+        yield None
+        return
+    with trees.closing(os.open(path, os.O_WRONLY)) as file:
+        yield file

@@ -97,6 +97,11 @@ def command_for(program: str, role: str) -> tuple[list[str], dict[str, str]]:
     """
     if copy := apparmor.find_launcher():
         return [copy, role], {}
+    return python_for(program)
+
+
+def python_for(program: str) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the variables for a Python program of immure's, whose argument is immure's folder."""
     # This interpreter may need the variable to start at all.
     environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", program, IMPORT_ROOT], environment

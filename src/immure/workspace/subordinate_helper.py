@@ -27,6 +27,12 @@ class _OwnerCopier(trees.Copier):
         _copy_owner(target, name, status)
 
 
+def _copy(name: str, omitted: list[str] | None, source: int, target: int, cgroup: int | None = None) -> object:
+    if cgroup is not None:
+        os.write(cgroup, b"0")
+    return _OwnerCopier(target, omitted).copy_one(source, name, name), omitted
+
+
 def _copy_owner(folder: int, name: str, like: os.stat_result) -> None:
     os.chown(name, like.st_uid, like.st_gid, dir_fd=folder, follow_symlinks=False)
     if like.st_mode & (stat.S_ISUID | stat.S_ISGID):  # The copy lacks these, and `chown` would clear them.
@@ -63,7 +69,7 @@ def _deleted_file_bytes(proc: int, ignored_devices: list[int]) -> int:
 _OPERATIONS: dict[str, Callable[[dict[str, Any], list[int]], object]] = {
     "size": lambda request, _: disk.KeptFolder(*request["folders"]).walk(),
     "deleted": lambda request, folders: _deleted_file_bytes(folders[0], request["ignored"]),
-    "copy": lambda request, folders: _OwnerCopier(folders[1]).copy_one(folders[0], request["name"], request["name"]),
+    "copy": lambda request, folders: _copy(request["name"], request["omitted"], *folders),
     "apply": lambda request, _: attributes.apply(request["root"], request["table"]),
     "take": lambda request, _: attributes.take(request["root"], request["table"]),
     "reclaim": lambda _, folders: _reclaim_all(folders[0]),
@@ -115,6 +121,6 @@ def _answer(channel: socket.socket, work: Callable[[], object]) -> None:
     try:
         reply = {"value": work()}
     except OSError as error:
-        reply = {"error": [error.errno, error.strerror]}
+        reply = {"error": [error.errno, error.strerror, error.filename if isinstance(error.filename, str) else None]}
     with contextlib.suppress(OSError):  # The supervisor has left.
         wire.send(channel, reply)

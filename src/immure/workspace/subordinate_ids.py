@@ -63,9 +63,15 @@ class SubordinateIdHelper:
         """Measure the files without a name that any user has open, given a sandbox's own /proc."""
         return int(self._ask({"op": "deleted", "ignored": list(ignored_devices)}, [proc]))
 
-    def copy(self, source: int, name: str, target: int) -> int:
-        """Copy a folder as `trees.Copier` does, and keep each file's owner."""
-        return int(self._ask({"op": "copy", "name": name}, [source, target]))
+    def copy(
+        self, source: int, name: str, target: int, omitted: list[str] | None = None, cgroup: int | None = None
+    ) -> int:
+        """Copy a folder as `trees.Copier` does, and keep each file's owner. `cgroup` is as in `charged_copy`."""
+        descriptors = [source, target] if cgroup is None else [source, target, cgroup]
+        size, now_omitted = self._ask({"op": "copy", "name": name, "omitted": omitted}, descriptors)
+        if omitted is not None:
+            omitted[:] = now_omitted
+        return int(size)
 
     def apply_attributes(self, root: str, table: str) -> None:
         """Give the files beneath `root` the owners and modes that the file `table` lists."""

@@ -11,7 +11,7 @@ from immure.inside.core import linux
 from immure.inside.files.copying import duplicate_any, readable
 from immure.inside.files.journal import MOUNT_POINT
 from immure.inside.files.rules import Target
-from immure.walls.limits.disk import open_readable
+from immure.walls.limits.disk import LEAST_COST, open_readable
 
 #: The deepest nesting of folders that is handled.
 DEEPEST = 200
@@ -20,6 +20,10 @@ FILE_BITS = 0o1777
 
 #: The errors that mean that there is nothing at a path, when no link is followed.
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+#: The errors that mean that a copy cannot hold one file, however much room there is.
+_UNFIT = (errno.ENAMETOOLONG, errno.EFBIG, errno.EMLINK, errno.E2BIG)
+_MAX_OMITTED = 10
 
 _BLOCK, _PAGE = 1 << 16, 1 << 12
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -167,8 +171,9 @@ def copy_attributes(source: int, target: int, prefixes: tuple[str, ...]) -> None
 class Copier:
     """Copies folders into one target as they are, with an overlay's whiteouts and attributes."""
 
-    def __init__(self, target: int) -> None:
-        self._top = target
+    def __init__(self, target: int, omitted: list[str] | None = None) -> None:
+        """What the target cannot hold is an error. With `omitted` it is left out, and the first few are named there."""
+        self._top, self._omitted = target, omitted
         #: Where the first copy of each file with several hard links is.
         self._linked: dict[int, str] = {}
         self._size = 0
@@ -182,50 +187,75 @@ class Copier:
         return self._size
 
     def _folder(self, source: int, name: str, target: int, new_name: str, path: str) -> None:
+        if path.count("/") > DEEPEST:
+            raise OSError(errno.ENAMETOOLONG, f"it is more than {DEEPEST} folders deep")
         status = os.lstat(name, dir_fd=source)
         with contextlib.suppress(FileExistsError):
             os.mkdir(new_name, 0o700, dir_fd=target)
         with readable(source, name, stat.S_IFDIR) as old, open_folder(target, new_name) as new:
             self._contents(old, new, path)
-            _copy_metadata(old, new, stat.S_IMODE(status.st_mode), (status.st_atime_ns, status.st_mtime_ns))
+            self._metadata(old, new, stat.S_IMODE(status.st_mode), status, path)
 
     def _contents(self, source: int, target: int, path: str) -> None:
-        if path.count("/") > DEEPEST:
-            raise OSError(errno.ENAMETOOLONG, f"it is more than {DEEPEST} folders deep", path[:200])
         for name in os.listdir(source):
-            with contextlib.suppress(FileNotFoundError, FileExistsError):
+            with contextlib.suppress(FileNotFoundError, FileExistsError), self._omitting(f"{path}/{name}"):
                 self._entry(source, target, name, f"{path}/{name}")
+                self._size += max(os.lstat(name, dir_fd=target).st_blocks * 512, LEAST_COST)
+
+    @contextlib.contextmanager
+    def _omitting(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _UNFIT:
+                raise
+            if self._omitted is None:
+                raise OSError(errno.EINVAL, error.strerror, path[:200]) from None
+            if len(self._omitted) < _MAX_OMITTED:
+                self._omitted.append(f"{path[:200]}: {error.strerror}")
 
     def _entry(self, source: int, target: int, name: str, path: str) -> None:
         status = os.lstat(name, dir_fd=source)
         kind = stat.S_IFMT(status.st_mode)
-        times = (status.st_atime_ns, status.st_mtime_ns)
         if kind == stat.S_IFDIR:
             self._folder(source, name, target, name, path)
         elif kind == stat.S_IFREG and not (status.st_nlink > 1 and self._link_to_earlier(status, target, name, path)):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with readable(source, name, kind) as old, closing(os.open(name, flags, 0o600, dir_fd=target)) as new:
-                copy_content(old, new)
-                self._size += os.fstat(new).st_blocks * 512
-                _copy_metadata(old, new, status.st_mode & FILE_BITS, times)
+                try:
+                    copy_content(old, new)
+                except OSError:
+                    os.unlink(name, dir_fd=target)
+                    raise
+                self._metadata(old, new, status.st_mode & FILE_BITS, status, path)
         elif kind == stat.S_IFLNK:
             os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
-            os.utime(name, ns=times, dir_fd=target, follow_symlinks=False)
+            os.utime(name, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=target, follow_symlinks=False)
         elif kind in (stat.S_IFIFO, stat.S_IFSOCK) or is_whiteout(status):
             os.mknod(name, status.st_mode & ~0o7000, dir_fd=target)
 
     def _link_to_earlier(self, status: os.stat_result, target: int, name: str, path: str) -> bool:
         if (first := self._linked.setdefault(status.st_ino, path)) == path:
             return False
-        with open_parent(self._top, first) as parent:
-            os.link(os.path.basename(first), name, src_dir_fd=parent, dst_dir_fd=target, follow_symlinks=False)
+        *folders, first_name = first.split("/")
+        with contextlib.ExitStack() as stack:
+            parent = self._top
+            for folder in folders:  # One by one, since the path may be too long, or lead through a closed folder.
+                parent = stack.enter_context(readable(parent, folder, stat.S_IFDIR))
+            os.link(first_name, name, src_dir_fd=parent, dst_dir_fd=target, follow_symlinks=False)
+        self._size -= os.lstat(name, dir_fd=target).st_blocks * 512  # Its content has been counted.
         return True
 
-
-def _copy_metadata(old: int, new: int, mode: int, times: tuple[int, int]) -> None:
-    copy_attributes(old, new, ("user.",))
-    os.chmod(new, mode)
-    os.utime(new, ns=times)
+    def _metadata(self, old: int, new: int, mode: int, status: os.stat_result, path: str) -> None:
+        with self._omitting(path):
+            try:
+                copy_attributes(old, new, ("user.",))
+            except OSError as error:
+                if error.errno != errno.ENOSPC or not os.fstatvfs(new).f_bavail:
+                    raise
+                raise OSError(errno.E2BIG, "its extended attributes are too large for the disk") from None
+        os.chmod(new, mode)
+        os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def remove(path: str) -> None:

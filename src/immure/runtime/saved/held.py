@@ -34,8 +34,15 @@ class SavedChanges(msgspec.Struct):
 class _UpperCopier(trees.Copier):
     """Copies an upper layer, but leaves its credential files to `CredentialFiles`."""
 
-    def __init__(self, target: int, root: str, format_of: Callable[[str], str | None], files: CredentialFiles) -> None:
-        super().__init__(target)
+    def __init__(
+        self,
+        target: int,
+        root: str,
+        format_of: Callable[[str], str | None],
+        files: CredentialFiles,
+        omitted: list[str] | None,
+    ) -> None:
+        super().__init__(target, omitted)
         self._root, self._format_of, self._files = root, format_of, files
 
     def _entry(self, source: int, target: int, name: str, path: str) -> None:
@@ -49,7 +56,7 @@ class _UpperCopier(trees.Copier):
         super()._entry(source, target, name, path)
 
 
-def save(workspace: Workspace, folder: str, seal: Seal) -> SavedChanges | None:
+def save(workspace: Workspace, folder: str, seal: Seal, omitted: list[str] | None) -> SavedChanges | None:
     """Copy the held changes, if there can be any, into the folder of a save. The workload must be paused."""
     if (store := workspace.changes) is None:
         return None
@@ -62,7 +69,7 @@ def save(workspace: Workspace, folder: str, seal: Seal) -> SavedChanges | None:
     size = 0
     with trees.open_real(held.folder) as source, trees.open_real(folder) as target:
         for index in uppers:
-            copier = _UpperCopier(target, notes.roots[index], protection.format_of, files)
+            copier = _UpperCopier(target, notes.roots[index], protection.format_of, files, omitted)
             size += copier.copy_one(source, f"upper-{index}", f"upper-{index}")
     for path, version in credentials.files:
         files.save(path, protection.format_of(path) or "dotenv", version)

@@ -175,7 +175,9 @@ class Source(TaskFeature):
         task.scope.tree.label(self._labels, self._title)  # Again, now that there may be a kept home to pass them to.
         self._reuse_placeholders()
         task.feature(TreeImage).pinned = kept.image
-        files = checkpoints.Checkpoint(self.state.task, self._files, has_owners=bool(kept.subordinate_ids))
+        files = checkpoints.Checkpoint(
+            self.state.task, self._files, has_owners=bool(kept.subordinate_ids), size=self.state.size
+        )
         origin = Origin(None, files, self.state.workspace, is_in_a_fork=False, fill_store=self._fill_store)
         sandbox = start_sandbox(task, kept.folder if os.path.isdir(kept.folder) else None, origin)
         self._require_places(sandbox)

@@ -36,12 +36,13 @@ def save(
     replace: bool = False,
     metadata: Mapping[str, Any] | None = None,
     admit: Callable[[int], None] | None = None,
+    omitted: list[str] | None = None,
 ) -> SavedState:
     """Save a sandbox's files, policy and labels, and return once they would survive a power cut.
 
     Without `replace`, the name must be free, or be that of a state which this sandbox came from or made. `by` says who
     asked, for the record. `metadata` is any JSON, which is kept with the state. `admit` is given the size in bytes,
-    and can refuse the save by raising.
+    and can refuse the save by raising. With `omitted`, a file that no copy can hold is named there, and is no error.
     """
     task = sandbox.task
     folders.require_name(name)
@@ -56,7 +57,7 @@ def save(
     block_on(sandbox.permit_wall("sandbox.save", name=name, by=by))
     # A server saves hundreds of sandboxes at once, so it sweeps only when it starts.
     with checkpoints.copying("save the sandbox"), folders.new_save(name, sweeps=task.tenant is None) as folder:
-        state = _fill(sandbox, name, folder, json.loads(json.dumps(dict(metadata or {}))))
+        state = _fill(sandbox, name, folder, json.loads(json.dumps(dict(metadata or {}))), omitted)
         if admit:
             admit(state.size)
         own.add(state.id)
@@ -69,15 +70,17 @@ def _own_saves(sandbox: SandboxRuntime) -> set[str]:
     return sandbox.task.feature(OwnSaves).ids[sandbox.number]
 
 
-def _fill(sandbox: SandboxRuntime, name: str, folder: str, metadata: dict[str, Any]) -> SavedState:
+def _fill(
+    sandbox: SandboxRuntime, name: str, folder: str, metadata: dict[str, Any], omitted: list[str] | None
+) -> SavedState:
     """Write all of a save but its manifest, and return that."""
     task, workspace, seal = sandbox.task, sandbox.feature(Workspace), contents.new_seal()
     image = _keep_image(sandbox, folder)
     checkpoint = checkpoints.Checkpoint(task.record.task, f"{folder}/{contents.FILES}")
     try:
         with sandbox.wall.paused():
-            size = checkpoints.take(checkpoint, sandbox, with_held=False)
-            changes = held.save(workspace, folder, seal)
+            size = checkpoints.take(checkpoint, sandbox, with_held=False, omitted=omitted)
+            changes = held.save(workspace, folder, seal, omitted)
     finally:
         # Its files may have been removed while they were copied. A named sandbox keeps them until its task ends.
         if sandbox.init.cause and not (task.name and task.is_running):

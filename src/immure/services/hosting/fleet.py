@@ -14,6 +14,7 @@ from immure.services import web
 from immure.services.hosting import keys, opening
 from immure.services.hosting.accounts import Account, Accounts
 from immure.services.hosting.hosted import Facts, HostedSandbox, paused
+from immure.services.hosting.library import Libraries
 from immure.services.hosting.opening import StartRequest
 from immure.services.hosting.pausing import Pauser, log
 from immure.services.hosting.templates import Templates
@@ -27,8 +28,8 @@ _STORAGE_INTERVAL = 1.0
 
 
 class Fleet:
-    def __init__(self, accounts: Accounts) -> None:
-        self._accounts = accounts
+    def __init__(self, accounts: Accounts, built: Libraries) -> None:
+        self._accounts, self._built = accounts, built
         self.live: dict[str, HostedSandbox] = {}
         self._reservations: dict[HostedSandbox, contextlib.ExitStack] = {}
         self._starts: dict[object, asyncio.Task[HostedSandbox]] = {}
@@ -39,7 +40,7 @@ class Fleet:
 
     def open(self, offered: Templates, keep_processes: float) -> None:
         """Take over the sandboxes that earlier servers saved. A paused one keeps its processes for some seconds."""
-        self.pauser = Pauser(self._accounts, offered, keep_processes)
+        self.pauser = Pauser(self._accounts, offered, self._built, keep_processes)
         self.pauser.storage.open()
         self._admit(self.pauser.storage.take_over(self._accounts.keyring.current().__contains__))
 
@@ -81,6 +82,10 @@ class Fleet:
 
     def of(self, account: Account) -> list[HostedSandbox]:
         return [each for each in self.live.values() if each.account is account and each.is_alive]
+
+    def continuing(self, task: str) -> HostedSandbox | None:
+        """Return the sandbox that began as a task, or that last ran as it."""
+        return next((each for each in self.live.values() if task in (each.id, each.facts.task)), None)
 
     def change(self, hosted: HostedSandbox, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         """Do some work on a sandbox while nothing else pauses, loads or removes it. It cannot be cancelled."""
@@ -155,6 +160,22 @@ class Fleet:
             hosted.end_at(time.time() + timeout if hosted.loaded else hosted.facts.ends)
 
         await self.change(hosted, work)
+
+    async def stop(self, hosted: HostedSandbox, order: StopOrder) -> None:
+        """End a sandbox for the operator. One on disk is loaded first, for the record and the evidence."""
+
+        async def work() -> None:
+            try:
+                if not hosted.loaded:
+                    await self.pauser.load(hosted)
+                hosted.task.order_stop(order)
+            except (Refusal, ImmureError) as error:
+                if order.outcome == "quarantined":
+                    raise Refusal(409, f"it cannot be loaded for its evidence: {error.message}") from None
+
+        await self.change(hosted, work)
+        if hosted.id in self.live:
+            await self.end(hosted, order.by)
 
     def end(self, hosted: HostedSandbox, why: str) -> asyncio.Future[None]:
         """Remove a sandbox at once. The future is done when its files are gone and its record is sealed."""

@@ -25,6 +25,7 @@ from immure.services import web
 from immure.services.hosting import network_options, opening, start_up, templates
 from immure.services.hosting.accounts import Account, Accounts
 from immure.services.hosting.hosted import Facts, HostedSandbox, Loaded
+from immure.services.hosting.library import Libraries
 from immure.services.hosting.opening import Opener, StartRequest
 from immure.services.hosting.storage import Storage
 from immure.services.web import Refusal
@@ -38,8 +39,11 @@ log = logging.getLogger("immure")
 
 
 class Pauser:
-    def __init__(self, accounts: Accounts, offered: templates.Templates, keep_processes: float) -> None:
+    def __init__(
+        self, accounts: Accounts, offered: templates.Templates, built: Libraries, keep_processes: float
+    ) -> None:
         self._accounts, self._templates, self._keep_processes = accounts, offered, keep_processes
+        self._built = built
         self.opener, self.storage = Opener(), Storage()
         self.is_closing = False
 
@@ -103,12 +107,11 @@ class Pauser:
 
     def request_for(self, account: Account, facts: Facts, state: str) -> StartRequest:
         """Describe a start from a saved state, under the key's ceiling of today. Its template may have gone."""
-        keys = list(self._accounts.keyring.current().values())
         try:
-            policy, tenant = self._templates.choose(facts.options.template, account.key, keys)
+            policy, tenant, _ = self._built.choose(facts.options.template, account.key, self._templates)
             policy = templates.with_limits(policy, tenant, None, None)
         except (Refusal, ImmureError):
-            policy, tenant = self._templates.choose(templates.DEFAULT_NAMES[0], account.key, keys)
+            policy, tenant, _ = self._built.choose(templates.DEFAULT_NAMES[0], account.key, self._templates)
             policy = templates.with_limits(policy, tenant, None, None)
         return StartRequest(policy, tenant, network_options.NetworkOptions(), facts.options, state, facts)
 
@@ -119,7 +122,8 @@ class Pauser:
         wanted = self.request_for(hosted.account, hosted.facts, hosted.facts.saved_as)
         return ceilings_over(wanted.policy, wanted.tenant)
 
-    async def _load(self, hosted: HostedSandbox) -> None:
+    async def load(self, hosted: HostedSandbox) -> None:
+        """Put up the wall of a sandbox that is on disk. Nothing runs in it yet."""
         account, facts = hosted.account, hosted.facts
         if not await asyncio.to_thread(saved.load, facts.saved_as):
             hosted.has_ended = True
@@ -138,7 +142,7 @@ class Pauser:
         if self.is_closing:
             raise Refusal(503, "the server is shutting down")
         if was_on_disk := hosted.loaded is None:
-            await self._load(hosted)
+            await self.load(hosted)
         try:
             await self.write_facts(hosted, standing="stale")
         except BaseException:
@@ -175,7 +179,7 @@ class Pauser:
         ends = time.time() + hosted.options.retention
         try:
             if hosted.loaded:
-                await self._save(hosted)
+                await self._save(hosted, must=must)
             await self.write_facts(hosted, standing="paused", ends=ends)
         except (Refusal, ImmureError, OSError) as error:
             if not must:
@@ -192,7 +196,9 @@ class Pauser:
             if is_saved and not keeps_processes:
                 await self.unload(hosted, "it is paused, and saved")
 
-    async def _save(self, hosted: HostedSandbox) -> None:
+    async def _save(self, hosted: HostedSandbox, *, must: bool) -> None:
+        """Freeze a sandbox and save its files. If it `must` be saved, one odd file does not cost it the others."""
+        omitted: list[str] = []
         loaded, disk, name = hosted.require_loaded(), hosted.account.disk, hosted.facts.saved_as
         if not hosted.is_frozen:
             hosted.is_frozen = True
@@ -211,10 +217,15 @@ class Pauser:
                     replace=True,
                     metadata={"sandbox": hosted.id},
                     admit=lambda size: disk.charge(name, size, must=self.is_closing),
+                    omitted=omitted if must else None,
                 )
             except BaseException:
                 disk.charge(name, earlier, must=True)
                 raise
+        for each in omitted:
+            loaded.sandbox.task.note("notice.saved", hosted.id, message=f"is saved without {each}")
+        if omitted:
+            log.warning("immure: sandbox %s is saved without some odd files, which its record names", hosted.id)
 
     async def put_away(self, hosted: HostedSandbox, why: str) -> bool:
         """Save a sandbox if it needs that, and give up its memory. Returns False, and keeps it, if the save fails."""
@@ -223,7 +234,7 @@ class Pauser:
         try:
             # A request that a person approved during the pause may have changed files. It is in the record.
             if hosted.loaded.saved_at != _record_length(hosted):
-                await self._save(hosted)
+                await self._save(hosted, must=True)
                 await self.write_facts(hosted, standing="paused" if hosted.is_paused else "current")
                 hosted.loaded.saved_at = _record_length(hosted)
         except (Refusal, ImmureError, OSError) as error:

@@ -22,10 +22,10 @@ class Service:
         """`names` are the host names by which a browser may reach the server."""
         self.templates, self.names, self.largest_file = templates, names, largest_file
         self.accounts = Accounts(keyring)
-        self.fleet = Fleet(self.accounts)
+        self.libraries, self.builds = Libraries(self.accounts), Builds(self.accounts)
+        self.fleet = Fleet(self.accounts, self.libraries)
         self.snapshots = Snapshots(self.accounts, self.fleet)
         self.usage = Usage(self.fleet)
-        self.libraries, self.builds = Libraries(self.accounts), Builds(self.accounts)
         self.logins = Logins()
         #: The number of responses so far, by status.
         self.responses: Counter[int] = Counter()

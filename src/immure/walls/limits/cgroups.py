@@ -136,6 +136,10 @@ class Group:
         """Return the files that init writes to join. On v1, moving one thread avoids a machine-wide lock."""
         return [f"{folder}/{'tasks' if version == 1 else 'cgroup.procs'}" for folder, version in self._versions.items()]
 
+    def memory_join_file(self) -> str | None:
+        """Return the one of those files that has a process's memory counted here, if any does."""
+        return next((each for each in self.join_files() if os.path.dirname(each) == self._memory_folder), None)
+
     def shared_bytes(self) -> int:
         """Return the group's shared memory, including files in a tmpfs. It must have the memory controller."""
         return _statistics(f"{self._memory_folder}/memory.stat").get(b"shmem", 0)

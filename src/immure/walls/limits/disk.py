@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 
 _DEEPEST = 256
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-# Even an empty file takes an inode, and a host can run out of those.
-_LEAST_COST = 1024
+#: Even an empty file takes an inode, and a host can run out of those.
+LEAST_COST = 1024
 
 
 #: Gives the size of some folders.
@@ -71,7 +71,7 @@ class KeptFolder:
             space = os.statvfs(self._path)
         except FileNotFoundError:  # A quarantine has just taken the kept home away, and is about to make a new one.
             return self._free
-        return space.f_bfree * space.f_frsize + space.f_ffree * _LEAST_COST
+        return space.f_bfree * space.f_frsize + space.f_ffree * LEAST_COST
 
     def walk(self) -> float:
         return sum(self._beneath(None, path, 0, set()) for path in self._paths)
@@ -96,7 +96,7 @@ class KeptFolder:
             status = os.lstat(name, dir_fd=folder)
         except FileNotFoundError:
             return 0
-        own = max(status.st_blocks * 512, _LEAST_COST)
+        own = max(status.st_blocks * 512, LEAST_COST)
         if stat.S_ISDIR(status.st_mode):
             return own + self._beneath(folder, name, depth + 1, linked)
         if status.st_nlink > 1:
