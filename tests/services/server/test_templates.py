@@ -104,7 +104,7 @@ def test_a_sandbox_has_the_templates_files_variables_user_folder_and_size(server
         file("src/a.txt", "one"), file("src/deep/b.txt", "two"), symlink("src/link", "a.txt")
     )
     log = build.succeed(
-        step("ENV", "GREETING", "hello $FROM_IMAGE", "PATH", "/opt/bin:$PATH"),
+        step("ENV", "GREETING", "hello $FROM_IMAGE", "PATH", "/opt/bin:$PATH", "TEXT", r"\d+ C:\\x \$5"),
         step("WORKDIR", "/srv/app"),
         copy("src/**", "."),
         copy("src/a.txt", "/etc/renamed", "root", "0600"),
@@ -114,6 +114,7 @@ def test_a_sandbox_has_the_templates_files_variables_user_folder_and_size(server
     box = server.create(templateID="whole")
     ran = box.run("echo $(whoami) $HOME $PWD $GREETING $PATH; cat /made link deep/b.txt; touch deep/new ~/new")
     assert ran.output == "user /home/user /srv/app hello yes /opt/bin:/bin\nmade by root\nonetwo"
+    assert box.run('printf %s "$TEXT"').output == r"\d+ C:\\x $5"
     assert box.run("cat /etc/renamed").exit_code == 1
     assert box.described["memoryMB"] == 256
     entries = server.record(log.split("(task ")[1].split(")")[0])
@@ -166,6 +167,18 @@ def test_the_start_command_runs_in_each_sandbox(server):
     assert server.create(templateID="started").run("kill -0 $(cat /tmp/pid) && echo alive").output == "alive\n"
     reason = Build(server, "started").run(startCmd="echo no port; exit 3", readyCmd="false")["reason"]
     assert (reason["step"], reason["message"]) == ("finalize", "the start command ended with status 3: no port")
+
+
+@pytest.mark.slow
+def test_the_sdks_waits_in_an_image_that_lacks_their_programs(server):
+    def listens(port):
+        return f'[ -n "$(ss -Htuln sport = :{port})" ]'
+
+    ready = f"{listens(5000)} && ! {listens(500)} && ss -tuln | grep :5000"
+    Build(server, "port").succeed(startCmd="sleep 1; httpd -f -p 5000 -h /etc", readyCmd=ready)
+    ran = server.create(templateID="port").run("command -v ss; wget -qO- http://127.0.0.1:5000/motd")
+    assert ran.output == "from the image\n"
+    assert "needs `curl`" in Build(server, "port").fail(startCmd="true", readyCmd="curl -s localhost | grep -q 200")
 
 
 @pytest.mark.parametrize(
@@ -288,6 +301,7 @@ def test_a_build_keeps_to_the_ceiling_and_the_quotas(serve, mirror, tmp_path):
     Build(server, "second", key).succeed(filling)
 
 
+@pytest.mark.slow
 def test_a_sandbox_has_the_labels_of_what_its_build_read(serve, mirror, tmp_path):
     with Http() as private, Http() as outside:
         policy = toml(tmp_path, "policy", private.grant("private.test", labels=["private"]), outside.grant("out.test"))

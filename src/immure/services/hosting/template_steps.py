@@ -143,7 +143,11 @@ class Draft:
         for name, value in zip(step.args[::2], step.args[1::2], strict=True):
             if not name or "=" in name:
                 raise ImmureError("a variable's name is empty, or has `=` in it")
-            self._env[name] = self._expander.document(value, self._env)
+            self._env[name] = self._expanded(value)
+
+    def _expanded(self, value: str) -> str:
+        """Fill in variables. A backslash is an ordinary character, except that it makes a `$` after it one."""
+        return self._expander.document(re.sub(r"\\(?!\$)", r"\\\\", value), self._env)
 
     def _folder(self, user: str) -> str:
         """Return the working folder. Until a step sets one, it is the user's home."""
@@ -151,7 +155,7 @@ class Draft:
         return self._workdir or (home if home and tree.has_folder(self.image.root, home) else "/")
 
     def _path(self, given: str) -> str:
-        path = self._expander.document(given, self._env)
+        path = self._expanded(given)
         if f"{path}/".startswith("~/"):
             path = (copying.look_up(self.image, self._user).home or "") + path[1:]
         return posixpath.join(self._folder(self._user), path)
