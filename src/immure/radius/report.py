@@ -200,7 +200,9 @@ def _destinations(radius: Radius) -> Iterator[tuple[str, str]]:
             _joined(f"whoever visits port {port.port}", _flow(port.labels, port.accepts)),
         )
     for preview in radius.previews:
-        who = "whoever knows the name" if preview.is_public else "whoever has the token, or on loopback the name"
+        who = "whoever knows the name"
+        if not preview.is_public:
+            who += " and the token, which loopback or a key's ceiling can waive"
         ports = f"port {', '.join(map(str, preview.ports))}" if preview.ports else "any port"
         requests = preview.requests is not None and f"at most {preview.requests} requests"
         upload = preview.upload is not None and f"at most {text.size(preview.upload)}"

@@ -5,6 +5,7 @@ import re
 import select
 import socket
 import ssl
+import subprocess
 import sys
 from pathlib import Path
 from urllib.parse import quote
@@ -15,11 +16,13 @@ from support.apart import needs, outcomes
 from support.island import on_an_island
 from support.previews import Preview, host_of
 from support.processes import finish
-from support.servers import Http
+from support.servers import Authority, Http, free_port
 from support.serving import KEY, OPERATOR_KEY, new_key, toml
 from websockets.sync.client import connect
 
 TOKEN = "e2b-traffic-access-token"
+ROOT = Path(__file__).parents[3]
+OLD_SDK = ROOT / "build/sdks/python-2.31"
 
 
 @pytest.fixture(scope="module")
@@ -291,6 +294,61 @@ def test_the_printed_lines_are_all_that_clients_need(serve):
     """
     done = finish("sh", "-c", script)
     assert done.stdout.count("<title>inside</title>") == 6, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not OLD_SDK.is_dir(), reason="needs `make sdks`")
+@needs("uvicorn")
+@on_an_island
+def test_an_older_sdk_reaches_the_interpreter_by_its_name(serve):
+    program = """from e2b_code_interpreter import Sandbox
+with Sandbox.create() as box:
+    context = box.create_code_context()
+    print(box.run_code("6 * 7", context=context).text, box.commands.run("echo ran").stdout, end="")"""
+    variables = os.environ | {"E2B_API_KEY": KEY, "PYTHONPATH": str(OLD_SDK)}
+    done = finish("sh", "-c", f'{serve().said}\n"$0" -c "$1"', sys.executable, program, env=variables)
+    assert done.stdout == "42 ran\n", done.stderr
+
+
+@contextlib.contextmanager
+def nginx_before(server, port, certificate, folder):
+    """Run nginx with the configuration that the manual gives."""
+    block = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+    block = re.sub(r"/etc/immure/tls/\w+\.pem", certificate, block)
+    block = block.replace("listen 443", f"listen 127.0.0.1:{port}").replace(":8740", f":{server.port}")
+    own = "".join(f"{each}_temp_path {folder};" for each in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    whole = f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {own} {block} }}"
+    (folder / "nginx.conf").write_text(whole)
+    with subprocess.Popen([need("nginx"), "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
+        try:
+            eventually((folder / "pid").exists)
+            yield
+        finally:
+            process.terminate()
+
+
+@pytest.mark.slow
+def test_behind_nginx(serve, tmp_path):
+    authority, port = Authority(tmp_path), free_port()
+    certificate = authority.issue("localhost", "*.previews.example.net")
+    server = serve("--name", "sandboxes.example.com", "--domain", f"previews.example.net:{port}")
+    with nginx_before(server, port, certificate, tmp_path):
+        tls = ssl.create_default_context(cafile=authority.path)
+        server.connect = lambda: http.client.HTTPSConnection("localhost", port, timeout=30, context=tls)
+        preview = Preview(server.create())
+        token, data = {TOKEN: preview.token}, os.urandom(3 << 20)
+        assert (preview.get().status, preview.get(**token).json["headers"]["Host"]) == (403, preview.host)
+        assert server.ask("POST", "/", data, host=preview.host, **token).body == data
+        assert server.operator("tasks", host="sandboxes.example.com").status == 200
+        with contextlib.closing(server.connect()) as connection:
+            connection.request("GET", "/events", headers={"Host": preview.host, **token})
+            assert connection.getresponse().readline() == b"data: first\n"
+        tcp = socket.create_connection(("127.0.0.1", port))
+        with connect(f"wss://{preview.host}/socket", sock=tcp, ssl=tls, additional_headers=token) as websocket:
+            assert websocket.recv(30) == "hello"
+        template = server.api("POST", "/v3/templates", {"name": "app"}).json["templateID"]
+        link = server.api("GET", f"/templates/{template}/files/{'ab' * 32}").json["url"]
+        assert link.startswith(f"https://localhost:{port}/")
 
 
 @pytest.mark.slow
