@@ -151,6 +151,7 @@ def test_the_interpreters_behind_every_wall(wall):
             assert box.run_code("cat(6 * 7)", language="r").stdout == "42"
 
 
+@pytest.mark.slow
 def test_a_jupyter_kernel():
     need_r()
     with Sandbox() as box:

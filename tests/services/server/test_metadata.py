@@ -92,6 +92,7 @@ def test_events_carry_entries_only_on_request_and_while_the_file_exists(box):
     assert next_events(full) == [{"name": "b/note", "type": "EVENT_TYPE_REMOVE"}]
 
 
+@pytest.mark.slow
 def test_a_wall_without_attributes_refuses_metadata_and_loses_nothing(serve, tmp_path, wall):
     box = serve("-p", toml(tmp_path, "policy", more=f"isolation = '{wall}'\n[vm]\nemulate = true")).create()
     assert write(box, "old", b"old").status == 200
@@ -122,6 +123,7 @@ def test_a_forms_plain_field_is_uploaded_as_it_is_with_its_metadata(box, content
     assert (box.ask("GET", "/files?path=note").body, metadata_of(box, "note")) == (content, {"k": "v"})
 
 
+@pytest.mark.slow
 def test_metadata_outlasts_a_restart_and_reaches_a_snapshots_sandboxes(serve):
     first = serve()
     box = first.create()

@@ -43,7 +43,8 @@ def test_a_history_has_gaps_ranges_and_a_bound():
         assert [moment for moment, _ in between(0, math.inf)] == list(range(start + KEPT, start + 2 * KEPT, INTERVAL))
 
 
-@pytest.mark.parametrize("has_cgroups", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("has_cgroups", [True, False])
 def test_metrics_follow_what_the_sandbox_does(serve, tmp_path, wall, has_cgroups, monkeypatch):
     if not has_cgroups:
         monkeypatch.setattr("support.serving.IMMURE", IMMURE_WITHOUT_CGROUPS)
