@@ -16,6 +16,7 @@ from immure.record import tasks, verify
 from immure.record.writer import is_task_id
 from immure.runtime.approvals import pending
 from immure.runtime.supervisor import Supervisor
+from immure.runtime.task import StopOrder
 from immure.services import web
 from immure.services.console import guard, views
 from immure.services.hosting import logins, service
@@ -94,10 +95,19 @@ async def _in_thread(handle: Callable[[ApiRequest], object], call: ApiRequest) -
         raise Refusal(409, web.as_refusal(error).message) from None
 
 
-def _stop(call: ApiRequest) -> None:
-    if not tasks.is_running(call.task):
+async def _describe(call: ApiRequest) -> object:
+    hosted = service.of(call.request).fleet.continuing(call.task)
+    return await _in_thread(lambda call: views.described(call.task, hosted.id if hosted else None), call)
+
+
+async def _stop(call: ApiRequest) -> None:
+    fleet, quarantine = service.of(call.request).fleet, call.arguments.quarantine
+    if tasks.is_running(call.task):
+        await _in_thread(lambda call: Supervisor(call.task, client=call.by).stop(quarantine=quarantine), call)
+    elif hosted := fleet.continuing(call.task):
+        await fleet.stop(hosted, StopOrder("quarantined" if quarantine else "stopped", call.by))
+    else:
         raise Refusal(409, "the task has ended already")
-    Supervisor(call.task, client=call.by).stop(quarantine=call.arguments.quarantine)
 
 
 def _answer(call: ApiRequest) -> None:
@@ -116,7 +126,7 @@ OPERATIONS = (
     Operation("POST", "/login", "Exchange a key for a token that expires.", _log_in, Login),
     Operation("POST", "/logout", "End the token that this request bears.", _log_out, None),
     Operation("GET", "/tasks", "List tasks.", lambda call: views.listing(call.arguments), views.Tasks, views.TaskQuery),
-    _task_view("", "Describe a task.", views.described, views.Task),
+    Operation("GET", "/tasks/{task}", "Describe a task.", _describe, views.Task),
     Operation(
         "GET",
         "/tasks/{task}/entries",

@@ -31,6 +31,8 @@ class Task(reader.Summary, frozen=True):
     #: The name of the API key for which the task runs, if a server started it.
     key: str | None = None
     parent: str | None = None
+    #: The server's sandbox that began or last ran as this task, while that is kept. A listing leaves it out.
+    sandbox: str | None = None
 
 
 class TaskQuery(msgspec.Struct):
@@ -99,10 +101,10 @@ def listing(wanted: TaskQuery) -> Tasks:
     return Tasks([described(name) for name in older[: wanted.limit]], len(older) > wanted.limit)
 
 
-def described(task: str) -> Task:
+def described(task: str, sandbox: str | None = None) -> Task:
     summary = reader.summarise(task)
     first = {} if summary.state == "unreadable" else next(reader.entries(task), {})
-    return Task(**msgspec.structs.asdict(summary), key=first.get("key"), parent=first.get("parent"))
+    return Task(**msgspec.structs.asdict(summary), key=first.get("key"), parent=first.get("parent"), sandbox=sandbox)
 
 
 def entries(task: str, wanted: EntryQuery) -> Entries:

@@ -45,14 +45,15 @@ export function taskPage(signal, id, wanted) {
   let [verdict, checked] = [null, 0];
   repeat(signal, 1000, async () => {
     const task = await call(`tasks/${id}`);
+    const wasRunning = known.isRunning;
     known.isRunning = task.state === "running";
-    stopping.hidden = !known.isRunning || !login.mayAnswer();
-    if (!known.isRunning || Date.now() - checked > 10000) {
+    stopping.hidden = !(known.isRunning || task.sandbox) || !login.mayAnswer();
+    if (known.isRunning !== wasRunning || Date.now() - checked > 10000) {
       const unreadable = (error) => ({ state: "unreadable", detail: error.message });
       [verdict, checked] = [await call(`tasks/${id}/verification`).catch(unreadable), Date.now()];
     }
     redraw(about, [task, verdict], summary);
-    return known.isRunning;
+    return known.isRunning || Boolean(task.sandbox);
   });
   ({ timeline, denials: timeline, radius, changes })[tab](signal, id, body, known, tab);
   const links = Object.entries(TABS).map(([name, text]) =>
@@ -68,6 +69,7 @@ function summary([task, verdict]) {
     ["Record", el("span", { id: "verification" }, badge(verdict.state), " ", verdict.detail)],
     ["Agent", task.agent],
     ["Key", task.key],
+    ["Sandbox", task.sandbox],
     ["Parent", task.parent && taskLink(task.parent)],
     ["Purpose", task.purpose],
     ["Started", moment(task.started)],
