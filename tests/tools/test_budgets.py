@@ -6,10 +6,12 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
+import msgspec
 import pytest
 from support import eventually
 from support.gating import echo, entries, refusal
 
+from immure.runtime.saved import spending
 from immure.tools import budgets
 
 CALLS, RATE, SUM = "tools.budget.calls", "tools.budget.rate", "tools.budget.sum.amount"
@@ -35,6 +37,15 @@ def test_a_call_that_raises_is_spent(granting):
     with pytest.raises(ZeroDivisionError):
         pay()
     assert refusal(pay) == CALLS
+
+
+@pytest.mark.parametrize("budget", [*BUDGETS, {"calls": 25, "per": "1h"}])
+def test_a_task_that_continues_another_has_what_that_left(granting, budget):
+    first, second = (granting(pay={"budget": budget}) for _ in range(2))
+    paying(first, *[4] * 23)
+    stored = msgspec.json.encode(spending.of(first._runtime.scope))
+    spending.restore(second._runtime.scope, msgspec.json.decode(stored, type=list[spending.LayerUse]))
+    assert [each is None for each in paying(second, 4, 4, 4)] == [True, True, False]
 
 
 def test_a_budget_of_nothing_allows_nothing(granting):

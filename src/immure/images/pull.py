@@ -17,6 +17,8 @@ from immure.policy.sections.image import ImageName, Local
 
 #: With a built image's id after it, this names that image. No registry is ever asked for it.
 BUILT = "immure.invalid/built@"
+#: The start of every name that immure makes up.
+NO_REGISTRY = "immure.invalid/"
 
 _BLOCK = 1 << 16
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import pytest
 from support import IMMURE, eventually, images, immure, need, serving
-from support.processes import Sleeper
+from support.previews import Preview
+from support.processes import Sleeper, cgroups_of
 from support.servers import Http
 from support.serving import KEY, Box, fetching, new_key, toml
 
@@ -345,6 +347,133 @@ def test_pauses_resumes_and_a_kill_may_race(serve):
             each.result()
     assert (listed(server), stored()) == ({}, [])
     assert {server.record(task)[-1]["operation"] for task in tasks()} == {server.record(box.id)[-1]["operation"]}
+
+
+#: Files that are hard to copy, and that a copy must have.
+AWKWARD = """
+import os
+os.mkdir('closed'); open('closed/one', 'w').write('linked'); os.mkdir('shut'); os.link('closed/one', 'shut/two')
+os.chmod('closed', 0); os.chmod('shut', 0)
+for _ in range(30): os.mkdir('n' * 250); os.chdir('n' * 250)
+open('first', 'w').close(); os.link('first', 'second')
+"""
+#: Files that no copy has, or not on every kind of disk.
+ODD = """
+import contextlib, os
+os.truncate(os.open('vast', os.O_CREAT | os.O_WRONLY), 1 << 62)
+with contextlib.suppress(OSError): os.setxattr('note', 'user.long', bytes(30000))
+for _ in range(230): os.mkdir('d'); os.chdir('d')
+"""
+
+
+@slow
+def test_odd_files_refuse_a_pause_and_cost_a_shutdown_nothing_else(serve):
+    first = serve()
+    box, timed = first.create(), first.create(autoPause=True, autoPauseMemory=False)
+    assert box.run(f"echo kept > note; python3 -c {shlex.quote(AWKWARD)}").exit_code == 0
+    pause(box, memory=False)
+    for each in (connected(first, box), timed):
+        assert each.run(f"echo later > note; python3 -c {shlex.quote(ODD)}").exit_code == 0
+    refused = act(box, "pause")
+    assert (refused.status, "home/" in refused.json["message"], "room" in refused.json["message"]) == (507, True, False)
+    act(timed, "timeout", timeout=0)
+    eventually(lambda: "sandbox.release" in [line["operation"] for line in first.record(timed.id)])
+    assert ("odd files" in first.stop(), first.process.returncode) == (True, 0)
+    assert any("200 folders deep" in line.get("message", "") for line in first.record(timed.id))
+    second = serve()
+    ran = on(second, box).run(
+        "chmod 700 closed shut; cat note shut/two; stat -c %h closed/one; find -name second | wc -l"
+    )
+    assert ran.output == "later\nlinked2\n1\n"
+    assert connected(second, timed).run("cat note").output == "later\n"
+
+
+@slow
+def test_empty_files_and_folders_count_against_the_disk_quota(serve):
+    server, key = serve(), new_key("small", "--disk", "1M")
+    box = server.create(key)
+    box.run("mkdir many; cd many; seq 600 | xargs mkdir; seq 601 1200 | xargs touch")
+    assert act(box, "pause", key).status == 429
+    box.run("rm -r many")
+    pause(box, key)
+
+
+@slow
+@pytest.mark.parametrize("has_image", [False, True])
+def test_restored_files_count_against_the_sandboxs_own_memory(serve, tmp_path, has_image):
+    image = images.Image(images.busybox()).write(tmp_path / "layout")
+    server, sleeper = serve("-p", toml(tmp_path, "policy", more=f"image = '{image}'" * has_image)), Sleeper()
+    box = server.create(memoryMB=64)
+    assert box.run("head -c 54000000 /dev/urandom > /dev/shm/big").exit_code == 0
+    before = box.run("md5sum /dev/shm/big").output
+    pause(box, memory=False)
+    assert connected(server, box).run("md5sum /dev/shm/big").output == before
+    box.run(sleeper.daemon)
+    sleeper.started()
+    counts = [file for each in cgroups_of(min(sleeper.pids())) for file in each.glob("memory.stat")]
+    for each in counts:
+        assert int(re.search(r"(?m)^shmem (\d+)", each.read_text())[1]) > 50 << 20
+    if not counts:  # The watcher counts the private folders, whoever wrote them.
+        assert box.run("x=$(head -c 30000000 /dev/zero | tr '\\0' x); sleep 20").exit_code != 0
+
+
+@slow
+@pytest.mark.parametrize("quarantine", [False, True])
+def test_the_operator_can_stop_a_sandbox_that_is_on_disk(serve, quarantine):
+    server = serve()
+    box, other = server.create(), server.create()
+    box.run("echo kept > note")
+    for each in (box, other):
+        pause(each, memory=False)
+    assert server.operator(f"tasks/{box.id}").json["sandbox"] == box.id
+    assert server.operator(f"tasks/{box.id}/stop", {"quarantine": quarantine}).status == 204
+    assert (list(listed(server)), [path for path in stored() if box.id in path.name]) == ([other.id], [])
+    (stop,) = (line for line in server.record(tasks()[-1]) if line["operation"] == "task.stop")
+    assert (stop["outcome"], "the key" in stop["by"]) == ("quarantined" if quarantine else "stopped", True)
+    evidence = Path(os.environ["IMMURE_HOME"], "tasks", tasks()[-1]).glob("evidence/*/home/note")
+    assert [each.read_text() for each in evidence] == ["kept\n"] * quarantine
+    assert server.operator(f"tasks/{box.id}/stop", {}).status == 409
+
+
+@slow
+def test_preview_budgets_and_denials_carry_on(serve, tmp_path):
+    need("curl")
+    policy = toml(tmp_path, "policy", more="previews.budget.requests = 2\nquarantine.denials = 12")
+    first = serve("-p", policy)
+    visited, denied = first.create(), first.create()
+    assert Preview(visited).get().status == 200
+
+    def denials(task):
+        return [line.get("decision") for line in first.record(task)].count("deny")
+
+    while denials(denied.id) < 6:
+        denied.run(fetching(f"http://n{denials(denied.id)}.test"))
+    first.stop()
+    second = serve("-p", policy)
+    preview = Preview(on(second, visited))
+    assert [preview.get().status for _ in range(2)] == [200, 403]
+    for number in range(12):
+        on(second, denied).run(fetching(f"http://n{number}.test"))
+    eventually(lambda: list(listed(second)) == [visited.id])
+    (stop,) = (line for line in second.record(tasks()[-1]) if line["operation"] == "task.stop")
+    assert "after 12 denials" in stop["by"] and denials(tasks()[-1]) < 12
+
+
+@slow
+def test_a_kill_in_the_middle_of_a_save_leaves_the_last_one_whole(serve):
+    first = serve()
+    box = first.create()
+    box.run("echo saved > note")
+    pause(box)
+    connected(first, box).run("echo later > note; mkdir many; cd many; seq 30000 | xargs touch")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(act, box, "pause")
+        eventually(lambda: next(stored()[0].glob("*/*/home/many"), None))
+        kill(first)
+    # On a busy machine the save may have won the race, and must then be whole.
+    found = connected(serve(), box).run("cat note; ls many 2>/dev/null | wc -l").output
+    assert found in ("saved\n0\n", "later\n30000\n")
+    assert len(os.listdir(stored()[0])) == 2
 
 
 @pytest.fixture

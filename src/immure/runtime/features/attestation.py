@@ -36,8 +36,11 @@ class Attestation(TaskFeature):
     def _image_digest(self) -> str | None:
         if not (name := self._task.policy.image):
             return None
+        from immure.images import pull
         from immure.runtime.features.tree_image import TreeImage
 
+        if name.startswith(pull.NO_REGISTRY) and not name.startswith(pull.BUILT):
+            return None  # A template's build, whose image is yet to be made.
         return self._task.root.feature(TreeImage).get(self._task, name).id.removeprefix("sha256:")
 
     def _answer(self, caller: Caller, request: Message) -> Message:
