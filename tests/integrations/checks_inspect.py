@@ -45,6 +45,7 @@ def within(policy, act):
     return asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_inspect_finds_the_provider_by_its_entry_point():
     script = "from inspect_ai.util import SandboxEnvironmentSpec as S; print(type(S('immure', {'agent': 'a'}).config))"
     done = finish(sys.executable, "-c", script)

@@ -40,6 +40,7 @@ def outputs(command, *samples, spec="docker", override="immure", service=None):
     return [each.output.completion for each in read_eval_log(log.location).samples]
 
 
+@pytest.mark.slow
 def test_self_check_passes_whole(tmp_path):
     config = write_dockerfile(tmp_path, "RUN mkdir /work && chown app /work", "WORKDIR /work", "USER app")
 
@@ -61,6 +62,7 @@ def test_self_check_passes_whole(tmp_path):
     assert len(results) >= 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["Dockerfile", "compose.yaml", "named", "env.yaml", "sample", "in code"])
 def test_a_task_gets_the_environment_that_docker_would_give_it(tmp_path, where):
     write_dockerfile(tmp_path, "ENV WHICH=beside")
@@ -78,6 +80,7 @@ def test_a_task_gets_the_environment_that_docker_would_give_it(tmp_path, where):
     assert outputs("echo $WHICH", sample, spec=specs.get(where, "docker")) == [expected]
 
 
+@pytest.mark.slow
 def test_samples_share_one_build_and_have_their_own_services(tmp_path):
     write_dockerfile(tmp_path, "RUN mkdir /www && cat /proc/sys/kernel/random/uuid > /built")
     (tmp_path / "compose.yaml").write_text("""

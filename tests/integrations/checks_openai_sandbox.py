@@ -89,6 +89,7 @@ def test_an_agent_with_the_default_manifest_uses_its_shell_and_patch_tools(tmp_p
     assert immure("verify", json.loads(task)["id"]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_manifest_is_applied(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tools").mkdir()
@@ -100,6 +101,7 @@ def test_a_manifest_is_applied(tmp_path, monkeypatch):
     assert "hello world\nnoted" in output
 
 
+@pytest.mark.slow
 def test_a_command_outlives_its_call_and_takes_input():
     async def act(session):
         first = await session.pty_exec_start("read x; echo got $x; exit 3", tty=True, yield_time_s=0)
@@ -127,6 +129,7 @@ def test_the_file_tools_stay_in_the_workspace():
     within(None, act)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wall", ["container", "process"])
 def test_a_saved_session_resumes_from_its_snapshot(tmp_path, wall):
     manifest = Manifest(entries={"kept": File(content=b"old "), "fresh": File(content=b"fresh", ephemeral=True)})
@@ -181,6 +184,7 @@ def test_a_manifest_grants_nothing(tmp_path):
         within(None, read, manifest=moved)
 
 
+@pytest.mark.slow
 def test_an_exposed_port_is_published():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -194,6 +198,7 @@ def test_an_exposed_port_is_published():
     assert within(None, act, options=ImmureSandboxClientOptions(exposed_ports=(port,))) == b"served"
 
 
+@pytest.mark.slow
 def test_run_as_needs_an_image_and_there_changes_user(tmp_path):
     with pytest.raises(PolicyError, match="run_as"):
         tool_outputs(None, run_as="coder")

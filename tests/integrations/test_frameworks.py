@@ -1,7 +1,9 @@
 """Frameworks might call out, so they are imported only by the `checks_` files, and those run on an island."""
 
+import os
 from pathlib import Path
 
+import pytest
 from integrations.manual import listed_exceptions
 from support import need
 from support.apart import needs, outcomes
@@ -18,21 +20,30 @@ AGAINST_THE_CONTRACT = {
     "test_glob_with_question_mark",
     "test_write_existing_file_fails",
 }
+needs_users = pytest.mark.skipif(os.geteuid() != 0, reason="needs root: an ordinary user's island has only one id")
 
 
-def unless_one_id(name):
-    """Options that leave out a check which changes user, if the island cannot. An ordinary user's has only one id."""
-    return ("-k", f"not {name}") if Path("/proc/self/uid_map").read_text().split()[2:] == ["1"] else ()
+def require_passes(tmp_path, marks, *names):
+    """Run the checks that have these marks in the named files. Each file must have some."""
+    need("busybox")
+    first, *others = (HERE / f"{name}.py" for name in names)
+    passed, failed = outcomes(first, tmp_path, *others, "-m", marks)
+    assert not failed, "\n".join(failed.values())
+    assert {name.split(".")[-2] for name in passed} == set(names)
 
 
 @needs("inspect_ai")
 @on_an_island
-def test_the_provider_passes_inspects_suite_and_runs_an_eval(tmp_path):
-    need("busybox")
-    left_out = unless_one_id("self_check")
-    passed, failed = outcomes(HERE / "checks_inspect.py", tmp_path, HERE / "checks_inspect_docker.py", *left_out)
-    assert not failed, "\n".join(failed.values())
-    assert left_out or any("self_check" in name for name in passed)
+def test_inspects_samples_and_builds_keep_to_their_policies(tmp_path):
+    require_passes(tmp_path, "not slow", "checks_inspect", "checks_inspect_docker")
+
+
+@pytest.mark.slow
+@needs_users
+@needs("inspect_ai")
+@on_an_island
+def test_the_provider_passes_inspects_suite_and_runs_docker_tasks(tmp_path):
+    require_passes(tmp_path, "slow", "checks_inspect", "checks_inspect_docker")
 
 
 @needs("deepagents", "langchain_tests")
@@ -48,8 +59,12 @@ def test_the_backend_fails_langchains_suite_only_where_the_manual_says(tmp_path)
 @needs("agents")
 @on_an_island
 def test_the_openai_agents_sdk_has_gated_tools_and_a_sandbox_client(tmp_path):
-    need("busybox")
-    more = HERE / "checks_openai_sandbox.py", *unless_one_id("run_as")
-    passed, failed = outcomes(HERE / "checks_openai_agents.py", tmp_path, *more)
-    assert not failed, "\n".join(failed.values())
-    assert {name.split(".")[-2] for name in passed} == {"checks_openai_agents", "checks_openai_sandbox"}
+    require_passes(tmp_path, "not slow", "checks_openai_agents", "checks_openai_sandbox")
+
+
+@pytest.mark.slow
+@needs_users
+@needs("agents")
+@on_an_island
+def test_the_sdks_sessions_have_terminals_snapshots_ports_and_users(tmp_path):
+    require_passes(tmp_path, "slow", "checks_openai_sandbox")
