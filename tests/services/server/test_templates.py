@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -78,7 +79,8 @@ class Build:
     def run(self, *steps, **fields):
         answer = self.start(*steps, **fields)
         assert answer.status == 202, answer.body
-        eventually(lambda: self.status()["status"] != "building", 60)
+        # Asking at the usual pace would cost more than the build does.
+        eventually(lambda: time.sleep(0.1) or self.status()["status"] != "building", 60)
         return self.status()
 
     def succeed(self, *steps, **fields):
@@ -99,6 +101,7 @@ def creating(server, template, key=KEY):
     return server.api("POST", "/sandboxes", {"templateID": template}, key)
 
 
+@pytest.mark.slow
 def test_a_sandbox_has_the_templates_files_variables_user_folder_and_size(server):
     build = Build(server, "whole", memoryMB=256).upload(
         file("src/a.txt", "one"), file("src/deep/b.txt", "two"), symlink("src/link", "a.txt")
@@ -228,9 +231,8 @@ def test_a_bad_name_is_refused(server, name):
     assert server.api("POST", "/v3/templates", {"name": name}).status == 400
 
 
-def test_tenants_share_no_name_upload_log_or_cached_step(serve, mirror):
-    other = new_key("other")
-    server = serve(IMMURE_REGISTRY_MIRROR=mirror.host)
+def test_tenants_share_no_name_upload_log_or_cached_step(server):
+    other = immure("serve", "keys", "add", "other", env=server.env).stdout.strip()
     steps = copy("a", "/a"), step("RUN", "true", "root")
     mine = Build(server, "app").upload(file("a", "mine"))
     mine.succeed(*steps)
