@@ -85,7 +85,7 @@ class Fleet:
 
     def continuing(self, task: str) -> HostedSandbox | None:
         """Return the sandbox that began as a task, or that last ran as it."""
-        return next((each for each in self.live.values() if task in (each.id, each.facts.task)), None)
+        return next((each for each in self.live.values() if task in (each.id, each.facts.task) and each.is_alive), None)
 
     def change(self, hosted: HostedSandbox, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         """Do some work on a sandbox while nothing else pauses, loads or removes it. It cannot be cancelled."""

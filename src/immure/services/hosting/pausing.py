@@ -268,6 +268,8 @@ class Pauser:
             await asyncio.to_thread(task.close)
         except Exception:
             log.exception("immure: task %s did not close cleanly", task.record.task)
+        if task.stopped:  # The operator stopped it on its way to the disk, so it must not come back.
+            hosted.has_ended = True
         await loaded.release()
         await hosted.end_watches()
 
