@@ -83,9 +83,9 @@ def _parse(arguments: list[str]) -> "argparse.Namespace | types.SimpleNamespace"
     """Read the command line. A plain `exec TASK -- COMMAND` is read here, since argparse is slow to load."""
     match arguments:
         case ["exec", task, "--", program, *rest] if program and not task.startswith("-"):
-            defaults: dict[str, object] = {"sandbox": None, "cwd": None, "env": [], "fd": [], "report": None}
+            unset = dict.fromkeys(("sandbox", "service", "user", "cwd", "report"))
             return types.SimpleNamespace(
-                verb="exec", handler="exec:main", task=task, command=[program, *rest], **defaults
+                verb="exec", handler="exec:main", task=task, command=[program, *rest], env=[], fd=[], **unset
             )
     from immure.cli import parser
 
