@@ -29,7 +29,7 @@ def require_passes(tmp_path, marks, *names):
     first, *others = (HERE / f"{name}.py" for name in names)
     passed, failed = outcomes(first, tmp_path, *others, "-m", marks)
     assert not failed, "\n".join(failed.values())
-    assert {name.split(".")[-2] for name in passed} == set(names)
+    assert {name.partition("[")[0].split(".")[-2] for name in passed} == set(names)
 
 
 @needs("inspect_ai")
