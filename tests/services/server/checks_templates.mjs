@@ -5,10 +5,12 @@ const { Sandbox, Template, waitForFile } = createRequire(`${process.env.SDKS}/`)
 
 const template = Template({ fileContextPath: process.argv[2] })
   .fromImage("team/app:1")
+  .setUser("root") // An ordinary user's island has no subordinate ids.
   .setEnvs({ WHO: "the template" })
   .setWorkdir("/app")
   .copy("notes", "notes")
   .runCmd("cat notes/a.txt > made")
+  .setUser("user")
   .setStartCmd("touch ~/up", waitForFile("/home/user/up"));
 await Template.build(template, "sdk", { cpuCount: 1, memoryMB: 256 });
 const box = await Sandbox.create("sdk");
