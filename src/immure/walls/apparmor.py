@@ -24,6 +24,7 @@ _HELPER_MODULES = (
     "workspace/subordinate_helper.py",
     "workspace/trees.py",
     "walls/limits/disk.py",
+    "walls/limits/processes.py",
 )
 _SCRIPT = """\
 #!{python} -ISBXutf8
