@@ -242,6 +242,27 @@ def test_threads_that_enter_tmp_at_once_under_signals_keep_their_state(sandbox):
     assert output(sandbox(), python(program)) == "/tmp True\n"
 
 
+def test_a_thread_can_execute_a_program_while_many_others_enter_tmp(sandbox):
+    program = """
+        import os, threading
+        def enter():
+            for _ in range(10_000):
+                os.chdir('/tmp')
+        ends = set()
+        for _ in range(40):
+            if (child := os.fork()) == 0:
+                for _ in range(6):
+                    threading.Thread(target=enter).start()
+                os.chdir('/tmp')
+                threading.Thread(target=os.execl, args=('/bin/false', '-')).start()
+                enter()
+                os._exit(3)
+            ends.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        print(ends)
+    """
+    assert output(sandbox(), python(program)) == "{1}\n"
+
+
 @pytest.mark.parametrize("rounds", [15, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_process_can_be_stopped_killed_or_replaced_while_it_enters_tmp(sandbox, rounds):
     program = f"""

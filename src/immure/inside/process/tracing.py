@@ -74,8 +74,12 @@ class Tracer:
             os.eventfd_write(self._queued, 1)
             return
         self._listener = call.listener
-        with contextlib.suppress(OSError):  # The thread has been killed.
+        try:
             self._trace(call, work)
+        except ProcessLookupError:
+            self._reap_killed_thread()
+        except OSError:  # The thread ended before it was traced.
+            pass
         self._listener, self._expected = None, None
         signal.raise_signal(signal.SIGCHLD)  # A SIGCHLD for a command's exit may have been consumed meanwhile.
 
@@ -87,6 +91,15 @@ class Tracer:
             call, work = self._queue.pop(0)
             if call.listener.descriptor >= 0:  # Otherwise its command has ended.
                 self.substitute(call, work)
+
+    def _reap_killed_thread(self) -> None:
+        """Wait for a thread that was killed while it was traced, before anything else is.
+
+        Another thread's `execve` waits until this one is reaped, and holds a lock that attaching needs.
+        """
+        if self._thread != self._process:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._thread, _ALL_THREADS)
 
     def _trace(self, call: SystemCall, work: Callable[[], int]) -> None:
         self._thread = call.pid
