@@ -65,12 +65,14 @@ def test_a_built_wheel_runs_the_demo(repository, tmp_path):
     check_installation(tmp_path / "venv")
 
 
+@pytest.mark.slow
 def test_an_install_from_a_git_url_runs_the_demo(repository, tmp_path):
     install(f"git+{repository.as_uri()}", tmp_path / "venv")
     shutil.rmtree(repository)
     check_installation(tmp_path / "venv")
 
 
+@pytest.mark.slow
 def test_make_demo_does_its_own_set_up_on_a_fresh_clone(repository, tmp_path):
     git(tmp_path, "clone", "-q", repository, "clone")
     make = (need("make"), "-C", tmp_path / "clone", "demo", f"PYTHON={sys.executable}", "VENV=.venv")

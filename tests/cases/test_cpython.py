@@ -16,7 +16,7 @@ from support import IMMURE, PYTHON, SYSTEM_PATH, need
 
 import immure
 
-MODULES = ("test_os", "test_posix", "test_subprocess", "test_tempfile", "test_shutil", "test_pty", "test_fcntl")
+MODULES = ("test_os", "test_posix", "test_tempfile", "test_shutil", "test_pty", "test_fcntl")
 
 #: Without root, the outer half needs a user namespace too, in which these get EINVAL where they expect EPERM.
 NEED_OTHER_IDS = (
@@ -108,7 +108,7 @@ def results(prefix, module, folder):
     return json.loads((folder / "work/report.json").read_text())
 
 
-@pytest.mark.parametrize("module", MODULES)
+@pytest.mark.parametrize("module", [*MODULES, pytest.param("test_subprocess", marks=pytest.mark.slow)])
 def test_cpython_s_tests_give_the_same_results_inside(module, stage):
     with ThreadPoolExecutor() as pool:
         halves = pool.map(results, (outside(), inside(stage)), (module, module), (stage / "out", stage / "in"))

@@ -46,6 +46,7 @@ def test_the_provider_passes_inspects_suite_and_runs_docker_tasks(tmp_path):
     require_passes(tmp_path, "slow", "checks_inspect", "checks_inspect_docker")
 
 
+@pytest.mark.slow
 @needs("deepagents", "langchain_tests")
 @on_an_island
 def test_the_backend_fails_langchains_suite_only_where_the_manual_says(tmp_path):

@@ -108,7 +108,7 @@ def with_home_granted(original, policy, workspace):
 
 ALLOW_EVERY_CALL = struct.pack("HBBI", 0x06, 0, 0, 0x7FFF0000)
 REMOVALS = {
-    "seccomp: use the kernel's keyrings": lambda patch: patch.setattr(seccomp, "program", lambda _: ALLOW_EVERY_CALL),
+    "seccomp: use the kernel's keyrings": lambda patch: patch.setattr(seccomp, "program", lambda *_: ALLOW_EVERY_CALL),
     "take 384M of memory": without_limit("memory"),
     "start 100 processes": without_limit("processes"),
     "write 48M to /tmp": without_limit("disk"),

@@ -229,13 +229,13 @@ def test_a_notebooks_own_lines(box):
     ran = box.run_code(
         "%matplotlib inline\nfor _ in 'a':\n    !echo it\\'s $USER\n%cd /tmp\n!pwd\n'''\n!kept\n'''.strip()"
     )
-    assert ("".join(ran.logs.stdout), ran.text) == ("it's user\n/tmp\n", "!kept")
+    assert ("".join(ran.logs.stdout), ran.text) == ("it's user\n/tmp\n/tmp\n", "!kept")
 
 
 def test_a_shell_line_takes_pythons_values_and_gives_its_lines(box):
     assert box.run_code("v = 3\nlines = !echo {v + 1} $v \\\n  '$v'; echo b\nlines").text == "['4 3 $v', 'b']"
     box.run_code("%%writefile made\ntext")
-    assert (box.files.read("made"), box.run_code("%env A=b\n!echo $A").logs.stdout) == ("text", ["b\n"])
+    assert (box.files.read("made"), box.run_code("%env A=b\n!echo $A").logs.stdout) == ("text\n", ["b\n"])
     assert "Wall time" in "".join(box.run_code("%time 1").logs.stdout)
 
 

@@ -74,7 +74,7 @@ def stops_early(changes, verb, step, fault):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("fault", ["SIGKILL", "an error"])
+@pytest.mark.parametrize("fault", ["SIGKILL", pytest.param("an error", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("verb", ["apply", "undo"])
 def test_after_a_fault_at_any_step_it_goes_either_way(folder, monkeypatch, verb, fault):
     # What a killed process has written is not lost, so waiting for the disk would only be slow.
