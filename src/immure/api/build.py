@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from immure.errors import ImmureError
 from immure.policy.model import PolicySource, as_policy
-from immure.policy.sections.image import ImageName
+from immure.policy.sections.image import read_name
 from immure.walls.diagnosis import require_linux
 
 if TYPE_CHECKING:
@@ -49,10 +48,3 @@ def build_image(
         log=log,
     )
     return building.build(request, as_policy(policy), approver)
-
-
-def read_name(name: str) -> ImageName:
-    try:
-        return ImageName.read(name, "/")
-    except ValueError as error:
-        raise ImmureError(str(error)) from None

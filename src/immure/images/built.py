@@ -28,7 +28,7 @@ from immure.state import store
 Entry = tuple[tarfile.TarInfo, IO[bytes] | None]
 
 _Fill = Callable[[str, tuple[Layer, ...]], layers.Facts]
-_TYPES = {
+TAR_TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
     stat.S_IFDIR: tarfile.DIRTYPE,
     stat.S_IFLNK: tarfile.SYMTYPE,
@@ -130,13 +130,20 @@ def _key_of(draft: str, below: tuple[Layer, ...], tick: Callable[[], None]) -> s
     return f"built-{digest.hexdigest()}"
 
 
+def folder_entry(path: str, owner: tuple[int, int], mtime: float) -> Entry:
+    member = tarfile.TarInfo(path)
+    member.type, member.mode, member.mtime = tarfile.DIRTYPE, 0o755, mtime
+    member.uid, member.gid = owner
+    return member, None
+
+
 def entries_of(image: Image, path: str) -> Iterator[Entry]:
     """Yield a path of an image and everything beneath it, with their true owners and modes. No link is followed."""
     first_paths: dict[int, str] = {}
     for each in image.root.walk(path):
         status = os.lstat(real := image.root.locate(each))
         member = tarfile.TarInfo(each)
-        member.type, member.mtime = _TYPES[stat.S_IFMT(status.st_mode)], status.st_mtime
+        member.type, member.mtime = TAR_TYPES[stat.S_IFMT(status.st_mode)], status.st_mtime
         member.uid, member.gid, member.mode = image.root.attributes(each)
         if member.isreg() and (first := first_paths.setdefault(status.st_ino, each)) != each:
             member.type, member.linkname = tarfile.LNKTYPE, first

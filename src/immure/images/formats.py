@@ -15,6 +15,8 @@ T = TypeVar("T")
 Digest = Annotated[str, msgspec.Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 _Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z", max_length=100_000)]
 
+#: The PATH of an image that sets none, as in Docker.
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_DOCUMENT_BYTES = 4 << 20
 MAX_LAYERS = 256
 MEDIA_TYPES = (

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeVar
 
-from immure import guest, steps
+from immure import steps
 from immure.errors import HostUnsupported
 from immure.guest.cells import MODULES, RECEIPT
 from immure.runtime import languages, pip
@@ -52,14 +52,8 @@ names["main"]()"""
 
 
 @functools.cache
-def _program(name: str = "cells.py") -> bytes:
-    with open(os.path.join(os.path.dirname(guest.__file__), name), "rb") as file:
-        return file.read()
-
-
-@functools.cache
 def _modules() -> bytes:
-    return json.dumps({name: _program(f"{name}.py").decode() for name in MODULES}).encode() + b"\n"
+    return json.dumps({name: languages.source_of(f"{name}.py").decode() for name in MODULES}).encode() + b"\n"
 
 
 class _Process:
@@ -383,10 +377,11 @@ class Interpreter:
             launch = Launch(driver.argv, f"{driver.argv[0]} (for run_code)", env, cwd, math.inf, descriptors=(3,))
             program, name, fix = driver.program, self.language, driver.fix
         else:
-            argv = [executable, "-c", _BOOTSTRAP, str(len(_program()))]
+            source = languages.source_of("cells.py")
+            argv = [executable, "-c", _BOOTSTRAP, str(len(source))]
             launch = Launch(argv, f"{executable} (for run_code)", env, cwd, math.inf)
             # A preloaded interpreter is forked from one that has the program already.
-            program = (b"" if sandbox.policy.python.preload else _program()) + _modules()
+            program = (b"" if sandbox.policy.python.preload else source) + _modules()
             name, fix = executable, "set `executable` under [python]"
         process = self._process = yield from _Process.start(sandbox, launch, program)
         capture = Capture(process.limit)

@@ -3,10 +3,11 @@
 Each is a program from `immure.guest` that is sent on descriptor 3, and replies there just as Python's interpreter does.
 """
 
+import functools
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from importlib import resources
 from typing import Any, NamedTuple
 
 from immure import guest
@@ -49,19 +50,22 @@ def normalized(language: str | None) -> str:
 def driver_for(language: str, python: str, variables: Iterable[str] = ()) -> Driver:
     """`python` runs the client of a Jupyter kernel. `variables` names those that were set for this interpreter."""
     if language == "bash":
-        return Driver(["bash", "-c", _BASH_BOOTSTRAP], _source("cells.bash"), _as_bash, "use an image that has bash")
+        return Driver(["bash", "-c", _BASH_BOOTSTRAP], source_of("cells.bash"), _as_bash, "use an image that has bash")
     if language in ("javascript", "typescript"):
-        program = _source("cells.js")
+        program = source_of("cells.js")
         # The interpreter parses `import` with the parser among Node's internal modules.
         argv = ["node", "--expose-internals", "-e", f"{{{_NODE_BOOTSTRAP}}}", str(len(program)), language]
         return Driver(argv, program, _as_json, "put a recent Node on the sandbox's PATH, or use an image that has one")
-    program = _source("jupyter.py")
+    program = source_of("jupyter.py")
     argv = [python, "-I", "-c", _PYTHON_BOOTSTRAP, str(len(program)), language, *variables]
     return Driver(argv, program, _as_json, "install the language's Jupyter kernel, and Python, in the sandbox")
 
 
-def _source(name: str) -> bytes:
-    return resources.files(guest).joinpath(name).read_bytes()
+@functools.cache
+def source_of(name: str) -> bytes:
+    """Return the text of one of the programs in `immure.guest`."""
+    with open(os.path.join(os.path.dirname(guest.__file__), name), "rb") as file:
+        return file.read()
 
 
 def _as_json(order: Mapping[str, Any]) -> bytes:

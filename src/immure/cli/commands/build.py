@@ -6,10 +6,10 @@ import contextlib
 import os
 import sys
 
-from immure.api.build import read_name
 from immure.cli.flags import policy_from
 from immure.cli.messages import print_json, say
 from immure.errors import ImmureError
+from immure.policy.sections.image import read_name
 from immure.runtime.build.reporting import OUTPUT_PREFIX, BuildFailed
 from immure.walls.diagnosis import require_linux
 

@@ -10,7 +10,7 @@ from immure import text
 from immure.cli.amounts import read_amount
 from immure.cli.messages import print_json, print_table, say
 from immure.errors import ImmureError
-from immure.policy.sections.image import ImageName
+from immure.policy.sections.image import ImageName, read_name
 from immure.policy.values import Size
 from immure.walls.diagnosis import require_linux
 
@@ -23,20 +23,13 @@ def pull(options: argparse.Namespace) -> None:
     from immure.images import cache
     from immure.images.pull import use
 
-    with use(name := _read(options.name), refresh=True) as image:
+    with use(name := read_name(options.name, os.getcwd()), refresh=True) as image:
         if options.json:
             print_json({"name": image.name, "digest": image.digest, "id": image.id})
         else:
             print(image.digest)
     if cache.load_built_name(name, None):
         say(f"an image that was built here still has this name; `immure image remove {name.familiar}` frees it")
-
-
-def _read(name: str) -> ImageName:
-    try:
-        return ImageName.read(name, os.getcwd())
-    except ValueError as error:
-        raise ImmureError(str(error)) from None
 
 
 def show(options: argparse.Namespace) -> None:
@@ -96,7 +89,7 @@ def remove(options: argparse.Namespace) -> None:
     from immure.images import cache
     from immure.workspace import subordinate_ids
 
-    name = _read(options.name)
+    name = read_name(options.name, os.getcwd())
     named = cache.load_built_name(name, options.namespace) or (None if options.namespace else cache.load_name(name))
     if named is None:
         raise ImmureError(f"no image in the cache is named {name.familiar}", fix="`immure image list` shows the names")

@@ -11,10 +11,9 @@ from immure.images.dockerfile import values
 from immure.images.dockerfile.plan import Copy, InlineFile, MakeFolder, Run, Step
 from immure.images.dockerfile.syntax import Instruction, blaming, is_marker
 from immure.images.dockerfile.words import Expander
-from immure.images.formats import Settings
+from immure.images.formats import DEFAULT_PATH, Settings
 from immure.policy.sections.image import ImageName
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 #: The build arguments that every `RUN` gets with no `ARG`.
 PROXY_ARGUMENTS = frozenset(
     spelling

@@ -5,6 +5,7 @@ from typing import Self
 
 import msgspec
 
+from immure.errors import ImmureError
 from immure.policy import hosts
 from immure.policy.values import HostPath
 
@@ -92,6 +93,14 @@ class UntrustedName(ImageName):
     @property
     def place(self) -> Remote:
         return msgspec.structs.replace(_remote(self), is_untrusted=True)
+
+
+def read_name(text: str, base: str = "/") -> ImageName:
+    """Read a name that a caller gives outside a policy. A relative path starts at `base`."""
+    try:
+        return ImageName.read(text, base)
+    except ValueError as error:
+        raise ImmureError(str(error)) from None
 
 
 def normalise_registry(text: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from immure import paths
 from immure.caching import cached_property
 from immure.errors import ImmureError
-from immure.images.built import Entry
+from immure.images.built import TAR_TYPES, Entry
 from immure.images.dockerfile import context
 from immure.images.dockerfile.plan import Copy
 from immure.runtime.build.copying import Source
@@ -17,7 +17,6 @@ from immure.runtime.results import Notice
 from immure.runtime.task import TaskRuntime
 from immure.text import escape_controls, listed
 
-_TYPES = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE, stat.S_IFIFO: tarfile.FIFOTYPE}
 _ADVICE = "name it in .dockerignore, or add --copy-secrets (in Python, `secrets=True`) to copy a credential file"
 #: What the error says of a file that a step needs, and may not have.
 LEFT_OUT = "is hidden from sandboxes, or has secrets"
@@ -78,7 +77,7 @@ class ContextFiles:
                 with self._context.open(entry) as content:
                     yield member, content
             else:
-                member.type, member.linkname = _TYPES[stat.S_IFMT(entry.status.st_mode)], entry.link or ""
+                member.type, member.linkname = TAR_TYPES[stat.S_IFMT(entry.status.st_mode)], entry.link or ""
                 yield member, None
 
 

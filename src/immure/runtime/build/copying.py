@@ -66,7 +66,7 @@ def _matches(image: Image, pattern: str) -> list[str]:
         if _has_wildcard(part):
             wanted = Wildcards([part], "path")
             folders = [(path, tree.resolve(image.root, path)) for path in found if tree.has_folder(image.root, path)]
-            listed = ((path, name) for path, real in folders for name in sorted(image.root.names(real)))
+            listed = ((path, name) for path, real in folders for name in image.root.names(real))
             found = [posixpath.join(path, name) for path, name in listed if wanted.matches(name)]
         else:
             found = [posixpath.join(path, part) for path in found]
@@ -171,10 +171,7 @@ class _Target:
         self._made.add(real)
         if (kind := self._root.kind(real)) is None:
             yield from self.folder(posixpath.dirname(real), owner)
-            member = tarfile.TarInfo(real)
-            member.type, member.mode, member.mtime = tarfile.DIRTYPE, 0o755, int(time.time())
-            member.uid, member.gid = owner
-            yield member, None
+            yield built.folder_entry(real, owner, int(time.time()))
         elif kind != stat.S_IFDIR:
             raise ImmureError(f"{real} is a file of the image, where a folder is needed")
 

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from immure.images.pull import NO_REGISTRY
 from immure.policy import hosts
 from immure.policy.sections.image import ImageName
 from immure.runtime.task import TaskRuntime
@@ -24,7 +25,7 @@ def collect(task: TaskRuntime) -> UserSettings:
         return {name: text for name, text in texts.items() if granted & set(re.findall(r"[\w.-]+", text.lower()))}
 
     # Every image gets the same settings, so it does not matter which is named.
-    policy = msgspec.structs.replace(task.policy, image=ImageName("immure.invalid/any:1"), workspace=None)
+    policy = msgspec.structs.replace(task.policy, image=ImageName(f"{NO_REGISTRY}any:1"), workspace=None)
     layout = Layout(policy, None, task.programs, above=task.scope.layers[1:], is_tenants=bool(task.tenant))
     found = layout.take_user_settings()[0].concealed(task.conceal)
     return UserSettings(

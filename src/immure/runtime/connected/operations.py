@@ -78,10 +78,9 @@ class ConnectedOperations:
     def run_code(self, code: str, timeout: float | None, language: str = "python") -> Steps[CodeResult]:
         if not isinstance(code, str):
             raise TypeError("code is a str")
-        named = [] if language == "python" else [language]  # A supervisor of an earlier release takes no language.
         with contextlib.closing((yield from self._dial())) as call:
             try:
-                reply, _ = yield from call.exchange({"call": ["run_code", code, timeout, *named]})
+                reply, _ = yield from call.exchange({"call": ["run_code", code, timeout, language]})
             except SandboxGone:
                 if not self._link.ended:
                     raise

@@ -66,8 +66,8 @@ def operate(task: TaskRuntime, caller: Caller, request: Message) -> Message:
             client.take_upload(files, path)
         case ["download", path]:
             client.give_download(files, path)
-        case ["run_code", code, timeout, *language]:
-            result = messages.encode_cell(client.attend(box.run_code(code, timeout, by, *language)))
+        case ["run_code", code, timeout, language]:
+            result = messages.encode_cell(client.attend(box.run_code(code, timeout, by, language)))
         case ["changes", paths]:
             result = box.changes(paths)
         case ["diff", paths, raw]:

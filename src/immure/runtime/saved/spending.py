@@ -32,11 +32,15 @@ class LayerUse(msgspec.Struct):
     totals: dict[str, budgets.Total]
 
 
+def charged_layers(scope: Scope) -> tuple[Layer, ...]:
+    """Return a task's first policy and its ceilings, which are charged for all that its narrowed policies are."""
+    return scope.layers[len(scope.policies) - 1 :]
+
+
 def of(scope: Scope) -> list[LayerUse]:
-    """Return what has been used. Narrowed policies are left out, since the first is charged for all that they are."""
-    first = len(scope.policies) - 1
+    """Return what has been used of the `charged_layers`."""
     with scope.tree.lock:
-        return [_use_of(layer) for layer in scope.layers[first:]]
+        return [_use_of(layer) for layer in charged_layers(scope)]
 
 
 def _use_of(layer: Layer) -> LayerUse:

@@ -18,7 +18,7 @@ from immure.services.e2b import entry
 from immure.services.e2b.processes import Variables, launch_of
 from immure.services.hosting import network_options, service, templates
 from immure.services.hosting.accounts import Account
-from immure.services.hosting.hosted import HostedSandbox, SandboxOptions
+from immure.services.hosting.hosted import HostedSandbox, SandboxOptions, needs_resuming
 from immure.services.hosting.opening import StartRequest
 from immure.services.previews import names
 from immure.services.web import Refusal
@@ -225,7 +225,7 @@ async def narrow_network(request: Request) -> Response:
 
     async def narrow() -> None:
         if not hosted.loaded and hosted.is_paused:
-            raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
+            raise needs_resuming()
         if not hosted.loaded:
             await fleet.pauser.run(hosted)
         if not network.denied and len(hosted.task.scope.policies) > 1:

@@ -42,9 +42,9 @@ class _Family:
         with self._lock:
             _charge_afresh(scope, self.used())
             scope.tree.lock = self._lock
-            shared = [layer for each in self._scopes for layer in _charged_layers(each)]
+            shared = [layer for each in self._scopes for layer in spending.charged_layers(each)]
             has_new_policy = False
-            for layer in _charged_layers(scope):
+            for layer in spending.charged_layers(scope):
                 if same := next((each for each in shared if _budgets_of(each) == _budgets_of(layer)), None):
                     shared.remove(same)
                     layer.spent = same.spent
@@ -63,11 +63,6 @@ class _Family:
             if (used := self.used()) != self._stored:
                 store.save(store.path_of(FOLDER, self._name), _File(id=self._name, used=used), durable=True)
                 self._stored = used
-
-
-def _charged_layers(scope: Scope) -> tuple[Layer, ...]:
-    """Return a task's first policy and its ceilings, which are charged for all that its narrowed policies are."""
-    return scope.layers[len(scope.policies) - 1 :]
 
 
 def _budgets_of(layer: Layer) -> object:

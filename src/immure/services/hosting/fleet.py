@@ -13,7 +13,7 @@ from immure.runtime.task import StopOrder, TaskRuntime
 from immure.services import web
 from immure.services.hosting import keys, opening
 from immure.services.hosting.accounts import Account, Accounts
-from immure.services.hosting.hosted import Facts, HostedSandbox, paused
+from immure.services.hosting.hosted import Facts, HostedSandbox, needs_resuming, paused
 from immure.services.hosting.library import Libraries
 from immure.services.hosting.opening import StartRequest
 from immure.services.hosting.pausing import Pauser, log
@@ -154,7 +154,7 @@ class Fleet:
     async def set_timeout(self, hosted: HostedSandbox, timeout: float) -> None:
         async def work() -> None:
             if hosted.is_paused:
-                raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
+                raise needs_resuming()
             if not hosted.loaded:
                 await self.pauser.write_facts(hosted, ends=time.time() + timeout)
             hosted.end_at(time.time() + timeout if hosted.loaded else hosted.facts.ends)

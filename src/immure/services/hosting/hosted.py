@@ -239,3 +239,8 @@ class HostedSandbox:
 
 def paused() -> Refusal:
     return web.gone("it is paused, and `connect` resumes it")
+
+
+def needs_resuming() -> Refusal:
+    """Like `paused`, for a request about the sandbox and not one to it."""
+    return Refusal(409, "the sandbox is paused, and `connect` resumes it")

@@ -25,7 +25,7 @@ from immure.services.hosting import keys, opening
 from immure.services.hosting.accounts import Account, Accounts
 from immure.services.hosting.families import Families
 from immure.services.hosting.fleet import Fleet
-from immure.services.hosting.hosted import Facts, HostedSandbox
+from immure.services.hosting.hosted import Facts, HostedSandbox, needs_resuming
 from immure.services.hosting.library import DEFAULT_TAG
 from immure.services.hosting.opening import StartRequest
 from immure.services.hosting.pausing import log
@@ -152,7 +152,7 @@ class Snapshots:
     async def _save(self, hosted: HostedSandbox, snapshot: Snapshot) -> None:
         pauser = self._fleet.pauser
         if hosted.is_paused:
-            raise Refusal(409, "the sandbox is paused, and `connect` resumes it")
+            raise needs_resuming()
         hosted.account.disk.require_room()
         if hosted.is_frozen or not hosted.loaded:
             await pauser.run(hosted)

@@ -5,7 +5,6 @@ import functools
 import itertools
 import posixpath
 import re
-import tarfile
 from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Annotated, Literal
 
@@ -17,9 +16,8 @@ from immure.gate import Allow, Request
 from immure.images import built, pull, tenants, tree
 from immure.images.built import Entry
 from immure.images.dockerfile import plan
-from immure.images.dockerfile.stage import DEFAULT_PATH
 from immure.images.dockerfile.words import Expander
-from immure.images.formats import Settings
+from immure.images.formats import DEFAULT_PATH, Settings
 from immure.images.logins import Login
 from immure.images.pull import Image
 from immure.policy.sections.image import ImageName, ImagePath, ImageUser, UntrustedName
@@ -32,7 +30,7 @@ from immure.services.hosting import start_up, template_users
 from immure.services.hosting.template_users import USER
 
 #: The `image` of a build's policy. It stands for whichever image a step starts from, and is never looked up.
-UNFINISHED = ImageName("immure.invalid/template:unfinished")
+UNFINISHED = ImageName(f"{pull.NO_REGISTRY}template:unfinished")
 
 Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16,128}\Z")]
 
@@ -200,7 +198,7 @@ class Draft:
                     for path in itertools.accumulate(member.name.split("/")[:-1], posixpath.join):
                         if path not in folders:
                             folders.add(path)
-                            yield _folder_entry(path, member), None
+                            yield built.folder_entry(path, (0, 0), member.mtime)
                     if member.isdir():
                         folders.add(member.name)
                     yield member, content
@@ -213,9 +211,3 @@ class Draft:
         labels = grants.noting_labels(self._task).labels
         settings = Settings(env=env, user=self._user, working_dir=self._folder(self._user), labels=labels)
         self.image = self._held.enter_context(built.with_settings(self.image, settings))
-
-
-def _folder_entry(path: str, within: tarfile.TarInfo) -> tarfile.TarInfo:
-    folder = tarfile.TarInfo(path)
-    folder.type, folder.mode, folder.mtime = tarfile.DIRTYPE, 0o755, within.mtime
-    return folder

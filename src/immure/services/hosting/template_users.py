@@ -78,9 +78,7 @@ def new_account(image: Image, name: str) -> Iterator[Entry]:
     if has(image, "/etc/shadow"):
         yield _with_line(image, "/etc/shadow", f"{name}:*:::::::")
     is_new = not has(image, home)
-    folder = tarfile.TarInfo(tree.resolve(image.root, home))
-    folder.type, folder.mode, folder.uid, folder.gid, folder.mtime = tarfile.DIRTYPE, 0o755, uid, gid, int(time.time())
-    yield folder, None
+    yield built.folder_entry(tree.resolve(image.root, home), (uid, gid), int(time.time()))
     if is_new and image.root.kind("/etc/skel") == stat.S_IFDIR:
         for member, content in itertools.islice(built.entries_of(image, "/etc/skel"), 1, None):
             member.name, member.uid, member.gid = home + member.name.removeprefix("/etc/skel"), uid, gid

@@ -9,6 +9,7 @@ from immure import paths
 from immure.errors import PolicyError
 from immure.images import tree
 from immure.images.accounts import Account
+from immure.images.formats import DEFAULT_PATH
 from immure.images.pull import Image
 from immure.policy import Env, Policy
 from immure.walls.plan import Alias, Bind, File, Folder, Link, MountStep, NetworkConfiguration, Scratch, Volume
@@ -16,7 +17,6 @@ from immure.walls.rootfs import system, view
 from immure.walls.rootfs import user as users
 from immure.walls.rootfs.settings import UserSettings
 
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SPARE_HOME = "/home/user"
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 #: The parts of the usual root that are also mounted over an image. The rest of /etc comes from the image.
@@ -89,7 +89,7 @@ class ImageView:
 
     def variables(self, env: Env, access: view.Access) -> dict[str, str]:
         name, caller = self.account.name, os.environ
-        variables = {"PATH": _USUAL_PATH, "LANG": "C.UTF-8", **({"USER": name, "LOGNAME": name} if name else {})}
+        variables = {"PATH": DEFAULT_PATH, "LANG": "C.UTF-8", **({"USER": name, "LOGNAME": name} if name else {})}
         variables |= {key: caller[key] for key in _PRESENTATION if key in caller}
         pairs = (line.partition("=") for line in self.image.settings.env or ())
         variables |= {key: value for key, equals, value in pairs if key and equals}
